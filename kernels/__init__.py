@@ -1,0 +1,1 @@
+"""Everything Pallas: grids, block specs, memory spaces and the plan. Internal."""

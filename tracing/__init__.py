@@ -1,0 +1,1 @@
+"""The recorded Program, its analyses, and its replay into a jaxpr. Internal."""

@@ -1,0 +1,87 @@
+"""Source locations, and the errors and warnings that carry them."""
+
+from __future__ import annotations
+
+import linecache
+import sys
+import warnings
+from types import FrameType
+from typing import Any, NamedTuple
+
+# Frames of these packages stand between the user's line and ours.
+_PLUMBING = frozenset({"pypto_jax", "jax", "chex", "contextlib", "functools"})
+# Our example kernels are reported like anybody else's.
+_AS_USER_CODE = ("pypto_jax.library", "pypto_jax.models")
+
+
+class Location(NamedTuple):
+    """A line of the user's program."""
+
+    file: str
+    line: int
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    def quote(self) -> str:
+        """The place and, where the source can be read, the line itself."""
+        return f"  {self}\n    {self.text}" if self.text else f"  {self}"
+
+
+def user_frame() -> FrameType:
+    """The innermost frame that runs the user's code."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None:
+        module = frame.f_globals.get("__name__") or ""
+        if module.partition(".")[0] not in _PLUMBING or module.startswith(_AS_USER_CODE):
+            break
+        frame = frame.f_back
+    return frame
+
+
+def user_location() -> Location:
+    frame = user_frame()
+    return Location(frame.f_code.co_filename, frame.f_lineno)
+
+
+class KernelError(RuntimeError):
+    """A fault in a user's program: its cause, its line and the way out.
+
+    With `exact=True`, `str(error)` is the cause alone, as the language's manual words it,
+    and the line and the advice follow as a note.
+    """
+
+    def __init__(
+        self, cause: str, fix: str = "", where: Location | None = None, exact: bool = False
+    ) -> None:
+        self.cause, self.fix, self.exact = cause, fix, exact
+        self.where = where or user_location()
+        context = f"{self.where.quote()}\n{fix}".rstrip()
+        super().__init__(cause if exact else f"{cause}\n{context}")
+        if exact:
+            self.add_note(context)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.cause, self.fix, self.where, self.exact)
+
+
+class KernelValueError(KernelError, ValueError):
+    """A KernelError that the language documents as a ValueError."""
+
+
+class KernelTypeError(KernelError, TypeError):
+    """A KernelError that the language documents as a TypeError."""
+
+
+class KernelWarning(UserWarning):
+    """A program that runs, but may not do what its author meant."""
+
+
+def warn(message: str, where: Location | None = None) -> None:
+    """Issue a KernelWarning at the user's line."""
+    file, line = where or user_location()
+    warnings.warn_explicit(message, KernelWarning, file, line)

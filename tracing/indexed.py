@@ -1,0 +1,99 @@
+"""Windows whose lanes are placed by index tensors: gathers and scatters."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .evaluate import evaluate, index_dtype, width_for
+from .numerics import round_to, widen
+from .program import StoreMode, Window
+from .scalars import Value
+
+Lookup = Callable[[Value], Any]
+
+
+def _trailing_slices(window: Window) -> list[slice]:
+    """The last axes that are fixed ranges, so that whole rows can move at once."""
+    slices: list[slice] = []
+    for back in range(1, min(len(window.dims), len(window.frame))):
+        dim, axis = window.dims[-back], len(window.frame) - back
+        at = window.offsets[axis]
+        is_fixed = (
+            (dim.axis, dim.stride, dim.valid) == (axis, 1, dim.size)
+            and sum(other.axis == axis for other in window.dims) == 1
+            and window.indices[axis] is None
+            and all(index is None or index.shape[-back] == 1 for index in window.indices)
+        )
+        if not (is_fixed and isinstance(at, int) and window.is_inside(axis)):
+            break
+        slices.insert(0, slice(at, at + dim.size))
+    return slices
+
+
+def _coordinates(window: Window, sliced: int, lookup: Lookup) -> tuple[list[Any], Any]:
+    """Each row's place along the axes that are not sliced, and whether it is in the frame."""
+    shape = window.shape[: len(window.dims) - sliced]
+    places, inside = [], jnp.ones(shape, bool)
+    for axis in range(len(window.frame) - sliced):
+        index, at = window.indices[axis], window.offsets[axis]
+        is_wide = index is not None and (index.dtype.itemsize == 8 or index.dtype == np.uint32)
+        dtype = np.dtype(np.int64) if is_wide else index_dtype(at, at + window.span(axis))
+        start = evaluate(at, lookup, dtype)
+        with width_for(dtype):
+            place = jnp.broadcast_to(start, shape)
+            for k, dim in enumerate(window.dims):
+                if dim.axis == axis and dim.stride:
+                    place += lax.broadcasted_iota(dtype, shape, k) * dim.stride
+            if index is not None:
+                place += lookup(index).reshape(index.shape[: len(shape)]).astype(dtype)
+            inside &= (place >= 0) & (place < window.frame[axis])
+            places.append(place.astype(np.int32))
+    return places, inside
+
+
+def gather(array: jax.Array, window: Window, lookup: Lookup) -> jax.Array:
+    slices = _trailing_slices(window)
+    places, inside = _coordinates(window, len(slices), lookup)
+    rows = array.at[(*places, *slices)].get(mode="clip", wrap_negative_indices=False)
+    return jnp.where(inside[(..., *[None] * len(slices))], rows, np.zeros((), array.dtype))
+
+
+def scatter(
+    array: jax.Array, window: Window, value: jax.Array, mask: Any, mode: StoreMode, lookup: Lookup
+) -> jax.Array:
+    slices = _trailing_slices(window)
+    while slices and mask is not None and math.prod(mask.shape[-len(slices) :]) > 1:
+        del slices[0]
+    places, inside = _coordinates(window, len(slices), lookup)
+    if mask is not None:
+        inside &= mask[(..., *[0] * len(slices))]
+    for k, dim in enumerate(window.dims):
+        if dim.valid != dim.size:
+            inside &= lax.broadcasted_iota(np.int32, inside.shape, k) < evaluate(dim.valid, lookup)
+    count = math.prod(inside.shape)
+    places = [place.reshape(count) for place in places]
+    places[0] = jnp.where(inside.reshape(count), places[0], np.int32(window.frame[0]))
+    rows = value.reshape(count, *value.shape[inside.ndim :])
+    if mode == "set":
+        places[0] = jnp.where(_is_last_of_its_kind(places), places[0], np.int32(window.frame[0]))
+        return array.at[(*places, *slices)].set(rows, mode="drop")
+    # Duplicates accumulate in fp32 and round once.
+    target = widen(array).at[(*places, *slices)]
+    combine = target.add if mode == "add" else target.multiply
+    return round_to(combine(widen(rows), mode="drop"), array.dtype)
+
+
+def _is_last_of_its_kind(places: list[Any]) -> jax.Array:
+    """XLA lets any duplicate win a scatter, so all but the last are found and dropped."""
+    lanes = lax.iota(np.int32, places[0].size)
+    *ordered, lane = lax.sort((*places, lanes), num_keys=len(places), is_stable=True)
+    differs = jnp.stack([place[1:] != place[:-1] for place in ordered]).any(axis=0)
+    is_last = jnp.concatenate([differs, jnp.ones(1, bool)])
+    return jnp.zeros(lanes.shape, bool).at[lane].set(is_last, unique_indices=True)
