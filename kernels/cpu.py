@@ -1,0 +1,47 @@
+"""The CPU form: the pure replay as the body of a Pallas call with one block."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+from jax.experimental import pallas as pl
+
+from ..tracing.program import Program
+from ..tracing.replay import replay
+from .jaxprs import equations, trace_program
+from .report import Run, Unsupported
+
+
+def aliases(program: Program) -> dict[int, int]:
+    """For each parameter that is updated in place, its position among the outputs."""
+    outputs = program.outputs
+    return {k: outputs.index(b) for k, b in enumerate(program.parameters) if b in outputs}
+
+
+def one_block(program: Program) -> Run:
+    if not program.outputs or not all(b.size for b in (*program.parameters, *program.outputs)):
+        raise Unsupported("Pallas takes no empty array, and no kernel without an output")
+    closed = trace_program(replay(program), program)
+    atoms = [*closed.jaxpr.invars, *(v for eqn in equations(closed.jaxpr) for v in eqn.outvars)]
+    if any(atom.aval.dtype.itemsize == 8 for atom in atoms):
+        raise Unsupported("Pallas's interpreter narrows 64-bit types unless x64 is on everywhere")
+    if not all(const.size for const in closed.consts):
+        raise Unsupported("Pallas takes no empty array")
+    count = len(program.parameters)
+
+    def kernel(*refs: Any) -> None:
+        arrays = [ref[...] for ref in refs[: count + len(closed.consts)]]
+        results = jax.core.eval_jaxpr(closed.jaxpr, arrays[count:], *arrays[:count])
+        for ref, result in zip(refs[len(arrays) :], results, strict=True):
+            ref[...] = result
+
+    call = pl.pallas_call(
+        kernel,
+        out_shape=[jax.ShapeDtypeStruct(b.shape, b.dtype) for b in program.outputs],
+        input_output_aliases=aliases(program),
+        interpret=True,
+        name=program.name,
+    )
+    # A kernel may capture no array, so constants travel as operands.
+    return lambda *arrays: tuple(call(*arrays, *closed.consts))

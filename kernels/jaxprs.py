@@ -1,0 +1,27 @@
+"""Small tools for tracing a Program and walking the jaxpr."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
+
+from ..tracing.evaluate import width_for
+from ..tracing.program import Program
+
+
+def trace_program(function: Callable[..., Any], program: Program) -> ClosedJaxpr:
+    """The jaxpr of a function of the Program's parameters."""
+    with width_for(*(buffer.dtype for buffer in program.parameters)):
+        specs = [jax.ShapeDtypeStruct(b.shape, b.dtype) for b in program.parameters]
+        return jax.make_jaxpr(function)(*specs)
+
+
+def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """Every equation, nested ones too."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from equations(inner)

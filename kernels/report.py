@@ -1,0 +1,95 @@
+"""The Plan: how a Program runs on one platform, as facts and as the text of `explain`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ..tracing.errors import Location
+from ..tracing.optimise import Note
+from ..tracing.program import Buffer
+
+Run = Callable[..., tuple[Any, ...]]
+Shape = tuple[int, ...]
+
+XLA = "XLA"
+
+
+class Unsupported(Exception):
+    """A form cannot express a Program. The plan reports why, and tries the next form."""
+
+    def __init__(self, reason: str, where: Location | None = None) -> None:
+        super().__init__(reason)
+        self.reason, self.where = reason, where
+
+
+class Placement(NamedTuple):
+    """Where a buffer lives, and the block of it that one grid step sees."""
+
+    buffer: Buffer
+    space: str
+    block: Shape | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """`run` maps the arrays of a Program's parameters to those of its outputs."""
+
+    name: str
+    platform: str
+    path: str
+    backend: str
+    run: Run = field(repr=False)
+    grid: Shape = ()
+    tile: Shape = ()
+    block: Shape = ()
+    block_reason: str = ""
+    buffers: tuple[Placement, ...] = ()
+    aliased: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
+    as_xla: tuple[Note, ...] = ()  # The lines that run outside Pallas, each with the reason.
+
+    @property
+    def is_pallas(self) -> bool:
+        """Whether every line runs inside a Pallas kernel."""
+        return self.backend != XLA and not self.as_xla
+
+    def __str__(self) -> str:
+        block = str(self.block) if self.block else "whole arrays"
+        lines = [f"{self.name} on {self.platform}: {self.path} ({self.backend})"]
+        lines += _table(
+            [
+                ("TileShape", str(self.tile) if self.tile else "not set"),
+                ("block", f"{block}: {self.block_reason}" if self.block_reason else block),
+                ("grid", str(self.grid) if self.grid else "one step"),
+                ("aliased", ", ".join(self.aliased) or "nothing"),
+            ]
+        )
+        lines += ["buffers", *_table(map(_row, self.buffers))]
+        for title, notes in (("notes", self.notes), ("plain XLA", self.as_xla)):
+            if notes:
+                lines += [title, *_grouped(notes)]
+        return "\n".join(lines)
+
+
+def _row(placement: Placement) -> tuple[str, ...]:
+    buffer, space, block = placement
+    kind = f"{buffer.dtype.name}{list(buffer.shape)}"
+    return buffer.name, kind, buffer.scope.name, space + (f", block {block}" if block else "")
+
+
+def _table(rows: Iterable[Sequence[str]]) -> list[str]:
+    rows = list(rows)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _grouped(notes: Sequence[Note]) -> list[str]:
+    places: dict[str, dict[Location, None]] = {}
+    for where, text in notes:
+        places.setdefault(text, {})[where] = None
+    lines = []
+    for text, wheres in places.items():
+        lines += [f"  {text}", *(f"    {where}  {where.text}".rstrip() for where in wheres)]
+    return lines
