@@ -7,9 +7,10 @@ from typing import Any
 import jax
 from jax.experimental import pallas as pl
 
+from ..tracing.compat import dtypes_of
 from ..tracing.program import Program
 from ..tracing.replay import replay
-from .jaxprs import equations, trace_program
+from .jaxprs import trace_program
 from .report import Run, Unsupported
 
 
@@ -23,8 +24,7 @@ def one_block(program: Program) -> Run:
     if not program.outputs or not all(b.size for b in (*program.parameters, *program.outputs)):
         raise Unsupported("Pallas takes no empty array, and no kernel without an output")
     closed = trace_program(replay(program), program)
-    atoms = [*closed.jaxpr.invars, *(v for eqn in equations(closed.jaxpr) for v in eqn.outvars)]
-    if any(atom.aval.dtype.itemsize == 8 for atom in atoms):
+    if any(dtype.itemsize == 8 for dtype in dtypes_of(closed.jaxpr)):
         raise Unsupported("Pallas's interpreter narrows 64-bit types unless x64 is on everywhere")
     if not all(const.size for const in closed.consts):
         raise Unsupported("Pallas takes no empty array")

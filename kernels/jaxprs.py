@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr
 
 from ..tracing.evaluate import width_for
 from ..tracing.program import Program
@@ -17,11 +17,3 @@ def trace_program(function: Callable[..., Any], program: Program) -> ClosedJaxpr
     with width_for(*(buffer.dtype for buffer in program.parameters)):
         specs = [jax.ShapeDtypeStruct(b.shape, b.dtype) for b in program.parameters]
         return jax.make_jaxpr(function)(*specs)
-
-
-def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
-    """Every equation, nested ones too."""
-    for eqn in jaxpr.eqns:
-        yield eqn
-        for inner in jaxprs_in_params(eqn.params):
-            yield from equations(inner)
