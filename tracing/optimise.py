@@ -25,5 +25,10 @@ class Optimised:
     notes: tuple[Note, ...] = ()
 
 
-def optimise(program: Program) -> Optimised:
+STEPS = frozenset({"forward", "split", "collapse", "batch"})
+
+
+def optimise(
+    program: Program, steps: frozenset[str] = STEPS, differentiable: bool = False
+) -> Optimised:
     return Optimised(program, program)

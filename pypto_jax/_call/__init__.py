@@ -1,0 +1,1 @@
+"""Calling a recorded Program: arguments, caching, donation and transformations."""

@@ -1,0 +1,286 @@
+"""The callable that both languages give their users."""
+
+from __future__ import annotations
+
+import abc
+import collections
+import copy
+import enum
+import functools
+import threading
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+
+from ..kernels.plan import Plan
+from ..tracing.effects import writes
+from ..tracing.errors import KernelError, KernelValueError
+from ..tracing.optimise import STEPS
+from ..tracing.program import Buffer, Declare, Level, Scope
+from ..tracing.recorder import Recorder
+from .compiled import Compiled, platform_of
+from .sources import Fresh, Host, Immutable, Source, source_of
+
+GM = Scope("gm", Level.GLOBAL)
+MAX_CACHED_SIGNATURES = 128
+PLATFORMS = ("cpu", "gpu", "tpu")
+
+
+class Argument(NamedTuple):
+    """An array of the user's. If `private`, what the kernel writes to it is thrown away."""
+
+    name: str
+    value: Any
+    private: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """A buffer seen in some shape: an argument, or a result that the kernel made."""
+
+    buffer: Buffer
+    shape: tuple[int, ...]
+
+
+class Recording(NamedTuple):
+    """`returned` is what a call gives back: any pytree, with Slots where arrays go."""
+
+    recorder: Recorder
+    returned: Any
+    runs: bool = True
+
+
+class Call(NamedTuple):
+    """`record` gets a Slot for each argument; `key` is all else that it depends on."""
+
+    arguments: list[Argument]
+    key: Hashable
+    record: Callable[[Sequence[Slot]], Recording]
+
+
+@dataclass(frozen=True)
+class Settings:
+    donate: bool = True
+    steps: frozenset[str] = STEPS
+
+
+@dataclass(frozen=True)
+class Signature:
+    """How the arguments of one kind of call map to a Program, and its outputs back."""
+
+    compiled: Compiled
+    slots: tuple[Slot, ...]
+    parameters: tuple[int, ...]  # The argument that supplies each parameter.
+    updated: dict[int, int]  # For each argument that changes, the output that it gets.
+    leaves: list[Any]
+    tree: Any
+
+    def deliver(self, sources: Sequence[Source], outputs: Sequence[Any]) -> Any:
+        delivered = {k: sources[k].deliver(outputs[out]) for k, out in self.updated.items()}
+
+        def returned(leaf: Any) -> Any:
+            if not isinstance(leaf, Slot):
+                return leaf
+            if leaf in self.slots and not isinstance(sources[k := self.slots.index(leaf)], Fresh):
+                return delivered.get(k, sources[k].original)
+            array = outputs[self.compiled.program.outputs.index(leaf.buffer)]
+            return array if array.shape == leaf.shape else array.reshape(leaf.shape)
+
+        return self.tree.unflatten(map(returned, self.leaves))
+
+
+class Kernel(abc.ABC):
+    """A PyPTO or TIK kernel. It records and compiles once for each signature of arguments."""
+
+    def __init__(self, name: str, donate: bool = True) -> None:
+        self.name = name
+        self._settings = Settings(donate)
+        self._forget()
+
+    def _forget(self) -> None:
+        self._signatures: collections.OrderedDict[Hashable, Signature] = collections.OrderedDict()
+        self._shortcuts: dict[Hashable, Callable[..., Any]] = {}
+        self._lock = threading.Lock()
+
+    @abc.abstractmethod
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call: ...
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(args, kwargs, None)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], context: Hashable) -> Any:
+        """`context` is whatever, beside the arguments, the recording depends on."""
+        values = (*args, *kwargs.values()) if kwargs else args
+        key = _shortcut_key(values, context, kwargs)
+        shortcut = self._shortcuts.get(key)
+        if shortcut is not None:
+            return shortcut(values)
+        call = self._bind(args, kwargs)
+        signature, sources = self._prepare(call)
+        _require_writable(signature, sources)
+        result = signature.compiled.run(
+            [sources[k] for k in signature.parameters],
+            self._settings.donate,
+            functools.partial(signature.deliver, sources),
+        )
+        if key is not None:
+            self._add_shortcut(key, signature, sources, values)
+        return result
+
+    def explain(self, *args: Any, platform: str | None = None, **kwargs: Any) -> Plan:
+        """The plan for this call on "cpu", "gpu" or "tpu". Runs nothing and donates nothing."""
+        if platform not in (None, *PLATFORMS):
+            raise KernelValueError(
+                f"There is no platform {platform!r}.", f"Choose one of {', '.join(PLATFORMS)}."
+            )
+        signature, sources = self._prepare(self._bind(args, kwargs), abstract=True)
+        return signature.compiled.plan(platform or platform_of([s.array for s in sources]))
+
+    def with_settings(
+        self, *, donate: bool | None = None, steps: Iterable[str] | None = None
+    ) -> Self:
+        """A copy of this kernel with other settings.
+
+        `donate=False` keeps written JAX arrays alive. `steps` names the optimisation steps to
+        run, out of "forward", "split", "collapse" and "batch"; `()` runs the kernel as written.
+        """
+        settings = self._settings
+        if donate is not None:
+            settings = replace(settings, donate=donate)
+        if steps is not None:
+            settings = replace(settings, steps=frozenset(steps))
+        if not settings.steps <= STEPS:
+            raise KernelValueError(
+                f"There are no steps {sorted(settings.steps - STEPS)}.",
+                f"Give a list out of {sorted(STEPS)}.",
+            )
+        other = copy.copy(self)
+        other._settings = settings
+        other._forget()
+        return other
+
+    def _prepare(self, call: Call, abstract: bool = False) -> tuple[Signature, list[Source]]:
+        """With `abstract`, a ShapeDtypeStruct stands for an array, not for zeros."""
+        sources = [source_of(argument.name, argument.value) for argument in call.arguments]
+        first: dict[Hashable, int] = {}
+        owners = [first.setdefault(source.identity, k) for k, source in enumerate(sources)]
+        kinds = [Immutable if abstract and type(s) is Fresh else type(s) for s in sources]
+        types = tuple((s.shape, s.dtype) for s in sources)
+        key = (call.key, tuple(owners), tuple(kinds), types)
+        with self._lock:
+            signature = self._signatures.get(key)
+        if signature is None:
+            signature = self._record(call, sources, owners, kinds)
+        with self._lock:
+            self._signatures[key] = signature
+            self._signatures.move_to_end(key)
+            if len(self._signatures) > MAX_CACHED_SIGNATURES:
+                self._signatures.popitem(last=False)
+                self._shortcuts.clear()
+        return signature, sources
+
+    def _record(
+        self, call: Call, sources: list[Source], owners: list[int], kinds: list[type]
+    ) -> Signature:
+        buffers = {
+            k: Buffer(sources[k].name, sources[k].shape, np.dtype(sources[k].dtype), GM)
+            for k in dict.fromkeys(owners)
+        }
+        slots = tuple(Slot(buffers[k], s.shape) for k, s in zip(owners, sources, strict=True))
+        recorder, returned, runs = call.record(slots)
+        leaves, tree = jax.tree.flatten(returned)
+        supplied = tuple(k for k in buffers if kinds[k] is not Fresh)
+        parameters = [buffers[k] for k in supplied]
+        handed_back = [leaf.buffer for leaf in leaves if isinstance(leaf, Slot)]
+        program = recorder.finish(self.name, parameters, ())
+
+        written = set(writes(program.body)) & set(parameters)
+        public = [k for k, argument in enumerate(call.arguments) if not argument.private]
+        changed = [k for k in public if slots[k].buffer in written]
+        for k in changed:
+            if kinds[k] is Immutable and slots[k].buffer not in handed_back:
+                raise KernelError(
+                    f"The kernel writes `{sources[k].name}`, but returns something else. A JAX "
+                    "array cannot change in place, so that write would be lost.",
+                    f"Return `{sources[k].name}` too, or pass a NumPy array or a jax.Ref.",
+                )
+        made = [buffer for buffer in handed_back if buffer not in parameters]
+        outputs = tuple(dict.fromkeys([slots[k].buffer for k in changed] + made))
+        zeroed = tuple(Declare(recorder.site(), buffers[k]) for k in buffers if k not in supplied)
+        body = zeroed + program.body if runs else ()
+        program = replace(program, body=body, outputs=outputs + program.outputs)
+        updated = {k: outputs.index(slots[k].buffer) for k in changed}
+        compiled = Compiled(program, self._settings.steps)
+        return Signature(compiled, slots, supplied, updated, leaves, tree)
+
+    def _add_shortcut(
+        self, key: Hashable, signature: Signature, sources: list[Source], values: tuple[Any, ...]
+    ) -> None:
+        """Let later calls on plain JAX arrays go straight to the jitted function."""
+        compiled, outputs = signature.compiled, signature.compiled.program.outputs
+        positions = {id(value): k for k, value in enumerate(values)}
+        is_plain = all(type(s) is Immutable and id(s.original) in positions for s in sources)
+        returns_outputs = all(
+            isinstance(leaf, Slot) and leaf.buffer in outputs and leaf.shape == leaf.buffer.shape
+            for leaf in signature.leaves
+        )
+        if not (is_plain and returns_outputs) or compiled.is_wide or compiled.program.faults:
+            return
+        picks = [positions[id(source.original)] for source in sources]
+        results = [outputs.index(leaf.buffer) for leaf in signature.leaves]
+        platform = platform_of([source.array for source in sources])
+        jitted = compiled.jitted(platform, compiled.donated(self._settings.donate), ())
+        names, unflatten = [source.name for source in sources], signature.tree.unflatten
+
+        def shortcut(values: tuple[Any, ...]) -> Any:
+            try:
+                arrays = jitted(*[values[k] for k in picks])
+            except (RuntimeError, ValueError):
+                for name, k in zip(names, picks, strict=True):
+                    source_of(name, values[k])  # Names an array that was already donated.
+                raise
+            return unflatten([arrays[k] for k in results])
+
+        if len(self._shortcuts) >= MAX_CACHED_SIGNATURES:
+            self._shortcuts.clear()
+        self._shortcuts[key] = shortcut
+
+
+_PLAIN = frozenset({int, bool, str, type(None)})
+
+
+@functools.cache
+def _is_concrete_array(kind: type) -> bool:
+    return issubclass(kind, jax.Array) and not issubclass(kind, jax.core.Tracer)
+
+
+def _shortcut_key(values: tuple[Any, ...], context: Hashable, names: Iterable[str]) -> Hashable:
+    """A cheap key for distinct JAX arrays and plain constants; None for anything else."""
+    key, arrays = [context, *names], []
+    for value in values:
+        kind = type(value)
+        if kind is float:
+            key += (kind, value or repr(value))  # 0.0 equals -0.0.
+        elif _is_concrete_array(kind):
+            if id(value) in arrays:
+                return None
+            arrays.append(id(value))
+            key += (value.aval, value.sharding)
+        elif kind in _PLAIN or isinstance(value, enum.Enum):
+            key += (kind, value)
+        else:
+            return None
+    return tuple(key)
+
+
+def _require_writable(signature: Signature, sources: list[Source]) -> None:
+    for k in signature.updated:
+        written = sources[k]
+        written.require_writable()
+        for slot, other in zip(signature.slots, sources, strict=True):
+            is_another = slot.buffer is not signature.slots[k].buffer
+            if is_another and isinstance(written, Host) and isinstance(other, Host):
+                written.require_apart_from(other)

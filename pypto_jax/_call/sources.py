@@ -1,0 +1,169 @@
+"""The kinds of array that a kernel accepts, and how each is read and written back."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..tracing.errors import KernelError, KernelTypeError, KernelValueError
+from ..tracing.scalars import INT32_MAX
+
+
+def is_torch(value: Any) -> bool:
+    # Nobody holds a torch tensor before torch is imported.
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_array(value: Any) -> bool:
+    kinds = (jax.Array, np.ndarray, jax.ShapeDtypeStruct, jax.Ref)
+    return isinstance(value, kinds) or is_torch(value)
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def host_view(name: str, value: Any) -> np.ndarray:
+    """A NumPy array on the same memory as a NumPy array or a torch CPU tensor."""
+    if isinstance(value, np.ndarray):
+        return np.asarray(value)
+    torch = sys.modules["torch"]
+    if value.device.type != "cpu" or value.layout != torch.strided:
+        raise KernelValueError(
+            f"`{name}` is a {value.layout} torch tensor on {value.device}, not a dense CPU one.",
+            f"Pass `{name}.cpu().to_dense()`, or a JAX array.",
+        )
+    value, dtype_name = value.detach(), str(value.dtype).removeprefix("torch.")
+    if dtype_name.startswith(("bfloat16", "float8")):
+        bits = value.view(torch.int16 if value.element_size() == 2 else torch.uint8)
+        return bits.numpy().view(getattr(jnp, dtype_name))
+    return value.numpy()
+
+
+def require_supported(name: str, dtype: Any) -> None:
+    if dtype == np.float64:
+        raise KernelTypeError(
+            f"`{name}` is float64, which kernels do not take.",
+            f"Convert it first: `{name}.astype(np.float32)`, or `{name}.float()` in torch.",
+        )
+    is_real = any(jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_))
+    if not (is_real and dtype.isnative):
+        raise KernelTypeError(
+            f"`{name}` has dtype {dtype}, which kernels do not take.",
+            "Convert it to a real number type in this machine's byte order.",
+        )
+
+
+class Source:
+    """One array argument. `original` is the object that the user passed."""
+
+    def __init__(self, name: str, original: Any, array: Any) -> None:
+        self.name, self.original, self.array = name, original, array
+        self.shape: tuple[int, ...] = tuple(array.shape)
+        self.dtype: np.dtype = array.dtype
+        if max(self.shape, default=0) > INT32_MAX:
+            raise KernelValueError(
+                f"`{name}` has shape {list(self.shape)}; no axis may pass INT32_MAX ({INT32_MAX}).",
+                "Split it, or give it more axes.",
+            )
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for arguments that are the same elements in the same order."""
+        return id(self.array)
+
+    def require_writable(self) -> None:
+        """Raise unless a result can be written back."""
+
+    def deliver(self, result: Any) -> Any:
+        """Write `result` back, and give what the call returns for this argument."""
+        return result if result.shape == self.shape else result.reshape(self.shape)
+
+
+class Immutable(Source):
+    """A JAX array or tracer. Its new value exists only as the call's result."""
+
+    def __init__(self, name: str, original: Any, array: Any) -> None:
+        super().__init__(name, original, array)
+        if not is_traced(array) and array.is_deleted():
+            raise KernelValueError(
+                f"`{name}` was donated to an earlier call, so its data is gone.",
+                f"Use what that call returned, as in `{name} = kernel({name}, ...)`, "
+                "or keep arguments alive with `donate=False`.",
+            )
+
+
+class Fresh(Source):
+    """A ShapeDtypeStruct, which stands for zeros."""
+
+    @property
+    def identity(self) -> Hashable:
+        return id(self)
+
+
+class Mutable(Source):
+    """A jax.Ref, which the compiled function itself updates."""
+
+    def deliver(self, result: Any) -> Any:
+        return self.original
+
+
+class Host(Source):
+    """Memory that NumPy or torch owns."""
+
+    @property
+    def identity(self) -> Hashable:
+        array = self.array
+        layout = array.size if array.flags.c_contiguous else (array.shape, array.strides)
+        return array.ctypes.data, array.dtype, layout
+
+    def require_writable(self) -> None:
+        array = self.array
+        repeats = any(n > 1 and not step for n, step in zip(array.shape, array.strides, strict=True))
+        if not array.flags.writeable or (repeats and array.size):
+            state = "a broadcast view" if array.flags.writeable else "read-only"
+            raise KernelValueError(
+                f"The kernel writes `{self.name}`, but that array is {state}.",
+                f"Pass a copy: `{self.name}.copy()`, or `{self.name}.clone()` in torch.",
+            )
+
+    def require_apart_from(self, other: Host) -> None:
+        if np.shares_memory(self.array, other.array):
+            raise KernelError(
+                f"The kernel writes `{self.name}`, which overlaps `{other.name}` in part.",
+                f"Pass a copy of `{other.name}`, or the very same array for both.",
+            )
+
+    def deliver(self, result: Any) -> Any:
+        np.copyto(self.array, result.reshape(self.shape))
+        if is_torch(self.original) and not self.original.is_inference():
+            # Autograd must learn that what it saved from this tensor is out of date.
+            sys.modules["torch"].autograd.graph.increment_version(self.original)
+        return self.original
+
+
+def source_of(name: str, value: Any) -> Source:
+    source: Source
+    if isinstance(value, Source):
+        return value
+    if isinstance(value, jax.Ref):
+        source = Mutable(name, value, value)
+    elif isinstance(value, jax.Array):
+        source = Immutable(name, value, value)
+    elif isinstance(value, jax.ShapeDtypeStruct):
+        source = Fresh(name, value, value)
+    elif is_array(value):
+        source = Host(name, value, host_view(name, value))
+    else:
+        raise KernelTypeError(
+            f"`{name}` is a {type(value).__name__}, not an array.",
+            "Pass a JAX array or Ref, a NumPy array or a torch CPU tensor.",
+        )
+    require_supported(name, source.dtype)
+    return source
