@@ -1,0 +1,1 @@
+"""The PyPTO language: tensors, scalars, control flow and kernels."""

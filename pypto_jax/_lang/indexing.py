@@ -1,0 +1,141 @@
+"""`tensor[key]` and `tensor[key] = value`."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from ..tracing import scalars
+from ..tracing.errors import KernelError, KernelTypeError, KernelValueError
+from ..tracing.scalars import Index
+from . import access
+from .access import Tile
+from .state import emitter
+from .symbolic import index_of, is_float_scalar, is_integer, is_scalar, symbolic
+from .tensor import Tensor, content_of, window_of
+
+
+class KernelIndexError(KernelError, IndexError):
+    """A key that does not fit the tensor."""
+
+
+class _Axis(NamedTuple):
+    start: Index
+    length: Index
+    is_dropped: bool
+
+
+def _parse(shape: tuple[int, ...], key: Any) -> list[_Axis]:
+    keys = list(key) if isinstance(key, tuple) else [key]
+    dots = [k for k, item in enumerate(keys) if item is ...]
+    if len(dots) > 1 or len(keys) - len(dots) > len(shape):
+        raise KernelIndexError(
+            f"The key has too many entries for a tensor of shape {list(shape)}.",
+            "Give one entry for each axis at most, and `...` once at most.",
+        )
+    at = dots[0] if dots else len(keys)
+    keys[at : at + 1] = [slice(None)] * (len(shape) - len(keys) + len(dots))
+    return [_parse_axis(size, item) for size, item in zip(shape, keys, strict=True)]
+
+
+def _parse_axis(size: int, key: Any) -> _Axis:
+    def position(value: Any) -> Index:
+        if isinstance(value, bool) or not is_integer(value):
+            raise KernelTypeError(
+                f"A tensor's key is made of integers, slices and `...`, not {type(value).__name__}.",
+                "Use pypto.gather, index_select or where to pick by a tensor.",
+            )
+        index = index_of(value, "key")
+        # Only a plain number counts from the end: a SymbolicScalar means the same in every mode.
+        return index + size if not hasattr(value, "is_concrete") and value < 0 else index
+
+    if not isinstance(key, slice):
+        return _Axis(position(key), 1, True)
+    if key.step is not None:
+        raise KernelValueError(
+            "A tensor's slices take no step.", "Use pypto.gathermask, or reshape and then slice."
+        )
+    start = 0 if key.start is None else position(key.start)
+    return _Axis(start, (size if key.stop is None else position(key.stop)) - start, False)
+
+
+def _lengths(axes: list[_Axis]) -> list[int]:
+    lengths = []
+    for k, axis in enumerate(axes):
+        if not isinstance(axis.length, int):
+            raise KernelValueError(
+                f"The slice on axis {k} has length {axis.length}, which is not a constant.",
+                "Take a tile of fixed size with pypto.view, and give it a `valid_shape`.",
+            )
+        if axis.length <= 0:
+            raise KernelValueError(
+                f"The slice on axis {k} is empty.", "Make its stop greater than its start."
+            )
+        lengths.append(axis.length)
+    return lengths
+
+
+def _is_gather(key: Any) -> bool:
+    return isinstance(key, slice) and isinstance(key.stop, Tensor)
+
+
+def _require_integers(tensor: Tensor) -> None:
+    if content_of(tensor).dtype.kind not in "iu":
+        raise KernelTypeError(
+            f"Single elements can be read and written in DT_INT32 tensors, not {tensor.dtype.name}.",
+            "Use a slice, such as `t[i:i+1]`.",
+        )
+
+
+def getitem(self: Tensor, key: Any) -> Any:
+    if _is_gather(key):
+        return self.gather(key.start or 0, key.stop)
+    axes = _parse(content_of(self).shape, key)
+    starts, lengths = [axis.start for axis in axes], _lengths(axes)
+    kept = [k for k, axis in enumerate(axes) if not axis.is_dropped]
+    if not kept:
+        _require_integers(self)
+        element = access.load(self, window_of(self, starts, lengths))
+        return symbolic(emitter().as_index(access.reshape_value(element, ())))
+    box = access.view(self, lengths, starts)
+    if len(kept) == len(axes):
+        return box
+    value, valid = access.read(box)
+    extents = [valid[k] for k in kept]
+    # A row past the source's valid ones is all padding.
+    for k, axis in enumerate(axes):
+        if axis.is_dropped:
+            extents[0] = scalars.select(valid[k], extents[0], 0)
+    return access.wrap(access.reshape_value(value, [lengths[k] for k in kept]), extents)
+
+
+def setitem(self: Tensor, key: Any, value: Any) -> None:
+    if _is_gather(key):
+        self.scatter_(key.start or 0, key.stop, value)
+        return
+    if isinstance(key, slice) and all(part is None for part in (key.start, key.stop, key.step)):
+        access.move(self, value)
+        return
+    content = content_of(self)
+    axes = _parse(content.shape, key)
+    kept = [k for k, axis in enumerate(axes) if not axis.is_dropped]
+    if is_scalar(value):
+        if not kept:
+            _require_integers(self)
+        if is_float_scalar(value) and content.dtype.kind in "iu":
+            raise KernelTypeError(
+                f"A float cannot be stored in a {self.dtype.name} tensor.", "Store an int."
+            )
+        lengths = _lengths(axes)
+        tile = Tile(access.filled(lengths, value, content.dtype), tuple(lengths))
+    else:
+        tile = access.read(access.require_tensor(value, "value"))
+    if len(tile.shape) == len(kept) < len(axes):
+        shape, valid = [1] * len(axes), list[Index]([1] * len(axes))
+        for k, size, count in zip(kept, tile.shape, tile.valid, strict=True):
+            shape[k], valid[k] = size, count
+        tile = Tile(access.reshape_value(tile.value, shape), tuple(valid))
+    access.assemble(tile, [axis.start for axis in axes], self)
+
+
+Tensor.__getitem__ = getitem  # type: ignore[method-assign]
+Tensor.__setitem__ = setitem  # type: ignore[method-assign]

@@ -1,0 +1,71 @@
+"""What each thread has in force: the emitter, tile shapes, options and open control flow."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ..tracing.eager import Eager
+from ..tracing.emitter import Emitter
+from ..tracing.errors import KernelError
+from ..tracing.recorder import Recorder
+
+
+class Ambient(NamedTuple):
+    """The sticky settings that a recording inherits from its caller."""
+
+    vec_tile: tuple[int, ...] = ()
+    cube_tile: tuple[Any, ...] = ()
+    conv_tile: tuple[Any, ...] = ()
+    stops_early: bool = False  # `compile_stage` asks for no run.
+
+
+@dataclass
+class Body:
+    """What is known while one kernel's body runs, recorded or eagerly."""
+
+    # Open loops and branches, outermost first.
+    scopes: list[Any] = field(default_factory=list)
+    # Parameters whose names were assigned to, as (tensor, name, location).
+    rebound: list[Any] = field(default_factory=list)
+    # An error met where it could not be raised, such as in a generator's clean-up.
+    failure: KernelError | None = None
+
+
+class State(threading.local):
+    def __init__(self) -> None:
+        self.ambient = Ambient()
+        self.options: dict[str, dict[Any, Any]] = {}
+        self.emitter: Emitter = Eager(vec_tile)
+        self.body = Body()
+        self.in_kernel = False
+
+
+def vec_tile() -> tuple[int, ...]:
+    return state.ambient.vec_tile
+
+
+state = State()
+
+
+def emitter() -> Emitter:
+    """Where ops send their statements: a Recorder inside a kernel, else straight to JAX."""
+    return state.emitter
+
+
+def recorder() -> Recorder | None:
+    return state.emitter if isinstance(state.emitter, Recorder) else None
+
+
+@contextlib.contextmanager
+def kernel_body(target: Emitter) -> Iterator[Body]:
+    """Run a kernel's body. Whatever it sets or leaves open ends with it."""
+    saved = dict(vars(state))
+    state.emitter, state.body, state.in_kernel = target, Body(), True
+    try:
+        yield state.body
+    finally:
+        vars(state).update(saved)

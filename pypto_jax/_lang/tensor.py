@@ -1,0 +1,263 @@
+"""The Tensor: a mutable slot that Python names point at."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..tracing.eager import Held
+from ..tracing.errors import KernelError, KernelTypeError, KernelValueError
+from ..tracing.evaluate import width_for
+from ..tracing.program import Buffer, Window
+from ..tracing.recorder import TEMPORARY
+from ..tracing.scalars import Index
+from .contents import Content, Memory, Storage
+from .enums import CachePolicy, DataType, Size, TileOpFormat, data_type
+from .state import emitter, recorder, state
+from .symbolic import SymbolicScalar, SymInt, static_int, symbolic
+
+MAX_RANK = 8
+
+_ids = itertools.count()
+
+
+class MissingName(KernelError, AttributeError):
+    """An attribute that programs may expect, and that is not there."""
+
+
+class Shape(list):
+    """A list that also equals the tuple of the same sizes, as array libraries expect."""
+
+    def __eq__(self, other: object) -> bool:
+        return super().__eq__(list(other) if isinstance(other, tuple) else other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
+class Zeros(Held):
+    """Eager contents that take no memory until they are read."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        super().__init__(None)
+        self._shape, self._dtype = shape, dtype
+
+    def read(self) -> Any:
+        if self.array is None:
+            with width_for(self._dtype), jax.ensure_compile_time_eval():
+                self.array = jnp.zeros(self._shape, self._dtype)
+        return super().read()
+
+
+def new_storage(
+    shape: Sequence[int], dtype: np.dtype, valid: Sequence[Index] | None = None, name: str = ""
+) -> Storage:
+    if len(shape) > MAX_RANK:
+        raise KernelValueError(
+            f"A tensor has at most {MAX_RANK} axes, not {len(shape)}.", "Merge axes with reshape."
+        )
+    buffer = Buffer(name, tuple(shape), dtype, TEMPORARY)
+    memory = Memory(buffer, recorder(), tuple(state.body.scopes))
+    return Storage(memory, shape, shape if valid is None else valid)
+
+
+class Tensor:
+    """Zeroed storage of the given shape, or the annotation of a kernel's parameter.
+
+    Outside a kernel it holds real data, and every op on it runs at once.
+    """
+
+    __array_priority__ = 100
+    _content: Content | None = None
+    _problem: KernelError | None = None  # Why there is no content, if a branch lost it.
+    _dims: tuple[Any, ...] = ()  # The shape as declared, markers included.
+    _dtype: DataType | None = None
+    _dynamic_axes: frozenset[int] = frozenset()
+    _parent: tuple[Tensor, tuple[Index, ...]] | None = None  # What a view was cut from, and where.
+
+    def __init__(
+        self,
+        shape: Sequence[Any] | None = None,
+        dtype: DataType | None = None,
+        name: str = "",
+        format: TileOpFormat = TileOpFormat.TILEOP_ND,
+        data_ptr: int | None = None,
+        device: Any = None,
+        ori_shape: Sequence[int] | None = None,
+    ) -> None:
+        self.name, self.format, self.id = name, format, next(_ids)
+        self._cache_policies: dict[CachePolicy, bool] = {}
+        self._dtype = None if dtype is None else data_type(dtype)
+        if data_ptr:
+            raise KernelError(
+                "A Tensor cannot be made from a raw address.",
+                "Wrap the array with pypto.from_torch, from_numpy or from_jax.",
+            )
+        if shape is None or shape is ...:
+            return
+        if not isinstance(shape, list | tuple):
+            raise KernelTypeError(f"`shape` must be a list, not {shape!r}.", "Write it as [m, n].")
+        self._dims = tuple(Size.DYNAMIC if type(n) is int and n == -1 else n for n in shape)
+        if any(n is ... or isinstance(n, Size) for n in self._dims):
+            return
+        sizes = sizes_of(shape, "shape")
+        self._dynamic_axes = dynamic_axes(shape)
+        self._content = storage = new_storage(sizes, self.dtype.dtype, name=name)
+        if recorder() is None:
+            storage.memory.buffer.data = Zeros(sizes, storage.dtype)
+        else:
+            emitter().declare(storage.memory.buffer)
+
+    def __class_getitem__(cls, key: Any) -> Tensor:
+        parts = list(key) if isinstance(key, tuple) else [key]
+        if parts and not isinstance(parts[0], list | tuple) and parts != [...]:
+            # Tensor[(m, n)] arrives as the bare sizes, and Tensor[..., dtype] as two parts.
+            count = sum(not isinstance(p, DataType | TileOpFormat | str | dict) for p in parts)
+            parts = [parts[:count], *parts[count:]]
+        extras = parts.pop() if parts and isinstance(parts[-1], dict) else {}
+        extras = extras | {"format": part for part in parts if isinstance(part, TileOpFormat)}
+        return cls(*(part for part in parts if not isinstance(part, TileOpFormat)), **extras)
+
+    @property
+    def shape(self) -> Shape:
+        """A new list each time. Dynamic axes are SymbolicScalars, the others ints."""
+        if self._content is None and self._problem is None:
+            return Shape(self._dims)
+        sizes = enumerate(content_of(self).shape)
+        return Shape(symbolic(n) if axis in self._dynamic_axes else n for axis, n in sizes)
+
+    @property
+    def valid_shape(self) -> list[SymbolicScalar]:
+        return Shape(map(symbolic, content_of(self).valid()))
+
+    @property
+    def dtype(self) -> DataType:
+        if self._content is None:
+            return self._dtype or DataType.DT_FP32
+        return data_type(self._content.dtype)
+
+    @property
+    def dim(self) -> int:
+        return len(self.shape)
+
+    ndim = dim
+
+    @property
+    def size(self) -> int:
+        return math.prod(content_of(self).shape)
+
+    def set_cache_policy(self, policy: CachePolicy, value: bool) -> None:
+        self._cache_policies[policy] = value
+
+    def get_cache_policy(self, policy: CachePolicy) -> bool:
+        return self._cache_policies.get(policy, False)
+
+    def to_jax(self) -> jax.Array:
+        """The data of an eager tensor. A later in-place update may donate this array."""
+        content = content_of(self)
+        if recorder() is not None:
+            raise KernelError(
+                "A Tensor has no data while its kernel is being recorded.",
+                "Print it with pypto.debug_print, or run the kernel with `.eager(...)`.",
+            )
+        data = content.load(window_of(self)).data
+        with width_for(data.dtype):
+            return jnp.array(data) if isinstance(data, np.ndarray) else data
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        # A view would pin the buffer, and turn the next in-place update into a copy.
+        return np.array(self.to_jax(), dtype)
+
+    def __repr__(self) -> str:
+        if self._problem is not None:
+            return "Tensor(<differs between branches>)"
+        head = f"Tensor({list(self.shape)}, {self.dtype.name}"
+        is_eager = isinstance(self._content, Storage) and self._content.memory.owner is None
+        if not is_eager or recorder() is not None or _is_untouched(self._content):
+            return f"{head})"
+        return f"{head},\n{self.to_jax()})"
+
+    def __bool__(self) -> NoReturn:
+        raise KernelTypeError(
+            "A Tensor has no truth value.",
+            "Choose elements with pypto.where, or test `is None` for an absent argument.",
+        )
+
+    def __iter__(self) -> NoReturn:
+        raise KernelTypeError("A Tensor is not iterable.", "Index it inside a pypto.loop.")
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        fix = "Use pypto.cast(tensor, dtype)." if name == "to" else f"Try pypto.{name}(tensor, ...)."
+        raise MissingName(f"A Tensor has no attribute `{name}`.", fix)
+
+    if TYPE_CHECKING:  # Set by the modules that define indexing and the ops.
+
+        def __getitem__(self, key: Any) -> Any: ...
+        def __setitem__(self, key: Any, value: Any) -> None: ...
+        def __add__(self, other: Any) -> Tensor: ...
+        def __radd__(self, other: Any) -> Tensor: ...
+        def __sub__(self, other: Any) -> Tensor: ...
+        def __rsub__(self, other: Any) -> Tensor: ...
+        def __mul__(self, other: Any) -> Tensor: ...
+        def __rmul__(self, other: Any) -> Tensor: ...
+        def __truediv__(self, other: Any) -> Tensor: ...
+        def __rtruediv__(self, other: Any) -> Tensor: ...
+        def __matmul__(self, other: Any) -> Tensor: ...
+        def __neg__(self) -> Tensor: ...
+
+
+def _is_untouched(storage: Any) -> bool:
+    data = storage.memory.buffer.data
+    return isinstance(data, Zeros) and data.array is None
+
+
+def tensor_of(content: Content, format: TileOpFormat = TileOpFormat.TILEOP_ND) -> Tensor:
+    tensor = Tensor(format=format)
+    tensor._content = content
+    return tensor
+
+
+def content_of(tensor: Tensor) -> Content:
+    if tensor._content is not None:
+        return tensor._content
+    if tensor._problem is not None:
+        raise KernelError(tensor._problem.cause, tensor._problem.fix)
+    raise KernelValueError(
+        f"A Tensor of shape {list(tensor._dims)} is only an annotation, and holds no data.",
+        "Give every axis a size, or fill it first with `tensor[:] = ...`.",
+    )
+
+
+def window_of(
+    tensor: Tensor,
+    offsets: Sequence[Index] | None = None,
+    shape: Sequence[int] | None = None,
+    valid: Sequence[Index] | None = None,
+) -> Window:
+    """A box of the tensor; by default, all of it."""
+    content = content_of(tensor)
+    frame, buffer = content.shape, content.memories[0].buffer
+    offsets = (0,) * len(frame) if offsets is None else offsets
+    return Window.box(buffer, offsets, frame if shape is None else shape, valid, frame)
+
+
+def sizes_of(shape: Sequence[SymInt], what: str) -> tuple[int, ...]:
+    """A list of constant, non-negative sizes that the user gave as `what`."""
+    if not isinstance(shape, list | tuple):
+        raise KernelTypeError(f"`{what}` must be a list, not {shape!r}.", "Write it as [m, n].")
+    sizes = tuple(static_int(size, what) for size in shape)
+    if any(size < 0 for size in sizes):
+        raise KernelValueError(f"`{what}` {list(sizes)} has a negative size.", "Use sizes >= 1.")
+    return sizes
+
+
+def dynamic_axes(shape: Sequence[SymInt]) -> frozenset[int]:
+    return frozenset(k for k, size in enumerate(shape) if isinstance(size, SymbolicScalar))
