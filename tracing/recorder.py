@@ -44,6 +44,7 @@ class Region:
     loop: Region | None = None  # The innermost loop body that is, or holds, this region.
     items: list[Statement | list[Statement]] = field(default_factory=list)
     is_open: bool = True
+    counter: Index = 0  # For a loop body: how many iterations came before this one.
 
     def reserve(self) -> list[Statement]:
         self.items.append(place := [])
@@ -138,7 +139,7 @@ class Recorder(Emitter):
         count = scalars.maximum(count, 0)
         last = min(max(scalars.bounds(count)[1], 1), INT32_MAX) - 1
         index = Value((), np.int32, (0, last), name)
-        body = Region(self.region)
+        body = Region(self.region, counter=scalars.symbol(index))
         body.loop = self._homes[index] = body
         head = For(self.site(), index, count, (), kind, until, start, step)
         self._open(self._reachable(head), body)

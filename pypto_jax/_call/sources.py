@@ -125,7 +125,9 @@ class Host(Source):
 
     def require_writable(self) -> None:
         array = self.array
-        repeats = any(n > 1 and not step for n, step in zip(array.shape, array.strides, strict=True))
+        repeats = any(
+            n > 1 and not step for n, step in zip(array.shape, array.strides, strict=True)
+        )
         if not array.flags.writeable or (repeats and array.size):
             state = "a broadcast view" if array.flags.writeable else "read-only"
             raise KernelValueError(

@@ -36,12 +36,16 @@ def memory_of(array: jax.Array) -> np.ndarray:
 def stage(source: np.ndarray, copy: bool = True) -> jax.Array:
     """A buffer that nobody else holds; with `copy`, filled from `source`."""
     with _lock:
-        fits = (k for k, a in enumerate(_kept) if (a.shape, a.dtype) == (source.shape, source.dtype))
+        fits = (
+            k for k, a in enumerate(_kept) if (a.shape, a.dtype) == (source.shape, source.dtype)
+        )
         position = next(fits, None)
         buffer = None if position is None else _kept.pop(position)
     if buffer is None:
         with jax.ensure_compile_time_eval():
-            buffer = jnp.zeros(source.shape, source.dtype, device=jax.local_devices(backend="cpu")[0])
+            buffer = jnp.zeros(
+                source.shape, source.dtype, device=jax.local_devices(backend="cpu")[0]
+            )
     if copy:
         np.copyto(memory_of(buffer), source)
     return buffer

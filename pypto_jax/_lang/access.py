@@ -202,7 +202,8 @@ def _replace_storage(tensor: Tensor, tile: Tile) -> None:
                 )
     if old is not None and any(memory.was_written for memory in old.memories):
         for scope in state.body.scopes:
-            scope.retyped.setdefault(tensor, old)
+            if scope not in old.memories[0].born_in:
+                scope.retyped.setdefault(tensor, old)
     tensor._content = content_of(wrap(*tile))
     if old is not None:
         tensor._content.memories[0].born_in = old.memories[0].born_in

@@ -37,7 +37,8 @@ def axpy_(y: Tensor, x: Tensor, alpha: int | float = 1.0) -> Tensor:
     factor = scalar_operand(alpha, y.dtype.dtype)
     if recorder() is None:
         # As an array, alpha is a run-time value, so a new one does not recompile.
-        _eager_axpy(y, x, (factor.data if isinstance(factor, Value) else factor))
+        _eager_axpy._launch(y, x, factor.data if isinstance(factor, Value) else factor)
+        content_of(y).memories[0].was_written = True
         return y
     old, step = access.read(y), access.read(x)
     axes = zip(old.valid, step.valid, old.shape, step.shape, strict=True)

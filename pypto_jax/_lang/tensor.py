@@ -121,8 +121,9 @@ class Tensor:
             count = sum(not isinstance(p, DataType | TileOpFormat | str | dict) for p in parts)
             parts = [parts[:count], *parts[count:]]
         extras = parts.pop() if parts and isinstance(parts[-1], dict) else {}
-        extras = extras | {"format": part for part in parts if isinstance(part, TileOpFormat)}
-        return cls(*(part for part in parts if not isinstance(part, TileOpFormat)), **extras)
+        if parts and isinstance(parts[-1], TileOpFormat):
+            extras = extras | {"format": parts.pop()}
+        return cls(*parts, **extras)
 
     @property
     def shape(self) -> Shape:
@@ -176,7 +177,7 @@ class Tensor:
 
     def __repr__(self) -> str:
         if self._problem is not None:
-            return "Tensor(<differs between branches>)"
+            return f"<{self._problem.cause}>"
         head = f"Tensor({list(self.shape)}, {self.dtype.name}"
         is_eager = isinstance(self._content, Storage) and self._content.memory.owner is None
         if not is_eager or recorder() is not None or _is_untouched(self._content):
@@ -184,6 +185,7 @@ class Tensor:
         return f"{head},\n{self.to_jax()})"
 
     def __bool__(self) -> NoReturn:
+        content_of(self)
         raise KernelTypeError(
             "A Tensor has no truth value.",
             "Choose elements with pypto.where, or test `is None` for an absent argument.",
@@ -195,7 +197,9 @@ class Tensor:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        fix = "Use pypto.cast(tensor, dtype)." if name == "to" else f"Try pypto.{name}(tensor, ...)."
+        fix = (
+            "Use pypto.cast(tensor, dtype)." if name == "to" else f"Try pypto.{name}(tensor, ...)."
+        )
         raise MissingName(f"A Tensor has no attribute `{name}`.", fix)
 
     if TYPE_CHECKING:  # Set by the modules that define indexing and the ops.

@@ -1,0 +1,226 @@
+"""Run-time branches: record both arms, then merge what Python bound in each."""
+
+from __future__ import annotations
+
+import numbers
+import sys
+import types
+from collections.abc import Iterable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from ..tracing import scalars
+from ..tracing.errors import KernelError, Location, user_location
+from ..tracing.scalars import Index
+from .contents import Choice, Content
+from .state import emitter, recorder, state
+from .symbolic import (
+    Element,
+    FloatScalar,
+    SymbolicScalar,
+    SymInt,
+    index_of,
+    is_integer,
+    scalar_operand,
+    symbolic,
+    unknown_truth,
+)
+from .tensor import Tensor, tensor_of
+
+# Stands for a function's result before any `return` has run.
+NO_RESULT = object()
+
+_LIBRARIES = frozenset({"jax", "jaxlib", "numpy", "torch", "chex", "pytest", "_pytest"})
+_CONTAINER_DEPTH = 4
+
+
+def cond(scalar: SymInt) -> Any:
+    """Mark a run-time condition, as in `if pypto.cond(i < n):`. A plain `if` does the same."""
+    index_of(scalar, "scalar")
+    return scalar
+
+
+def is_library(module: str | None) -> bool:
+    """Whether a module is one that never holds a user's kernel code."""
+    name = module or ""
+    top = name.partition(".")[0]
+    if top == "pypto_jax":
+        return not name.startswith(("pypto_jax.library", "pypto_jax.models"))
+    if top in sys.stdlib_module_names:
+        # A user's own `select.py` or `queue.py` is no library.
+        file = getattr(sys.modules.get(name), "__file__", None)
+        return file is None or file.startswith(sys.base_prefix)
+    return top in _LIBRARIES
+
+
+def unfinished(where: Location, what: str) -> KernelError:
+    return KernelError(
+        f"This {what} was left before its end, by `break`, `continue`, `return` or a caught "
+        "exception. Its body is recorded once, for every case, so it must run through.",
+        "Put the rest of the body under an `if` instead.",
+        where,
+    )
+
+
+def conflicted(name: str, reason: str) -> Tensor:
+    """A stand-in that is harmless until it is used."""
+    tensor = Tensor()
+    tensor._problem = KernelError(
+        f"{name} {reason}, so it has no single meaning here.",
+        "Give it the same type on every path, or declare a tensor first and fill it with `[:] =`.",
+    )
+    return tensor
+
+
+def truth(test: Any) -> Index:
+    """A Python condition as 0, 1 or a run-time condition."""
+    if isinstance(test, FloatScalar):
+        test = test != 0
+    return scalars.nonzero(test._index) if isinstance(test, SymbolicScalar) else int(bool(test))
+
+
+def merge(condition: Index, a: Any, b: Any, name: str, where: Location) -> Any:
+    """The value that is `a` where the condition holds, and `b` elsewhere."""
+    if a is b or b is NO_RESULT:
+        return a
+    if a is NO_RESULT:
+        return b
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        if a._problem or b._problem:
+            return a if a._problem else b
+        if a._content and b._content and _agree(a._content, b._content):
+            return tensor_of(Choice(condition, a._content, b._content), a.format)
+    elif isinstance(a, numbers.Real | str | Element) and type(a) is type(b) and repr(a) == repr(b):
+        return a
+    elif is_integer(a) and is_integer(b):
+        # Programs set a flag to a valueless symbol to mean "this may have happened".
+        flags = [x for x in (a, b) if isinstance(x, SymbolicScalar) and x._is_valueless]
+        picked = scalars.select(condition, index_of(a, name), index_of(b, name))
+        return flags[0] if flags else symbolic(picked)
+    elif all(isinstance(x, numbers.Real | SymbolicScalar | FloatScalar) for x in (a, b)):
+        pair = (scalar_operand(x, np.dtype(np.float32)) for x in (a, b))
+        return FloatScalar(emitter().compute("if", jnp.where, condition, *pair))
+    elif type(a) is type(b) and isinstance(a, list | tuple) and len(a) == len(b):
+        items = [merge(condition, x, y, name, where) for x, y in zip(a, b, strict=True)]
+        return getattr(type(a), "_make", type(a))(items)
+    elif type(a) is type(b) is dict and a.keys() == b.keys():
+        return {key: merge(condition, a[key], b[key], name, where) for key in a}
+    return conflicted(name, f"is {_describe(a)} or {_describe(b)} after the branch at {where}")
+
+
+def _agree(a: Content, b: Content) -> bool:
+    return (a.shape, a.dtype) == (b.shape, b.dtype)
+
+
+def _describe(value: Any) -> str:
+    return repr(value) if isinstance(value, Tensor | str | None) else f"a {type(value).__name__}"
+
+
+def _containers(roots: Iterable[Any]) -> list[Any]:
+    """The lists and dicts, attribute dicts too, through which an arm could leave a value."""
+    found: dict[int, Any] = {}
+    level = list(roots)
+    for _ in range(_CONTAINER_DEPTH):
+        inner: list[Any] = []
+        for value in level:
+            if isinstance(value, types.SimpleNamespace) or not is_library(type(value).__module__):
+                value = (
+                    value if isinstance(value, list | dict) else getattr(value, "__dict__", value)
+                )
+            if isinstance(value, list | dict) and id(value) not in found:
+                found[id(value)] = value
+                inner += value.values() if isinstance(value, dict) else value
+            elif isinstance(value, tuple):
+                inner += value
+        level = inner
+    return list(found.values())
+
+
+def _refill(container: Any, items: Any) -> None:
+    if not _same_items(container, items):
+        container.clear()
+        (container.update if isinstance(container, dict) else container.extend)(items)
+
+
+def _items(container: Any) -> Any:
+    return dict(container) if isinstance(container, dict) else list(container)
+
+
+def _same_items(a: Any, b: Any) -> bool:
+    if isinstance(a, dict):
+        return a.keys() == b.keys() and all(a[key] is b[key] for key in a)
+    return len(a) == len(b) and all(x is y for x, y in zip(a, b, strict=True))
+
+
+class BranchScope:
+    """An open run-time `if`. The caller runs one arm, calls `switch`, runs the other, `join`s."""
+
+    repeats = False
+
+    def __init__(self, condition: Index, reachable: Iterable[Any] = ()) -> None:
+        active = recorder()
+        if active is None:
+            raise unknown_truth()
+        self.condition, self.where = condition, user_location()
+        self.retyped: dict[Tensor, Content] = {}
+        self._containers = _containers(reachable)
+        self._before = [_items(container) for container in self._containers]
+        self._ambient = state.ambient
+        self._arms = active.branch(condition)
+        self._arms[0].__enter__()
+        state.body.scopes.append(self)
+
+    def _leave(self, arm: Any) -> None:
+        if state.body.scopes[-1] is not self:
+            raise unfinished(state.body.scopes[-1].where, "loop or run-time branch")
+        arm.__exit__(None, None, None)
+
+    def switch(self) -> None:
+        self._leave(self._arms[0])
+        self._then_items = [_items(container) for container in self._containers]
+        for container, items in zip(self._containers, self._before, strict=True):
+            _refill(container, items)
+        self._then_contents = {tensor: tensor._content for tensor in self.retyped}
+        for tensor, old in self.retyped.items():
+            tensor._content = old
+        self._ambient, state.ambient = state.ambient, self._ambient
+        self._else_ambient = state.ambient
+        self._arms[1].__enter__()
+
+    def join(self) -> None:
+        self._leave(self._arms[1])
+        state.body.scopes.pop()
+        if state.ambient == self._else_ambient:
+            state.ambient = self._ambient
+        for tensor, old in self.retyped.items():
+            pair = self._then_contents.get(tensor, old), tensor._content
+            merged = self.merge(*(tensor_of(c) if c else tensor for c in pair), "A tensor")
+            tensor._content, tensor._problem = merged._content, merged._problem
+        for container, before, then in zip(
+            self._containers, self._before, self._then_items, strict=True
+        ):
+            _refill(container, self._merge_items(before, then, _items(container)))
+
+    def merge(self, a: Any, b: Any, name: str) -> Any:
+        return merge(self.condition, a, b, name, self.where)
+
+    def _merge_items(self, before: Any, a: Any, b: Any) -> Any:
+        if isinstance(a, dict):
+            return {
+                key: self.merge(a[key], b[key], f"`{key}`")
+                if key in a and key in b
+                else conflicted(f"`{key}`", f"is set in one arm only of the branch at {self.where}")
+                for key in a | b
+            }
+        added = a[len(before) :] + b[len(before) :]
+        if len(a) == len(b) and not any(isinstance(item, str) for item in added):
+            return self.merge(a, b, "An item of a list")
+        if min(len(a), len(b)) >= len(before) and all(isinstance(x, str) for x in added):
+            return before + added  # A log of what was recorded.
+        raise KernelError(
+            "The arms of this run-time branch leave a list with different lengths.",
+            "Append in both arms, or after the branch.",
+            self.where,
+        )

@@ -1,0 +1,172 @@
+"""`loop` and `loop_unroll`: recorded once inside a kernel, and plain iteration in eager mode."""
+
+from __future__ import annotations
+
+import dis
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..tracing import scalars
+from ..tracing.errors import KernelError, KernelValueError, Location, user_location
+from ..tracing.scalars import INT32_MAX, Index
+from .branches import conflicted, unfinished
+from .contents import Content
+from .options import restore_loop_options
+from .state import recorder, state
+from .symbolic import SymbolicScalar, SymInt, index_of, symbolic
+from .tensor import Tensor
+
+
+@dataclass(eq=False)
+class LoopScope:
+    """One pass through a loop's body."""
+
+    where: Location
+    count: Index
+    retyped: dict[Tensor, Content] = field(default_factory=dict)
+
+    @property
+    def repeats(self) -> bool:
+        return scalars.bounds(self.count)[1] > 1
+
+
+def loop(*bounds: SymInt, **options: Any) -> Iterator[SymbolicScalar]:
+    """`loop(stop)` or `loop(start, stop, step=1)`: like `range`, with a symbolic index.
+
+    `parallel=True` promises independent iterations. No keyword changes a result.
+    """
+    return _iterate(_Range.of(bounds, options), [1], options, with_factor=False)
+
+
+def loop_unroll(*bounds: SymInt, **options: Any) -> Iterator[tuple[SymbolicScalar, int]]:
+    """Like `loop`, but yields `(index, k)`, and the body must do `k` steps at once.
+
+    Each `k` in `unroll_list`, and 1, gets a loop of its own, largest first.
+    """
+    given: Iterable[Any] = options.get("unroll_list") or ()
+    factors = sorted({1, *(int(k) for k in given)}, reverse=True)
+    if factors[-1] < 1:
+        raise KernelValueError(f"`unroll_list` holds {factors[-1]}.", "Use factors of 1 or more.")
+    return _iterate(_Range.of(bounds, options), factors, options, with_factor=True)
+
+
+@dataclass(frozen=True)
+class _Range:
+    start: Index
+    step: Index
+    trips: Index
+    where: Location
+
+    @staticmethod
+    def of(bounds: tuple[SymInt, ...], options: dict[str, Any]) -> _Range:
+        names = (
+            ("stop",) if len(bounds) == 1 and "stop" not in options else ("start", "stop", "step")
+        )
+        given = {"start": 0, "step": 1} | options | dict(zip(names, bounds, strict=False))
+        if len(bounds) > 3 or "stop" not in given:
+            raise KernelValueError("A loop takes `stop`, or `start, stop, step`.", "As range does.")
+        start, stop, step = (index_of(given[name], name) for name in ("start", "stop", "step"))
+        if step == 0:
+            raise KernelValueError("A loop's step must not be zero.", "Use 1, for example.")
+        trips = scalars.maximum(scalars.ceildiv(stop - start, step), 0)
+        if scalars.bounds(trips)[0] > INT32_MAX:
+            raise KernelValueError(
+                f"A loop runs at most INT32_MAX ({INT32_MAX}) times, not {trips}.",
+                "Nest two loops.",
+            )
+        return _Range(start, step, trips, user_location())
+
+
+def _iterate(
+    whole: _Range, factors: list[int], options: dict[str, Any], with_factor: bool
+) -> Iterator[Any]:
+    body, active = state.body, recorder()
+    done: Index = 0
+    for factor in factors:
+        count = (whole.trips - done) // factor
+        for position in _positions(whole, done, factor, count, options):
+            index = symbolic(whole.start + position * whole.step)
+            index._loop_ends = (
+                scalars.equal(position, 0),
+                scalars.less_equal(whole.trips, position + factor),
+            )
+            scope, saved = LoopScope(whole.where, count), state.options
+            body.scopes.append(scope)
+            try:
+                yield (index, factor) if with_factor else index
+            except GeneratorExit:
+                if active is not None and count != 1:
+                    body.failure = body.failure or unfinished(scope.where, "pypto.loop")
+                raise
+            finally:
+                innermost = body.scopes[-1]
+                body.scopes.remove(scope)
+            if innermost is not scope:
+                raise unfinished(innermost.where, "loop or run-time branch")
+            if active is not None:
+                _require_for_statement(sys._getframe(1), active.region.items, whole.where)
+            restore_loop_options(saved)
+            _settle_retyped(scope)
+        done += count * factor
+
+
+def _positions(
+    whole: _Range, done: Index, factor: int, count: Index, options: dict[str, Any]
+) -> Iterator[Index]:
+    """How many steps precede each pass through the body."""
+    active = recorder()
+    if active is None:
+        if not isinstance(count, int):
+            raise KernelError(
+                "This loop's length is a traced value, and eager mode must know it.",
+                "Put the loop in a @pypto.jit kernel.",
+                whole.where,
+            )
+        yield from (done + k * factor for k in range(count))
+        return
+    name = str(options.get("idx_name") or options.get("name") or "i")
+    first, step = whole.start + done * whole.step, whole.step * factor
+    kind: Any = "parallel" if options.get("parallel") else "serial"
+    with active.loop(count, name, kind, start=first, step=step):
+        yield done + active.region.counter * factor
+
+
+def _require_for_statement(consumer: Any, recorded: list[Any], where: Location) -> None:
+    """`list(loop(n))` and `itertools.product` end the loop before its body begins."""
+    opname = dis.opname[consumer.f_code.co_code[consumer.f_lasti]]
+    if not recorded and ("CALL" in opname or opname in ("LIST_EXTEND", "UNPACK_SEQUENCE")):
+        raise KernelError(
+            "A pypto.loop has one symbolic index, so it cannot be turned into a list of indices.",
+            "Iterate over it directly with `for`, and nest one `for` in another for a product.",
+            where,
+        )
+
+
+def _settle_retyped(scope: LoopScope) -> None:
+    for tensor, old in scope.retyped.items():
+        if scope.count == 0:
+            tensor._content = old
+        elif scalars.bounds(scope.count)[0] < 1:
+            lost = conflicted("A tensor", f"gets another type in the loop at {scope.where}")
+            tensor._content, tensor._problem = None, lost._problem
+
+
+def _loop_end(index: Any, which: int, name: str) -> SymbolicScalar:
+    if not isinstance(index, SymbolicScalar) or index._loop_ends is None:
+        raise KernelValueError(
+            f"{name} takes the index of a loop, not {index!r}.",
+            "Pass the variable of `for i in pypto.loop(...)` itself.",
+        )
+    return symbolic(index._loop_ends[which])
+
+
+def is_loop_begin(scalar: SymbolicScalar) -> SymbolicScalar:
+    """Whether this is the first iteration of the loop that gave this index."""
+    return _loop_end(scalar, 0, "is_loop_begin")
+
+
+def is_loop_end(scalar: SymbolicScalar) -> SymbolicScalar:
+    """Whether this is the last iteration of the loop that gave this index."""
+    return _loop_end(scalar, 1, "is_loop_end")

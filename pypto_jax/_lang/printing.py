@@ -1,0 +1,75 @@
+"""Printing from inside a running kernel."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..tracing.program import Operand
+from . import access
+from .branches import BranchScope, truth
+from .state import emitter
+from .symbolic import FloatScalar, SymbolicScalar, SymInt
+from .tensor import Tensor
+
+
+def _on_host(action: Callable[..., None], values: Sequence[Any]) -> None:
+    """Call `action` when the run gets here, with tensors as their valid part."""
+    operands: list[Operand] = []
+    readers: list[Callable[[Iterator[Any]], Any]] = []
+    for value in values:
+        if isinstance(value, Tensor):
+            tile = access.read(value)
+            operands += [tile.value, *tile.valid]
+            readers.append(_valid_box)
+        elif isinstance(value, SymbolicScalar | FloatScalar):
+            operands.append(value._value if isinstance(value, FloatScalar) else value._index)
+            readers.append(lambda arrays: np.asarray(next(arrays))[()])
+        else:
+            readers.append(lambda _, text=str(value): text)  # type: ignore[misc]
+
+    def show(*arrays: Any) -> None:
+        remaining = iter(arrays)
+        action(*[read(remaining) for read in readers])
+
+    emitter().print(show, *operands)
+
+
+def _valid_box(arrays: Iterator[Any]) -> np.ndarray:
+    data = np.asarray(next(arrays))
+    return data[tuple(slice(int(next(arrays))) for _ in data.shape)]
+
+
+@contextlib.contextmanager
+def _when(test: SymInt) -> Iterator[bool]:
+    condition = truth(test)
+    if isinstance(condition, int):
+        yield bool(condition)
+        return
+    scope = BranchScope(condition)
+    yield True
+    scope.switch()
+    scope.join()
+
+
+def debug_print(*values: Any, cond: SymInt = 1) -> None:
+    """Like `print`, but each time the running kernel gets here, with run-time values."""
+    with _when(cond) as may_run:
+        if may_run:
+            _on_host(lambda *items: print(*items, flush=True), values)
+
+
+def pass_verify_print(*values: Any, cond: SymInt = 1) -> None:
+    """PyPTO's name for `debug_print`."""
+    debug_print(*values, cond=cond)
+
+
+def pass_verify_save(tensor: Tensor, fname: str, cond: SymInt = 1, **kwargs: Any) -> None:
+    """Accepted, and does nothing: it serves the Ascend compiler's own verifier."""
+
+
+def set_verify_golden_data(in_out_tensors: Any = None, goldens: Any = None) -> None:
+    """Accepted, and does nothing: it serves the Ascend compiler's own verifier."""
