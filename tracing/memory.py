@@ -44,7 +44,7 @@ def load(array: jax.Array, window: Window, lookup: Lookup) -> jax.Array:
         return jnp.zeros(window.shape, array.dtype)
     if window.indices:
         return indexed.gather(array.reshape(window.frame), window, lookup)
-    window = _with_rows(window)
+    window = with_rows(window)
     return _unfold(_read_box(array.reshape(window.frame), window, lookup), window)
 
 
@@ -67,7 +67,7 @@ def store(
 
     # Lanes that can never be valid are cut off, not masked.
     dims = tuple(d._replace(size=min(d.size, n)) for d, n in zip(window.dims, limits, strict=True))
-    window = _with_rows(replace(window, dims=dims))
+    window = with_rows(replace(window, dims=dims))
     corner = tuple(slice(size) for size in window.shape)
     value, mask = value[corner], None if mask is None else mask[corner]
     mask = None if mask is None else jnp.broadcast_to(mask, window.shape)
@@ -109,7 +109,7 @@ def lanes_are_distinct(window: Window) -> bool:
     return all(_nests([window.dims[k] for k in _moving_dims(window, axis)]) for axis in axes)
 
 
-def _with_rows(window: Window) -> Window:
+def with_rows(window: Window) -> Window:
     """Split a frame axis in two where that turns gaps between lanes into a plain box."""
     for axis, length in enumerate(window.frame):
         moving = _moving_dims(window, axis)
@@ -124,7 +124,7 @@ def _with_rows(window: Window) -> Window:
         moved[moving[0]] = dims[0]._replace(stride=1)
         frame = (*window.frame[:axis], length // pitch, pitch, *window.frame[axis + 1 :])
         offsets = (*window.offsets[:axis], row, column, *window.offsets[axis + 1 :])
-        return _with_rows(Window(window.buffer, frame, offsets, tuple(moved)))
+        return with_rows(Window(window.buffer, frame, offsets, tuple(moved)))
     return window
 
 

@@ -207,6 +207,17 @@ def proves_le(a: Index, b: Index) -> bool:
     return _never_positive(a - b, _PROOF_DEPTH)
 
 
+def upper_bound(index: Index) -> int:
+    """The least bound that `proves_le` can show, which may be below the interval's."""
+    lo, hi = bounds(index)
+    if lo == hi or not proves_le(index, hi - 1):
+        return hi
+    while lo < hi:
+        middle = (lo + hi) // 2
+        lo, hi = (lo, middle) if proves_le(index, middle) else (middle + 1, hi)
+    return hi
+
+
 def minimum(a: Index, b: Index) -> Index:
     if proves_le(a, b):
         return a

@@ -44,7 +44,7 @@ class Compiled:
             parameters.index(out): k for k, out in enumerate(program.outputs) if out in parameters
         }
         self.is_wide = any(b.dtype.itemsize == 8 for b in (*parameters, *program.outputs))
-        self._needed = live_into(self.optimised.program.body, program.outputs)
+        self._needed = live_into(self.optimised.tiled.body, program.outputs)
         self.plan: Callable[[str], Plan] = functools.cache(lambda p: plan(self.optimised, p))
         self.jitted = functools.cache(self._jit)
 

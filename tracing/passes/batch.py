@@ -1,0 +1,195 @@
+"""Run the iterations of an independent loop side by side, along a batch axis."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Jaxpr, jaxprs_in_params
+
+from .. import scalars
+from ..independence import Footprint, Obstacle, defined_in
+from ..program import (
+    Block,
+    Buffer,
+    Compute,
+    Dim,
+    For,
+    If,
+    Load,
+    Program,
+    Store,
+    Window,
+    values_read,
+    walk,
+)
+from ..replay import Replay
+from ..scalars import Index, Value
+from .builder import Builder
+
+# What the iterations of one batch may hold at once. Larger batches fall out of the cache.
+BATCH_BYTES = 16 * 2**20
+
+
+def batch(
+    loop: For, boxes: Mapping[Buffer, Footprint], differentiable: bool
+) -> tuple[Block, int] | Obstacle:
+    """The statements that replace the loop, and how many iterations they run at a time."""
+    assert isinstance(loop.count, int)
+    varying = _varying(loop, boxes)
+    for statement in walk(loop.body):
+        if isinstance(statement, For) and not varying.isdisjoint(
+            [*values_read(statement), statement.until]
+        ):
+            return Obstacle(
+                statement.site.where, "its inner loop's length differs between iterations"
+            )
+    for box in boxes.values():
+        moving = [extent for extent in box.ranges if extent.slope]
+        if box.is_written and (len(moving) > 1 or any(extent.slope < 0 for extent in moving)):
+            return Obstacle(
+                loop.site.where, f"its tiles of `{box.buffer.name}` lie backwards or diagonally"
+            )
+    size = _batch_size(
+        loop.count, BATCH_BYTES // max(_bytes_per_iteration(loop, boxes, varying), 1)
+    )
+    if size < 2:
+        return Obstacle(loop.site.where, "one iteration is large enough by itself")
+    boxes = {buffer: _usable(box) for buffer, box in boxes.items()}
+    rounds, rest = divmod(loop.count, size)
+    index = Value((), np.int32, (0, rounds - 1), loop.index.name)
+    body = _one_batch(loop, boxes, scalars.symbol(index) * size, size, differentiable)
+    block = body if rounds == 1 else (For(loop.site, index, rounds, body),)
+    if rest:
+        block += _one_batch(loop, boxes, rounds * size, rest, differentiable)
+    return block, size
+
+
+def _batch_size(count: int, limit: int) -> int:
+    """A size up to `limit`, by preference one that leaves no remainder to compile."""
+    if count <= limit or limit < 2:
+        return min(count, limit)
+    rounds = -(-count // limit)
+    even = (count // n for n in range(rounds, min(3 * rounds, rounds + 4096)) if count % n == 0)
+    return next((size for size in even if size > 1), limit)
+
+
+def _usable(box: Footprint) -> Footprint:
+    """Only one axis can carry the batch; along the others the box must hold every iteration's."""
+    ranges, has_batch = [], False
+    for extent, length in zip(box.ranges, box.frame, strict=True):
+        can_move = extent.slope >= extent.size and not has_batch
+        has_batch |= can_move
+        ranges.append(extent if can_move or not extent.slope else type(extent)(0, 0, length))
+    return replace(box, ranges=tuple(ranges))
+
+
+def _one_batch(
+    loop: For, boxes: Mapping[Buffer, Footprint], first: Index, size: int, differentiable: bool
+) -> Block:
+    blocks = {b: Buffer(b.name, box.shape, b.dtype, b.scope) for b, box in boxes.items()}
+
+    def localised(block: Block) -> Block:
+        rewritten = []
+        for statement in block:
+            if isinstance(statement, Load | Store) and statement.window.buffer in boxes:
+                buffer = statement.window.buffer
+                window = boxes[buffer].relative(statement.window, blocks[buffer], loop.index)
+                statement = replace(statement, window=window)
+            rewritten.append(statement.with_blocks([*map(localised, statement.blocks)]))
+        return tuple(rewritten)
+
+    body = localised(loop.body)
+    given = [box for box in boxes.values() if not box.is_summed]
+    written = [box for box in boxes.values() if box.is_written]
+    parameters, outputs = ([blocks[box.buffer] for box in group] for group in (given, written))
+    program = Program("iteration", tuple(parameters), body, tuple(outputs))
+    inner = defined_in(body) | {loop.index}
+    captured = list({v: None for s in walk(body) for v in values_read(s) if v not in inner})
+
+    def iteration(index: Any, values: Any, arrays: Any) -> Any:
+        replay = Replay(program, differentiable)
+        replay.values.update(zip([loop.index, *captured], [index, *values], strict=True))
+        return replay.call(arrays)
+
+    def all_iterations(start: Any, *operands: Any, widest: np.dtype) -> list[Any]:
+        indices = start.astype(np.int32) + jax.lax.iota(np.int32, size)
+        in_axes = (0, None, tuple(0 if box.moves else None for box in given))
+        results = jax.vmap(iteration, in_axes)(
+            indices, operands[: len(captured)], operands[len(captured) :]
+        )
+        return [
+            x if box.moves else x.sum(0, dtype=x.dtype)
+            for box, x in zip(written, results, strict=True)
+        ]
+
+    builder = Builder(loop.site)
+    loaded = [builder.load(_window(box, first, size)) for box in given]
+    widest = max((b.dtype for b in (*outputs, *parameters)), key=lambda dtype: dtype.itemsize)
+    results = builder.compute_all("loop", all_iterations, first, *captured, *loaded, widest=widest)
+    for box, result in zip(written, results, strict=True):
+        builder.store(_window(box, first, size), result, mode="add" if box.is_summed else "set")
+    return tuple(builder.statements)
+
+
+def _window(box: Footprint, first: Index, size: int) -> Window:
+    offsets = [extent.start + extent.slope * first for extent in box.ranges]
+    window = Window.box(box.buffer, offsets, box.shape, frame=box.frame)
+    batch = [Dim(size, axis, r.slope, size) for axis, r in enumerate(box.ranges) if r.slope]
+    return replace(window, dims=(*batch, *window.dims))
+
+
+def _varying(loop: For, boxes: Mapping[Buffer, Footprint]) -> set[Any]:
+    """The Values and Buffers that differ between iterations."""
+    varying: set[Any] = {loop.index}
+
+    def visit(block: Block, is_conditional: bool) -> None:
+        for statement in block:
+            differs = not varying.isdisjoint(values_read(statement))
+            if isinstance(statement, Load):
+                differs |= statement.window.buffer in varying
+            if differs:
+                varying.update(statement.defines)
+            if isinstance(statement, Store) and (differs or is_conditional):
+                varying.add(statement.window.buffer)
+            for inner in statement.blocks:
+                visit(inner, is_conditional or (differs and isinstance(statement, If)))
+
+    known = 0
+    while known != len(varying):
+        known = len(varying)
+        visit(loop.body, False)
+    return varying
+
+
+def _bytes_per_iteration(loop: For, boxes: Mapping[Buffer, Footprint], varying: set[Any]) -> int:
+    """A rough count: XLA fuses most values away, and keeps a few of the largest."""
+    largest = 0
+    for statement in walk(loop.body):
+        if not varying.isdisjoint(statement.defines):
+            largest = max(largest, *map(_nbytes, statement.defines))
+            if isinstance(statement, Compute) and statement.name == "loop":
+                largest = max(largest, _largest_array(statement.jaxpr.jaxpr))
+    private = sum(b.nbytes for b in varying if isinstance(b, Buffer) and b not in boxes)
+    blocks = sum(
+        math.prod(b.shape) * b.buffer.dtype.itemsize
+        for b in boxes.values()
+        if b.moves or b.is_summed
+    )
+    return 2 * largest + private + blocks
+
+
+def _nbytes(array: Any) -> int:
+    return math.prod(array.shape) * array.dtype.itemsize if hasattr(array, "dtype") else 0
+
+
+@functools.lru_cache(maxsize=256)
+def _largest_array(jaxpr: Jaxpr) -> int:
+    own = [_nbytes(var.aval) for eqn in jaxpr.eqns for var in eqn.outvars]
+    nested = [_largest_array(inner) for eqn in jaxpr.eqns for inner in jaxprs_in_params(eqn.params)]
+    return max(own + nested, default=0)

@@ -1,0 +1,73 @@
+"""An emitter for passes, and the few computations that they themselves introduce."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..emitter import Emitter
+from ..program import Compute, Operand, Site, Statement
+from ..scalars import Value
+
+# Keeps the leading lanes of its operand; lanes that it adds are never used.
+PREFIX = "prefix"
+# Joins, along one axis, values that were stored side by side.
+PIECES = "pieces"
+
+
+class Builder(Emitter):
+    def __init__(self, site: Site | None = None) -> None:
+        super().__init__()
+        self.at = site
+        self.statements: list[Statement] = []
+
+    def emit(self, statement: Statement) -> None:
+        self.statements.append(statement)
+
+    def site(self) -> Site:
+        assert self.at is not None
+        return self.at
+
+    def filled(self, number: Operand, shape: Sequence[int], dtype: np.dtype) -> Value:
+        return self.compute("full", _filled, number, shape=tuple(shape), dtype=dtype)
+
+    def reshaped(self, value: Any, shape: Sequence[int]) -> Any:
+        if value.shape == tuple(shape):
+            return value
+        return self.compute("reshape", jnp.reshape, value, shape=tuple(shape))
+
+    def sliced(self, value: Any, starts: Sequence[int], shape: Sequence[int]) -> Any:
+        if not any(starts) and value.shape == tuple(shape):
+            return value
+        name = "slice" if any(starts) else PREFIX
+        return self.compute(name, _sliced, value, starts=tuple(starts), shape=tuple(shape))
+
+    def joined(self, values: Sequence[Any], axis: int) -> Value:
+        return self.compute(PIECES, _joined, *values, axis=axis)
+
+
+def is_named(statement: Statement | None, name: str) -> bool:
+    return isinstance(statement, Compute) and statement.name == name
+
+
+def _filled(number: Any, shape: tuple[int, ...], dtype: np.dtype) -> Any:
+    return jnp.broadcast_to(number.astype(dtype), shape)
+
+
+def _sliced(x: Any, starts: tuple[int, ...], shape: tuple[int, ...]) -> Any:
+    stops = [
+        min(at + size, length) for at, size, length in zip(starts, shape, x.shape, strict=True)
+    ]
+    x = lax.slice(x, starts, stops)
+    if x.shape == shape:
+        return x
+    widths = [(0, size - length, 0) for size, length in zip(shape, x.shape, strict=True)]
+    return lax.pad(x, np.zeros((), x.dtype), widths)
+
+
+def _joined(*parts: Any, axis: int) -> Any:
+    return lax.concatenate(parts, axis)

@@ -1,0 +1,197 @@
+"""Turn a loop over tiles into one expression over all of them, ragged tail included."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from .. import scalars
+from ..independence import Footprint
+from ..program import Block, Buffer, Compute, For, Load, Mask, Statement, Store, Window, values_read
+from ..scalars import INT32_MAX, Index, Value
+from . import sums
+from .stretch import (
+    Strand,
+    Stretcher,
+    Unstretchable,
+    cone,
+    inputs,
+    is_uniform,
+    sources,
+    stored_strands,
+)
+
+
+def collapse(
+    loop: For,
+    boxes: Mapping[Buffer, Footprint],
+    definitions: Mapping[Value, Statement],
+    max_bytes: int,
+) -> Block | None:
+    """The statements that do all of an independent loop at once, or None.
+
+    None too if that would make a temporary of more than `max_bytes`.
+    """
+    if not all(isinstance(s, Load | Compute | Mask | Store) for s in loop.body):
+        return None
+    try:
+        return _Collapse(loop, boxes, definitions, max_bytes).run()
+    except Unstretchable:
+        return None
+
+
+class _Collapse:
+    def __init__(
+        self,
+        loop: For,
+        boxes: Mapping[Buffer, Footprint],
+        definitions: Mapping[Value, Statement],
+        max_bytes: int,
+    ) -> None:
+        assert isinstance(loop.count, int)
+        self.loop, self.count, self.boxes, self.max_bytes = loop, loop.count, boxes, max_bytes
+        self.definitions = {**definitions, **{v: s for s in loop.body for v in s.defines}}
+        self.varying = {loop.index}
+        for statement in loop.body:
+            if not self.varying.isdisjoint(values_read(statement)):
+                self.varying.update(statement.defines)
+        # What replaces each statement, so that loads and stores keep their order.
+        self.replacements: dict[Statement, list[Statement]] = {s: [] for s in loop.body}
+
+    def run(self) -> Block:
+        for statement in self.loop.body:
+            if statement.defines and statement.defines[0] not in self.varying:
+                self.replacements[statement].append(statement)
+        for store in self.loop.body:
+            if isinstance(store, Store):
+                box = self.boxes.get(store.window.buffer)
+                if box is None:
+                    raise Unstretchable
+                self._sum(store) if box.is_summed else self._map(store)
+        return tuple(new for group in self.replacements.values() for new in group)
+
+    def _map(self, store: Store) -> None:
+        axis, tile = self._moving_dim(store.window)
+        stretcher = Stretcher(self._total(store.window.valid[axis], tile))
+        strands = stored_strands(store, axis)
+        self._require_fixed(
+            x for x in (store.value, store.mask) if all(x is not v for v, _ in strands)
+        )
+        self._stretch(stretcher, strands, tile, store)
+        stretcher.stretch_store(store, axis, self._window(stretcher, store.window, axis, tile))
+        self._place(stretcher, store)
+
+    def _sum(self, store: Store) -> None:
+        """Sums of sums, or of matrix products, are one longer sum or product."""
+        self._require_fixed([*store.window.operands, store.mask])
+        term = self.definitions.get(store.value) if isinstance(store.value, Value) else None
+        axes = sums.summed_axes(term.jaxpr) if isinstance(term, Compute) else None
+        if not isinstance(term, Compute) or axes is None:
+            raise Unstretchable
+        strands = [
+            (x, axis) for x, axis in zip(term.args, axes, strict=True) if isinstance(x, Value)
+        ]
+        if len(strands) != len(axes):
+            raise Unstretchable
+        tile = strands[0][0].shape[axes[0]]
+        stretcher = Stretcher(max(self._nonzero_terms(strand, tile) for strand in strands))
+        self._stretch(stretcher, strands, tile, store)
+        total = Value(term.results[0].shape, term.results[0].dtype)
+        jaxpr = sums.with_longer_sum(term.jaxpr, axes, stretcher.size)
+        args = tuple(stretcher.stretched[strand] for strand in strands)
+        stretcher.emit(replace(term, results=(total,), jaxpr=jaxpr, args=args))
+        stretcher.emit(replace(store, value=total))
+        self._place(stretcher, store)
+
+    def _nonzero_terms(self, strand: Strand, tile: int) -> int:
+        mask = self.definitions.get(strand[0])
+        if isinstance(mask, Mask) and mask.fill == 0 and not mask.is_guard:
+            return self._total(mask.valid[strand[1]], tile)
+        return self._total(tile, tile)
+
+    def _definition(self, strand: Strand) -> Statement | None:
+        statement = self.definitions.get(strand[0])
+        return statement if strand[0] in self.varying or is_uniform(statement, strand) else None
+
+    def _stretch(self, stretcher: Stretcher, roots: list[Strand], tile: int, user: Store) -> None:
+        for strand, statement in cone(roots, self._definition).items():
+            value, axis = strand
+            stretcher.at = user.site
+            if value.shape[axis] < tile:
+                raise Unstretchable
+            if isinstance(statement, Load):
+                window = self._window(stretcher, statement.window, axis, tile)
+                stretcher.stretch_load(statement, axis, window)
+                # Only loads need their old place: everything else is pure.
+                self._place(stretcher, statement, only_last=True)
+            elif statement is None:
+                stretcher.repeat(strand, tile)
+            else:
+                pairs = zip(inputs(statement), sources(statement, strand), strict=True)
+                self._require_fixed(operand for operand, follows in pairs if follows is None)
+                self._require_small(strand, stretcher.size)
+                if isinstance(statement, Mask):
+                    self._require_fixed(n for k, n in enumerate(statement.valid) if k != axis)
+                    valid = min(self._total(statement.valid[axis], tile), stretcher.size)
+                    stretcher.stretch_mask(statement, axis, valid)
+                elif isinstance(statement, Compute):
+                    stretcher.stretch_compute(statement, strand)
+
+    def _require_small(self, strand: Strand, length: int) -> None:
+        value, axis = strand
+        size = math.prod(value.shape) // value.shape[axis] * length
+        if size * value.dtype.itemsize > self.max_bytes:
+            raise Unstretchable
+
+    def _place(self, stretcher: Stretcher, at: Statement, only_last: bool = False) -> None:
+        start = len(stretcher.statements) - 1 if only_last else 0
+        self.replacements[at] += stretcher.statements[start:]
+        del stretcher.statements[start:]
+
+    def _require_fixed(self, operands: Iterable[object]) -> None:
+        for operand in operands:
+            values = scalars.values_in(operand) if isinstance(operand, scalars.Expr) else [operand]
+            if any(isinstance(value, Value) and value in self.varying for value in values):
+                raise Unstretchable
+
+    def _slopes(self, window: Window) -> list[tuple[int, Index]]:
+        forms = [scalars.affine_in(at, self.loop.index) for at in window.offsets]
+        if window.indices or None in forms:
+            raise Unstretchable
+        return [form for form in forms if form is not None]
+
+    def _moving_dim(self, window: Window) -> tuple[int, int]:
+        """The dim that successive iterations continue, and its lanes in each."""
+        slopes = self._slopes(window)
+        for k, dim in enumerate(window.dims):
+            tile = scalars.bounds(dim.valid)[1]
+            if 0 < tile * dim.stride == slopes[dim.axis][0]:
+                return k, tile
+        raise Unstretchable
+
+    def _window(self, stretcher: Stretcher, window: Window, axis: int, tile: int) -> Window:
+        slopes, dim = self._slopes(window), window.dims[axis]
+        expected = [tile * dim.stride * (k == dim.axis) for k in range(len(slopes))]
+        if [slope for slope, _ in slopes] != expected:
+            raise Unstretchable
+        window = stretcher.window(replace(window, offsets=tuple(rest for _, rest in slopes)), axis)
+        self._require_fixed(window.operands)
+        return window
+
+    def _total(self, valid: Index, tile: int) -> int:
+        """The valid lanes of all iterations, if only the last tile can be short."""
+        index = self.loop.index
+        earlier = scalars.symbol(Value((), np.int32, (0, self.count - 2)))
+        last = scalars.substitute(valid, {index: self.count - 1})
+        if not (
+            isinstance(last, int)
+            and scalars.proves_le(tile, scalars.substitute(valid, {index: earlier}))
+        ):
+            raise Unstretchable
+        total = tile * (self.count - 1) + min(last, tile)
+        if total > INT32_MAX:
+            raise Unstretchable
+        return total

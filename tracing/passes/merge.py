@@ -1,0 +1,217 @@
+"""Join neighbouring stores of the same expression, such as a main part and its tail."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from .. import scalars
+from ..axes import axes_of, resize
+from ..effects import reads, writes
+from ..program import Block, Buffer, Compute, Load, Mask, Statement, Store, Window
+from ..scalars import Value
+from .builder import PREFIX
+from .forward import operand_key
+from .stretch import (
+    Strand,
+    Stretcher,
+    Unstretchable,
+    cone,
+    inputs,
+    sources,
+    stored_strands,
+    with_size,
+)
+
+
+@dataclass
+class _Run:
+    """Stores that continue one another along `axis`, covering `lanes` so far."""
+
+    stores: list[Store]
+    axis: int = 0
+    lanes: int = 0
+    loads: set[Statement] = field(default_factory=set)
+
+
+def merge_stores(block: Block, outer: Mapping[Value, Statement]) -> Block:
+    merger = _Merger(block, outer)
+    runs: dict[Buffer, list[_Run]] = {}
+    for store in block:
+        if isinstance(store, Store):
+            own = runs.setdefault(store.window.buffer, [])
+            if not (own and merger.extend(own[-1], store)):
+                own.append(_Run([store]))
+    replacements: dict[Statement, list[Statement]] = {}
+    touched: set[Buffer] = set()
+    for buffer, own in runs.items():
+        for run in own:
+            # Moving one buffer's stores could invalidate the proof for a buffer that reads it.
+            sources_read = {load.window.buffer for load in run.loads if isinstance(load, Load)}
+            if len(run.stores) > 1 and not touched & (sources_read - {buffer}):
+                replacements |= {store: [] for store in run.stores}
+                replacements[run.stores[-1]] = merger.join(run)
+                touched.add(buffer)
+    return tuple(new for statement in block for new in replacements.get(statement, [statement]))
+
+
+class _Merger:
+    def __init__(self, block: Block, outer: Mapping[Value, Statement]) -> None:
+        self.block = block
+        self.positions = {statement: k for k, statement in enumerate(block)}
+        self.definitions = {**outer, **{v: s for s in block for v in s.defines}}
+        self.readers: dict[Buffer, list[int]] = {}
+        self.writers: dict[Buffer, list[int]] = {}
+        for position, statement in enumerate(block):
+            for buffer in reads((statement,)):
+                self.readers.setdefault(buffer, []).append(position)
+            for buffer in writes((statement,)):
+                self.writers.setdefault(buffer, []).append(position)
+
+    def _cone(self, store: Store, axis: int) -> dict[Strand, Any]:
+        found = cone(stored_strands(store, axis), lambda strand: self.definitions.get(strand[0]))
+        if any(
+            s is None or (isinstance(s, Load) and s not in self.positions) for s in found.values()
+        ):
+            raise Unstretchable
+        return found
+
+    def extend(self, run: _Run, store: Store) -> bool:
+        first = run.stores[0]
+        for axis in [run.axis] if run.lanes else range(len(first.window.dims)):
+            try:
+                lanes = run.lanes or _lanes(first.window, axis)
+                shift = _shift(first.window, store.window, axis)
+                if not 0 < shift <= lanes or self._form(first, axis, 0) != self._form(
+                    store, axis, shift
+                ):
+                    continue
+                loads = {
+                    s
+                    for x in (first, store)
+                    for s in self._cone(x, axis).values()
+                    if isinstance(s, Load)
+                }
+                longer = _Run([*run.stores, store], axis, lanes, run.loads | loads)
+                if not self._can_wait(longer, overlaps=shift < lanes):
+                    continue
+                longer.lanes = max(lanes, shift + _lanes(store.window, axis))
+            except Unstretchable:
+                continue
+            vars(run).update(vars(longer))
+            return True
+        return False
+
+    def _form(self, store: Store, axis: int, shift: int) -> list[Any]:
+        """What a store computes, whatever its length, with its windows moved back by `shift`."""
+        lanes, numbers, form = _lanes(store.window, axis), dict[Strand, int](), list[Any]()
+        for strand, statement in self._cone(store, axis).items():
+            along = strand[1]
+            if isinstance(statement, Load):
+                entry: Any = _placed(statement.window, along, shift)
+            else:
+                pairs: Any = list(zip(inputs(statement), sources(statement, strand), strict=True))
+                args = [operand_key(x) if k is None else ("lanes", numbers[x, k]) for x, k in pairs]
+                is_cut = isinstance(statement, Compute) and statement.name == PREFIX
+                if is_cut and with_size(pairs[0][0].shape, along, 0) == with_size(
+                    strand[0].shape, along, 0
+                ):
+                    numbers[strand] = numbers[pairs[0]]
+                    continue
+                entry = (args, _operation(statement, strand, lanes))
+            if strand[0].shape[along] < lanes:
+                raise Unstretchable
+            numbers[strand] = len(form)
+            form.append(entry)
+        operands = [
+            numbers.get((x, axis), x) if isinstance(x, Value) else operand_key(x)
+            for x in (store.value, store.mask)
+        ]
+        return [*form, operands, store.mode, _placed(store.window, axis, shift)]
+
+    def _can_wait(self, run: _Run, overlaps: bool) -> bool:
+        """Whether all of the run can load and store at the place of its last store."""
+        first, last = run.stores[0], self.positions[run.stores[-1]]
+        target, own = first.window.buffer, {self.positions[store] for store in run.stores}
+        if overlaps and first.mode != "set":
+            return False
+        start = min(own)
+        for load in run.loads:
+            assert isinstance(load, Load)
+            since, buffer = self.positions[load], load.window.buffer
+            if any(since < k < last and k not in own for k in self.writers.get(buffer, ())):
+                return False
+        in_place = [
+            s
+            for s in self._cone(first, run.axis).items()
+            if isinstance(s[1], Load) and s[1].window.buffer is target
+        ]
+        placed = _placed(first.window, run.axis, 0)
+        if any(
+            overlaps or _placed(load.window, along, 0) != placed for (_, along), load in in_place
+        ):
+            return False
+        allowed = own | {self.positions[load] for load in run.loads}
+        others = (*self.readers.get(target, ()), *self.writers[target])
+        return not any(start < k < last and k not in allowed for k in others)
+
+    def join(self, run: _Run) -> list[Statement]:
+        first, stretcher = run.stores[0], Stretcher(run.lanes)
+        for strand, statement in self._cone(first, run.axis).items():
+            if isinstance(statement, Load):
+                stretcher.stretch_load(
+                    statement, strand[1], stretcher.window(statement.window, strand[1])
+                )
+            elif isinstance(statement, Mask):
+                stretcher.stretch_mask(statement, strand[1], run.lanes)
+            else:
+                stretcher.stretch_compute(statement, strand)
+        stretcher.stretch_store(first, run.axis, stretcher.window(first.window, run.axis))
+        return stretcher.statements
+
+
+def _lanes(window: Window, axis: int) -> int:
+    valid = window.dims[axis].valid
+    if not isinstance(valid, int) or window.indices:
+        raise Unstretchable
+    return valid
+
+
+def _shift(a: Window, b: Window, axis: int) -> int:
+    """How many lanes along a dim `b` starts after `a`."""
+    dim = a.dims[axis]
+    if (a.frame, len(a.dims)) != (b.frame, len(b.dims)) or not dim.stride:
+        raise Unstretchable
+    gap = b.offsets[dim.axis] - a.offsets[dim.axis]
+    alone = all(other.axis != dim.axis or other.size == 1 for other in a.dims if other is not dim)
+    if not isinstance(gap, int) or gap % dim.stride or not alone:
+        raise Unstretchable
+    return gap // dim.stride
+
+
+def _placed(window: Window, axis: int, shift: int) -> Window:
+    if window.indices:
+        raise Unstretchable
+    dim = window.dims[axis]
+    offsets = with_size(window.offsets, dim.axis, window.offsets[dim.axis] - shift * dim.stride)
+    return replace(
+        window, offsets=offsets, dims=with_size(window.dims, axis, dim._replace(size=0, valid=0))
+    )
+
+
+def _operation(statement: Mask | Compute, strand: Strand, lanes: int) -> Any:
+    value, axis = strand
+    if isinstance(statement, Mask):
+        if not scalars.proves_le(lanes, statement.valid[axis]):
+            raise Unstretchable
+        return with_size(statement.valid, axis, 0), operand_key(statement.fill), statement.is_guard
+    which = statement.results.index(value)
+    jaxpr = resize(statement.jaxpr, {axes_of(statement.jaxpr).outputs[which][axis]: 2})
+    return which, axis, _text(jaxpr), [operand_key(np.asarray(const)) for const in jaxpr.consts]
+
+
+_text = functools.lru_cache(maxsize=1024)(str)

@@ -1,0 +1,200 @@
+"""What is known of a buffer's contents, and how to answer a load from that."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import memory, scalars
+from ..program import Buffer, Dim, Level, Operand, Window
+from ..scalars import Expr, Index, Value, proves_le
+from .builder import Builder
+
+MAX_PIECES = 48
+
+
+class Box(NamedTuple):
+    """A rectangle of a frame: `sizes` lanes from `offsets`, of which `valid` count."""
+
+    offsets: tuple[Index, ...]
+    sizes: tuple[int, ...]
+    valid: tuple[Index, ...]
+
+
+def hull(window: Window) -> Box:
+    """The box around a window that has no index tensors."""
+    axes = range(len(window.frame))
+    valid: list[Index] = [window.span(axis) for axis in axes]
+    if is_box(window):
+        for dim in window.dims:
+            if dim.size > 1 or dim.valid != 1:
+                valid[dim.axis] = dim.valid
+    return Box(window.offsets, tuple(map(window.span, axes)), tuple(valid))
+
+
+def is_box(window: Window) -> bool:
+    """Whether the lanes are those of the hull, in order."""
+    dims = [dim for dim in window.dims if dim.size > 1 or dim.valid != 1]
+    axes = [dim.axis for dim in dims]
+    is_dense = all(dim.stride == 1 or dim.size == 1 for dim in dims)
+    return not window.indices and is_dense and axes == sorted(set(axes))
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """A store that has happened. `value` is None if its lanes are not known as a value."""
+
+    window: Window
+    value: Operand | None
+
+
+# Oldest first. ZEROS may come first, and stands for a buffer that was all zeros.
+Pieces = tuple[Piece | None, ...]
+ZEROS = None
+
+
+def after_store(pieces: Pieces, window: Window, value: Operand | None) -> Pieces:
+    if window.indices:
+        return ()
+    if window.is_whole:
+        return (Piece(window, value),)
+    return (*pieces, Piece(window, value))[-MAX_PIECES:]
+
+
+class Resolver:
+    """Builds the value of a load out of the values that were stored.
+
+    `reload(value, box)` may give a box of a value by loading it from where that came from.
+    """
+
+    def __init__(self, builder: Builder, reload: Callable[[Any, Box], Value | None]) -> None:
+        self._builder, self._reload = builder, reload
+
+    def resolve(self, window: Window, pieces: Pieces) -> Operand | None:
+        if window.indices or not pieces or 0 in window.shape:
+            return None
+        buffer, last = window.buffer, pieces[-1]
+        if last is not ZEROS and last.value is not None and _is_same_lanes(window, last.window):
+            return self._shaped(last.value, last.window.shape, window.shape, buffer)
+        self._buffer, self._frame, self._budget = buffer, window.frame, MAX_PIECES
+        box = self._box(hull(window), pieces)
+        if box is None or is_box(window):
+            return (
+                None if box is None else self._shaped(box, hull(window).sizes, window.shape, buffer)
+            )
+        dims = tuple(dim._replace(valid=dim.size) for dim in window.dims)
+        return self._builder.compute("view", _strided, box, dims=dims)
+
+    def _shaped(
+        self, value: Any, old: tuple[int, ...], new: tuple[int, ...], buffer: Buffer
+    ) -> Any:
+        if not isinstance(value, int | Expr):
+            return self._builder.reshaped(value, new)
+        if not new and buffer.dtype.kind in "iu":
+            lo, hi = scalars.bounds(value)
+            if np.iinfo(buffer.dtype).min <= lo and hi <= np.iinfo(buffer.dtype).max:
+                return value
+        return self._builder.filled(value, new, buffer.dtype)
+
+    def _zeros(self, box: Box) -> Operand:
+        if not box.sizes and self._buffer.dtype.kind in "iu":
+            return 0
+        return self._builder.filled(0, box.sizes, self._buffer.dtype)
+
+    def _box(self, box: Box, pieces: Pieces) -> Any:
+        if _is_apart(box, Box((0,) * len(self._frame), self._frame, self._frame)):
+            return self._zeros(box)
+        for position in reversed(range(len(pieces))):
+            piece = pieces[position]
+            if piece is ZEROS:
+                return self._zeros(box)
+            window = piece.window
+            if window.is_whole:
+                window = Window.whole(self._buffer, self._frame)
+            if window.frame != self._frame:
+                return None
+            stored = _inside_frame(hull(window), self._frame)
+            if _is_apart(box, stored):
+                continue
+            if piece.value is None or not is_box(window):
+                return None
+            return self._overlap(box, stored, piece.value, pieces[: position + 1])
+        return None
+
+    def _overlap(self, box: Box, stored: Box, value: Any, pieces: Pieces) -> Any:
+        shifts: Any = [a - b for a, b in zip(box.offsets, stored.offsets, strict=True)]
+        if not all(proves_le(0, at) for at in stored.offsets):
+            return None
+        ends = zip(shifts, box.valid, stored.valid, strict=True)
+        sticks_out = [
+            k for k, (d, n, m) in enumerate(ends) if not (proves_le(0, d) and proves_le(d + n, m))
+        ]
+        if not sticks_out:
+            if isinstance(value, int | Expr):
+                return self._builder.filled(value, box.sizes, self._buffer.dtype)
+            if getattr(value, "shape", None) == stored.sizes != box.sizes:
+                reloaded = self._reload(value, Box(tuple(shifts), box.sizes, box.valid))
+                if reloaded is not None:
+                    return reloaded
+        if not all(isinstance(shift, int) for shift in shifts):
+            return None
+        if not sticks_out:
+            if any(at >= size for at, size in zip(shifts, stored.sizes, strict=True)):
+                return self._zeros(box)
+            return self._builder.sliced(
+                self._builder.reshaped(value, stored.sizes), shifts, box.sizes
+            )
+        axis = sticks_out[0]
+        cut = -shifts[axis] if shifts[axis] < 0 else stored.valid[axis] - shifts[axis]
+        self._budget -= 1
+        if self._buffer.scope.level is Level.GLOBAL or self._budget < 0:
+            return None
+        if not (isinstance(cut, int) and 0 < cut < box.sizes[axis]):
+            return None
+        parts = []
+        for start, stop in ((0, cut), (cut, box.sizes[axis])):
+            parts.append(self._box(_part(box, axis, start, stop), pieces))
+            if parts[-1] is None:
+                return None
+        return self._builder.joined(parts, axis)
+
+
+def _is_same_lanes(load: Window, store: Window) -> bool:
+    if load.is_whole and store.is_whole:
+        return True
+    dims = zip(load.dims, store.dims, strict=False)
+    return (
+        (load.frame, load.offsets, load.shape) == (store.frame, store.offsets, store.shape)
+        and all(a[:3] == b[:3] and proves_le(a.valid, b.valid) for a, b in dims)
+        and all(map(store.is_inside, range(len(store.frame))))
+        and memory.lanes_are_distinct(store)
+    )
+
+
+def _inside_frame(box: Box, frame: tuple[int, ...]) -> Box:
+    axes = zip(box.offsets, box.valid, frame, strict=True)
+    return box._replace(valid=tuple(scalars.minimum(n, size - at) for at, n, size in axes))
+
+
+def _is_apart(a: Box, b: Box) -> bool:
+    axes = zip(a.offsets, a.valid, b.offsets, b.valid, strict=True)
+    return any(proves_le(x + m, y) or proves_le(y + n, x) or 0 in (m, n) for x, m, y, n in axes)
+
+
+def _part(box: Box, axis: int, start: int, stop: int) -> Box:
+    offsets, sizes, valid = map(list, box)
+    offsets[axis] += start
+    sizes[axis] = stop - start
+    valid[axis] = scalars.clamp(box.valid[axis] - start, 0, stop - start)
+    return Box(tuple(offsets), tuple(sizes), tuple(valid))
+
+
+def _strided(box: Any, dims: tuple[Dim, ...]) -> Any:
+    window = replace(Window.whole(_ANY_BUFFER, box.shape), dims=dims)
+    return memory.load(box, window, {}.__getitem__)
+
+
+_ANY_BUFFER: Any = None

@@ -1,0 +1,106 @@
+"""Move out of a loop the work of which only the last round counts."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from .. import scalars
+from ..effects import reads, writes
+from ..independence import defined_in
+from ..program import (
+    REGISTER,
+    Block,
+    Buffer,
+    Compute,
+    For,
+    If,
+    Load,
+    Statement,
+    Store,
+    Window,
+    values_read,
+    walk,
+)
+from ..scalars import Value
+from .builder import Builder
+
+
+def sink_copy(loop: For) -> Block | None:
+    """Copy one whole buffer to another after the loop, not in each iteration that changes it."""
+    for block in [loop.body, *(inner for s in walk(loop.body) for inner in s.blocks)]:
+        definitions = {value: statement for statement in block for value in statement.defines}
+        for store in block:
+            if not (isinstance(store, Store) and store.overwrites_buffer and store.window.shape):
+                continue
+            load = definitions.get(store.value) if isinstance(store.value, Value) else None
+            if isinstance(load, Compute) and load.name == "reshape":
+                load = definitions.get(load.args[0]) if isinstance(load.args[0], Value) else None
+            if (
+                isinstance(load, Load)
+                and load.window.is_whole
+                and _can_sink(loop, block, load, store)
+            ):
+                return _with_copy_after(loop, load, store)
+    return None
+
+
+def _can_sink(loop: For, block: Block, load: Load, store: Store) -> bool:
+    source, target = load.window.buffer, store.window.buffer
+    before = set(walk(block[: block.index(load)]))
+    leaves = [statement for statement in walk(loop.body) if not statement.blocks]
+    source_writers = {s for s in leaves if source in writes((s,))}
+    is_only_use = [s for s in leaves if target in writes((s,))] == [store]
+    is_partial = all(isinstance(s, Store) and not s.overwrites_buffer for s in source_writers)
+    return (
+        is_only_use and is_partial and source_writers <= before and target not in reads(loop.body)
+    )
+
+
+def _with_copy_after(loop: For, load: Load, store: Store) -> Block:
+    copied = Window.whole(Buffer("copied", (), np.dtype(np.int32), REGISTER))
+
+    def marked(block: Block) -> Block:
+        mark = Store(store.site, copied, 1)
+        return tuple(mark if s is store else s.with_blocks([*map(marked, s.blocks)]) for s in block)
+
+    after, copy = Builder(store.site), Builder(store.site)
+    copy.store(store.window, copy.reshaped(copy.load(load.window), store.window.shape))
+    flag = scalars.symbol(after.load(copied))
+    after.emit(If(store.site, scalars.nonzero(flag), tuple(copy.statements)))
+    return (Store(store.site, copied, 0), replace(loop, body=marked(loop.body)), *after.statements)
+
+
+def overwritten_stores(loop: For) -> set[Statement]:
+    """Stores that the next iteration repeats in the same place, with no load in between."""
+    inner, loaded = defined_in(loop.body) | {loop.index}, reads(loop.body)
+    found: set[Statement] = set()
+    for store in loop.body:
+        if isinstance(store, Store) and store.window.buffer not in loaded and store.mode == "set":
+            place = replace(store, value=0)
+            if inner.isdisjoint(values_read(place)):
+                found.add(store)
+    return found
+
+
+def sink_last_case(loop: For) -> Block | None:
+    """Move a closing `if this is the last iteration` to after the loop."""
+    last = scalars.equal(scalars.symbol(loop.index), loop.count - 1)
+    branch = loop.body[-1] if loop.body else None
+    if not isinstance(branch, If) or branch.condition != last or branch.otherwise:
+        return None
+    needed = {value for statement in walk(branch.then) for value in values_read(statement)}
+    rest = loop.body[:-1]
+    # A value that was just stored whole can be read back from there.
+    reloads: list[Statement] = []
+    for position, store in enumerate(rest):
+        if not (isinstance(store, Store) and store.overwrites_buffer):
+            continue
+        is_final = store.window.buffer not in writes(rest[position + 1 :])
+        if is_final and isinstance(store.value, Value) and store.value in needed:
+            reloads.append(Load(store.site, store.value, store.window))
+            needed.remove(store.value)
+    if not needed.isdisjoint(defined_in(rest) | {loop.index}):
+        return None
+    return (replace(loop, body=rest), *reloads, *branch.then)

@@ -1,0 +1,68 @@
+"""Cut a loop into stretches in which its branches and extents are constant."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from .. import scalars
+from ..program import Block, For, If, walk
+from ..scalars import Apply, Expr, Index, Value
+
+MAX_CUTS = 3
+
+
+def cuts(loop: For, control_only: bool) -> list[int]:
+    """The iterations at which a comparison on the index changes its answer.
+
+    With `control_only`, only those that decide a branch or an inner loop's length count.
+    """
+    statements = [s for s in walk(loop.body) if not control_only or isinstance(s, For | If)]
+    exprs = {x: None for s in statements for x in s.operands if isinstance(x, Expr)}
+    found = {cut for atom in _atoms(exprs) for cut in _turning_points(atom, loop.index)}
+    assert isinstance(loop.count, int)
+    inside = sorted(cut for cut in found if 0 < cut < loop.count)
+    return inside if len(inside) <= MAX_CUTS else []
+
+
+def _atoms(indices: Iterable[Index]) -> Iterator[Apply]:
+    seen, pending = set(), list(indices)
+    while pending:
+        index = pending.pop()
+        for atom in index.terms if isinstance(index, Expr) else ():
+            if isinstance(atom, Apply) and atom not in seen:
+                seen.add(atom)
+                pending += atom.args
+                yield atom
+
+
+def _turning_points(atom: Apply, index: Value) -> list[int]:
+    if atom.op not in ("ge0", "eq0", "min", "max"):
+        return []
+    form = scalars.affine_in(atom.args[0] - (atom.args[1] if atom.args[1:] else 0), index)
+    if form is None or not form[0] or not isinstance(form[1], int):
+        return []
+    slope, rest = form[0], form[1]
+    if atom.op == "eq0":
+        return [] if rest % slope else [-rest // slope, -rest // slope + 1]
+    if atom.op != "ge0" and slope > 0:
+        # At a tie either side is right; giving it to the earlier stretch keeps tails short.
+        slope, rest = -slope, -rest
+    return [-(rest // slope) if slope > 0 else rest // -slope + 1]
+
+
+def stretches(loop: For, points: list[int]) -> Iterator[tuple[For, dict[Value, Index]]]:
+    """For each stretch, a loop that still has the old body, and what to put for its index."""
+    assert isinstance(loop.count, int)
+    for start, stop in itertools.pairwise([0, *points, loop.count]):
+        index = Value((), np.int32, (0, stop - start - 1), loop.index.name)
+        first = loop.start + start * loop.step
+        part = replace(loop, index=index, count=stop - start, start=first)
+        yield part, {loop.index: scalars.symbol(index) + start}
+
+
+def size_of(block: Block) -> int:
+    return sum(1 for _ in walk(block))

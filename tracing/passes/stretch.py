@@ -1,0 +1,161 @@
+"""Rebuild the expression behind a value with one of its axes at another length.
+
+This works where every step is pointwise along that axis, back to the loads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+
+from ..axes import axes_of, resize
+from ..program import Compute, Load, Mask, Statement, Store, Window
+from ..scalars import Index, Value
+from .builder import PREFIX, Builder
+
+# A value, and which of its axes is being stretched.
+Strand = tuple[Value, int]
+
+
+class Unstretchable(Exception):
+    """The expression mixes lanes along the axis, or treats them unequally."""
+
+
+def with_size(shape: Iterable[Any], axis: int, size: Any) -> tuple[Any, ...]:
+    return tuple(size if k == axis else n for k, n in enumerate(shape))
+
+
+def stored_strands(store: Store, axis: int) -> list[Strand]:
+    """The operands of a store that have the store's lanes along `axis`."""
+    operands = (store.value, store.mask)
+    size = store.window.shape[axis]
+    if any(hasattr(x, "ndim") and x.shape[axis : axis + 1] == (size,) for x in operands):
+        raise Unstretchable
+    return [(x, axis) for x in operands if isinstance(x, Value) and x.shape[axis] == size]
+
+
+def sources(statement: Statement, strand: Strand) -> list[int | None]:
+    """For each operand of a Compute, or the source of a Mask, the axis that follows `strand`."""
+    value, axis = strand
+    if isinstance(statement, Mask):
+        return [axis]
+    assert isinstance(statement, Compute)
+    if statement.name == PREFIX and _is_prefix_along(statement, axis):
+        return [axis]
+    axes = axes_of(statement.jaxpr)
+    label = axes.outputs[statement.results.index(value)][axis]
+    if label not in axes.free or any(label not in labels for labels in axes.outputs):
+        raise Unstretchable
+    return [labels.index(label) if label in labels else None for labels in axes.inputs]
+
+
+def _is_prefix_along(compute: Compute, axis: int) -> bool:
+    source: Any = compute.args[0]
+    return with_size(source.shape, axis, 0) == with_size(compute.results[0].shape, axis, 0)
+
+
+def inputs(statement: Statement) -> tuple[Any, ...]:
+    return (statement.source,) if isinstance(statement, Mask) else statement.operands
+
+
+def cone(
+    roots: Iterable[Strand], definition: Callable[[Strand], Statement | None]
+) -> dict[Strand, Statement | None]:
+    """The strands behind `roots`, operands before their users. None marks a leaf."""
+    found: dict[Strand, Statement | None] = {}
+    stack = [(strand, False) for strand in roots][::-1]
+    while stack:
+        strand, is_ready = stack.pop()
+        statement = definition(strand)
+        if is_ready or statement is None or isinstance(statement, Load):
+            found.setdefault(strand, statement)
+        elif strand not in found:
+            stack.append((strand, True))
+            for operand, axis in zip(inputs(statement), sources(statement, strand), strict=True):
+                if axis is not None and not isinstance(operand, Value):
+                    raise Unstretchable
+                if axis is not None:
+                    stack.append(((operand, axis), False))
+    return found
+
+
+class Stretcher(Builder):
+    """Emits stretched copies of statements. `stretched` maps each strand to its new value."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = size
+        self.stretched: dict[Strand, Value] = {}
+
+    def _result(self, value: Value, axis: int) -> Value:
+        self.stretched[value, axis] = new = Value(
+            with_size(value.shape, axis, self.size), value.dtype
+        )
+        return new
+
+    def window(self, window: Window, axis: int, valid: Index | None = None) -> Window:
+        dim = window.dims[axis]._replace(
+            size=self.size, valid=self.size if valid is None else valid
+        )
+        return replace(window, dims=with_size(window.dims, axis, dim))
+
+    def stretch_load(self, load: Load, axis: int, window: Window) -> None:
+        self.emit(replace(load, result=self._result(load.result, axis), window=window))
+
+    def stretch_mask(self, mask: Mask, axis: int, valid: Index) -> None:
+        source = self.stretched[mask.source, axis]  # type: ignore[index]
+        result = self._result(mask.result, axis)
+        self.emit(
+            replace(mask, result=result, source=source, valid=with_size(mask.valid, axis, valid))
+        )
+
+    def stretch_compute(self, compute: Compute, strand: Strand) -> None:
+        if strand in self.stretched:
+            return
+        pairs: Any = zip(compute.args, sources(compute, strand), strict=True)
+        args = tuple(x if axis is None else self.stretched[x, axis] for x, axis in pairs)
+        if compute.name == PREFIX and _is_prefix_along(compute, strand[1]):
+            self.stretched[strand] = args[0]
+            return
+        axes = axes_of(compute.jaxpr)
+        label = axes.outputs[compute.results.index(strand[0])][strand[1]]
+        outputs = zip(compute.results, axes.outputs, strict=True)
+        results = tuple(self._result(value, labels.index(label)) for value, labels in outputs)
+        jaxpr = resize(compute.jaxpr, {label: self.size})
+        self.emit(replace(compute, results=results, jaxpr=jaxpr, args=args))
+
+    def repeat(self, strand: Strand, period: int) -> None:
+        """Stretch a value that is the same for every tile, by repeating its first lanes."""
+        value, axis = strand
+        self.stretched[strand] = self.compute(
+            "repeat", _repeat, value, axis=axis, period=period, size=self.size
+        )
+
+    def stretch_store(self, store: Store, axis: int, window: Window) -> None:
+        strands: Mapping[Any, Value] = {
+            v: self.stretched[v, k] for v, k in stored_strands(store, axis)
+        }
+
+        def pick(operand: Any) -> Any:
+            return strands.get(operand, operand) if isinstance(operand, Value) else operand
+
+        self.emit(replace(store, window=window, value=pick(store.value), mask=pick(store.mask)))
+
+
+def _repeat(x: Any, axis: int, period: int, size: int) -> Any:
+    x = x[(*[slice(None)] * axis, slice(period))]
+    if period == 1:
+        return jnp.broadcast_to(x, with_size(x.shape, axis, size))
+    repeated = jnp.tile(x, with_size([1] * x.ndim, axis, -(-size // period)))
+    return repeated[(*[slice(None)] * axis, slice(size))]
+
+
+def is_uniform(statement: Statement | None, strand: Strand) -> bool:
+    """Whether a statement makes the same lanes all along the axis, as a fill does."""
+    try:
+        return isinstance(statement, Compute) and set(sources(statement, strand)) <= {None}
+    except Unstretchable:
+        return False
