@@ -1,0 +1,140 @@
+"""The declaration of an op, from which its method, operators and reference entry follow."""
+
+from __future__ import annotations
+
+import contextvars
+import enum
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar, cast
+
+from .._lang.enums import DataType
+from .._lang.state import emitter
+from .._lang.tensor import Tensor
+from ..tracing.errors import KernelError, KernelTypeError
+from ..tracing.program import Operand
+from ..tracing.scalars import Value
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+DataTypes = tuple[DataType, ...]
+
+
+def _types(names: str) -> DataTypes:
+    return tuple(DataType[f"DT_{name}"] for name in names.split())
+
+
+BOOL, FP16, BF16, FP32 = map(_types, ("BOOL", "FP16", "BF16", "FP32"))
+I8, I16, I32, I64 = map(_types, ("INT8", "INT16", "INT32", "INT64"))
+U8, U16, U32, U64 = map(_types, ("UINT8", "UINT16", "UINT32", "UINT64"))
+FLOATS = FP16 + BF16 + FP32
+FP8 = _types("FP8E4M3 FP8E5M2")
+INTS = I8 + I16 + I32 + U8 + U16 + U32
+LONGS = I64 + U64
+ANY = FLOATS + INTS + LONGS + BOOL + FP8
+
+
+class Unit(enum.Enum):
+    """The part of an Ascend core that runs an op, and so the tile shapes that it needs."""
+
+    VECTOR = "set_vec_tile_shapes"
+    CUBE = "set_cube_tile_shapes"
+    CONV = "set_conv_tile_shapes"
+    NONE = ""
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    function: Callable[..., Any]
+    dtypes: DataTypes  # What Ascend takes. Here, any dtype that suits the formula will do.
+    is_method: bool
+    operator: str
+    is_experimental: bool
+    # Limits of the chip. They are never errors here.
+    unit: Unit
+    tile_rank_of: Literal["input", "output"]
+    max_rank: int | None
+
+
+OPS: dict[str, Op] = {}
+
+_running: contextvars.ContextVar[str] = contextvars.ContextVar("op", default="")
+_COMPARISONS = ("lt", "le", "gt", "ge")
+
+
+def op(
+    dtypes: DataTypes,
+    *,
+    method: bool = False,
+    operator: str = "",
+    experimental: bool = False,
+    unit: Unit = Unit.VECTOR,
+    tile_rank_of: Literal["input", "output"] = "output",
+    max_rank: int | None = 4,
+) -> Callable[[Function], Function]:
+    """Declare an op. `operator` is the stem of a special method, such as "add"."""
+
+    def declare(function: Function) -> Function:
+        name, public = function.__name__, named(function)
+        OPS[name] = Op(
+            name, public, dtypes, method, operator, experimental, unit, tile_rank_of, max_rank
+        )
+        if method:
+            setattr(Tensor, name, public)
+        if operator:
+            setattr(Tensor, f"__{operator}__", public)
+        if operator and operator not in ("neg", *_COMPARISONS):
+            setattr(Tensor, f"__r{operator}__", lambda self, other: public(other, self))
+        return public
+
+    return declare
+
+
+def named(function: Function) -> Function:
+    """`function`, with its name on the statements and errors that come of a call to it."""
+    name = function.__name__
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if _running.get():
+            return function(*args, **kwargs)
+        token = _running.set(name)
+        try:
+            return function(*args, **kwargs)
+        except KernelError as error:
+            raise type(error)(f"{name}: {error.cause}", error.fix, error.where) from None
+        except TypeError:
+            _require_signature(function, args, kwargs)
+            raise
+        finally:
+            _running.reset(token)
+
+    return cast(Function, call)
+
+
+def _require_signature(function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError as error:
+        name = function.__name__
+        raise KernelTypeError(f"{name}: {error}.", f"Call it as {spelling(function)}.") from None
+
+
+def spelling(function: Callable[..., Any]) -> str:
+    """The function's name and parameters, without annotations."""
+    parameters = inspect.signature(function).parameters.values()
+    bare = [parameter.replace(annotation=parameter.empty) for parameter in parameters]
+    return f"{function.__name__}{inspect.Signature(bare)}"
+
+
+def compute(function: Callable[..., Any], /, *operands: Operand, **static: Any) -> Value:
+    """`Emitter.compute`, in the name of the op that the user called."""
+    return emitter().compute(_running.get(), function, *operands, **static)
+
+
+def compute_all(
+    function: Callable[..., Any], /, *operands: Operand, **static: Any
+) -> tuple[Value, ...]:
+    return emitter().compute_all(_running.get(), function, *operands, **static)
