@@ -11,7 +11,7 @@ from ..tracing.compat import dtypes_of
 from ..tracing.program import Program
 from ..tracing.replay import replay
 from .jaxprs import trace_program
-from .report import Run, Unsupported
+from .report import Launch, Unsupported
 
 
 def aliases(program: Program) -> dict[int, int]:
@@ -20,7 +20,7 @@ def aliases(program: Program) -> dict[int, int]:
     return {k: outputs.index(b) for k, b in enumerate(program.parameters) if b in outputs}
 
 
-def one_block(program: Program) -> Run:
+def one_block(program: Program) -> Launch:
     if not program.outputs or not all(b.size for b in (*program.parameters, *program.outputs)):
         raise Unsupported("Pallas takes no empty array, and no kernel without an output")
     closed = trace_program(replay(program), program)
@@ -43,5 +43,10 @@ def one_block(program: Program) -> Run:
         interpret=True,
         name=program.name,
     )
-    # A kernel may capture no array, so constants travel as operands.
-    return lambda *arrays: tuple(call(*arrays, *closed.consts))
+
+    def run(*arrays: Any) -> tuple[Any, ...]:
+        # A kernel may capture no array, so constants travel as operands.
+        return tuple(call(*arrays, *closed.consts))
+
+    reason = "tiles merge into one block, since a grid on CPU copies whole arrays at each step"
+    return Launch("compiled by XLA", run, (), (), reason, (), "scratch")

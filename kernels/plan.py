@@ -2,54 +2,152 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import lax
+
 from ..tracing.effects import reads, writes
 from ..tracing.optimise import Note, Optimised
-from ..tracing.program import Level, Print, Program, walk
+from ..tracing.program import Buffer, Declare, Level, Print, Program, Statement, walk
+from ..tracing.recorder import TEMPORARY
 from ..tracing.replay import replay
-from . import cpu
-from .report import XLA, Placement, Plan, Run, Unsupported
+from . import cpu, forms
+from .report import XLA, Launch, Placement, Plan, Run, Unsupported
+from .sealed import when_lowered
+from .stages import Stage, in_sequence, stages_of
 
 PLATFORMS = ("cpu", "gpu", "tpu")
 
+_PIPELINED_BYTES = 16 * 2**20
 
-def plan(optimised: Optimised, platform: str) -> Plan:
+_PRINTS = "printing calls the host, which a Pallas kernel cannot do"
+_SHARDED = (
+    "the arrays lie on several devices, and only plain XLA is partitioned automatically; "
+    "inside jax.shard_map each device runs the Pallas kernel"
+)
+
+
+def plan(
+    optimised: Optimised, platform: str, interpret: Any = False, sharded: bool = False
+) -> Plan:
+    """`interpret` is Pallas's option, for running a GPU or TPU form on CPU."""
     program = optimised.program
-    sites = [statement.site for statement in walk(optimised.recorded.body)]
-    facts = {
-        "name": program.name,
-        "platform": platform,
-        "tile": next((site.tile for site in sites if site.tile), ()),
-        "buffers": _placements(optimised),
-        "aliased": tuple(program.parameters[k].name for k in cpu.aliases(program)),
-        "notes": optimised.notes,
-    }
     try:
-        if any(isinstance(statement, Print) for statement in walk(program.body)):
-            raise Unsupported("printing calls the host, which a Pallas kernel cannot do")
-        if platform != "cpu":
-            raise Unsupported("no Pallas form fits")
-        run = cpu.one_block(program)
+        if _prints(program):
+            raise Unsupported(_PRINTS)
+        if platform == "cpu":
+            stages = [Stage(program, cpu.one_block(program))]
+        elif sharded:
+            raise Unsupported(_SHARDED)
+        else:
+            stages = _accelerated(optimised, platform, interpret)
     except Unsupported as refusal:
-        lines = dict.fromkeys(site.where for site in sites)
-        as_xla = tuple(Note(where, refusal.reason) for where in lines)
-        return Plan(**facts, path="plain XLA", backend=XLA, run=replay(program), as_xla=as_xla)
-    reason = "tiles merge into one block, since a grid on CPU copies whole arrays at each step"
-    path, backend = "one-block Pallas call", "compiled by XLA"
-    return Plan(**facts, path=path, backend=backend, run=run, block_reason=reason)
+        stages = [Stage(program, None, tuple((s, refusal.reason) for s in program.body))]
+    return _described(optimised, platform, stages)
 
 
 def dispatch(optimised: Optimised) -> Run:
-    """The Program as a traceable function that takes the form of whatever it is lowered for."""
-    return plan(optimised, "cpu").run
+    """The Program as a traceable function that takes the form of the platform it is lowered for."""
+    program, on_cpu = optimised.program, plan(optimised, "cpu").run
+    if _prints(program):
+        return on_cpu
+    types = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in program.outputs]
+
+    def later(platform: str) -> Run:
+        # Every branch is traced, so one that is never lowered must cost nothing.
+        choose = functools.cache(lambda sharded: plan(optimised, platform, sharded=sharded).run)
+        return when_lowered(choose, types)
+
+    gpu, tpu = later("gpu"), later("tpu")
+    return lambda *arrays: lax.platform_dependent(
+        *arrays, cuda=gpu, rocm=gpu, tpu=tpu, default=on_cpu
+    )
 
 
-def _placements(optimised: Optimised) -> tuple[Placement, ...]:
-    recorded: Program = optimised.recorded
-    kept = {*writes(optimised.program.body), *reads(optimised.program.body)}
-    operands = (*recorded.parameters, *recorded.outputs)
-    placements = []
-    for buffer in dict.fromkeys((*operands, *writes(recorded.body))):
-        scratch = "scalar" if buffer.scope.level is Level.SCALAR else "scratch"
-        space = "operand" if buffer in operands else scratch if buffer in kept else "forwarded away"
-        placements.append(Placement(buffer, space))
-    return tuple(placements)
+def _prints(program: Program) -> bool:
+    return any(isinstance(statement, Print) for statement in walk(program.body))
+
+
+def _accelerated(optimised: Optimised, platform: str, interpret: Any) -> list[Stage]:
+    if platform == "tpu" and _runs_as_written(optimised):
+        with contextlib.suppress(Unsupported):
+            return [Stage(optimised.recorded, forms.with_scopes(optimised.recorded, interpret))]
+    stages = stages_of(optimised.tiled, lambda part: forms.build(part, platform, interpret))
+    # What is left to XLA runs fastest with its loops batched, as on CPU.
+    return [
+        s
+        if s.launch
+        else s._replace(program=Optimised(s.program, s.program, optimised.steps).program)
+        for s in stages
+    ]
+
+
+def _runs_as_written(optimised: Optimised) -> bool:
+    """Whether the kernel names its own on-chip buffers, and pipelined blocks would gain little."""
+    recorded = optimised.recorded
+    scopes = {buffer.scope for buffer in writes(recorded.body)} - {TEMPORARY}
+    is_large = sum(b.nbytes for b in {*recorded.parameters, *recorded.outputs}) >= _PIPELINED_BYTES
+    has_loops = any(statement.blocks for statement in optimised.tiled.body)
+    return any(scope.level is Level.LOCAL for scope in scopes) and (has_loops or not is_large)
+
+
+def _described(optimised: Optimised, platform: str, stages: Sequence[Stage]) -> Plan:
+    program = optimised.program
+    launches = tuple(stage.launch for stage in stages if stage.launch)
+    as_xla = tuple(dict.fromkeys(n for stage in stages for r in stage.reasons for n in _notes(*r)))
+    is_whole = len(stages) == 1 and stages[0].program in (program, optimised.recorded)
+    if not launches:
+        path, backend, run = "plain XLA", XLA, replay(program)
+    else:
+        backend = " and ".join(dict.fromkeys(launch.backend for launch in launches))
+        path = "one-block Pallas call" if platform == "cpu" else "Pallas kernel"
+        path = f"{len(launches)} Pallas kernels" if len(launches) > 1 else path
+        path += " and plain XLA" if len(launches) < len(stages) else ""
+        run = launches[0].run if is_whole else in_sequence(optimised.tiled, stages)
+    notes = optimised.notes if platform == "cpu" or not launches else optimised.tiled_notes
+    if is_whole and stages[0].program is not program:
+        notes = ()
+    first = launches[0] if launches else Launch(XLA, run, (), (), "", (), "")
+    return Plan(
+        name=program.name,
+        platform=platform,
+        path=path,
+        backend=backend,
+        run=run,
+        grid=first.grid,
+        tile=next((s.site.tile for s in walk(optimised.recorded.body) if s.site.tile), ()),
+        block=first.block,
+        block_reason=first.block_reason,
+        buffers=_placements(optimised, stages),
+        aliased=tuple(program.parameters[k].name for k in cpu.aliases(program)),
+        launches=launches,
+        notes=notes,
+        as_xla=as_xla,
+    )
+
+
+def _notes(statement: Statement, reason: str) -> list[Note]:
+    return [Note(s.site.where, reason) for s in walk((statement,)) if not isinstance(s, Declare)]
+
+
+def _placements(optimised: Optimised, stages: Sequence[Stage]) -> tuple[Placement, ...]:
+    found: dict[Buffer, Placement] = {}
+    for part, launch, _ in stages:
+        for placement in launch.buffers if launch else ():
+            found.setdefault(placement.buffer, placement)
+        for buffer in (*part.parameters, *part.outputs):
+            found.setdefault(buffer, Placement(buffer, "operand"))
+        for buffer in (*writes(part.body), *reads(part.body)):
+            scratch = launch.scratch if launch else "scratch"
+            found.setdefault(
+                buffer,
+                Placement(buffer, "scalar" if buffer.scope.level is Level.SCALAR else scratch),
+            )
+    recorded = optimised.recorded
+    unused = dict.fromkeys((*recorded.parameters, *recorded.outputs), "unused")
+    buffers = dict.fromkeys((*unused, *writes(recorded.body)))
+    return tuple(found.get(b) or Placement(b, unused.get(b, "forwarded away")) for b in buffers)

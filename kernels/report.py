@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..tracing.errors import Location
 from ..tracing.optimise import Note
-from ..tracing.program import Buffer
+from ..tracing.program import Buffer, Site
 
 Run = Callable[..., tuple[Any, ...]]
 Shape = tuple[int, ...]
@@ -19,9 +20,19 @@ XLA = "XLA"
 class Unsupported(Exception):
     """A form cannot express a Program. The plan reports why, and tries the next form."""
 
-    def __init__(self, reason: str, where: Location | None = None) -> None:
+    def __init__(self, reason: str, site: Site | None = None) -> None:
         super().__init__(reason)
-        self.reason, self.where = reason, where
+        self.reason, self.site = reason, site
+
+
+@contextlib.contextmanager
+def blamed_on(site: Site) -> Iterator[None]:
+    """Give a refusal this site, unless it has one."""
+    try:
+        yield
+    except Unsupported as refusal:
+        refusal.site = refusal.site or site
+        raise
 
 
 class Placement(NamedTuple):
@@ -32,9 +43,24 @@ class Placement(NamedTuple):
     block: Shape | None = None
 
 
+class Launch(NamedTuple):
+    """One Pallas kernel. Buffers other than its operands are in the memory `scratch`."""
+
+    backend: str
+    run: Run
+    grid: Shape
+    block: Shape
+    block_reason: str
+    buffers: tuple[Placement, ...]
+    scratch: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """`run` maps the arrays of a Program's parameters to those of its outputs."""
+    """`run` maps the arrays of a Program's parameters to those of its outputs.
+
+    `grid` and `block` are those of the first of the `launches`.
+    """
 
     name: str
     platform: str
@@ -47,6 +73,7 @@ class Plan:
     block_reason: str = ""
     buffers: tuple[Placement, ...] = ()
     aliased: tuple[str, ...] = ()
+    launches: tuple[Launch, ...] = field(default=(), repr=False)
     notes: tuple[Note, ...] = ()
     as_xla: tuple[Note, ...] = ()  # The lines that run outside Pallas, each with the reason.
 
@@ -66,6 +93,9 @@ class Plan:
                 ("aliased", ", ".join(self.aliased) or "nothing"),
             ]
         )
+        for number, launch in enumerate(self.launches[1:], 2):
+            where = f"grid {launch.grid}, block {launch.block}"
+            lines.append(f"  kernel {number} ({launch.backend}): {where}: {launch.block_reason}")
         lines += ["buffers", *_table(map(_row, self.buffers))]
         for title, notes in (("notes", self.notes), ("plain XLA", self.as_xla)):
             if notes:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
 
 # Primitives that only call a jaxpr, with the parameter that holds it.
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
+TRITON_CALLS = ("__gpu$xla.gpu.triton", "triton_kernel_call", "triton_kernel_call_ffi")
 
 
 def callee(eqn: JaxprEqn) -> ClosedJaxpr | None:
@@ -35,3 +39,51 @@ def dtypes_of(jaxpr: Jaxpr) -> set[Any]:
     inner = (atom for eqn in equations(jaxpr) for atom in (*eqn.invars, *eqn.outvars))
     avals: list[Any] = [atom.aval for atom in (*jaxpr.invars, *jaxpr.outvars, *inner)]
     return {aval.dtype for aval in avals if hasattr(aval, "dtype")}
+
+
+def load_in_layout(ref: Any, layout: Any) -> Any:
+    """Mosaic GPU's load of a whole ref in global memory. JAX 0.10 wants an index too."""
+    from jax.experimental.pallas import mosaic_gpu
+
+    load: Any = mosaic_gpu.load
+    index = [()] if "idx" in inspect.signature(load).parameters else []
+    return load(ref, *index, layout=layout, optimized=False)
+
+
+def varying_axes(array: Any) -> frozenset[Any]:
+    """The axes of an enclosing `jax.shard_map` along which an array differs."""
+    return frozenset(jax.typeof(array).manual_axis_type.varying)
+
+
+def vary(array: Any, axes: frozenset[Any]) -> Any:
+    missing = tuple(axes - varying_axes(array))
+    return jax.lax.pcast(array, missing, to="varying") if missing else array
+
+
+def has_mesh() -> bool:
+    """Whether arrays made here would carry a mesh in their types."""
+    return not jax.sharding.get_abstract_mesh().empty
+
+
+def without_mesh() -> contextlib.AbstractContextManager[Any]:
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
+
+
+def typed_like(avals: Sequence[Any], shape: tuple[int, ...], dtype: Any) -> Any:
+    """An array type that varies like the operands, and is sharded like the first of its shape."""
+    alike = next((aval for aval in avals if aval.shape == shape), None)
+    if alike is not None:
+        return alike.update(dtype=dtype, weak_type=False)
+    if not avals:
+        return jax.core.ShapedArray(shape, dtype)
+    whole = avals[0].sharding.update(spec=jax.P(*[None] * len(shape)))
+    return avals[0].update(shape=shape, dtype=dtype, weak_type=False, sharding=whole)
+
+
+def is_partitioned(lowering: Any) -> bool:
+    """Whether the compiler will spread the operation being lowered over several devices."""
+    context = lowering.module_context.axis_context
+    if hasattr(context, "manual_axes"):
+        return bool(set(context.mesh.axis_names) - {*context.manual_axes, *context.mesh.manual_axes})
+    return bool(context.num_devices > 1)

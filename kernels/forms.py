@@ -1,0 +1,81 @@
+"""Find a Pallas kernel for a Program, trying each back end and each way to make a grid."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from ..tracing.program import Program
+from .blocks import Tiling
+from .carriers import carrier
+from .frames import with_boxes
+from .grid import Grid, accesses, grids_of_loops
+from .jaxprs import trace_program
+from .report import Launch, Unsupported, blamed_on
+
+# Each is a module with `grids_of_tiling` and `launch`. They are slow to import.
+_BACK_ENDS = {"tpu": ("tpu",), "gpu": ("mosaic_gpu", "triton")}
+
+
+def _back_ends(platform: str) -> Iterator[Any]:
+    for name in _BACK_ENDS[platform]:
+        if name == "mosaic_gpu" and _has_older_gpu():
+            continue
+        try:
+            yield importlib.import_module(f".{name}", __package__)
+        except ImportError:
+            continue  # JAX is retiring Triton, and builds Mosaic GPU only for Linux.
+
+
+def _has_older_gpu() -> bool:
+    """Whether a GPU is attached that Mosaic GPU does not serve: AMD's, or before Hopper."""
+    versions = [str(d.compute_capability) for d in jax.local_devices() if d.platform == "gpu"]
+    majors = (version.partition(".")[0] for version in versions)
+    return any(not major.isdigit() or int(major) < 9 for major in majors)
+
+
+def build(program: Program, platform: str, interpret: Any) -> Launch:
+    """One kernel for the whole Program. The last refusal is the one raised."""
+    if not program.outputs:
+        raise Unsupported("the kernel writes nothing")
+    for move in accesses(program.body):
+        with blamed_on(move.site):
+            carrier(move.window.buffer.dtype)
+        if not move.window.buffer.size or 0 in move.window.shape:
+            raise Unsupported("Pallas takes no empty array", move.site)
+    program = with_boxes(program)
+    has_loops = any(statement.blocks for statement in program.body)
+    tiling = None if has_loops else Tiling(program)
+    refusal = Unsupported("this JAX has no Pallas back end for the platform")
+    for back_end in _back_ends(platform):
+        grids: Iterator[Grid] = (
+            back_end.grids_of_tiling(tiling) if tiling else iter(grids_of_loops(program))
+        )
+        while True:
+            try:
+                if (grid := next(grids, None)) is None:
+                    break
+                return traced(back_end.launch(grid, interpret), program)
+            except Unsupported as latest:
+                refusal = latest
+                if latest.site is not None:
+                    break  # Another grid would meet the same statement.
+    raise refusal
+
+
+def with_scopes(program: Program, interpret: Any) -> Launch:
+    """The TPU kernel in which each of the Program's scopes is a memory space."""
+    from . import tpu_scopes
+
+    if not program.outputs:
+        raise Unsupported("the kernel writes nothing")
+    return traced(tpu_scopes.launch(program, interpret), program)
+
+
+def traced(launch: Launch, program: Program) -> Launch:
+    """The launch, once its body has been traced, which is when statements are refused."""
+    trace_program(launch.run, program)
+    return launch

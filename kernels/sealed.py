@@ -1,0 +1,122 @@
+"""Calls that stay closed until they are lowered, when the platform and the devices are known."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from ..tracing import compat
+from ..tracing.evaluate import width_for
+from ..tracing.numerics import is_float
+from .report import Run
+
+sealed_p = Primitive("pypto_kernel")
+sealed_p.multiple_results = True
+
+
+def when_lowered(choose: Callable[[bool], Run], types: Sequence[Any]) -> Run:
+    """`choose(sharded)` is called, and its function traced, only if this call is lowered.
+
+    `sharded` says whether the compiler will have to partition the call over devices.
+    """
+    results = tuple((kind.shape, kind.dtype) for kind in types)
+    return lambda *arrays: tuple(sealed_p.bind(*arrays, choose=choose, results=results))
+
+
+def on_any_mesh(function: Run) -> Run:
+    """`function`, for arrays whose types name mesh axes, as inside `jax.shard_map`.
+
+    A Program's operations were traced with no mesh, and would fail JAX's checks there.
+    """
+
+    def call(*arrays: Any) -> tuple[Any, ...]:
+        varying = frozenset().union(*map(compat.varying_axes, arrays))
+        if not (varying or compat.has_mesh()):
+            return function(*arrays)
+        return _sealed(function, [compat.vary(array, varying) for array in arrays])
+
+    return call
+
+
+def _plain(array: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype)
+
+
+def _sealed(function: Run, arrays: Sequence[Any]) -> tuple[Any, ...]:
+    with compat.without_mesh():
+        types = jax.eval_shape(function, *map(_plain, arrays))
+    return when_lowered(lambda _: function, types)(*arrays)
+
+
+@sealed_p.def_abstract_eval
+def _types(*avals: Any, results: Any, **_: Any) -> list[Any]:
+    return [compat.typed_like(avals, shape, dtype) for shape, dtype in results]
+
+
+@sealed_p.def_impl
+def _run(*arrays: Any, **params: Any) -> Any:
+    return jax.jit(lambda *args: sealed_p.bind(*args, **params))(*arrays)
+
+
+def _lower(ctx: Any, *operands: Any, choose: Callable[[bool], Run], **_: Any) -> Any:
+    avals_in, avals_out = (
+        [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
+        for avals in (ctx.avals_in, ctx.avals_out)
+    )
+    with compat.without_mesh(), width_for(*(aval.dtype for aval in avals_in + avals_out)):
+        function = choose(compat.is_partitioned(ctx))
+        lower = mlir.lower_fun(function, multiple_results=True)
+        return lower(ctx.replace(avals_in=avals_in, avals_out=avals_out), *operands)
+
+
+def _with(arrays: Sequence[Any], positions: Sequence[int], others: Sequence[Any]) -> list[Any]:
+    changed = dict(zip(positions, others, strict=True))
+    return [changed.get(k, array) for k, array in enumerate(arrays)]
+
+
+def _jvp(primals: Any, tangents: Any, choose: Any, results: Any) -> tuple[Any, Any]:
+    moving = [k for k, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+    floats = [k for k, (_, dtype) in enumerate(results) if is_float(dtype)]
+
+    def derivative(*arrays: Any) -> tuple[Any, ...]:
+        at, steps = arrays[: len(primals)], arrays[len(primals) :]
+        _, slopes = jax.jvp(
+            lambda *xs: choose(False)(*_with(at, moving, xs)), tuple(at[k] for k in moving), steps
+        )
+        return tuple(slopes[k] for k in floats)
+
+    outputs = sealed_p.bind(*primals, choose=choose, results=results)
+    slopes = _sealed(derivative, [*primals, *(tangents[k] for k in moving)])
+    zeros = [ad.Zero(jax.typeof(output).to_tangent_aval()) for output in outputs]
+    return outputs, _with(zeros, floats, slopes)
+
+
+def _transpose(cotangents: Any, *arrays: Any, choose: Any, **_: Any) -> list[Any]:
+    linear = [k for k, array in enumerate(arrays) if ad.is_undefined_primal(array)]
+    known = [k for k in range(len(arrays)) if k not in linear]
+    types = [_plain(arrays[k].aval) for k in linear]
+    nothing = [None] * len(arrays)
+
+    def pulled_back(*given: Any) -> tuple[Any, ...]:
+        fixed = _with(nothing, known, given[: len(known)])
+        origin = (jnp.zeros(kind.shape, kind.dtype) for kind in types)
+        _, pull = jax.vjp(lambda *xs: choose(False)(*_with(fixed, linear, xs)), *origin)
+        return pull(given[len(known) :])
+
+    operands = [*(arrays[k] for k in known), *map(ad.instantiate_zeros, cotangents)]
+    return _with(nothing, linear, _sealed(pulled_back, operands))
+
+
+def _batch(arrays: Any, dims: Any, choose: Any, results: Any) -> tuple[Any, Any]:
+    return _sealed(jax.vmap(choose(False), tuple(dims)), arrays), [0] * len(results)
+
+
+mlir.register_lowering(sealed_p, _lower)
+ad.primitive_jvps[sealed_p] = _jvp
+ad.primitive_transposes[sealed_p] = _transpose
+batching.primitive_batchers[sealed_p] = _batch

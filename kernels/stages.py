@@ -1,0 +1,205 @@
+"""Cut a Program into stages: Pallas kernels where a back end can, and plain XLA in between."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from ..tracing.effects import live_into, reads, writes
+from ..tracing.evaluate import width_for
+from ..tracing.program import (
+    REGISTER,
+    Block,
+    Buffer,
+    Compute,
+    Declare,
+    Expect,
+    Load,
+    Mask,
+    Program,
+    Statement,
+    Store,
+    Window,
+    values_read,
+    walk,
+)
+from ..tracing.recorder import TEMPORARY
+from ..tracing.replay import replay
+from ..tracing.scalars import Value
+from .report import Launch, Run, Unsupported
+
+# Each attempt traces a part of the Program, so their number is bounded.
+MAX_ATTEMPTS = 48
+
+
+class Stage(NamedTuple):
+    """Without a `launch` it runs as plain XLA, and `reasons` says why for each statement."""
+
+    program: Program
+    launch: Launch | None
+    reasons: tuple[tuple[Statement, str], ...] = ()
+
+
+def needed(block: Block) -> Block:
+    """The block without checks, and without computations that nothing uses."""
+    used: set[Value] = set()
+    kept = []
+    for statement in reversed(block):
+        is_pure = isinstance(statement, Load | Compute | Mask | Expect)
+        if not is_pure or used.intersection(statement.defines):
+            statement = statement.with_blocks([needed(inner) for inner in statement.blocks])
+            used.update(value for s in walk((statement,)) for value in values_read(s))
+            kept.append(statement)
+    return tuple(reversed(kept))
+
+
+class Cutter:
+    """Makes a Program of any range of another's statements."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        body = self.body = needed(program.body)
+        self.homes = {value: k for k, s in enumerate(body) for value in s.defines}
+        self.users: dict[Value, list[int]] = {}
+        for k, statement in enumerate(body):
+            for value in (v for s in walk((statement,)) for v in values_read(s)):
+                self.users.setdefault(value, []).append(k)
+        self.spills = {
+            value: Buffer(
+                "intermediate", value.shape, value.dtype, TEMPORARY if value.shape else REGISTER
+            )
+            for value in self.homes
+        }
+
+    def _last_use(self, value: Value) -> int:
+        return self.users.get(value, [0])[-1]
+
+    def _can_reload(self, value: Value) -> bool:
+        """Whether each stage that needs a loaded Value can load it for itself."""
+        home = self.homes[value]
+        load = self.body[home]
+        if not isinstance(load, Load) or any(values_read(load)):
+            return False
+        return load.window.buffer not in writes(self.body[home : self._last_use(value)])
+
+    def part(self, start: int, stop: int) -> Program:
+        program, body = self.program, self.body
+        imports, exports, spilled = [], [], []
+        for value, home in self.homes.items():
+            users, whole = self.users.get(value, []), Window.whole(self.spills[value])
+            if home < start and any(start <= user < stop for user in users):
+                is_again = self._can_reload(value)
+                imports.append(body[home] if is_again else Load(body[home].site, value, whole))
+                spilled += [] if is_again else [value]
+            elif start <= home < stop <= self._last_use(value) and not self._can_reload(value):
+                exports.append(Store(body[home].site, whole, value))
+        block = needed((*imports, *body[start:stop], *exports))
+
+        straddling = [v for v, home in self.homes.items() if home < stop <= self._last_use(v)]
+        later = live_into(body[stop:], program.outputs) | {self.spills[v] for v in straddling}
+        later |= reads(tuple(body[self.homes[value]] for value in straddling))
+        existing = self.existing(start) | dict.fromkeys(self.spills[v] for v in spilled)
+        touched: set[Buffer] = set()
+        kept = []
+        for statement in block:
+            # A buffer that starts as zeros is simply not passed in.
+            if isinstance(statement, Declare) and statement.buffer not in touched:
+                existing.pop(statement.buffer, None)
+            else:
+                kept.append(statement)
+                touched |= {*reads((statement,)), *writes((statement,))}
+        wanted = touched & {*live_into(block, later), *program.parameters}
+        parameters = tuple(buffer for buffer in existing if buffer in wanted)
+        outputs = tuple(b for b in writes(tuple(kept)) if b in later or b in parameters)
+        return replace(program, parameters=parameters, body=tuple(kept), outputs=outputs)
+
+    def existing(self, position: int) -> dict[Buffer, None]:
+        """The buffers that may hold more than zeros before a statement."""
+        found = dict.fromkeys(self.program.parameters)
+        for statement in self.body[:position]:
+            found |= dict.fromkeys(writes((statement,)))
+            if isinstance(statement, Declare):
+                del found[statement.buffer]
+        return found
+
+
+def stages_of(program: Program, build: Callable[[Program], Launch]) -> list[Stage]:
+    """As few stages as were found, with as little as possible left to XLA."""
+    cutter = Cutter(program)
+    body, attempts = cutter.body, 0
+    found: list[tuple[int, int, Launch | str]] = []
+    pending: list[tuple[int, int, str]] = [(0, len(body), "")]
+    while pending:
+        start, stop, reason = pending.pop()
+        working = [k for k in range(start, stop) if isinstance(body[k], Compute) or body[k].blocks]
+        if not reason and not working and stop - start < len(body):
+            reason = "it only moves data to or from a neighbouring stage"
+        elif not reason and attempts == MAX_ATTEMPTS:
+            reason = "the kernel would fall into too many pieces"
+        if reason:
+            found.append((start, stop, reason))
+            continue
+        attempts += 1
+        try:
+            found.append((start, stop, build(cutter.part(start, stop))))
+        except Unsupported as refusal:
+            pending += _split(body, start, stop, working, refusal)[::-1]
+    return _merged(cutter, found)
+
+
+def _split(
+    body: Block, start: int, stop: int, working: list[int], refusal: Unsupported
+) -> list[tuple[int, int, str]]:
+    """Set aside the statement at fault, or else halve the range."""
+    guilty = (
+        k for k in range(start, stop) if any(s.site is refusal.site for s in walk((body[k],)))
+    )
+    at = next(guilty, None)
+    if at is not None:
+        ranges = [(start, at, ""), (at, at + 1, refusal.reason), (at + 1, stop, "")]
+    elif len(working) > 1:
+        loops = [k for k in working if body[k].blocks]
+        middle = (
+            (loops[0] if loops[0] != working[0] else loops[0] + 1)
+            if loops
+            else working[len(working) // 2]
+        )
+        ranges = [(start, middle, ""), (middle, stop, "")]
+    else:
+        ranges = [(start, stop, refusal.reason)]
+    return [(a, b, reason) for a, b, reason in ranges if a < b]
+
+
+def _merged(cutter: Cutter, found: Sequence[tuple[int, int, Launch | str]]) -> list[Stage]:
+    stages: list[Stage] = []
+    first = 0
+    for start, stop, outcome in found:
+        if isinstance(outcome, Launch):
+            stages.append(Stage(cutter.part(start, stop), outcome))
+            first = stop
+            continue
+        reasons = tuple((statement, outcome) for statement in cutter.body[start:stop])
+        reasons = stages.pop().reasons + reasons if first < start else reasons
+        stages.append(Stage(cutter.part(first, stop), None, reasons))
+    return [stage for stage in stages if stage.program.outputs]
+
+
+def in_sequence(program: Program, stages: Sequence[Stage]) -> Run:
+    cutter = Cutter(program)
+    existing = cutter.existing(len(cutter.body))
+
+    def run(*arrays: Any) -> tuple[Any, ...]:
+        contents = dict(zip(program.parameters, arrays, strict=True))
+        for part, launch, _ in stages:
+            results = (launch.run if launch else replay(part))(*map(contents.get, part.parameters))
+            contents.update(zip(part.outputs, results, strict=True))
+        with width_for(*(buffer.dtype for buffer in program.outputs)):
+            return tuple(
+                contents[b] if b in existing else jnp.zeros(b.shape, b.dtype)
+                for b in program.outputs
+            )
+
+    return run

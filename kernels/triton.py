@@ -1,0 +1,227 @@
+"""The Triton form of a grid: each step reads and writes global memory under a mask."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as pltriton
+
+from ..tracing import scalars
+from ..tracing.numerics import is_float
+from ..tracing.program import Buffer, For, Load, Window, walk
+from . import arithmetic, gpu
+from .blocks import Tiling
+from .body import Body, all_of, widened
+from .carriers import F32, I32
+from .dialect import FLOAT, Dialect, native, without_units
+from .grid import Grid, accesses
+from .report import Launch, Placement, Shape, Unsupported
+
+FAST_ELEMENTS, LARGE_ELEMENTS, MOST_ELEMENTS = 2048, 8192, 32768
+# Of an H100's 227 KiB for each block, through which the operands of a matmul pass.
+SHARED_BYTES = 192 * 1024
+MATMUL_BLOCK = (128, 32)
+_SMALLEST_MATMUL = 16
+
+_WORDS = {
+    "legal": "sizes raised to powers of two",
+    "fast": f"tiles merged to {FAST_ELEMENTS} elements, to keep a block's threads busy",
+    "fit": "cut to fit the registers",
+}
+
+
+def grids_of_tiling(tiling: Tiling) -> Iterator[Grid]:
+    tiling = tiling.flattened()
+
+    def legal(label: int, size: int) -> int:
+        return min(pl.next_power_of_2(size), tiling.sizes[label])
+
+    def fits(blocks: dict[int, int]) -> bool:
+        smallest = all(blocks[label] == 1 for label in tiling.cuttable)
+        most = MOST_ELEMENTS if smallest or tiling.has_matmul else LARGE_ELEMENTS
+        return tiling.largest({a: pl.next_power_of_2(n) for a, n in blocks.items()}) <= most
+
+    blocks, changes = tiling.choose(legal, FAST_ELEMENTS, fits, MATMUL_BLOCK)
+    yield tiling.cut(blocks, tiling.reason(changes, _WORDS))
+
+
+class TritonDialect(Dialect):
+    """Arrays are padded to powers of two, with anything; it is masked where it counts."""
+
+    name = "Triton"
+    floats = (
+        FLOAT
+        | native("acos", "asin", "atan", "atan2", "ceil", "cosh", "expm1", "floor", "log1p", "pow")
+        | native("sinh", "sqrt", "tan")
+        | {"erf": arithmetic.erf}
+        # Triton's own maximum and minimum drop a NaN.
+        | {"max": arithmetic.keeping_nan(lax.max), "min": arithmetic.keeping_nan(lax.min)}
+    )
+
+    def held(self, shape: Shape) -> Shape:
+        padded = tuple(map(pl.next_power_of_2, shape))
+        if math.prod(padded) > MOST_ELEMENTS:
+            raise Unsupported(f"an array of shape {shape} does not fit a block's registers")
+        return padded
+
+    def can_regroup(self, old: Shape, new: Shape) -> bool:
+        old, new = without_units(old), without_units(new)
+        while old and new and old[0] == new[0]:
+            old, new = old[1:], new[1:]
+        return self.held(old) == old and self.held(new) == new
+
+    def without_padding(self, x: Any, shape: Shape, axis: int, kind: str = "sum") -> Any:
+        is_exact = x.shape[axis] == shape[axis]
+        return x if is_exact else super().without_padding(x, shape, axis, kind)
+
+    def reduce(self, kind: str, x: Any, shape: Shape, axis: int) -> Any:
+        x = self.without_padding(x, shape, axis, kind)
+        result = super().reduce(kind, x, shape, axis)
+        if kind == "sum" or x.dtype != F32:
+            return result
+        has_nan = super().reduce("max", arithmetic.as_number(x != x), shape, axis) != 0
+        return jnp.where(has_nan, np.float32(np.nan), result)
+
+    def matmul(
+        self, a: Any, b: Any, shapes: tuple[Shape, Shape], axes: list[int], dtype: np.dtype
+    ) -> Any:
+        a, b = map(self.without_padding, (a, b), shapes, axes)
+        if (a.size + b.size) * dtype.itemsize > SHARED_BYTES:
+            raise Unsupported("the operands of a matmul do not fit shared memory")
+        if min(*a.shape, *b.shape) >= _SMALLEST_MATMUL * (1 if is_float(dtype) else 2):
+            # Triton transposes an operand only on the right.
+            return super().matmul(a if axes[0] else a.T, b, shapes, [1, axes[1]], dtype)
+        rows, columns = a if axes[0] else a.T, b.T if axes[1] else b
+        self.held((*rows.shape, columns.shape[1]))
+        return lax.reduce_sum(rows[:, :, None] * columns[None], (1,))
+
+    def cut(self, shape: Shape, axis: int, start: int, size: int, stride: int, x: Any) -> Any:
+        length, width = x.shape[axis], pl.next_power_of_2(size)
+        if stride == 1 and not start % width:
+            pair, along, chosen = (length // width, width), axis, start // width
+        elif stride * width == length and start < stride:
+            pair, along, chosen = (width, stride), axis + 1, start
+        else:
+            raise self.refuse("slices, other than power-of-two parts")
+        parts = x.reshape(*x.shape[:axis], *pair, *x.shape[axis + 1 :])
+        return arithmetic.pick(parts, self.iota(parts.shape, along) == chosen, along)
+
+    def join(self, parts: Sequence[Any], shapes: Sequence[Shape], axis: int) -> Any:
+        first = parts[0].shape
+        if any(shape[axis] != first[axis] for shape in shapes):
+            raise self.refuse("concatenation, other than of equal power-of-two parts")
+        stacked = self.held((*first[:axis], len(parts), *first[axis:]))
+        joined = jnp.broadcast_to(jnp.expand_dims(parts[0], axis), stacked)
+        for k, part in enumerate(parts[1:], 1):
+            joined = jnp.where(self.iota(stacked, axis) == k, jnp.expand_dims(part, axis), joined)
+        return joined.reshape(*first[:axis], -1, *first[axis + 1 :])
+
+
+def launch(grid: Grid, interpret: Any) -> Launch:
+    program, frames = grid.program, gpu.frames(grid)
+    fresh = [b for b in program.outputs if b not in program.parameters and grid.fills(b)]
+    inputs = [key for key in frames if key[0] not in fresh]
+    outputs = [next(key for key in frames if key[0] is buffer) for buffer in program.outputs]
+
+    def kernel(*refs: Any) -> None:
+        body = _Pointers(
+            grid, TritonDialect(interpret), dict(zip(inputs + outputs, refs, strict=True))
+        )
+        body.run(gpu.unravel(grid, pl.program_id(0)))
+
+    values = [value for statement in walk(program.body) for value in statement.defines]
+    largest = max((math.prod(value.shape) for value in values), default=1)
+    looped = [m for s in walk(program.body) if isinstance(s, For) for m in accesses(s.body)]
+    staged = sum(
+        math.prod(map(pl.next_power_of_2, move.window.shape)) * move.window.buffer.dtype.itemsize
+        for move in set(looped)
+        if isinstance(move, Load) and move.window.buffer in grid.operands
+    )
+    call = pl.pallas_call(
+        kernel,
+        out_shape=[jax.ShapeDtypeStruct(frame or (1,), buffer.dtype) for buffer, frame in outputs],
+        grid=(math.prod(grid.shape),),
+        input_output_aliases={inputs.index(o): k for k, o in enumerate(outputs) if o in inputs},
+        compiler_params=pltriton.CompilerParams(
+            num_warps=8 if largest >= LARGE_ELEMENTS else 4,
+            num_stages=2 if 0 < staged <= SHARED_BYTES // 3 else 1,
+        ),
+        interpret=bool(interpret),
+        name=grid.name,
+    )
+
+    def run(*arrays: Any) -> tuple[Any, ...]:
+        contents = grid.contents(arrays)
+        results = call(*(contents(buffer).reshape(frame or (1,)) for buffer, frame in inputs))
+        return tuple(x.reshape(b.shape) for b, x in zip(program.outputs, results, strict=True))
+
+    places = tuple(Placement(key[0], "global memory", block) for key, block in frames.items())
+    block = grid.block or frames[outputs[0]] or ()
+    return Launch(TritonDialect.name, run, grid.shape, block, grid.reason, places, "registers")
+
+
+class _Pointers(Body):
+    def __init__(self, grid: Grid, dialect: Dialect, refs: dict[tuple[Buffer, Shape], Any]) -> None:
+        super().__init__(grid.program, dialect, grid.operands)
+        self.refs = refs
+        looped = {
+            m for s in walk(grid.program.body) if isinstance(s, For) for m in accesses(s.body)
+        }
+        revisited = {move.window.buffer for move in looped}
+        self.revisited = revisited | {b for b in grid.operands if len(grid.windows(b)) > 1}
+
+    def _places(self, window: Window) -> tuple[list[Any], Any]:
+        """Each lane's place along each axis of the frame, and which lanes count."""
+        dialect, shape = self.dialect, window.shape
+        places, tests = [], []
+        for axis, (at, length) in enumerate(zip(window.offsets, window.frame, strict=True)):
+            moving = [(k, dim) for k, dim in enumerate(window.dims) if dim.axis == axis]
+            # A window that lies wholly outside stays there, and its places cannot wrap.
+            at = scalars.clamp(at, -window.span(axis), length)
+            self.index(at + window.span(axis) - 1)
+            place = dialect.spread(self.index(at), shape)
+            for k, dim in moving:
+                place += dialect.iota(shape, k) * dim.stride if dim.size > 1 else 0
+            index = window.indices[axis] if window.indices else None
+            if index is not None:
+                if index.dtype == np.uint32 or at != 0 or any(d.stride for _, d in moving):
+                    raise Unsupported("an index tensor plus an offset could wrap")
+                place += self.lookup(index)
+            last = at + sum((dim.valid - 1) * dim.stride for _, dim in moving)
+            if index is not None or not scalars.proves_le(0, at):
+                tests.append(place >= 0)
+            if index is not None or not scalars.proves_le(last, length - 1):
+                tests.append(place < length)
+            places.append(place)
+        for k, dim in enumerate(window.dims):
+            if dim.valid != dialect.held(shape)[k]:
+                tests.append(dialect.iota(shape, k) < self.index(dim.valid))
+        return places or [dialect.spread(np.int32(0), shape)], all_of(tests)
+
+    def read(self, window: Window) -> Any:
+        places, inside = self._places(window)
+        ref = self.refs[window.buffer, window.frame]
+        zero = None if inside is None else jnp.zeros(places[0].shape, ref.dtype)
+        return widened(pltriton.load(ref.at[tuple(places)], mask=inside, other=zero))
+
+    def write(self, window: Window, lanes: Any, mask: Any) -> None:
+        places, inside = self._places(window)
+        ref, mask = self.refs[window.buffer, window.frame], all_of([mask, inside])
+        if self.dialect.interpret and mask is not None and window.shape:
+            # The interpreter rewrites masked lanes, which could undo an active lane's write.
+            places[0] = jnp.where(mask, places[0], I32.type(ref.shape[0]))
+        self._synchronise(window.buffer)
+        pltriton.store(ref.at[tuple(places)], lanes.astype(ref.dtype), mask=mask)
+        self._synchronise(window.buffer)
+
+    def _synchronise(self, buffer: Buffer) -> None:
+        """Another thread of the block may be the one that reads or writes an element next."""
+        if buffer in self.revisited and not self.dialect.interpret:
+            pltriton.debug_barrier()
