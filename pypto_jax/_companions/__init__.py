@@ -1,0 +1,64 @@
+"""Stand-ins for the modules that TIK operators import beside `tik`."""
+
+from __future__ import annotations
+
+import importlib
+from types import ModuleType
+from typing import Any
+
+from . import checks, platform, registry
+
+_TIK = f"{__name__.partition('.')[0]}.tik"
+_EMPTY = ()
+
+# For each name: one of our modules by its full name, or the modules whose `__all__` it offers.
+MODULES: dict[str, str | tuple[ModuleType, ...]] = {
+    "tbe": _EMPTY,
+    "tbe.tik": _TIK,
+    "tbe.tvm": _EMPTY,
+    "tbe.common": _EMPTY,
+    "tbe.common.platform": (platform,),
+    "tbe.common.platform.platform_info": (platform,),
+    "tbe.common.register": (registry,),
+    "tbe.common.utils": (checks,),
+    "tbe.common.utils.para_check": (checks,),
+    "te": _EMPTY,
+    "te.tik": _TIK,
+    "te.tvm": _EMPTY,
+    "te.lang": _EMPTY,
+    "te.lang.cce": _EMPTY,
+    "te.lang.dynamic": _EMPTY,
+    "te.op": (registry,),
+    "te.platform": (platform,),
+    "te.platform.cce_conf": (platform,),
+    "te.platform.cce_intrin": (platform,),
+    "te.platform.cce_params": (platform,),
+    "te.platform.fusion_manager": (registry,),
+    "te.utils": _EMPTY,
+    "te.utils.op_utils": (checks,),
+    "te.utils.para_check": (checks,),
+    "te.utils.error_manager": _EMPTY,
+    "te.utils.error_manager.error_manager_vector": f"{__name__}.errors",
+    "topi": _EMPTY,
+    "topi.generic": _EMPTY,
+    "topi.cce": _EMPTY,
+    "topi.cce.util": (checks, platform),
+    "tvm": _EMPTY,
+    "mindspore": _EMPTY,
+    "mindspore.ops": _EMPTY,
+    "mindspore.ops.op_info_register": (registry,),
+}
+
+
+def fill(module: ModuleType, sources: tuple[ModuleType, ...]) -> None:
+    names = {name: getattr(source, name) for source in sources for name in source.__all__}
+
+    def submodule(name: str) -> Any:
+        if f"{module.__name__}.{name}" not in MODULES:
+            raise AttributeError(
+                f"pypto_jax's stand-in for {module.__name__} has no {name!r}. It holds only what "
+                "TIK operators need."
+            )
+        return importlib.import_module(f"{module.__name__}.{name}")
+
+    vars(module).update(names, __all__=[*names], __getattr__=submodule)

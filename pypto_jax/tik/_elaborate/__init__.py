@@ -1,0 +1,1 @@
+"""The second stage: for one call signature, the tree becomes a Program."""

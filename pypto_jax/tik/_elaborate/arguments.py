@@ -1,0 +1,165 @@
+"""The caller's arrays and numbers, as the GM tensors and InputScalars of one elaboration."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from ..._call.kernel import Slot
+from ...tracing import scalars
+from ...tracing.errors import KernelError, KernelTypeError, KernelValueError
+from ...tracing.program import Buffer, Window
+from ...tracing.scalars import Index
+from .._chips import FLOATS, GM, ITEMSIZE
+from .._record.builder import end_of
+from .._record.expr import term_of
+from .._record.scalar import InputScalar
+from .._record.tensor import Tensor
+from .._tree import Storage
+from .arithmetic import Number, fits
+from .machine import UNSIZED, Machine
+from .memory import storage_dtype
+
+
+def checked_number(declared: InputScalar, value: int | float) -> int | float:
+    if declared.dtype in FLOATS:
+        return float(value)
+    if (isinstance(value, float) and not value.is_integer()) or not fits(
+        int(value), declared.dtype
+    ):
+        raise KernelValueError(f"`{declared.name}` is {declared.dtype}, which cannot hold {value}.")
+    return int(value)
+
+
+def loaded_number(machine: Machine, declared: InputScalar, slot: Slot) -> Number:
+    buffer = slot.buffer
+    kinds = "fiu" if declared.dtype in FLOATS else "iub"
+    if buffer.size != 1 or buffer.dtype.kind not in kinds:
+        raise KernelTypeError(
+            f"`{declared.name}` is one {declared.dtype}, but it was given a {buffer.dtype} array "
+            f"of shape {slot.shape}.",
+            "Pass a Python number, or a 0-d array for a value that changes from call to call.",
+        )
+    value = machine.recorder.load(Window(buffer, (1,), (0,), ()))
+    return machine.scalars.number(value)
+
+
+class GlobalArrays:
+    """Gives each input and output tensor its Buffer, sized by the array that was passed."""
+
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        self._slots: dict[Storage, Slot] = {}
+        self._outputs: list[tuple[Storage, Slot | None]] = []
+        # Arrays that are accessed in units narrower than their dtype are worked on as a copy.
+        self._copies: dict[Buffer, Buffer] = {}
+
+    def add(self, tensor: Tensor, slot: Slot) -> None:
+        storage, buffer = tensor._storage, slot.buffer
+        if buffer.dtype != tensor.dtype:
+            raise KernelTypeError(
+                f"`{storage.name}` is declared {tensor.dtype}, but its array is {buffer.dtype}.",
+                f"Convert it with .astype('{tensor.dtype}').",
+            )
+        self._slots[storage] = slot
+        self._machine.on_declaration[storage] = functools.partial(self._check_size, storage)
+
+    def add_output(self, tensor: Tensor, slot: Slot | None) -> None:
+        storage = tensor._storage
+        given = self._slots.get(storage)
+        self._outputs.append((storage, slot))
+        if given is None and slot is not None:
+            self.add(tensor, slot)
+        elif given is None:
+            self._machine.on_declaration[storage] = functools.partial(self._make, tensor)
+            if storage.size is not None:
+                self._make(tensor, storage.size)
+                self._machine.on_declaration[storage] = lambda _: None
+        elif slot is None or slot.buffer is not given.buffer:
+            # One tensor is both input and output: the result starts as a copy of the input.
+            source = given.buffer
+            fresh = slot or Slot(
+                Buffer(source.name, source.shape, source.dtype, GM.scope), given.shape
+            )
+            if fresh.buffer.size != source.size:
+                raise KernelValueError(
+                    f"`{storage.name}` has another size in out= than as an input."
+                )
+            self.add(tensor, fresh)
+            self._copy(fresh.buffer, source)
+
+    def _check_size(self, storage: Storage, size: Index) -> None:
+        """An array may be smaller than its tensor, as long as the kernel stays inside it."""
+        buffer, itemsize = self._slots[storage].buffer, ITEMSIZE[storage.dtype]
+        given = f"`{storage.name}` was given an array of {buffer.nbytes // itemsize} elements"
+        if not isinstance(size, int) or size >= UNSIZED:
+            return
+        if buffer.nbytes > size * itemsize and storage.size is not None:
+            raise KernelValueError(
+                f"{given}, but is declared with {size}.", "Pass an array of the declared size."
+            )
+        if buffer.nbytes < size * itemsize:
+            cause = (
+                f"{given}, but is declared with {size}, and the kernel goes past the array's end."
+            )
+            end, where = storage.furthest or (0, storage.where)
+            error = KernelValueError(cause, "Pass an array of the declared size.", where)
+            if end > end_of(storage, buffer.nbytes):
+                raise error
+            self._machine.memory.short[storage] = error
+
+    def _make(self, tensor: Tensor, size: Index) -> None:
+        storage, machine = tensor._storage, self._machine
+        shape: list[Any] = [machine.value(term_of(dim)) for dim in tensor._dims]
+        if not all(isinstance(dim, int) for dim in shape) or math.prod(shape) >= UNSIZED:
+            raise KernelError(
+                f"The size of the output `{storage.name}` is not known before the run.",
+                "Pass out=jax.ShapeDtypeStruct(shape, dtype) or an array; for start_debug, feed an "
+                "array under the output's name.",
+                storage.where,
+            )
+        shape = [scalars.maximum(dim, 0) for dim in shape]
+        buffer = Buffer(storage.name, tuple(shape), np.dtype(tensor.dtype), GM.scope)
+        self._slots[storage] = Slot(machine.recorder.declare(buffer), buffer.shape)
+        if storage.size is None:
+            self._place(storage)
+
+    def enter(self) -> None:
+        for storage in self._slots:
+            self._place(storage)
+
+    def _place(self, storage: Storage) -> None:
+        machine, buffer = self._machine, self._slots[storage].buffer
+        sharing = (other for other, slot in self._slots.items() if slot.buffer is buffer)
+        views = {view for other in sharing for view in machine.views.get(other, ())}
+        dtype = storage_dtype(buffer.dtype, views)
+        if dtype != buffer.dtype and buffer not in self._copies:
+            size = buffer.nbytes // dtype.itemsize
+            self._copies[buffer] = Buffer(buffer.name, (size,), dtype, GM.scope)
+            self._copy(self._copies[buffer], buffer)
+        buffer = machine.memory.buffers[storage] = self._copies.get(buffer, buffer)
+        if storage.is_atomic_add and any(storage is output for output, _ in self._outputs):
+            machine.recorder.store(Window.whole(buffer, (buffer.size,)), 0)
+
+    def leave(self) -> list[Slot]:
+        """The outputs."""
+        for storage, _ in self._outputs:
+            if storage not in self._slots:
+                raise KernelError(
+                    f"The output `{storage.name}` is declared in code that never runs.",
+                    where=storage.where,
+                )
+        results = [slot or self._slots[storage] for storage, slot in self._outputs]
+        for buffer in dict.fromkeys(slot.buffer for slot in results):
+            if buffer in self._copies:
+                self._copy(buffer, self._copies[buffer])
+        return results
+
+    def _copy(self, target: Buffer, source: Buffer) -> None:
+        recorder = self._machine.recorder
+        value = recorder.load(Window.whole(source, (source.size,)))
+        value = self._machine.memory.recast(value, (target.size,), target.dtype)
+        recorder.store(Window.whole(target, (target.size,)), value)

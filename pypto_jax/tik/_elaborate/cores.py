@@ -1,0 +1,222 @@
+"""Give each core its own on-chip state, though the cores run one after another.
+
+Code before a block_num loop runs once, and every core starts from what it left. Code after
+one runs once too, unless it uses what the cores left on chip: then each core runs it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ...tracing import scalars
+from ...tracing.errors import KernelError
+from ...tracing.program import Buffer, Level, Scope, Window
+from ...tracing.scalars import Index
+from .. import _tree as tree
+from .._tree import Assign, Barrier, Branch, Call, Loop, Node, Nodes, State, Storage, Variable
+from .machine import Machine
+
+SAVED = Scope("saved", Level.GLOBAL)
+MAX_SAVED_BYTES = 2**28
+
+
+def separate_cores(body: Nodes) -> Nodes:
+    return _block(body, body)
+
+
+def _changed_outer(loop: Any) -> list[State]:
+    """The private state that a loop changes but does not declare."""
+    own = {tree.declared_by(node) for node in tree.walk(loop.body)}
+    return [s for s in tree.written(loop.body) if tree.is_private(s) and s not in own]
+
+
+def _has(nodes: Nodes, test: Any) -> bool:
+    return any(map(test, tree.walk(nodes)))
+
+
+def _is_barrier(node: Node) -> bool:
+    return isinstance(node, Barrier)
+
+
+def _block(nodes: Nodes, program: Nodes) -> Nodes:
+    done: list[Node] = []
+    position = 0
+    while position < len(nodes):
+        node = nodes[position]
+        position += 1
+        if isinstance(node, Loop) and node.kind == "cores":
+            loop, taken = _with_followers(node, nodes[position:])
+            done += _phases(loop, _touched_before(program, node))
+            position += taken
+        else:
+            done.append(tree.map_blocks(node, lambda block: _block(block, program)))
+    return tuple(done)
+
+
+def _touched_before(program: Nodes, loop: Loop) -> set[State]:
+    """What may have been written when the loop is reached."""
+    earlier = []
+    for node in tree.walk(program):
+        if node is loop:
+            break
+        if isinstance(node, Call):
+            earlier.append(node)
+        elif isinstance(node, Loop) and _has(node.body, lambda inner: inner is loop):
+            earlier.append(node)  # type: ignore[arg-type]
+    return set(tree.written(tuple(earlier)))
+
+
+def _is_reset(node: Node) -> bool:
+    return isinstance(node, Assign) and isinstance(node.value, tree.Const)
+
+
+def _with_followers(loop: Loop, rest: Nodes) -> tuple[Loop, int]:
+    """The loop, grown by the nodes after it that need each core's state; and their number."""
+    # A Scalar that every core leaves at one immediate, as set_atomic_add(0) does, is shared.
+    last = {state: node for node in loop.body for state in tree.written((node,))}
+    changed, taken = {s for s in _changed_outer(loop) if not _is_reset(last[s])}, 0
+    for position, node in enumerate(rest):
+        is_cores = tree.is_core_loop(node)
+        if _has((node,), tree.is_core_loop) and not (is_cores and node[3] == loop.stop):
+            break
+        if changed & _needed((node,)):
+            taken = position + 1
+        if taken > position or is_cores:
+            changed.update(filter(tree.is_private, tree.written((node,))))
+        if isinstance(node, Assign) and taken <= position:
+            changed.discard(node.variable)
+    body = [*loop.body]
+    for position, node in enumerate(rest[:taken]):
+        if isinstance(node, Loop) and node.kind == "cores":
+            renamed = Assign(node.where, node.variable, loop.variable, declares=True)
+            body += [Barrier(node.where), renamed, *node.body]
+        elif not position or tree.is_core_loop(rest[position - 1]):
+            body += [Barrier(node.where), node]
+        else:
+            body.append(node)
+    return loop._replace(body=tuple(body)), taken
+
+
+def _needed(nodes: Nodes) -> set[State]:
+    """What the nodes may read before they replace it."""
+    needed: set[State] = set()
+    for node in reversed(nodes):
+        if isinstance(node, Assign):
+            needed.discard(node.variable)
+            needed.update(tree.mentioned(node.value))
+            continue
+        blocks = tree.blocks_of(node)
+        needed.update(tree.mentioned(tree.map_blocks(node, lambda _: ())), *map(_needed, blocks))
+        needed.discard(tree.declared_by(node))  # type: ignore[arg-type]
+    return needed
+
+
+def _phases(loop: Loop, touched: set[State]) -> Iterator[Node]:
+    """The loop, split at its barriers."""
+    where, outer = loop.where, _changed_outer(loop)
+    restores: list[Node] = []
+    for state in outer:
+        if isinstance(state, Variable):
+            copy = Variable(state.name, state.dtype)
+            yield Assign(where, copy, state, declares=True)
+            restores.append(Assign(where, state, copy))
+        elif state in touched:
+            key = object()
+            yield _saved(loop, state, key, tree.ZERO, tree.ONE)
+            restores.append(_restored(loop, state, key, tree.ZERO, tree.ONE))
+        else:
+            restores.append(Call(where, "for_range", _clear, (state,)))
+    body = (*restores, *loop.body)
+    if not _has(body, _is_barrier):
+        yield loop._replace(body=body)
+        return
+    private = {*tree.written(body), *map(tree.declared_by, tree.walk(body))} - {None}
+    varying = {state for state in private if state and tree.is_private(state)} | {loop.variable}
+    yield from _split(loop, body, varying, set(), object())
+
+
+def _split(
+    loop: Loop, nodes: Nodes, varying: set[State], needed_later: set[State], key: object
+) -> Iterator[Node]:
+    start = 0
+    for position, node in enumerate((*nodes, Barrier(loop.where))):
+        if not _has((node,), _is_barrier):
+            continue
+        phase, later = nodes[start:position], needed_later | _needed(nodes[position:])
+        start = position + 1
+        if phase:
+            shared = [s for s in tree.mentioned(phase) if s in varying and s is not loop.variable]
+            changed = {*tree.written(phase), *map(tree.declared_by, phase)}
+            place, needed = (key, loop.variable, loop.stop), _needed(phase)
+            restores = [_restored(loop, s, *place) for s in shared if s in needed]
+            kept = [s for s in shared if s in changed and s in later]
+            saves = [_saved(loop, s, *place) for s in kept]
+            yield loop._replace(body=(*restores, *phase, *saves))
+        if isinstance(node, Loop | Branch):
+            head = tree.mentioned(tree.map_blocks(node, lambda _: ()))
+            if varying & set(head) - {tree.declared_by(node)}:
+                raise KernelError(
+                    "A block_barrier is under a loop or branch that depends on the core's own "
+                    "Scalars or tensors, so not every core is known to reach it.",
+                    "Compute the bound or condition before the block_num loop.",
+                    node.where,
+                )
+            inner = varying - {tree.declared_by(node)}
+            yield tree.map_blocks(
+                node,
+                lambda block: tuple(_split(loop, block, inner, later, key)),  # noqa: B023
+            )
+
+
+def _saved(loop: Loop, state: State, key: object, core: tree.Term, cores: tree.Term) -> Call:
+    label = tree.Assigned(state) if isinstance(state, Variable) else state
+    return Call(loop.where, "for_range", _save, (label, key, core, cores))
+
+
+def _restored(loop: Loop, state: State, key: object, core: tree.Term, cores: tree.Term) -> Call:
+    return _saved(loop, state, key, core, cores)._replace(run=_restore)
+
+
+def _row(machine: Machine, state: Any, key: object, core: Index, cores: Index) -> Window:
+    """Where one core's copy of a tensor or Scalar is kept."""
+    if isinstance(state, Storage):
+        buffer = machine.memory.buffers[state]
+        name, size, dtype = state.name, buffer.size, buffer.dtype
+    else:
+        name, size, dtype = state.variable.name, 1, np.dtype(state.variable.dtype)
+    if (state, key) not in machine.banks:
+        bank = Buffer(name, (min(scalars.bounds(cores)[1], 65535) * size,), dtype, SAVED)
+        if bank.nbytes > MAX_SAVED_BYTES:
+            raise KernelError(
+                f"Keeping {name} for every core takes more than {MAX_SAVED_BYTES} bytes.",
+                "Give block_num as a Python number, or declare it between the barriers.",
+                machine.recorder.where,
+            )
+        machine.banks[state, key] = bank
+    return Window.box(machine.banks[state, key], (core * size,), (size,))
+
+
+def _save(machine: Machine, state: Any, *place: Any) -> None:
+    row = _row(machine, state, *place)
+    value: Any
+    if isinstance(state, Storage):
+        value = machine.recorder.load(Window.whole(machine.memory.buffers[state]))
+    else:
+        value = machine.scalars.array(machine.variables.get(state.variable), state.variable.dtype)
+    machine.recorder.store(row, machine.memory.recast(value, row.shape, row.buffer.dtype))
+
+
+def _restore(machine: Machine, state: Any, *place: Any) -> None:
+    value = machine.recorder.load(_row(machine, state, *place))
+    if isinstance(state, Storage):
+        machine.recorder.store(Window.whole(machine.memory.buffers[state]), value)
+    else:
+        value = machine.memory.recast(value, (), value.dtype)
+        machine.assign(state, machine.scalars.number(value))
+
+
+def _clear(machine: Machine, storage: Storage) -> None:
+    machine.recorder.declare(machine.memory.buffers[storage])

@@ -1,0 +1,87 @@
+"""Turn break, continue and return into flags, guards and loops with an early end."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ...tracing.errors import Location
+from .._tree import (
+    ONE,
+    ZERO,
+    Assign,
+    Branch,
+    Jump,
+    Loop,
+    Node,
+    Nodes,
+    Op,
+    Variable,
+    map_blocks,
+    walk,
+)
+
+
+class _Level(NamedTuple):
+    """A loop, or the program. `skip` ends the pass, and `stop` the loop."""
+
+    kind: str
+    skip: Variable
+    stop: Variable
+
+
+def _level(kind: str) -> _Level:
+    return _Level(kind, Variable("skip", "int32"), Variable("stop", "int32"))
+
+
+def _sets(nodes: Nodes, flag: Variable) -> bool:
+    return any(isinstance(node, Assign) and node.variable is flag for node in walk(nodes))
+
+
+def _cleared(where: Location, flag: Variable, nodes: Nodes) -> Nodes:
+    return (Assign(where, flag, ZERO, declares=True),) if _sets(nodes, flag) else ()
+
+
+def without_jumps(body: Nodes) -> Nodes:
+    if not any(isinstance(node, Jump) for node in walk(body)):
+        return body
+    program = _level("program")
+    lowered = _block(body, (program,))
+    return (*_cleared(body[0].where, program.skip, lowered), *lowered)
+
+
+def _block(nodes: Nodes, levels: tuple[_Level, ...]) -> Nodes:
+    skip = levels[-1].skip
+    stretches: list[list[Node]] = [[]]
+    for node in nodes:
+        lowered = _node(node, levels)
+        stretches[-1] += lowered
+        if _sets(lowered, skip):
+            stretches.append([])
+    goes_on = Op("eq", (skip, ZERO), "int32")
+    guarded = (Branch(rest[0].where, goes_on, tuple(rest)) for rest in stretches[1:] if rest)
+    return (*stretches[0], *guarded)
+
+
+def _node(node: Node, levels: tuple[_Level, ...]) -> Nodes:
+    if isinstance(node, Jump):
+        return tuple(Assign(node.where, flag, ONE) for flag in _flags(node, levels))
+    if not isinstance(node, Loop):
+        return (map_blocks(node, lambda block: _block(block, levels)),)
+    level = _level(node.kind)
+    body = _block(node.body, (*levels, level))
+    stop = _cleared(node.where, level.stop, body)
+    body = (*_cleared(node.where, level.skip, body), *body)
+    return (*stop, node._replace(body=body, until=level.stop if stop else None))
+
+
+def _flags(jump: Jump, levels: tuple[_Level, ...]) -> list[Variable]:
+    flags = []
+    for level in reversed(levels):
+        flags.append(level.skip)
+        # One core cannot end the others.
+        if level.kind in ("cores", "program") or (level.kind, jump.kind) == ("serial", "continue"):
+            break
+        flags.append(level.stop)
+        if (level.kind, jump.kind) == ("serial", "break"):
+            break
+    return flags

@@ -1,0 +1,19 @@
+"""Every TIK instruction, declared once: its checks, its operands' lanes and its function."""
+
+from . import (  # noqa: F401 (importing a module declares its instructions)
+    compaction,
+    compare,
+    convert,
+    cube,
+    elementwise,
+    moves,
+    printing,
+    proposals,
+    reductions,
+    scalar,
+    transposes,
+    whole,
+)
+from .declare import INSTRUCTIONS, UNIMPLEMENTED
+
+__all__ = ["INSTRUCTIONS", "UNIMPLEMENTED"]

@@ -1,0 +1,216 @@
+"""Conversion between dtypes, with each rounding mode."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ...tracing.errors import KernelTypeError
+from .._chips import ITEMSIZE
+from .._record.builder import Builder
+from .._record.tensor import require_dtype, require_tensor
+from .declare import instruction, scalar_operand, since
+from .vector import apply_lanes, repeats
+
+GROUP = "Conversion"
+MODES = {
+    "": "none",
+    "none": "none",
+    "round": "round",
+    "floor": "floor",
+    "ceil": "ceil",
+    "ceiling": "ceil",
+    "away-zero": "away-zero",
+    "to-zero": "to-zero",
+    "odd": "odd",
+}
+_DIRECTED = ("floor", "ceil", "away-zero", "to-zero")
+_FIVE = ("round", *_DIRECTED)
+_EXACT = {"none": "310"}
+_TO_BYTE = _EXACT | since("910", _DIRECTED)
+# For each source and destination: its modes, and the first chip generation with each.
+CONVERSIONS = {
+    ("float16", "float32"): _EXACT,
+    ("int8", "float16"): _EXACT,
+    ("uint8", "float16"): _EXACT,
+    ("float32", "float16"): since("310B", _FIVE) | _EXACT | {"odd": "910"},
+    ("float16", "int8"): since("310B", ["round"]) | _TO_BYTE,
+    ("float16", "uint8"): since("310B", ["round"]) | _TO_BYTE,
+    ("float16", "int32"): since("910", _FIVE) | since("310", _FIVE[:3]),
+    ("int32", "float16"): _EXACT,
+    ("float32", "int32"): since("910", _FIVE),
+    ("int32", "float32"): since("310B", _FIVE) | {"none": "910"},
+    ("float16", "int16"): since("310B", _FIVE) | {"round": "310P"},
+    ("int16", "float16"): since("310B", _FIVE) | {"none": "310P"},
+    ("float32", "float32"): since("310B", _FIVE),
+    ("float32", "int16"): since("310B", _FIVE),
+    ("float32", "int64"): since("310B", _FIVE),
+    ("int16", "float32"): since("310B", ["none"]),
+    ("int64", "float32"): since("310B", ("none", *_FIVE)),
+    ("int32", "int16"): since("310B", ["none"]),
+    ("int16", "int32"): since("310B", ["none"]),
+    ("int32", "int64"): since("310B", ["none"]),
+    ("int64", "int32"): since("310B", ["none"]),
+}
+_HALF_MAX = 65504
+
+
+def _is_even(x: Any) -> Any:
+    return jnp.floor(x / 2) * 2 == x
+
+
+def to_whole(x: Any, mode: str) -> Any:
+    """float32 values, rounded to whole numbers. `up` and `half-odd` are scalar_conv's."""
+    nearest = lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
+    if mode in ("none", "round"):
+        return nearest
+    if mode in ("floor", "ceil"):
+        return jnp.floor(x) if mode == "floor" else jnp.ceil(x)
+    toward = jnp.trunc(x)
+    away = jnp.where(toward == x, x, toward + jnp.sign(x))
+    odd = jnp.where(_is_even(toward), away, toward)
+    return {
+        "away-zero": jnp.where(jnp.abs(x - toward) >= 0.5, away, toward),
+        "to-zero": toward,
+        "odd": odd,
+        "up": away,
+        "half-odd": jnp.where(jnp.abs(x - toward) == 0.5, odd, nearest),
+    }[mode]
+
+
+def _power_of_two(exponent: Any) -> Any:
+    return lax.bitcast_convert_type((exponent.astype(np.int32) + 127) << 23, np.float32)
+
+
+def _to_half(x: Any, mode: str) -> Any:
+    x = jnp.clip(x, -_HALF_MAX, _HALF_MAX)
+    if mode in ("none", "round"):
+        return x.astype(np.float16)
+    exponent = (lax.bitcast_convert_type(x, np.int32) >> 23 & 0xFF) - 127
+    last_place = jnp.clip(exponent, -14, 15) - 10
+    steps = to_whole(x * _power_of_two(-last_place), mode)
+    return (steps * _power_of_two(last_place)).astype(np.float16)
+
+
+def _to_single(x: Any, mode: str) -> Any:
+    """Integers as float32, which keeps 24 of their bits."""
+    if mode in ("none", "round") or x.dtype.itemsize < 4:
+        return x.astype(np.float32)
+    magnitude = jnp.abs(x).astype(f"u{x.dtype.itemsize}")
+    spare = 8 * x.dtype.itemsize - 24
+    dropped = spare - jnp.minimum(lax.clz(magnitude), spare)
+    kept = magnitude >> dropped
+    rest = magnitude - (kept << dropped)
+    goes_up = {
+        "floor": x < 0,
+        "ceil": x > 0,
+        "away-zero": 2 * rest >> dropped != 0,
+        "to-zero": False,
+        "odd": kept % 2 == 0,
+    }[mode] & (rest != 0)
+    result = (kept + goes_up).astype(np.float32) * _power_of_two(dropped)
+    return jnp.where(x < 0, -result, result)
+
+
+def _saturated(x: Any, dtype: np.dtype) -> Any:
+    limits = np.iinfo(dtype)
+    if x.dtype.kind != "f":
+        own = np.iinfo(x.dtype)
+        lo, hi = (x.dtype.type(n) for n in (max(limits.min, own.min), min(limits.max, own.max)))
+        return jnp.clip(x, lo, hi).astype(dtype)
+    top = np.float32(limits.max + 1)
+    inside = jnp.clip(jnp.where(x == x, x, 0), np.float32(limits.min), np.nextafter(top, 0))
+    return jnp.where(x >= top, dtype.type(limits.max), inside.astype(dtype))
+
+
+def convert(x: Any, mode: str, dtype: np.dtype) -> Any:
+    """`x` in `dtype`, rounded by `mode` and saturated."""
+    if dtype.kind != "f":
+        return _saturated(to_whole(x.astype(np.float32), mode) if x.dtype.kind == "f" else x, dtype)
+    if x.dtype == dtype:
+        return to_whole(x, mode)
+    single = x.astype(np.float32) if x.dtype.kind == "f" else _to_single(x, mode)
+    return _to_half(single, mode) if dtype == np.float16 else single
+
+
+def dequantised(x: Any, scale: Any) -> Any:
+    return _to_half(x.astype(np.float32) * scale.astype(np.float32), "none")
+
+
+def checked_mode(t: Builder, round_mode: Any, source: str, target: str) -> str:
+    mode = MODES[t.choice("round_mode", round_mode, [*MODES])]
+    if (source, target) not in CONVERSIONS:
+        targets = [b for a, b in CONVERSIONS if a == source]
+        fix = f"{source} converts to {', '.join(targets)}." if targets else ""
+        raise t.error(f"there is no conversion from {source} to {target}.", fix, KernelTypeError)
+    modes = CONVERSIONS[source, target]
+    if mode not in modes:
+        raise t.error(
+            f"{source} to {target} has no rounding mode {round_mode!r}.", f"Use one of {[*modes]}."
+        )
+    return mode
+
+
+def _record(
+    t: Builder, function: Any, dst: Any, src: Any, strides: Any, run: Any, *rest: Any, **fixed: Any
+) -> None:
+    dst_blk, src_blk, dst_rep, src_rep = strides
+    for each in repeats(t, max(dst.dtype, src.dtype, key=ITEMSIZE.__getitem__), *run):
+        target = each.operand("dst", dst, dst_blk, dst_rep, is_target=True)
+        source = each.operand("src", src, src_blk, src_rep)
+        apply_lanes(each, function, target, source, *rest, **fixed)
+
+
+_SOURCES = [*dict.fromkeys(source for source, _ in CONVERSIONS)]
+_UNCONFIRMED = (
+    'Conversions to integers saturate, `"none"` rounds half to even, and `ldst_high_half` '
+    "matters only for int16 to 8 bits, which is not implemented."
+)
+
+
+# fmt: off
+@instruction(GROUP, _SOURCES, unconfirmed=_UNCONFIRMED)
+def vec_conv(t: Builder, mask: Any, round_mode: str, dst: Any, src: Any, repeat_times: Any,
+             dst_rep_stride: Any, src_rep_stride: Any,
+             deqscale: Any = None, ldst_high_half: bool = False) -> None:
+    """Convert `src` to the dtype of `dst`. The wider dtype sets the lanes of a repeat. int32 to
+    float16 gives `src * deqscale`."""
+    vconv(t, mask, round_mode, dst, src, repeat_times, 1, 1, dst_rep_stride, src_rep_stride,
+          deqscale, ldst_high_half)
+
+
+@instruction(GROUP, _SOURCES, unconfirmed=_UNCONFIRMED)
+def vconv(t: Builder, mask: Any, round_mode: str, dst: Any, src: Any, repeat_times: Any,
+          dst_blk_stride: Any, src_blk_stride: Any, dst_rep_stride: Any, src_rep_stride: Any,
+          deqscale: Any = None, ldst_high_half: bool = False,
+          stride_unit: int = 0, mask_mode: str = "normal") -> None:
+    """`vec_conv`, with block strides."""
+    pair = require_tensor(t, "src", src).dtype, require_tensor(t, "dst", dst).dtype
+    mode = checked_mode(t, round_mode, *pair)
+    if (deqscale is not None) != (pair == ("int32", "float16")):
+        raise t.error("deqscale goes with int32 to float16, and with no other conversion.",
+                      "For the plain value, pass deqscale=1.0.", KernelTypeError)
+    strides = dst_blk_stride, src_blk_stride, dst_rep_stride, src_rep_stride
+    run = mask, repeat_times, stride_unit, mask_mode
+    if deqscale is None:
+        _record(t, convert, dst, src, strides, run, mode=mode, dtype=np.dtype(dst.dtype))
+    else:
+        scale = scalar_operand(t, "deqscale", deqscale, "float32", "float16")
+        _record(t, dequantised, dst, src, strides, run, scale)
+
+
+_INTEGERS = ("uint8", "int16", "uint16", "int32", "uint32")
+
+
+@instruction(GROUP, since("310P", _INTEGERS), unconfirmed="Narrowing saturates.")
+def vcbd(t: Builder, mask: Any, dst: Any, src: Any, repeat_times: Any, dst_blk_stride: Any,
+         src_blk_stride: Any, dst_rep_stride: Any, src_rep_stride: Any) -> None:
+    """Change the width of integers."""
+    require_dtype(t, _INTEGERS, src=src)
+    dtype = np.dtype(require_dtype(t, _INTEGERS, dst=dst))
+    strides = dst_blk_stride, src_blk_stride, dst_rep_stride, src_rep_stride
+    _record(t, convert, dst, src, strides, (mask, repeat_times), mode="none", dtype=dtype)
+# fmt: on

@@ -1,0 +1,91 @@
+"""The table of instructions, from which Tik's methods and the reference page are made."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from ...tracing.errors import KernelTypeError
+from .._chips import ITEMSIZE
+from .._elaborate.sweeps import run_function
+from .._record.builder import Builder
+from .._record.expr import number, term_of
+from .._record.scalar import Scalar
+from .._tree import Lanes, Typed
+
+ALL = tuple(ITEMSIZE)
+UNSIGNED = ("uint8", "uint16", "uint32", "uint64")
+Record = TypeVar("Record", bound=Callable[..., Any])
+
+
+class Instruction(NamedTuple):
+    """`record(builder, ...)` checks one call and records it.
+
+    `support` gives, for each dtype, the first chip generation that has the instruction.
+    """
+
+    name: str
+    group: str
+    record: Callable[..., Any]
+    summary: str
+    support: dict[str, str]
+    unconfirmed: str
+
+
+INSTRUCTIONS: dict[str, Instruction] = {}
+
+# Real programs call these, but no published description is enough to implement them from.
+UNIMPLEMENTED = (
+    "TensorAddrList",
+    "broadcast_ub_to_l0c",
+    "call_module",
+    "col2img",
+    "get_overflow_status",
+    "load3dv1",
+    "scatter_v*",
+    "vbi",
+    "vmrgch",
+)
+
+
+def since(generation: str, dtypes: Sequence[str]) -> dict[str, str]:
+    return dict.fromkeys(dtypes, generation)
+
+
+def instruction(
+    group: str,
+    support: Sequence[str] | dict[str, str] = ALL,
+    name: str = "",
+    summary: str = "",
+    unconfirmed: str = "",
+) -> Callable[[Record], Record]:
+    """Declare an instruction. Its name and summary default to the function's own."""
+
+    def declare(record: Record) -> Record:
+        text = summary or " ".join((record.__doc__ or "").split())
+        first = support if isinstance(support, dict) else since("310", support)
+        declared = Instruction(name or record.__name__, group, record, text, first, unconfirmed)
+        INSTRUCTIONS[declared.name] = declared
+        return record
+
+    return declare
+
+
+def apply(
+    t: Builder, function: Callable[..., Any], dst: Lanes, *sources: Any, **fixed: Any
+) -> None:
+    """Record `dst = function(*sources, **fixed)`. Each operand's first axis is the repeats."""
+    t.call(run_function, function, tuple(fixed.items()), dst, *sources)
+
+
+def scalar_operand(t: Builder, role: str, value: Any, dtype: str, also: str = "") -> Typed:
+    """An immediate, Scalar or Expr, rounded to `dtype`. A Scalar may `also` be of that type."""
+    are_integers = isinstance(value, Scalar) and "int" in value.dtype and "int" in dtype
+    if isinstance(value, Scalar) and value.dtype not in (dtype, also) and not are_integers:
+        raise t.error(
+            f"{role} is a {value.dtype} Scalar, but the tensors are {dtype}.",
+            "Convert it with scalar_conv.",
+            KernelTypeError,
+        )
+    dtype = value.dtype if isinstance(value, Scalar) and value.dtype == also else dtype
+    return Typed(term_of(number(value, f"{t.name}: {role}"), dtype), dtype)

@@ -1,0 +1,251 @@
+"""Data movement: bursts, gaps, padding and atomic add."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ...tracing import scalars
+from ...tracing.errors import KernelError, KernelTypeError, user_location
+from ...tracing.scalars import Index
+from .._chips import BLOCK_BYTES, GM, ITEMSIZE, L1, L1OUT, UB, Memory
+from .._elaborate.machine import Machine
+from .._elaborate.memory import Axis, Region
+from .._elaborate.sweeps import fit, is_recurrent, sweep
+from .._record.builder import Builder
+from .._record.expr import Integer, is_same, round_up, term_of
+from .._record.tensor import lanes, require_dtype, require_tensor
+from .._tree import ZERO, Assign, Lanes
+from .convert import convert, dequantised
+from .declare import ALL, instruction, scalar_operand, since
+from .vector import per_block
+
+GROUP = "Data movement"
+MAX_BURSTS, MAX_BLOCKS = 4095, 65535
+ATOMIC_DTYPES = {1: "float32", 2: "float16", 3: "int16", 4: "int32", 5: "int8"}
+_ROUTES = ((GM, UB), (UB, GM), (UB, UB), (GM, L1), (UB, L1), (L1, UB), (L1OUT, UB))
+# What `burst` counts, in elements, on the way out of L1OUT.
+_L1OUT_UNITS = {"": 256, "m": 256, "v": 16}
+
+
+def sweep_bursts(machine: Machine, dst: Region, src: Region, body: Callable[..., None]) -> None:
+    """Call `body(dst, src)` on the bursts. Both regions have an axis of bursts, then of lanes."""
+    bursts, length = dst.counts
+    are_apart = machine.memory.buffers[dst.storage] is not machine.memory.buffers[src.storage]
+
+    def one_burst(*regions: Region) -> None:
+        flat = [region.having(Axis(regions[0].counts[0] * length, 1)) for region in regions]
+        if is_recurrent(machine, flat):
+            body(*fit(machine, flat))
+        else:
+            sweep(machine, flat, body)
+
+    if bursts == 1 or (are_apart and dst.axes[0].stride == length == src.axes[0].stride):
+        one_burst(dst, src)
+    elif isinstance(length, int):
+        sweep(machine, (dst, src), body)
+    else:
+        sweep(machine, (dst, src), one_burst, in_order=True)
+
+
+def run_move(machine: Machine, dst: Region, src: Region, atomic_mode: Index) -> None:
+    def move(mode: Any) -> None:
+        def body(dst: Region, src: Region) -> None:
+            machine.memory.write(dst, machine.memory.read(src, dst.merged().shape), mode=mode)
+
+        sweep_bursts(machine, dst, src, body)
+
+    if atomic_mode == 0:
+        move("set")
+        return
+    own = next((mode for mode, dtype in ATOMIC_DTYPES.items() if dtype == dst.dtype), 0)
+    error = KernelError(
+        f"{machine.name} moves {dst.dtype} to {dst.storage.name} while set_atomic_add is on for "
+        "another dtype.",
+        f"Call set_atomic_add(0) first, or choose the mode for the dtype: {ATOMIC_DTYPES}.",
+        machine.recorder.where,
+    )
+    is_off = scalars.equal(atomic_mode, 0)
+    machine.require(scalars.maximum(is_off, scalars.equal(atomic_mode, own)), error)
+    if is_off == 0:
+        move("add")
+        return
+    for arm, mode in zip(machine.recorder.branch(is_off), ("set", "add"), strict=True):
+        with arm:
+            move(mode)
+
+
+def run_converting_move(machine: Machine, dst: Region, src: Region, *scale: Any) -> None:
+    def body(dst: Region, src: Region) -> None:
+        value = machine.memory.read(src, dst.merged().shape)
+        fixed = {} if scale else {"mode": "none", "dtype": np.dtype(dst.dtype)}
+        function: Any = dequantised if scale else convert
+        machine.memory.write(
+            dst, machine.recorder.compute("convert", function, value, *scale, **fixed)
+        )
+
+    sweep_bursts(machine, dst, src, body)
+
+
+def _route(t: Builder, dst: Any, src: Any, routes: Any = _ROUTES) -> tuple[Memory, Memory]:
+    route = (
+        require_tensor(t, "src", src)._storage.memory,
+        require_tensor(t, "dst", dst)._storage.memory,
+    )
+    if route not in routes:
+        legal = ", ".join(f"{a.label} to {b.label}" for a, b in routes)
+        raise t.error(
+            f"no move goes from {route[0].label} ({src.name}) to {route[1].label} ({dst.name}).",
+            f"It moves {legal}.",
+        )
+    return route
+
+
+def _bursts(
+    t: Builder, role: str, tensor: Any, count: Integer, length: Integer, gap: Integer, **rest: Any
+) -> Lanes:
+    memories = (tensor._storage.memory,)
+    axes = (count, length + gap), (length, 1)
+    return lanes(t, role, tensor, axes, memories, is_target=role == "dst", **rest)
+
+
+def _copy(t: Builder, dst: Lanes, src: Lanes) -> None:
+    t.call(run_move, dst, src, t.atomic_mode if dst.storage.memory is GM else ZERO)
+
+
+@instruction(
+    GROUP,
+    unconfirmed='`block_mode="v"` counts rows of 16 elements in L1OUT, and `dst_stride` counts '
+    "blocks on the way out of L1OUT.",
+)
+def tensor_mov(
+    t: Builder,
+    dst: Any,
+    src: Any,
+    block_mode: str,
+    nburst: Any,
+    burst: Any,
+    dst_stride: Any,
+    src_stride: Any,
+    deqscale: Any = None,
+) -> None:
+    """`data_move`, with the destination's gap first."""
+    source, _ = _route(t, dst, src)
+    t.choice("block_mode", block_mode, [*_L1OUT_UNITS])
+    count = t.parameter("nburst", nburst, 1, MAX_BURSTS)
+    burst = t.parameter("burst", burst, 1, MAX_BLOCKS)
+    dst_gap = t.parameter("dst_stride", dst_stride, 0, MAX_BLOCKS) * per_block(dst.dtype)
+    unit = _L1OUT_UNITS[block_mode] if source is L1OUT else per_block(src.dtype)
+    src_gap = t.parameter("src_stride", src_stride, 0, MAX_BLOCKS) * unit
+    converts = source is L1OUT and dst.dtype == "float16" and src.dtype in ("float32", "int32")
+    if not converts:
+        require_dtype(t, ALL, dst=dst, src=src)
+    if (deqscale is not None) != (converts and src.dtype == "int32"):
+        raise t.error(
+            "deqscale goes with a move from int32 in L1OUT to float16, and with no other.",
+            kind=KernelTypeError,
+        )
+    target = _bursts(t, "dst", dst, count, burst * unit, dst_gap)
+    origin = _bursts(t, "src", src, count, burst * unit, src_gap)
+    if converts:
+        scale = (
+            []
+            if deqscale is None
+            else [scalar_operand(t, "deqscale", deqscale, "float32", "float16")]
+        )
+        t.call(run_converting_move, target, origin, *scale)
+    else:
+        _copy(t, target, origin)
+
+
+@instruction(GROUP, unconfirmed="`dst_stride` counts blocks on the way out of L1OUT.")
+def data_move(
+    t: Builder,
+    dst: Any,
+    src: Any,
+    sid: Any,
+    nburst: Any,
+    burst: Any,
+    src_stride: Any,
+    dst_stride: Any,
+    *args: Any,
+    **argv: Any,
+) -> None:
+    """Copy `nburst` bursts of `burst` blocks; the strides are the gaps between bursts. Out of
+    L1OUT, `burst` and `src_stride` count 16x16 fractals, and a float16 `dst` converts from
+    float32, or from int32 times `deqscale=`."""
+    t.parameter("sid", sid, 0, 15)
+    if argv.get("relu"):
+        raise t.error("no description of relu= is published.", "Use vec_relu, or fixpipe.")
+    tensor_mov(t, dst, src, "", nburst, burst, dst_stride, src_stride, argv.get("deqscale"))
+
+
+@instruction(
+    GROUP,
+    since("310B", ALL),
+    unconfirmed="The units of the gaps and paddings, and the rounding of bursts in UB.",
+)
+def data_move_pad(
+    t: Builder,
+    dst: Any,
+    src: Any,
+    nburst: Any,
+    burst: Any,
+    dst_gap: Any,
+    src_gap: Any,
+    right_padding: Any = 0,
+    left_padding: Any = 0,
+    padding_value: Any = None,
+) -> None:
+    """Copy `nburst` bursts of `burst` bytes between GM and UB. The gap in GM counts bytes and
+    the gap in UB blocks. Paddings count elements of `padding_value`, added on the way in."""
+    is_inward = _route(t, dst, src, _ROUTES[:2])[0] is GM
+    dtype = require_dtype(t, ALL, dst=dst, src=src)
+    count, size = t.parameter("nburst", nburst, 1, MAX_BURSTS), ITEMSIZE[dtype]
+    burst = t.parameter("burst", burst, 1, 2**21 - 1)
+    gaps = [t.parameter(*gap, 0, 2**32 - 1) for gap in (("dst_gap", dst_gap), ("src_gap", src_gap))]
+    ub_gap, gm_gap = gaps if is_inward else gaps[::-1]
+    left = t.parameter("left_padding", left_padding, 0, BLOCK_BYTES // size)
+    right = t.parameter("right_padding", right_padding, 0, BLOCK_BYTES // size)
+    if not is_inward and not (is_same(left, 0) and is_same(right, 0)):
+        raise t.error("padding is added only on the way from GM to UB.")
+    pitch = round_up(burst + (left + right) * size, BLOCK_BYTES) + ub_gap * BLOCK_BYTES
+    if padding_value is not None:
+        fill = scalar_operand(t, "padding_value", padding_value, dtype)
+        for width, skip in ((left, 0), (right, left + burst // size)):
+            if not is_same(width, 0):
+                axes = (count, pitch // size), (width, 1)
+                edge = lanes(t, "dst", dst, axes, is_target=True, alignment=1, skip=skip)
+                t.call(_run_fill, edge, fill)
+
+    def copy(dst: Any, src: Any, unit: int) -> None:
+        length, skip = burst // unit, left * (size // unit)
+        dst_gap, src_gap = (pitch // unit - length, gm_gap // unit)[:: 1 if is_inward else -1]
+        aligned = BLOCK_BYTES if is_same(skip, 0) else 1
+        target = _bursts(t, "dst", dst, count, length, dst_gap, skip=skip, alignment=aligned)
+        _copy(t, target, _bursts(t, "src", src, count, length, src_gap))
+
+    # Bytes that are no whole number of elements move as bytes.
+    with t.when(burst % size + (0 if is_same(count, 1) else gm_gap % size) == 0):
+        copy(dst, src, size)
+    with t.when(True, follows=True, is_last=True):
+        copy(dst[0].reinterpret_cast_to("uint8"), src[0].reinterpret_cast_to("uint8"), 1)
+
+
+def _run_fill(machine: Machine, dst: Region, value: Any) -> None:
+    sweep(machine, fit(machine, [dst]), lambda rows: machine.memory.write(rows, value))
+
+
+@instruction(
+    GROUP,
+    since("910", ["float32"])
+    | since("310P", ["float16", "int16"])
+    | since("310B", ["int32", "int8"]),
+    unconfirmed="Modes 2 to 5.",
+)
+def set_atomic_add(t: Builder, mode: Any) -> None:
+    """From here on, moves to GM add: 1 float32, 2 float16, 3 int16, 4 int32, 5 int8. 0 stops."""
+    mode = t.parameter("mode", mode, 0, max(ATOMIC_DTYPES))
+    t.add(Assign(user_location(), t.atomic_mode, term_of(mode)))

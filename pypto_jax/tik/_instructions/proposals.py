@@ -1,0 +1,261 @@
+"""Region proposals: packing, sorting, merging and non-maximum suppression.
+
+A proposal is 8 elements: x1, y1, x2, y2, score, label and two spare. A repeat has 16.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ...tracing import scalars
+from ...tracing.errors import KernelTypeError
+from ...tracing.numerics import widen
+from ...tracing.program import Buffer, Window
+from .._chips import FLOATS, ITEMSIZE, SCALARS
+from .._elaborate.machine import Machine
+from .._elaborate.memory import Axis, Region
+from .._elaborate.sweeps import fit, sweep
+from .._record.builder import Builder, offset_term, size_term
+from .._record.expr import Integer
+from .._record.scalar import ScalarArray, require_scalar
+from .._record.tensor import lanes, require_dtype
+from .._tree import Lanes
+from .declare import apply, instruction, scalar_operand
+from .elementwise import identity
+from .vector import LONG_STRIDE, MAX_REPEATS
+
+GROUP = "Proposals"
+FIELDS, SCORE, COUNT = 8, 4, 16
+MAX_LIST = 4096
+_SUPPORT = {"float16": "310", "float32": "310P"}
+
+
+def _repeats(t: Builder, repeat_times: Any, **tensors: Any) -> Integer:
+    require_dtype(t, FLOATS, **tensors)
+    return t.parameter("repeat_times", repeat_times, 1, MAX_REPEATS)
+
+
+def _rows(
+    t: Builder, role: str, tensor: Any, count: Integer, width: int, advances: bool = True
+) -> Lanes:
+    """16 dense rows of `width` elements in each repeat."""
+    axes = (count, COUNT * width * advances), (COUNT, width), (width, 1)
+    return lanes(t, role, tensor, axes, is_target=role == "dst")
+
+
+def _field(t: Builder, role: str, tensor: Any, count: Integer, mode_number: Any) -> Lanes:
+    lanes(t, role, tensor, (), active=((0, 1),))
+    skip = t.parameter("mode_number", mode_number, 0, 5)
+    axes = (count, COUNT * FIELDS), (COUNT, FIELDS), (1, 1)
+    return lanes(t, role, tensor, axes, is_target=role == "dst", alignment=1, skip=skip)
+
+
+@instruction(GROUP, _SUPPORT)
+def vconcat(t: Builder, dst: Any, src: Any, repeat_times: Any, mode_number: Any) -> None:
+    """`dst[8 * k + mode_number] = src[k]`"""
+    count = _repeats(t, repeat_times, dst=dst, src=src)
+    apply(t, identity, _field(t, "dst", dst, count, mode_number), _rows(t, "src", src, count, 1))
+
+
+@instruction(GROUP, _SUPPORT)
+def vextract(t: Builder, dst: Any, src: Any, repeat_times: Any, mode_number: Any) -> None:
+    """`dst[k] = src[8 * k + mode_number]`"""
+    count = _repeats(t, repeat_times, dst=dst, src=src)
+    apply(t, identity, _rows(t, "dst", dst, count, 1), _field(t, "src", src, count, mode_number))
+
+
+def _sorted(proposals: Any) -> Any:
+    order = jnp.argsort(widen(proposals[..., SCORE]), axis=1, stable=True, descending=True)
+    return jnp.take_along_axis(proposals, order[..., None], axis=1, mode="clip")
+
+
+def _areas(proposals: Any) -> Any:
+    boxes = widen(proposals)
+    return jnp.prod(boxes[..., 2:4] - boxes[..., :2] + 1, axis=2).astype(proposals.dtype)
+
+
+def _intersections(first: Any, second: Any) -> Any:
+    a, b = widen(first)[:, :, None], widen(second)[:, None]
+    sides = jnp.minimum(a[..., 2:4], b[..., 2:4]) - jnp.maximum(a[..., :2], b[..., :2]) + 1
+    return jnp.prod(jnp.maximum(sides, 0), axis=3).astype(first.dtype)
+
+
+def _outer_sums(a: Any, b: Any) -> Any:
+    return (widen(a) + widen(b).swapaxes(1, 2)).astype(a.dtype)
+
+
+def _of_each(name: str, function: Callable[..., Any], width: int, *notes: str) -> None:
+    @instruction(GROUP, _SUPPORT, name, *notes)
+    def record(t: Builder, dst: Any, src: Any, repeat_times: Any) -> None:
+        count = _repeats(t, repeat_times, dst=dst, src=src)
+        apply(t, function, _rows(t, "dst", dst, count, width), _rows(t, "src", src, count, FIELDS))
+
+
+def _of_pairs(name: str, function: Callable[..., Any], width: int, *notes: str) -> None:
+    @instruction(GROUP, _SUPPORT, name, *notes)
+    def record(t: Builder, dst: Any, src0: Any, src1: Any, repeat_times: Any) -> None:
+        count = _repeats(t, repeat_times, dst=dst, src0=src0, src1=src1)
+        sources = _rows(t, "src0", src0, count, width), _rows(t, "src1", src1, count, width, False)
+        apply(t, function, _rows(t, "dst", dst, count, COUNT), *sources)
+
+
+_of_each("vrpsort16", _sorted, FIELDS, "Sort each 16 by descending score.", "The sort is stable.")
+_of_each("vrpac", _areas, 1, "The areas `(x2 - x1 + 1) * (y2 - y1 + 1)`.", "The formula.")
+_of_pairs(
+    "viou",
+    _intersections,
+    FIELDS,
+    "`dst[16 * a + b]` is the area that `src0[a]` and `src1[b]` share, for `b < 16`.",
+    "Each side is `max(0, hi - lo + 1)`.",
+)
+_of_pairs("vaadd", _outer_sums, 1, "`dst[16 * a + b] = src0[a] + src1[b]`, for `b < 16`.")
+
+
+def _merged(*operands: Any, suspends: bool, size: int) -> list[Any]:
+    """The merged proposals, then how many each list gave. Operands are lists, then lengths."""
+    half = len(operands) // 2
+    lists, lengths = [x[0] for x in operands[:half]], operands[half:]
+    places = [lax.iota(np.int32, len(x)) for x in lists]
+    owner = np.concatenate([np.full(len(x), k, np.int32) for k, x in enumerate(lists)])
+    left = jnp.concatenate([n - place for n, place in zip(lengths, places, strict=True)])
+    # A merge takes heads only, so no proposal passes a lower one before it in its list.
+    keys = jnp.concatenate([-lax.cummin(widen(x[:, SCORE])) for x in lists])
+    lane = lax.iota(np.int32, len(owner))
+    *_, order = lax.sort((left <= 0, keys, lane), num_keys=2, is_stable=True)
+    is_taken = left[order] > 0
+    if suspends:
+        is_last = left[order] == 1
+        is_taken &= jnp.cumsum(is_last, dtype=np.int32) - is_last == 0
+    taken = [
+        jnp.sum(is_taken & (jnp.asarray(owner)[order] == k), dtype=np.int32) for k in range(half)
+    ]
+    merged = jnp.concatenate(lists)[order]
+    return [jnp.pad(merged, ((0, max(size - len(merged), 0)), (0, 0)))[None, :size], *taken]
+
+
+def _run_merge(machine: Machine, suspends: bool, counters: Any, *regions: Region) -> None:
+    recorder, memory = machine.recorder, machine.memory
+    # Scalars cannot be assigned inside the loop over repeats, so the counts wait in memory.
+    tally = recorder.declare(Buffer("merged", (4,), np.dtype(np.int32), SCALARS.scope))
+
+    def body(dst: Region, *sources: Region) -> None:
+        sources = tuple(fit(machine, [source], MAX_LIST)[0] for source in sources)
+        lengths = [source.counts[1] for source in sources]
+        total = sum(lengths)
+        size = Axis(total, 0).size
+        operands = *map(memory.read, sources), *lengths
+        fixed = {"suspends": suspends, "size": size}
+        merged, *taken = recorder.compute_all(machine.name, _merged, *operands, **fixed)
+        if suspends:
+            total = scalars.clamp(sum(map(scalars.symbol, taken)), 0, size)
+        memory.write(dst.having(dst.axes[0], Axis(total, FIELDS), dst.axes[2]), merged)
+        for k, count in enumerate(taken if counters else ()):
+            recorder.store(Window(tally, (4,), (k,), ()), count)
+
+    sweep(machine, regions, body, in_order=True)
+    for k, counter in enumerate(counters):
+        machine.assign(counter, scalars.symbol(recorder.load(Window(tally, (4,), (k,), ()))))
+
+
+@instruction(GROUP, _SUPPORT, unconfirmed="The last parameter's name.")
+def vmrgsort4(
+    t: Builder,
+    dst: Any,
+    src_list: Sequence[Any],
+    element_lengths: Sequence[Any],
+    if_exhausted_suspension: bool,
+    valid_bit: Any,
+    repeat_times: Any = 1,
+    vms4_sr_scalar_array: Any = None,
+) -> None:
+    """Merge up to four descending lists. With suspension, stop when one runs out. Further repeats
+    move on by the total length. The last argument receives how many each list gave."""
+    is_text = isinstance(valid_bit, str) and set(valid_bit) <= {"0", "1"} and valid_bit
+    used = int(
+        t.choice("valid_bit", int(valid_bit, 2) if is_text else valid_bit, (3, 7, 15))
+    ).bit_length()
+    if not all(isinstance(x, list | tuple) and len(x) >= used for x in (src_list, element_lengths)):
+        raise t.error(f"src_list and element_lengths need {used} entries.", kind=KernelTypeError)
+    sources = {f"src_list[{k}]": src_list[k] for k in range(used)}
+    count = _repeats(t, repeat_times, dst=dst, **sources)
+    lengths = [t.parameter("a list's length", n, 0, MAX_LIST) for n in element_lengths[:used]]
+    total, alignment = sum(lengths), FIELDS * ITEMSIZE[dst.dtype]
+
+    def proposals(role: str, tensor: Any, length: Integer, **rest: Any) -> Lanes:
+        axes = (count, total * FIELDS), (length, FIELDS), (FIELDS, 1)
+        return lanes(t, role, tensor, axes, alignment=alignment, **rest)
+
+    active = ((0, 1),) if if_exhausted_suspension else None
+    target = proposals("dst", dst, total, is_target=True, active=active)
+    lists = [proposals(*named, n) for named, n in zip(sources.items(), lengths, strict=True)]
+    counters = () if vms4_sr_scalar_array is None else vms4_sr_scalar_array
+    if not isinstance(counters, list | tuple | ScalarArray):
+        raise t.error("the last argument must hold four Scalars.", kind=KernelTypeError)
+    places = tuple(require_scalar(t, "a count", scalar)._target() for scalar in [*counters][:4])
+    t.call(_run_merge, bool(if_exhausted_suspension), places, target, *lists)
+
+
+class SuppressionFlags:
+    """The core's 16 suppression flags, as `set_rpn_cor_ir` and `rpn_cor` return them."""
+
+    def __init__(self, t: Builder) -> None:
+        self._storage = t.register("rpn_cor_ir", "uint16", 1)
+
+    def _lanes(self, count: Integer, is_target: bool = False) -> Lanes:
+        axes = ((size_term(count), size_term(0)),)
+        return Lanes(self._storage, "uint16", offset_term(0), axes, is_target)
+
+
+def _with_overlaps(flags: Any, rows: Any, suppressed: Any) -> Any:
+    kept = jnp.where(suppressed == 0, rows, 0)
+    return flags | lax.reduce(kept, np.uint16(0), lax.bitwise_or, (1,))
+
+
+def _suppressed(flags: Any, rows: Any) -> Any:
+    for box in range(COUNT):
+        later = np.uint16(0xFFFF & ~((2 << box) - 1))
+        flags |= jnp.where(flags >> box & 1, 0, rows[:, box] & later)
+    return flags[:, None] >> np.arange(COUNT, dtype=np.uint16) & 1
+
+
+_BIT_DETAILS = "The order and meaning of the bits."
+
+
+@instruction(GROUP, ["uint16"], unconfirmed=_BIT_DETAILS)
+def set_rpn_cor_ir(t: Builder, number: Any) -> SuppressionFlags:
+    """Set the 16 suppression flags, and return them."""
+    flags = SuppressionFlags(t)
+    apply(t, identity, flags._lanes(1, True), scalar_operand(t, "number", number, "uint16"))
+    return flags
+
+
+@instruction(GROUP, ["uint16"], unconfirmed=_BIT_DETAILS)
+def rpn_cor(
+    t: Builder, src0: Any, src1: Any, src0_stride: Any, src1_stride: Any, repeat_times: Any
+) -> SuppressionFlags:
+    """OR into the flags each `src0[a]` for which `src1[a]` is 0, and return them."""
+    require_dtype(t, ["uint16"], src0=src0, src1=src1)
+    flags, count = SuppressionFlags(t), t.parameter("repeat_times", repeat_times, 1, MAX_REPEATS)
+    sources = []
+    for role, tensor, stride in (("src0", src0, src0_stride), ("src1", src1, src1_stride)):
+        step = t.parameter(f"{role}_stride", stride, 0, LONG_STRIDE) * COUNT
+        sources.append(lanes(t, role, tensor, ((count, step), (COUNT, 1))))
+    apply(t, _with_overlaps, flags._lanes(count, True), flags._lanes(count), *sources)
+    return flags
+
+
+@instruction(GROUP, ["uint16"], unconfirmed=_BIT_DETAILS)
+def rpn_cor_diag(t: Builder, dst: Any, src: Any, ir: Any) -> None:
+    """`dst[b]` is 1 if flag `b` is set, or if bit `b` of `src[a]` is for an earlier `a` that is not
+    suppressed."""
+    require_dtype(t, ["uint16"], dst=dst, src=src)
+    if not isinstance(ir, SuppressionFlags):
+        raise t.error("the last argument must be what rpn_cor returned.", kind=KernelTypeError)
+    axes = (1, 0), (COUNT, 1)
+    target = lanes(t, "dst", dst, axes, is_target=True)
+    apply(t, _suppressed, target, ir._lanes(1), lanes(t, "src", src, axes))

@@ -1,0 +1,194 @@
+"""Sums, maxima and minima: of all repeats, of each repeat, of each block and of each pair."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ...tracing import scalars
+from ...tracing.numerics import widen
+from ...tracing.scalars import Index
+from .._chips import BLOCK_BYTES, FLOATS, ITEMSIZE
+from .._elaborate.machine import Machine
+from .._elaborate.memory import Axis, Region
+from .._elaborate.sweeps import fit, sweep
+from .._record.builder import Builder
+from .._record.expr import ceil_div
+from .._record.tensor import lanes, require_dtype
+from .declare import instruction
+from .vector import LONG_STRIDE, Active, narrowed, per_block, per_repeat, repeats
+
+GROUP = "Reductions"
+MAX_REPEATS = 4095
+
+
+class Kind(NamedTuple):
+    reduce: Callable[..., Any]
+    neutral: float
+
+
+KINDS = {"add": Kind(jnp.sum, 0), "max": Kind(jnp.max, -np.inf), "min": Kind(jnp.min, np.inf)}
+
+
+def _reduced(x: Any, kind: str) -> Any:
+    return KINDS[kind].reduce(widen(x), axis=-1).astype(x.dtype)
+
+
+def _pair_sums(x: Any) -> Any:
+    x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, x.shape[-1] % 2)])
+    return (widen(x[..., 0::2]) + widen(x[..., 1::2])).astype(x.dtype)
+
+
+def _tree_sum(x: Any) -> Any:
+    """Neighbours are added in the data's own dtype, as on the chip."""
+    while x.shape[-1] > 1:
+        x = _pair_sums(x)
+    return x[..., 0]
+
+
+def _with_place(x: Any, on: Any, kind: str, place: Callable[[Any], Any]) -> Any:
+    """The extreme of each row, then the bits of the place of its first active occurrence."""
+    best = _reduced(x, kind)
+    lane = lax.argmax(on & ((x == best[:, None]) | (x != x)), 1, np.int32)
+    bits = np.dtype(f"u{x.dtype.itemsize}")
+    pair = lax.bitcast_convert_type(best, bits), place(lane).astype(bits)
+    return lax.bitcast_convert_type(jnp.stack(pair, axis=1), x.dtype)
+
+
+def _of_repeats(x: Any, on: Any, kind: str) -> Any:
+    return _reduced(x, kind)[:, None] if kind == "add" else _with_place(x, on, kind, lambda j: j)
+
+
+def _of_blocks(x: Any, on: Any, kind: str) -> Any:
+    return _reduced(x.reshape(len(x), -1, per_block(x.dtype.name)), kind)
+
+
+def _of_pairs(x: Any, on: Any, kind: str) -> Any:
+    return _pair_sums(jnp.pad(x, ((0, 0), (0, per_repeat(x.dtype.name) - x.shape[1]))))
+
+
+def _of_all(x: Any, on: Any, pitch: Any, kind: str, with_place: bool) -> Any:
+    if kind == "add":
+        return _tree_sum(_tree_sum(x))[None]
+    if not with_place:
+        return _reduced(x.reshape(1, -1), kind)
+    width, on = x.shape[1], jnp.broadcast_to(on, x.shape).reshape(1, -1)
+    return _with_place(x.reshape(1, -1), on, kind, lambda k: k // width * pitch + k % width)[0]
+
+
+def _any_in_block(on: Any, block: int) -> Any:
+    return on.reshape(1, -1, block).any(axis=2)
+
+
+def _active_lanes(machine: Machine, src: Region, active: Active, kind: str) -> tuple[Any, Any]:
+    """The source, neutral in its inactive lanes; and the mask's bits."""
+    recorder, neutral = machine.recorder, KINDS[kind].neutral
+    x = machine.memory.read(src, (src.shape[0], active.width))
+    x = recorder.mask(x, (src.counts[0], active.count), neutral)
+    if active.bits is None:
+        return x, np.array(True)
+    fill = np.array(neutral, src.dtype)
+    return recorder.compute("mask", jnp.where, active.bits, x, fill), active.bits
+
+
+def _run_each(
+    machine: Machine, function: Any, kind: str, mask: tuple[Index, ...], dst: Region, src: Region
+) -> None:
+    active, (src,) = narrowed(machine, mask, [src], in_blocks=function is _of_blocks)
+    written = None
+    if function is _of_blocks:
+        block = per_block(src.dtype)
+        dst = dst.having(dst.axes[0], Axis(active.count // block, 1))
+        if len(mask) == 2 and active.bits is not None:
+            written = machine.recorder.compute("mask", _any_in_block, active.bits, block=block)
+
+    def body(dst: Region, src: Region) -> None:
+        operands = _active_lanes(machine, src, active, kind)
+        result = machine.recorder.compute(machine.name, function, *operands, kind=kind)
+        machine.memory.write(dst, result, written)
+
+    if active.width:
+        sweep(machine, (dst, src), body)
+
+
+def _run_all(
+    machine: Machine, kind: str, mask: tuple[Index, ...], src: Region, dst: Region
+) -> None:
+    active, (src,) = narrowed(machine, mask, [src])
+    if not active.width or src.counts[0] == 0:
+        return
+    (src,) = fit(machine, [src], MAX_REPEATS)
+    operands = *_active_lanes(machine, src, active, kind), src.axes[0].stride
+    fixed = {"kind": kind, "with_place": dst.shape[0] == 2}
+    result = machine.recorder.compute(machine.name, _of_all, *operands, **fixed)
+    runs = scalars.less(0, src.counts[0])
+    machine.memory.write(dst.having(Axis(runs * dst.shape[0], 1)), result)
+
+
+def _reduce_all(t: Builder, kind: str, mask: Any, tensors: Any, *rest: Any) -> None:
+    (dst, src, work_tensor), (repeat_times, src_rep_stride, cal_index) = tensors, rest
+    dtype = require_dtype(t, FLOATS, dst=dst, src=src, work_tensor=work_tensor)
+    (run,) = repeats(t, dtype, mask, repeat_times, most=MAX_REPEATS)
+    t.require_usable(lanes(t, "work_tensor", work_tensor, (), alignment=1))
+    alignment = ITEMSIZE[dtype] if kind == "add" else 4
+    axes = ((1 + bool(cal_index), 1),)
+    active = ((run.count, 0), *axes)
+    target = lanes(t, "dst", dst, axes, is_target=True, alignment=alignment, active=active)
+    t.call(_run_all, kind, run.mask, run.operand("src", src, 1, src_rep_stride), target)
+
+
+# fmt: off
+@instruction(GROUP, FLOATS, unconfirmed="The A2 chips order the sum across repeats differently.")
+def vec_reduce_add(t: Builder, mask: Any, dst: Any, src: Any, work_tensor: Any,
+                   repeat_times: Any, src_rep_stride: Any) -> None:
+    """`dst[0]` is the sum of all active lanes, added as a tree of neighbours: within each
+    repeat, then across repeats."""
+    _reduce_all(t, "add", mask, (dst, src, work_tensor), repeat_times, src_rep_stride, False)
+
+
+def _declare_extreme(kind: str) -> None:
+    @instruction(GROUP, {"float16": "310", "float32": "310P"}, f"vec_reduce_{kind}",
+                 f"`dst[0]` is the {kind}imum of all active lanes. With `cal_index`, `dst[1]` "
+                 "holds the bits of its first index.",
+                 "The index counts elements from the start of `src`.")
+    def record(t: Builder, mask: Any, dst: Any, src: Any, work_tensor: Any, repeat_times: Any,
+               src_rep_stride: Any, cal_index: bool = False) -> None:
+        _reduce_all(t, kind, mask, (dst, src, work_tensor), repeat_times, src_rep_stride, cal_index)
+
+
+def _declare_each(name: str, function: Any, kind: str, unit: Callable[[str], int], summary: str,
+                  unconfirmed: str = "") -> None:
+    """A repeat writes `unit(dtype)` elements, and dst_rep_stride counts such units."""
+    @instruction(GROUP, FLOATS, name, summary, unconfirmed)
+    def record(t: Builder, mask: Any, dst: Any, src: Any, repeat_times: Any, dst_rep_stride: Any,
+               src_blk_stride: Any, src_rep_stride: Any,
+               stride_unit: int = 0, mask_mode: str = "normal") -> None:
+        dtype = require_dtype(t, FLOATS, dst=dst, src=src)
+        count = unit(dtype)
+        step = t.parameter("dst_rep_stride", dst_rep_stride, 0, LONG_STRIDE) * count
+        for run in repeats(t, dtype, mask, repeat_times, stride_unit, mask_mode):
+            used = ceil_div(run.used, run.width // count) if count > 2 else count
+            target = lanes(t, "dst", dst, ((run.count, step), (count, 1)), is_target=True,
+                           alignment=min(count * ITEMSIZE[dtype], BLOCK_BYTES),
+                           skip=run.done * step, active=((run.count, step), (used, 1)))
+            source = run.operand("src", src, src_blk_stride, src_rep_stride)
+            t.call(_run_each, function, kind, run.mask, target, source)
+
+
+_declare_each("vcadd", _of_repeats, "add", lambda _: 1, "Each repeat writes its sum.")
+for _kind in ("max", "min"):
+    _declare_extreme(_kind)
+    _declare_each(f"vc{_kind}", _of_repeats, _kind, lambda _: 2,
+                  f"Each repeat writes its {_kind}imum, then the bits of that lane's number.",
+                  "The first lane wins a tie.")
+for _kind, _noun in (("add", "sum"), ("max", "maximum"), ("min", "minimum")):
+    _declare_each(f"vcg{_kind}", _of_blocks, _kind, lambda _: 8,
+                  f"Each repeat writes the {_noun} of each of its 8 blocks.",
+                  "A wholly masked block writes nothing.")
+_declare_each("vcpadd", _of_pairs, "add", lambda dtype: per_repeat(dtype) // 2,
+              "Each repeat writes the sums of neighbouring lanes.", "Masked lanes count as 0.")
+# fmt: on

@@ -1,0 +1,222 @@
+"""A built TIK program as a Kernel: its arguments, and the GM buffers behind its tensors."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._call.kernel import Argument, Call, Kernel, Recording, Slot
+from ..tracing.errors import KernelError, KernelTypeError, KernelValueError, user_location, warn
+from . import _tree as tree
+from ._chips import GM
+from ._elaborate.arguments import GlobalArrays, checked_number, loaded_number
+from ._elaborate.cores import separate_cores
+from ._elaborate.jumps import without_jumps
+from ._elaborate.machine import Machine, views_of
+from ._elaborate.rolling import rolled
+from ._record.builder import Builder
+from ._record.expr import Expr, number
+from ._record.scalar import InputScalar, Scalar
+from ._record.tensor import Tensor
+from ._tree import Variable
+
+MAX_ARGUMENTS = 64
+
+_last_built: TikKernel | None = None
+
+
+def last_kernel() -> TikKernel:
+    """The kernel of the latest BuildCCE, for an operator whose entry function returns nothing."""
+    if _last_built is None:
+        raise KernelError(
+            "No TIK kernel has been built yet.", "Call the operator's function first."
+        )
+    return _last_built
+
+
+def _listed(values: Any) -> list[Any]:
+    return [] if values is None else list(values) if isinstance(values, list | tuple) else [values]
+
+
+def build(
+    builder: Builder, name: Any, inputs: Any, flowtable: Any, outputs: Any, evaluates: Any
+) -> TikKernel:
+    global _last_built
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_][\w.-]*", name):
+        raise builder.error(f"{name!r} is not a valid kernel_name.", "Use letters, digits and _.")
+    if any(frame.nodes is not builder.frames[0].nodes for frame in builder.frames):
+        raise builder.error("it is inside a for_range or if_scope.", "Call it after they end.")
+    inputs, outputs = _listed(inputs) + _listed(flowtable), _listed(outputs)
+    for role, given in (("inputs", inputs), ("outputs", outputs)):
+        _check_arguments(builder, role, given)
+    initial = {}
+    for scalar, value in (evaluates or {}).items():
+        given = number(value, "A value of evaluates")
+        if not isinstance(scalar, Scalar) or isinstance(given, Expr):
+            raise builder.error("evaluates maps Scalars to Python numbers.", kind=KernelTypeError)
+        if not isinstance(scalar._place, Variable):
+            raise builder.error("evaluates cannot set an entry of a ScalarArray.")
+        initial[scalar._place] = given
+    body = (*builder.prologue, *builder.frames[0].nodes)
+    listed = {x._place for x in inputs if isinstance(x, InputScalar)} | initial.keys()
+    if unlisted := [variable for variable in builder.input_scalars if variable not in listed]:
+        used = set(tree.mentioned(body))
+        for variable in filter(used.__contains__, unlisted):
+            raise builder.error(
+                f"the InputScalar {variable.name} is in neither inputs nor flowtable."
+            )
+    body = separate_cores(without_jumps(rolled(body, frozenset(initial))))
+    _last_built = TikKernel(name, body, inputs, outputs, initial)
+    return _last_built
+
+
+def _check_arguments(builder: Builder, role: str, given: list[Any]) -> None:
+    if len(given) > MAX_ARGUMENTS:
+        raise builder.error(f"there are {len(given)} {role}; the most is {MAX_ARGUMENTS}.")
+    seen: set[str] = set()
+    for value in given:
+        is_gm = isinstance(value, Tensor) and value._storage.memory is GM
+        if not is_gm and not (role == "inputs" and isinstance(value, InputScalar)):
+            kinds = "GM tensors or InputScalars" if role == "inputs" else "GM tensors"
+            raise builder.error(f"{role} must be {kinds}, not {value!r}.", kind=KernelTypeError)
+        if value._builder is not builder:
+            raise builder.error(f"{value.name} belongs to another Tik object.")
+        if is_gm and value._storage.is_workspace:
+            raise builder.error(
+                f"{value.name} is a workspace, so it cannot be among the {role}.",
+                "Leave it out, or drop is_workspace.",
+            )
+        if is_gm and not (value._is_dense and isinstance(value._offset, int) and not value._offset):
+            raise builder.error(f"{role} must be whole tensors, but {value.name} is a slice.")
+        if value.name in seen:
+            raise builder.error(f"the name {value.name} is among the {role} twice.")
+        seen.add(value.name)
+
+
+class TikKernel(Kernel):
+    """Call it with the inputs, then the flowtable; it returns the outputs.
+
+    `out=` gives the arrays to write them into, or ShapeDtypeStructs for their sizes.
+    `workspace={name: elements}` sizes GM scratch that is declared without a real size.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        body: tree.Nodes,
+        inputs: list[Any],
+        outputs: list[Tensor],
+        initial: dict[Variable, Any],
+    ) -> None:
+        super().__init__(name)
+        self._body, self._inputs, self._outputs, self._initial = body, inputs, outputs, initial
+        self._where = user_location()
+        self._views = views_of(body)
+        listed = {x._storage for x in (*inputs, *outputs) if isinstance(x, Tensor)}
+        self._scratch = {s.name: s for s in self._views if s.memory is GM and s not in listed}
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(x.name for x in xs) for xs in (self._inputs, self._outputs))
+        return f"<TIK kernel {self.name}({inputs}) -> ({outputs})>"
+
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        names = [x.name for x in self._inputs]
+        given = dict(zip(names, args, strict=False))
+        given |= {name: value for name, value in kwargs.items() if name in names[len(args) :]}
+        options = {name: value for name, value in kwargs.items() if name not in names[len(args) :]}
+        outs, workspace = options.pop("out", None), options.pop("workspace", None) or {}
+        if len(args) > len(names) or len(given) < len(names) or options:
+            problem = [f"`{name}` is missing" for name in names if name not in given]
+            problem += [f"`{name}=` is unexpected" for name in options]
+            raise KernelTypeError(
+                f"{self.name} takes ({', '.join(names)}), but "
+                f"{' and '.join(problem) or f'got {len(args)} arguments'}.",
+                "Pass the inputs, then the flowtable. Outputs are returned, or go in out=.",
+            )
+        outs = [None] * len(self._outputs) if outs is None else _listed(outs)
+        if len(outs) != len(self._outputs):
+            raise KernelValueError(
+                f"{self.name} has {len(self._outputs)} outputs, but out= gives {len(outs)}."
+            )
+        for name, size in workspace.items():
+            if name not in self._scratch or not isinstance(size, numbers.Integral) or size < 1:
+                raise KernelValueError(
+                    f"workspace= gives {name!r} the size {size!r}.",
+                    f"Map names among {[*self._scratch]} to numbers of elements.",
+                )
+        constants, arguments, owners = {}, [], []
+        for declared in self._inputs:
+            value = given[declared.name]
+            if isinstance(declared, InputScalar) and type(value) in (int, float, bool):
+                constants[declared._place] = checked_number(declared, value)
+            else:
+                value = np.asarray(value) if isinstance(value, np.generic) else value
+                arguments.append(Argument(declared.name, value, private=True))
+                owners.append(declared)
+        for declared, value in zip(self._outputs, outs, strict=True):
+            if value is not None:
+                arguments.append(Argument(declared.name, value))
+                owners.append(declared)
+        key = repr([*constants.values()]), tuple(map(id, owners)), tuple(workspace.items())
+        key += (tuple(out is None for out in outs),)
+        record = functools.partial(self._elaborate, owners, constants, outs, dict(workspace))
+        return Call(arguments, key, record)
+
+    def _elaborate(
+        self,
+        owners: list[Any],
+        constants: dict[Any, Any],
+        outs: list[Any],
+        workspace: dict[str, int],
+        slots: Sequence[Slot],
+    ) -> Recording:
+        machine = Machine(self._views, self._initial)
+        machine.recorder.where = self._where
+        machine.sizes = {self._scratch[name]: int(size) for name, size in workspace.items()}
+        arrays = GlobalArrays(machine)
+        given_outs = sum(out is not None for out in outs)
+        input_slots, out_slots = (
+            slots[: len(slots) - given_outs],
+            iter(slots[len(slots) - given_outs :]),
+        )
+        for declared, slot in zip(owners, input_slots, strict=False):
+            if isinstance(declared, InputScalar):
+                constants = constants | {declared._place: loaded_number(machine, declared, slot)}
+            else:
+                arrays.add(declared, slot)
+        for variable, value in (constants | self._initial).items():
+            machine.variables.set(variable, value)
+        for declared, out in zip(self._outputs, outs, strict=True):
+            arrays.add_output(declared, None if out is None else next(out_slots))
+        arrays.enter()
+        machine.block(self._body)
+        machine.recorder.where = self._where
+        returned = arrays.leave()
+        return Recording(machine.recorder, returned[0] if len(returned) == 1 else tuple(returned))
+
+    def _run_feed(self, feed: Mapping[str, Any]) -> list[np.ndarray]:
+        if not isinstance(feed, Mapping):
+            raise KernelTypeError("feed_dict must map the inputs' names to arrays.")
+        names = [x.name for x in self._inputs]
+        if missing := [name for name in names if name not in feed]:
+            raise KernelValueError(
+                f"feed_dict has no entry for {', '.join(missing)}; its keys are {[*feed]}.",
+                "Key it by each input's name=, not by its Python variable.",
+            )
+        known = {*names, *self._scratch, *(x.name for x in self._outputs)}
+        if unknown := [name for name in feed if name not in known]:
+            warn(f"feed_dict has entries that {self.name} does not take: {unknown}.")
+        # The feed is left alone, but one array fed as an input and an output stays one.
+        fed = [feed.get(x.name) for x in self._outputs]
+        copies = {id(array): np.array(array) for array in fed if array is not None}
+        outs = [copies.get(id(array)) for array in fed]
+        inputs = [copies.get(id(feed[name]), feed[name]) for name in names]
+        sizes = {name: np.size(feed[name]) for name in self._scratch if name in feed}
+        results = self(*inputs, out=outs, workspace=sizes)
+        results = [results] if len(outs) == 1 else results
+        return [np.array(result) for result in results] if outs else [np.zeros(1, np.int64)]
