@@ -25,6 +25,7 @@ from .binary import (
 from .casting import cast, pack, unpack
 from .convolution import conv
 from .creation import arange, full, one_hot, ones, zeros
+from .gathers import gather, index_select
 from .layout import (
     concat,
     deinterleave,
@@ -39,6 +40,8 @@ from .layout import (
 from .logic import clip, eq, ge, gt, le, logical_and, lt, ne, prelu, where
 from .padding import fillpad, pad, tril, triu
 from .products import matmul, scaled_mm
+from .quantisation import dequantize, quant_mx, quantize
+from .random import normal, uniform
 from .reductions import (
     amax,
     amin,
@@ -52,6 +55,17 @@ from .reductions import (
     sum,
     var,
 )
+from .scatters import (
+    index_add,
+    index_add_,
+    index_add__ub,
+    index_add_ub,
+    index_put_,
+    scatter,
+    scatter_,
+    scatter_update,
+)
+from .sorting import argsort, topk
 from .unary import (
     abs,
     acos,
@@ -111,6 +125,7 @@ __all__ = [
     "arange",
     "argmax",
     "argmin",
+    "argsort",
     "asin",
     "asinh",
     "assemble",
@@ -137,6 +152,7 @@ __all__ = [
     "cumprod",
     "cumsum",
     "deinterleave",
+    "dequantize",
     "div",
     "eq",
     "erf",
@@ -151,12 +167,19 @@ __all__ = [
     "floor_div",
     "fmod",
     "full",
+    "gather",
     "gathermask",
     "gcd",
     "ge",
     "gelu",
     "gt",
     "hypot",
+    "index_add",
+    "index_add_",
+    "index_add__ub",
+    "index_add_ub",
+    "index_put_",
+    "index_select",
     "interleave",
     "isfinite",
     "isnan",
@@ -175,6 +198,7 @@ __all__ = [
     "mul",
     "ne",
     "neg",
+    "normal",
     "one_hot",
     "ones",
     "pack",
@@ -183,6 +207,8 @@ __all__ = [
     "pow",
     "prelu",
     "prod",
+    "quant_mx",
+    "quantize",
     "reciprocal",
     "relu",
     "remainder",
@@ -191,6 +217,9 @@ __all__ = [
     "round",
     "rsqrt",
     "scaled_mm",
+    "scatter",
+    "scatter_",
+    "scatter_update",
     "sigmoid",
     "sign",
     "signbit",
@@ -202,10 +231,12 @@ __all__ = [
     "sum",
     "tan",
     "tanh",
+    "topk",
     "transpose",
     "tril",
     "triu",
     "trunc",
+    "uniform",
     "unpack",
     "unsqueeze",
     "var",

@@ -1,0 +1,163 @@
+"""Gathers: reading by an index tensor.
+
+An index that is out of range is clamped, so padding in an index never traps.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .._lang import access
+from .._lang.access import Tile, wrap
+from .._lang.tensor import Tensor, content_of, window_of
+from ..tracing import scalars
+from ..tracing.program import Dim, Window
+from ..tracing.scalars import Index, Value
+from .checks import (
+    axis_of,
+    integers_of,
+    new_shape,
+    require,
+    require_rank,
+    require_shape,
+    shape_of,
+    tile_of,
+)
+from .declare import BOOL, FLOATS, FP8, I8, I16, I32, INTS, U16, U32, Unit, compute, op
+from .extents import replaced
+from .pointwise import INT32
+from .sorting import take_along
+
+
+def slices_at(
+    tensor: Tensor, axis: int, index: Value, valid: Sequence[Index] | None = None
+) -> Window:
+    """The window in which `axis` gives way to the axes of `index`, which places each slice."""
+    whole = window_of(tensor)
+    placed = [Dim(size, axis, 0, size) for size in index.shape]
+    dims = replaced(whole.dims, axis, *placed)
+    if valid is not None:
+        dims = tuple(dim._replace(valid=count) for dim, count in zip(dims, valid, strict=True))
+    rank = len(whole.dims)
+    spread = access.reshape_value(index, replaced((1,) * rank, axis, *index.shape))
+    return replace(whole, dims=dims, indices=replaced((None,) * rank, axis, spread))
+
+
+def require_index_fits(index: Tile, shape: Sequence[int], what: str, free: int | None) -> None:
+    """The index has the rank of `shape`, and is no larger, except along the axis `free`."""
+    pairs = enumerate(zip(index.shape, shape, strict=False))
+    require(
+        len(index.shape) == len(shape) and all(k == free or m <= n for k, (m, n) in pairs),
+        f"`index` of shape {list(index.shape)} does not fit `{what}` of shape {list(shape)}.",
+        f"Give it the rank of `{what}`, and no larger sizes{'' if free is None else ' off `dim`'}.",
+    )
+
+
+def _clamp(index: jax.Array, size: int) -> jax.Array:
+    index = index.astype(INT32) if index.dtype.itemsize < 4 else index
+    return jnp.clip(index, 0, size - 1).astype(INT32)
+
+
+def _gather(x: jax.Array, index: jax.Array, axis: int) -> jax.Array:
+    leading = lax.slice(x, (0,) * x.ndim, replaced(index.shape, axis, x.shape[axis]))
+    return take_along(leading, _clamp(index, x.shape[axis]), axis)
+
+
+@op(FLOATS + I16 + U16 + I32 + U32, method=True)
+def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    """For each position of `index`, the element of `input` with `dim` replaced by the index.
+
+    The result has the index's shape. `input[dim:index]` is the same.
+    """
+    tile, places = tile_of(input), integers_of(index)
+    axis = axis_of(dim, len(tile.shape))
+    require_index_fits(places, tile.shape, "input", axis)
+    return wrap(compute(_gather, tile.value, places.value, axis=axis), places.valid)
+
+
+def _sliceable_shape(tensor: Tensor, what: str) -> tuple[int, ...]:
+    return new_shape(shape_of(tensor, what), what)
+
+
+@op(FLOATS + INTS + BOOL + FP8)
+def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    """The slices of `input` along `dim` that `index` lists. Its axes take the place of `dim`."""
+    shape, places = _sliceable_shape(input, "input"), integers_of(index)
+    axis = axis_of(dim, len(shape))
+    window = slices_at(input, axis, compute(_clamp, places.value, size=shape[axis]))
+    valid = replaced(content_of(input).valid(), axis, *places.valid)
+    return wrap(access.load(input, window), valid)
+
+
+def _paged_rows(
+    tokens: jax.Array, table: jax.Array, first: jax.Array, block_size: int, rows: int
+) -> jax.Array:
+    token = _clamp(tokens[0], min(table.size * block_size, scalars.INT32_MAX))
+    page = _clamp(
+        table[0].at[token // block_size].get(mode="promise_in_bounds"), -(-rows // block_size)
+    )
+    return _clamp(first + page * block_size + token % block_size, rows)
+
+
+def _paged(
+    cache: Tensor, indices: Tensor, block_table: Tensor, block_size: int, width: int
+) -> Tensor:
+    tokens, table = integers_of(indices, "indices"), integers_of(block_table, "block_table")
+    require_shape(tokens.shape, "indices", (1, tokens.shape[-1]))
+    require_shape(table.shape, "block_table", (1, table.shape[-1]))
+    (size,) = new_shape([block_size], "block_size")
+    # Programs pass a short view of the cache, and rows that range over the whole of it.
+    source, (row, column) = cache._parent or (cache, (0, 0))
+    rows, columns = _sliceable_shape(source, "the cache")
+    places = compute(_paged_rows, tokens.value, table.value, row, block_size=size, rows=rows)
+    # Rows move whole, and so quickly, only while they stay inside the cache.
+    inside = min(max(columns - column, 1), width) if isinstance(column, int) else width
+    window = slices_at(source, 0, places)
+    dims = (window.dims[0], Dim(inside, 1, 1, inside))
+    value = access.load(source, replace(window, offsets=(0, column), dims=dims))
+    if inside < width:
+        margins = ((0, 0, 0), (0, width - inside, 0))
+        value = compute(lax.pad, value, np.zeros((), value.dtype), padding_config=margins)
+    return wrap(value, (tokens.valid[1], scalars.minimum(content_of(cache).valid()[1], width)))
+
+
+@op(FLOATS + I8, experimental=True)
+def gather_in_ub(
+    param: Tensor, indices: Tensor, block_table: Tensor, block_size: int, axis: int
+) -> Tensor:
+    """The rows of a paged cache `[rows, d]` for the `[1, k]` token numbers in `indices`.
+
+    Token `t` lies in row `block_table[0, t // block_size] * block_size + t % block_size`. If
+    `param` is a view, rows are read from the tensor that it was cut from. `axis` must be -2.
+    """
+    shape = shape_of(param, "param")
+    require_rank(shape, "param", 2)
+    require(axis_of(axis, 2, "axis") == 0, f"`axis` must be -2, not {axis}.", "Gather rows.")
+    return _paged(param, indices, block_table, block_size, shape[1])
+
+
+@op(FLOATS + I8, experimental=True, unit=Unit.CUBE)
+def gather_in_l1(
+    src: Tensor,
+    indices: Tensor,
+    block_table: Tensor,
+    block_size: int,
+    size: int,
+    is_b_matrix: bool,
+    is_trans: bool,
+) -> Tensor:
+    """`gather_in_ub` of the first `size` columns. The two flags do not change the result."""
+    shape, (width,) = shape_of(src, "src"), new_shape([size], "size")
+    require_rank(shape, "src", 2)
+    require(
+        width <= shape[1],
+        f"`size` is {width}, but `src` has {shape[1]} columns.",
+        "Use a smaller size.",
+    )
+    return _paged(src, indices, block_table, block_size, width)

@@ -1,0 +1,38 @@
+"""What the kernels share: checking shapes, and moving tiles in and out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import pypto_jax as pypto
+from pypto_jax import Tensor
+from pypto_jax.tracing.errors import KernelValueError
+
+
+def match_shapes(**patterns: tuple[Tensor | None, str]) -> dict[str, int]:
+    """The size of each named axis, from arguments such as `a=(a, "m k"), b=(b, "k n")`.
+
+    Views overhang silently, so a kernel that skipped this would compute on the wrong shapes.
+    """
+    sizes: dict[str, int] = {}
+    for what, (tensor, pattern) in patterns.items():
+        if tensor is None:
+            continue
+        names, shape = pattern.split(), [int(size) for size in tensor.shape]
+        known = ", ".join(f"{name}={sizes[name]}" if name in sizes else name for name in names)
+        if len(names) != len(shape) or shape != list(map(sizes.setdefault, names, shape)):
+            raise KernelValueError(
+                f"`{what}` has shape {shape}, but must be [{known}].", "Reshape the argument."
+            )
+    return sizes
+
+
+def load(tensor: Tensor, shape: Sequence[Any], offsets: Sequence[Any]) -> Tensor:
+    """A tile in FP32."""
+    return pypto.cast(pypto.view(tensor, shape, offsets), pypto.DT_FP32)
+
+
+def store(tile: Tensor, offsets: Sequence[Any], out: Tensor) -> None:
+    """Write a tile's valid part in the dtype of `out`."""
+    pypto.assemble(pypto.cast(tile, out.dtype), offsets, out)

@@ -1,0 +1,82 @@
+"""Matrix products, tiled along all three axes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pypto_jax as pypto
+from pypto_jax import Tensor
+
+from ._tiles import load, match_shapes, store
+
+
+def _tile_of_product(
+    a: Tensor, b: Tensor, at: list[Any], tile: list[int], dtype: pypto.DataType, b_trans: bool
+) -> Tensor:
+    """The `[m, n]` tile of `a @ b` at `at`, summed over K in `dtype`."""
+    (row, column), (m, k, n) = at, tile
+    pypto.set_cube_tile_shapes([m, m], [k, k], [n, n])
+    pypto.set_vec_tile_shapes(m, n)
+    total = pypto.zeros(m, n, dtype=dtype)
+    for depth in pypto.loop(0, a.shape[1], k):
+        left = pypto.view(a, [m, k], [row, depth])
+        if b_trans:
+            right = pypto.view(b, [n, k], [column, depth])
+        else:
+            right = pypto.view(b, [k, n], [depth, column])
+        total[:] = total + pypto.matmul(left, right, dtype, b_trans=b_trans)
+    return total
+
+
+@pypto.jit
+def matmul(
+    a: Tensor,
+    b: Tensor,
+    out: Tensor,
+    bias: Tensor | None = None,
+    b_trans: bool = False,
+    tile_m: int = 128,
+    tile_k: int = 256,
+    tile_n: int = 128,
+) -> None:
+    """`a @ b + bias` for `[m, k]`, `[k, n]` and `[n]`. With `b_trans`, `b` is `[n, k]`."""
+    size = match_shapes(
+        a=(a, "m k"), b=(b, "n k" if b_trans else "k n"), bias=(bias, "n"), out=(out, "m n")
+    )
+    tile = [min(tile_m, size["m"]), min(tile_k, size["k"]), min(tile_n, size["n"])]
+    biases = None if bias is None else pypto.unsqueeze(bias, 0)
+    for row in pypto.loop(0, size["m"], tile[0], parallel=True):
+        for column in pypto.loop(0, size["n"], tile[2], parallel=True):
+            total = _tile_of_product(a, b, [row, column], tile, pypto.DT_FP32, b_trans)
+            if biases is not None:
+                total = total + load(biases, [1, tile[2]], [0, column])
+            store(total, [row, column], out)
+
+
+@pypto.jit
+def quantised_matmul(
+    a: Tensor,
+    a_scale: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    out: Tensor,
+    tile_m: int = 128,
+    tile_k: int = 256,
+    tile_n: int = 128,
+) -> None:
+    """The product of INT8 `[m, k]` and `[k, n]`, with a scale for each row and each column.
+
+    The sum is exact in INT32; `a_scale` is `[m]` and `b_scale` is `[n]`.
+    """
+    size = match_shapes(
+        a=(a, "m k"), a_scale=(a_scale, "m"), b=(b, "k n"), b_scale=(b_scale, "n"), out=(out, "m n")
+    )
+    if not a.dtype == b.dtype == pypto.DT_INT8:
+        raise pypto.KernelError("`a` and `b` must be DT_INT8.", "For floats, use `matmul`.")
+    tile = [min(tile_m, size["m"]), min(tile_k, size["k"]), min(tile_n, size["n"])]
+    row_scales, column_scales = pypto.unsqueeze(a_scale, 1), pypto.unsqueeze(b_scale, 0)
+    for row in pypto.loop(0, size["m"], tile[0], parallel=True):
+        for column in pypto.loop(0, size["n"], tile[2], parallel=True):
+            total = _tile_of_product(a, b, [row, column], tile, pypto.DT_INT32, b_trans=False)
+            scaled = pypto.cast(total, pypto.DT_FP32) * load(row_scales, [tile[0], 1], [row, 0])
+            store(scaled * load(column_scales, [1, tile[2]], [0, column]), [row, column], out)
