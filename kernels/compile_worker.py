@@ -17,7 +17,8 @@ from jax.experimental import topologies
 def compile_job(devices: Any, blob: bytes, donated: Any, layout: Any) -> dict[str, Any]:
     exported = jax.export.deserialize(bytearray(blob))
     sizes, names, partitions = layout
-    mesh = jax.sharding.Mesh(np.array(devices[: exported.nr_devices]).reshape(sizes), names)
+    grid = np.array(devices[: exported.nr_devices]).reshape(sizes)
+    mesh = jax.sharding.Mesh(grid, names, (jax.sharding.AxisType.Auto,) * len(names))
     specs = [
         jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=jax.NamedSharding(mesh, jax.P(*axes)))
         for aval, axes in zip(exported.in_avals, partitions, strict=True)

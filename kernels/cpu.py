@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.experimental import pallas as pl
 
-from ..tracing.compat import dtypes_of
+from ..tracing.compat import dtypes_of, output_type
 from ..tracing.program import Program
 from ..tracing.replay import replay
 from .jaxprs import trace_program
@@ -38,7 +38,7 @@ def one_block(program: Program) -> Launch:
 
     call = pl.pallas_call(
         kernel,
-        out_shape=[jax.ShapeDtypeStruct(b.shape, b.dtype) for b in program.outputs],
+        out_shape=[output_type(b.shape, b.dtype) for b in program.outputs],
         input_output_aliases=aliases(program),
         interpret=True,
         name=program.name,

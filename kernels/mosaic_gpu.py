@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..tracing import scalars
-from ..tracing.compat import load_in_layout
+from ..tracing.compat import load_in_layout, output_type
 from ..tracing.passes.pieces import is_box
 from ..tracing.program import Buffer, Window
 from . import arithmetic, gpu
@@ -98,7 +98,7 @@ def launch(grid: Grid, interpret: Any) -> Launch:
         _Rows(grid, MosaicDialect(interpret), by_frame).run(gpu.unravel(grid, at))
 
     def types(keys: list[tuple[Buffer, Shape]]) -> list[Any]:
-        return [jax.ShapeDtypeStruct(frame or (1,), buffer.dtype) for buffer, frame in keys]
+        return [output_type(frame or (1,), buffer.dtype) for buffer, frame in keys]
 
     def on_device(read: list[Any], changed: list[Any]) -> list[Any]:
         refs = [jax.new_ref(array) for array in changed]

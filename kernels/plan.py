@@ -10,6 +10,7 @@ from typing import Any
 import jax
 from jax import lax
 
+from ..tracing.compat import without_mesh
 from ..tracing.effects import reads, writes
 from ..tracing.optimise import Note, Optimised
 from ..tracing.program import Buffer, Declare, Level, Print, Program, Statement, walk
@@ -35,6 +36,11 @@ def plan(
     optimised: Optimised, platform: str, interpret: Any = False, sharded: bool = False
 ) -> Plan:
     """`interpret` is Pallas's option, for running a GPU or TPU form on CPU."""
+    with without_mesh():
+        return _described(optimised, platform, _stages(optimised, platform, interpret, sharded))
+
+
+def _stages(optimised: Optimised, platform: str, interpret: Any, sharded: bool) -> list[Stage]:
     program = optimised.program
     try:
         if _prints(program):
@@ -47,13 +53,13 @@ def plan(
             stages = _accelerated(optimised, platform, interpret)
     except Unsupported as refusal:
         stages = [Stage(program, None, tuple((s, refusal.reason) for s in program.body))]
-    return _described(optimised, platform, stages)
+    return stages
 
 
 def dispatch(optimised: Optimised) -> Run:
     """The Program as a traceable function that takes the form of the platform it is lowered for."""
-    program, on_cpu = optimised.program, plan(optimised, "cpu").run
-    if _prints(program):
+    program, on_cpu = optimised.recorded, plan(optimised, "cpu").run
+    if _prints(optimised.program):
         return on_cpu
     types = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in program.outputs]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
+from jax.extend.core import ClosedJaxpr, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from ..tracing import compat
@@ -35,9 +35,9 @@ def on_any_mesh(function: Run) -> Run:
     """
 
     def call(*arrays: Any) -> tuple[Any, ...]:
-        varying = frozenset().union(*map(compat.varying_axes, arrays))
-        if not (varying or compat.has_mesh()):
+        if not compat.has_mesh(arrays) or _traced(function, arrays).effects:
             return function(*arrays)
+        varying = frozenset().union(*map(compat.varying_axes, arrays))
         return _sealed(function, [compat.vary(array, varying) for array in arrays])
 
     return call
@@ -47,10 +47,13 @@ def _plain(array: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(array.shape, array.dtype)
 
 
-def _sealed(function: Run, arrays: Sequence[Any]) -> tuple[Any, ...]:
+def _traced(function: Run, arrays: Sequence[Any]) -> ClosedJaxpr:
     with compat.without_mesh():
-        types = jax.eval_shape(function, *map(_plain, arrays))
-    return when_lowered(lambda _: function, types)(*arrays)
+        return jax.make_jaxpr(function)(*map(_plain, arrays))
+
+
+def _sealed(function: Run, arrays: Sequence[Any]) -> tuple[Any, ...]:
+    return when_lowered(lambda _: function, _traced(function, arrays).out_avals)(*arrays)
 
 
 @sealed_p.def_abstract_eval
@@ -68,7 +71,10 @@ def _lower(ctx: Any, *operands: Any, choose: Callable[[bool], Run], **_: Any) ->
         [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
         for avals in (ctx.avals_in, ctx.avals_out)
     )
-    with compat.without_mesh(), width_for(*(aval.dtype for aval in avals_in + avals_out)):
+    with (
+        compat.without_mesh(keep_device=True),
+        width_for(*(aval.dtype for aval in avals_in + avals_out)),
+    ):
         function = choose(compat.is_partitioned(ctx))
         lower = mlir.lower_fun(function, multiple_results=True)
         return lower(ctx.replace(avals_in=avals_in, avals_out=avals_out), *operands)

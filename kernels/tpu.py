@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -15,6 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from ..tracing import scalars
+from ..tracing.compat import output_type
 from ..tracing.effects import writes
 from ..tracing.evaluate import evaluate
 from ..tracing.passes.pieces import hull, is_box
@@ -153,7 +153,7 @@ def launch(grid: Grid, interpret: Any) -> Launch:
     unread = pl.BlockSpec(memory_space=pl.ANY)
     call = pl.pallas_call(
         kernel,
-        out_shape=[jax.ShapeDtypeStruct(o.frame, stored_type(o.buffer.dtype)) for o in outputs],
+        out_shape=[output_type(o.frame, stored_type(o.buffer.dtype)) for o in outputs],
         grid=grid.shape or (1,),
         in_specs=[unread if o.is_overwritten else o.spec(grid.indices) for o in inputs],
         out_specs=[operand.spec(grid.indices) for operand in outputs],

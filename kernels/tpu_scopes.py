@@ -18,6 +18,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from ..tracing import scalars
+from ..tracing.compat import output_type
 from ..tracing.effects import reads, writes
 from ..tracing.evaluate import width_for
 from ..tracing.program import Buffer, Declare, Level, Program, Statement, Window
@@ -123,7 +124,7 @@ def launch(program: Program, interpret: Any) -> Launch:
         raise Unsupported("an on-chip buffer is an argument")
     call = pl.pallas_call(
         kernel,
-        out_shape=[jax.ShapeDtypeStruct(*_type(buffer)) for buffer in outputs],
+        out_shape=[output_type(*_type(buffer)) for buffer in outputs],
         in_specs=list(map(spec, inputs)),
         out_specs=list(map(spec, outputs)),
         scratch_shapes=[

@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -14,6 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
 from ..tracing import scalars
+from ..tracing.compat import output_type
 from ..tracing.numerics import is_float
 from ..tracing.program import Buffer, For, Load, Window, walk
 from . import arithmetic, gpu
@@ -146,7 +146,7 @@ def launch(grid: Grid, interpret: Any) -> Launch:
     )
     call = pl.pallas_call(
         kernel,
-        out_shape=[jax.ShapeDtypeStruct(frame or (1,), buffer.dtype) for buffer, frame in outputs],
+        out_shape=[output_type(frame or (1,), buffer.dtype) for buffer, frame in outputs],
         grid=(math.prod(grid.shape),),
         input_output_aliases={inputs.index(o): k for k, o in enumerate(outputs) if o in inputs},
         compiler_params=pltriton.CompilerParams(

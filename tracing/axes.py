@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxpr_as_fun
 
 from .axis_rules import Groups, groups_of
-from .compat import callee, dtypes_of, rebind
+from .compat import callee, dtypes_of, rebind, without_mesh
 from .evaluate import width_for
 from .numerics import is_float
 
@@ -153,7 +153,7 @@ def _resize(jaxpr: ClosedJaxpr, changed: frozenset[tuple[int, int]]) -> ClosedJa
         jax.ShapeDtypeStruct(shape_of(labels), aval.dtype, weak_type=aval.weak_type)
         for labels, aval in zip(axes.inputs, jaxpr.in_avals, strict=True)
     ]
-    with width_for(*dtypes_of(inner)):
+    with width_for(*dtypes_of(inner)), without_mesh():
         return jax.make_jaxpr(run)(*specs)
 
 

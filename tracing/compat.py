@@ -60,14 +60,24 @@ def vary(array: Any, axes: frozenset[Any]) -> Any:
     return jax.lax.pcast(array, missing, to="varying") if missing else array
 
 
-def has_mesh() -> bool:
-    """Whether arrays made here would carry a mesh in their types."""
-    return not jax.sharding.get_abstract_mesh().empty
+def has_mesh(arrays: Sequence[Any]) -> bool:
+    """Whether these arrays, or those made here, carry a mesh in their types."""
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
+    return not all(mesh.empty for mesh in meshes)
 
 
-def without_mesh() -> contextlib.AbstractContextManager[Any]:
-    device = jax.sharding.get_abstract_mesh().abstract_device
+def without_mesh(keep_device: bool = False) -> contextlib.AbstractContextManager[Any]:
+    """A context for tracing what will be reused under other meshes, or none."""
+    mesh = jax.sharding.get_abstract_mesh()
+    device = mesh.abstract_device if keep_device else None
+    if mesh.empty and mesh.abstract_device == device:
+        return contextlib.nullcontext()
     return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
+
+
+def output_type(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
+    """The type of a Pallas output. Inside `jax.shard_map` it must say how it varies."""
+    return jax.ShapeDtypeStruct(shape, dtype, manual_axis_type=jax.sharding.ManualAxisType())
 
 
 def typed_like(avals: Sequence[Any], shape: tuple[int, ...], dtype: Any) -> Any:

@@ -18,6 +18,7 @@ import jax
 
 from ..kernels import compile_worker
 from ..kernels.plan import Plan, plan
+from ..kernels.sealed import on_any_mesh
 from ..tracing import compat
 from ..tracing.errors import KernelError, KernelValueError
 from ..tracing.evaluate import width_for
@@ -143,7 +144,7 @@ def job_of(
 ) -> Job:
     pairs = itertools.zip_longest(program.parameters, shardings)
     types = [jax.ShapeDtypeStruct(b.shape, b.dtype, sharding=sharding) for b, sharding in pairs]
-    return Job(chosen.run, types, donated)
+    return Job(on_any_mesh(chosen.run), types, donated)
 
 
 def compile_all(target: str, jobs: Sequence[Job]) -> list[Compilation]:
@@ -172,7 +173,8 @@ def _export(target: Target, job: Job) -> tuple[Any, ...]:
     mesh = _mesh_of(job)
     cores = 1 if target.backend == "tpu" else None
     device = jax.sharding.AbstractDevice(target.device_kind, cores, target.backend)
-    described = jax.sharding.AbstractMesh(mesh.axis_sizes, mesh.axis_names, abstract_device=device)
+    automatic = (jax.sharding.AxisType.Auto,) * len(mesh.axis_names)
+    described = jax.sharding.AbstractMesh(mesh.axis_sizes, mesh.axis_names, automatic, abstract_device=device)
     partitions = [() if kind.sharding is None else tuple(kind.sharding.spec) for kind in job.types]
     is_wide = any(kind.dtype.itemsize == 8 for kind in job.types)
     # Triton's call has no stable format, but only this very JAX will read it.
