@@ -1,4 +1,5 @@
 import hypothesis
+import pytest
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -9,3 +10,11 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def default_options():
+    """Tile shapes and options are sticky, and must not reach the next test."""
+    import pypto_jax
+
+    pypto_jax.reset_options()

@@ -137,6 +137,12 @@ class Emitter(abc.ABC):
         """A 0-d integer or boolean Value, for use in offsets, extents and conditions."""
         return scalars.symbol(value)
 
+    def element(self, window: Window) -> Index:
+        """The one lane of a window of an integer buffer."""
+        return self.as_index(
+            self.compute("reshape", jax.numpy.reshape, self.load(window), shape=())
+        )
+
     def shallow(self, index: Index) -> Index:
         """The same number, in a form that further arithmetic can safely build on."""
         if scalars.depth(index) <= MAX_EXPR_DEPTH:

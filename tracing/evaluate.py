@@ -23,6 +23,15 @@ def width_for(*dtypes: Any) -> contextlib.AbstractContextManager[Any]:
     return jax.enable_x64(any(np.dtype(dtype).itemsize == 8 for dtype in dtypes))
 
 
+def repeat(count: int, step: Callable[[Any, Any], Any], state: Any) -> Any:
+    """`lax.fori_loop` from 0, with a counter that is int32 whatever the x64 setting."""
+
+    def advance(carry: tuple[Any, Any], _: None) -> tuple[Any, None]:
+        return (carry[0] + np.int32(1), step(*carry)), None
+
+    return lax.scan(advance, (np.int32(0), state), length=count)[0][1]
+
+
 def evaluate(
     index: Index, lookup: Callable[[Value], Any], dtype: Any = None, memo: dict | None = None
 ) -> Any:

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from . import indexed, scalars
-from .evaluate import evaluate
+from .evaluate import evaluate, repeat
 from .numerics import round_to, widen
 from .program import Dim, StoreMode, Window
 from .scalars import Index, Value
@@ -277,4 +277,4 @@ def _store_by_rows(
         lanes, on = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, k, along), (value, mask))
         return store(array, one_row, lanes, lambda v: k if v is row else lookup(v), on, mode)
 
-    return lax.fori_loop(np.int32(0), np.int32(dim.size), step, array)
+    return repeat(dim.size, step, array)

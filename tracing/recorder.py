@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from . import scalars
+from .effects import writes
 from .emitter import Emitter
 from .errors import KernelError
 from .evaluate import index_dtype
@@ -65,12 +66,26 @@ class Recorder(Emitter):
         self._homes: dict[Value, Region] = {}
         self._exports: dict[Value, Buffer] = {}
         self._arms: dict[int, list[Region]] = {}
+        self._elements: dict[Buffer, dict[Window, tuple[Index, Region]]] = {}
         self._faults: list[KernelError] = []
         self._status = Buffer("status", (), np.dtype(np.int32), REGISTER)
 
     def emit(self, statement: Statement) -> None:
         self.region.items.append(self._reachable(statement))
         self._homes.update(dict.fromkeys(statement.defines, self.region))
+        for buffer in writes((statement,)):
+            self._elements.pop(buffer, None)
+
+    def element(self, window: Window) -> Index:
+        # Two reads of one element are one symbol, so that `x[n[0] : n[0] + 1]` has length 1.
+        known = self._elements.setdefault(window.buffer, {})
+        if window not in known or not self.is_current(known[window][1]):
+            known[window] = super().element(window), self.region
+        return known[window][0]
+
+    def is_current(self, region: Region) -> bool:
+        """Whether what was recorded in `region` has surely run, with no loop entered since."""
+        return region.is_open and region.loop is self.region.loop
 
     def _reachable(self, statement: Statement) -> Statement:
         """The statement, with Values of closed regions replaced by loads."""
@@ -207,7 +222,7 @@ class Cell:
 
     def get(self) -> Index:
         recorder = self._recorder
-        if self._region.is_open and self._region.loop is recorder.region.loop:
+        if recorder.is_current(self._region):
             return self._value
         self._register = self._spare
         while self._unstored:

@@ -13,7 +13,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from . import hazards, memory, scalars
 from .effects import with_liveness, writes
-from .evaluate import evaluate, width_for
+from .evaluate import evaluate, repeat, width_for
 from .numerics import is_float
 from .program import (
     Block,
@@ -202,28 +202,28 @@ class Replay:
             return lax.cond(goes_on(index, arrays), step, lambda _, same: same, index, arrays)
 
         arrays = [self.contents(buffer) for buffer in carried]
-        zero = np.int32(0)
         if isinstance(count, int) and loop.until is None:
-            arrays = lax.fori_loop(zero, np.int32(count), step, arrays)
+            arrays = repeat(count, step, arrays)
         elif self.differentiable and limit <= MAX_MASKED_TRIPS:
-            arrays = lax.fori_loop(zero, np.int32(limit), masked_step, arrays)
+            arrays = repeat(limit, masked_step, arrays)
         else:
             _, arrays = lax.while_loop(
                 lambda state: goes_on(*state),
                 lambda state: (state[0] + 1, step(*state)),
-                (zero, arrays),
+                (np.int32(0), arrays),
             )
         self.memory.update(zip(carried, arrays, strict=True))
 
     def branch(self, branch: If, live: frozenset[Buffer]) -> None:
         taken = evaluate(scalars.nonzero(branch.condition), self.lookup) != 0
-        shared = set(writes(branch.then)) & set(writes(branch.otherwise)) & live
-        if not any(buffer.nbytes >= hazards.LARGE_BYTES for buffer in shared):
+        changed = live.intersection(writes(branch.otherwise))
+        if not any(buffer.nbytes >= hazards.LARGE_BYTES for buffer in changed):
             self._cond(taken, branch.then, branch.otherwise, live)
             return
-        # XLA copies a buffer that both arms of one conditional write.
-        self._cond(taken, branch.then, (), live)
-        self._cond(taken, (), branch.otherwise, live)
+        # XLA updates a buffer in place only in the true arm of a conditional.
+        if branch.then:
+            self._cond(taken, branch.then, (), live)
+        self._cond(~taken, branch.otherwise, (), live)
 
     def _cond(self, taken: Any, then: Block, otherwise: Block, live: frozenset[Buffer]) -> None:
         carried = [buffer for buffer in writes(then + otherwise) if buffer in live]

@@ -79,6 +79,10 @@ class Storage:
         self.memory.read_in = tuple(state.body.scopes)
         return self._emitter().load(replace(window, buffer=self.memory.buffer))
 
+    def element(self, window: Window) -> Index:
+        self.memory.read_in = tuple(state.body.scopes)
+        return self._emitter().element(replace(window, buffer=self.memory.buffer))
+
     def store(self, window: Window, value: Operand, mask: Operand | None, mode: StoreMode) -> None:
         self._emitter().store(replace(window, buffer=self.memory.buffer), value, mask, mode)
         self.memory.was_written = True
@@ -130,6 +134,9 @@ class Choice:
     def load(self, window: Window) -> Value:
         both = self.a.load(window), self.b.load(window)
         return emitter().compute("if", _pick, self.condition, *both)
+
+    def element(self, window: Window) -> Index:
+        return scalars.select(self.condition, self.a.element(window), self.b.element(window))
 
     def store(self, window: Window, value: Operand, mask: Operand | None, mode: StoreMode) -> None:
         for arm, content in self._arms():

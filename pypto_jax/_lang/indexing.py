@@ -9,7 +9,6 @@ from ..tracing.errors import KernelError, KernelTypeError, KernelValueError
 from ..tracing.scalars import Index
 from . import access
 from .access import Tile
-from .state import emitter
 from .symbolic import index_of, is_float_scalar, is_integer, is_scalar, symbolic
 from .tensor import Tensor, content_of, window_of
 
@@ -94,8 +93,7 @@ def getitem(self: Tensor, key: Any) -> Any:
     kept = [k for k, axis in enumerate(axes) if not axis.is_dropped]
     if not kept:
         _require_integers(self)
-        element = access.load(self, window_of(self, starts, lengths))
-        return symbolic(emitter().as_index(access.reshape_value(element, ())))
+        return symbolic(content_of(self).element(window_of(self, starts, lengths)))
     box = access.view(self, lengths, starts)
     if len(kept) == len(axes):
         return box

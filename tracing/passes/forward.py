@@ -180,10 +180,7 @@ class Forwarder(Builder):
     def _with_known_sum(self, store: Store, old: Operand | None) -> Store:
         if not isinstance(old, Value):
             return store
-        fill: Any = self._origin(old)[0]
-        if is_named(fill, "full") and all(
-            isinstance(x, int | np.ndarray) and not np.any(x) for x in fill.args
-        ):
+        if _is_zeros(self._origin(old)[0]):
             return replace(store, mode="set")
         return replace(store, mode="set", value=self.compute("add", _added, old, store.value))
 
@@ -277,6 +274,14 @@ class Forwarder(Builder):
             if a is not None and b is not None and inner.isdisjoint(scalars.values_in(a, b)):
                 self._set_register(buffer, scalars.select(branch.condition, a, b))
         self.statements.append(branch.with_blocks(arms))
+
+
+def _is_zeros(statement: Statement | None) -> bool:
+    if not isinstance(statement, Compute) or len(statement.args) != 1:
+        return False
+    (fill,), steps = statement.args, {eqn.primitive.name for eqn in statement.jaxpr.eqns}
+    is_zero = isinstance(fill, int | np.ndarray) and not np.any(fill)
+    return is_zero and steps <= {"broadcast_in_dim", "convert_element_type"}
 
 
 def _added(a: Any, b: Any) -> Any:

@@ -1,0 +1,49 @@
+"""The `pypto-jax` command."""
+
+from __future__ import annotations
+
+import argparse
+import pathlib
+import runpy
+import sys
+import traceback
+from collections.abc import Sequence
+
+from . import KernelError, __version__, alias_imports
+
+_PACKAGE = str(pathlib.Path(__file__).parent)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="pypto-jax", description="Run PyPTO and TIK kernels without Ascend hardware."
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("demo", help="run a kernel in each language, and check it against NumPy")
+    run = commands.add_parser("run", help="run a program that imports pypto, tbe or te, unchanged")
+    run.add_argument("script", type=pathlib.Path)
+    run.add_argument("args", nargs=argparse.REMAINDER, help="arguments for the script")
+    options = parser.parse_args(argv)
+    if options.command == "demo":
+        from ._demo import demo
+
+        return demo()
+    if not options.script.is_file():
+        run.error(f"{options.script} is not a file")
+    return _run(options.script, options.args)
+
+
+def _run(script: pathlib.Path, args: Sequence[str]) -> int:
+    alias_imports()
+    sys.argv = [str(script), *args]
+    sys.path.insert(0, str(script.resolve().parent))
+    try:
+        runpy.run_path(str(script.absolute()), run_name="__main__")
+    except KernelError as error:
+        report = traceback.TracebackException.from_exception(error)
+        ours = (_PACKAGE, "<frozen")
+        report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
+        print("".join(report.format()), end="", file=sys.stderr)
+        return 1
+    return 0

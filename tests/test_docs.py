@@ -1,0 +1,41 @@
+"""Every Python block of the manual runs, and every notebook."""
+
+import re
+
+import pytest
+
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if BLOCK.search(p.read_text("utf-8"))], ids=lambda p: p.name
+)
+def test_samples_run(page, tmp_path, monkeypatch):
+    # Kernels need a source file, and a page's blocks build on one another.
+    script = tmp_path / "page.py"
+    script.write_text("\n".join(BLOCK.findall(page.read_text("utf-8"))), "utf-8")
+    monkeypatch.chdir(tmp_path)
+    exec(compile(script.read_text("utf-8"), str(script), "exec"), {"__name__": "page"})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda p: p.stem)
+def test_notebooks_run(path, monkeypatch):
+    import nbclient
+    import nbformat
+
+    notebook = nbformat.read(path, as_version=4)
+    for module in notebook.metadata.get("requires", []):
+        pytest.importorskip(module)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    nbclient.NotebookClient(notebook, timeout=600, kernel_name="python3").execute()
+    assert any(cell.get("outputs") for cell in notebook.cells)
