@@ -1,0 +1,32 @@
+"""Rows of a table, by index."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ... import Kernel, tik
+from ._tiling import ceil_div, each_on_some_core, per_block, store_row
+
+INDICES_AT_ONCE = 256
+
+
+def gather(rows: int, width: int, count: int, dtype: str = "float32") -> Kernel:
+    """`kernel(table, indices)` gives `table[indices]`, for `count` int32 indices."""
+    t: Any = tik.Tik()
+    block = per_block(dtype)
+    table = t.Tensor(dtype, (rows, width), name="table", scope=tik.scope_gm)
+    indices = t.Tensor("int32", (count,), name="indices", scope=tik.scope_gm)
+    y = t.Tensor(dtype, (count, width), name="y", scope=tik.scope_gm)
+
+    with each_on_some_core(t, ceil_div(count, INDICES_AT_ONCE), is_shared=width >= block) as part:
+        first = part * INDICES_AT_ONCE
+        now = t.Scalar("int32", name="now")
+        t.scalar_min(now, INDICES_AT_ONCE, count - first)
+        indices_ub = t.Tensor("int32", (INDICES_AT_ONCE,), name="indices_ub", scope=tik.scope_ubuf)
+        t.data_move(indices_ub, indices[first], 0, 1, ceil_div(now, 8), 0, 0)
+        with t.for_range(0, now, thread_num=2) as i:
+            row_ub = t.Tensor(dtype, (width,), name="row_ub", scope=tik.scope_ubuf)
+            row = t.Scalar("int32", name="row", init_value=indices_ub[i])
+            t.data_move(row_ub, table[row, 0], 0, 1, ceil_div(width, block), 0, 0)
+            store_row(t, y, (first + i) * width, row_ub, width)
+    return t.BuildCCE("gather", inputs=[table, indices], outputs=[y])
