@@ -162,8 +162,8 @@ class TikKernel(Kernel):
             if value is not None:
                 arguments.append(Argument(declared.name, value))
                 owners.append(declared)
-        key = repr([*constants.values()]), tuple(map(id, owners)), tuple(workspace.items())
-        key += (tuple(out is None for out in outs),)
+        given_outs = tuple(out is not None for out in outs)
+        key = repr([*constants.values()]), tuple(map(id, owners)), given_outs, *workspace.items()
         record = functools.partial(self._elaborate, owners, constants, outs, dict(workspace))
         return Call(arguments, key, record)
 

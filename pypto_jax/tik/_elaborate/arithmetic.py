@@ -99,7 +99,7 @@ def _sqrt(x: Any) -> Any:
     if _is_float(x):
         return jnp.sqrt(x)
     # Bit by bit, because a float would round a 64-bit integer.
-    square, root = jnp.abs(x).astype(np.uint64), np.uint64(0)
+    square, root = jnp.abs(x).astype(np.uint64), jnp.zeros((), np.uint64)
     for bit in reversed(range(32)):
         trial = root | np.uint64(1 << bit)
         root = jnp.where(trial * trial <= square, trial, root)

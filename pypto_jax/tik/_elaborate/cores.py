@@ -79,8 +79,8 @@ def _with_followers(loop: Loop, rest: Nodes) -> tuple[Loop, int]:
     last = {state: node for node in loop.body for state in tree.written((node,))}
     changed, taken = {s for s in _changed_outer(loop) if not _is_reset(last[s])}, 0
     for position, node in enumerate(rest):
-        is_cores = tree.is_core_loop(node)
-        if _has((node,), tree.is_core_loop) and not (is_cores and node[3] == loop.stop):
+        is_cores = isinstance(node, Loop) and (node.kind, node.stop) == ("cores", loop.stop)
+        if _has((node,), tree.is_core_loop) and not is_cores:
             break
         if changed & _needed((node,)):
             taken = position + 1
@@ -110,7 +110,7 @@ def _needed(nodes: Nodes) -> set[State]:
             continue
         blocks = tree.blocks_of(node)
         needed.update(tree.mentioned(tree.map_blocks(node, lambda _: ())), *map(_needed, blocks))
-        needed.discard(tree.declared_by(node))  # type: ignore[arg-type]
+        needed.discard(tree.declared_by(node))
     return needed
 
 

@@ -12,7 +12,7 @@ from jax import lax
 
 from ...tracing import scalars
 from ...tracing.errors import KernelError
-from ...tracing.program import Buffer
+from ...tracing.program import Buffer, Window
 from ...tracing.recorder import Recorder
 from ...tracing.scalars import INT32_MAX, Expr, Index
 from .. import _tree as tree
@@ -26,6 +26,8 @@ from .variables import Variables
 
 # A GM tensor this large stands for "as large as the caller's array".
 UNSIZED = 2**30
+# Deeper than this, the arms of an elif chain follow one another instead of nesting.
+MAX_CHAIN_DEPTH = 6
 
 
 def _pick(table: Any, position: Any) -> Any:
@@ -203,6 +205,8 @@ class Machine:
             most = -(-max(most, 1) // BLOCK_BYTES) * BLOCK_BYTES
         buffer = Buffer(storage.name, (most // dtype.itemsize,), dtype, storage.memory.scope)
         self.memory.buffers[storage] = self.recorder.declare(buffer)
+        if storage.is_atomic_add:
+            self.recorder.store(Window.whole(buffer), 0)
 
     def _require_room(self, node: tree.Declare, wanted: Index) -> int:
         """Check that a tensor of `wanted` bytes fits. Returns the most that can."""
@@ -228,18 +232,35 @@ class Machine:
         self._depth -= 1
 
     def _branch(self, branch: tree.Branch) -> None:
-        condition = scalars.nonzero(self.value(branch.condition))
+        is_open: Index = 1
+        while True:
+            self.recorder.where, self._evaluated = branch.where, {}
+            condition = scalars.nonzero(self.value(branch.condition))
+            rest = branch.otherwise
+            goes_on = len(rest) == 1 and isinstance(rest[0], tree.Branch)
+            if is_open == 1 and not (goes_on and self._depth >= MAX_CHAIN_DEPTH):
+                self._arms(branch, condition, branch.then, rest)
+                return
+            self._arms(branch, scalars.minimum(is_open, condition), branch.then, ())
+            is_open = self.recorder.shallow(scalars.minimum(is_open, 1 - condition))
+            if not goes_on:
+                self._arms(branch, is_open, rest, ())
+                return
+            branch = rest[0]  # type: ignore[assignment]
+
+    def _arms(self, branch: tree.Branch, condition: Index, *blocks: Nodes) -> None:
         if isinstance(condition, int):
-            self.block(branch.then if condition else branch.otherwise)
+            self.block(blocks[not condition])
             return
+        self.recorder.where = branch.where
         before, arms = self.variables.known, []
-        for arm, nodes in zip(self.recorder.branch(condition), branch[2:], strict=True):
+        for arm, nodes in zip(self.recorder.branch(condition), blocks, strict=True):
             self.variables.known = dict(before)
             with arm:
                 self._nested(nodes)
             arms.append(self.variables.known)
         self.recorder.where = branch.where
-        self.variables.merge(condition, before, arms, _assigned((branch,)))
+        self.variables.merge(condition, before, arms, _assigned(blocks[0] + blocks[1]))
 
     def _loop(self, loop: tree.Loop) -> None:
         start, variables = self.value(loop.start), self.variables
@@ -253,7 +274,7 @@ class Machine:
         assigned = _assigned(loop.body)
         steps = self._regular_variables(loop, assigned, count)
         before = {v: held for v, held in variables.known.items() if v not in assigned}
-        until = loop.until and variables.register(loop.until)
+        until = None if loop.until is None else variables.register(loop.until)
         self.recorder.where = loop.where
         name, is_cores = loop.variable.name, loop.kind == "cores"
         kind: Any = "cores" if is_cores else "serial"

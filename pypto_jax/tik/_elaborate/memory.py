@@ -16,7 +16,7 @@ from ...tracing.errors import KernelError
 from ...tracing.program import Buffer, Dim, Operand, StoreMode, Window
 from ...tracing.recorder import Recorder
 from ...tracing.scalars import Index, Value
-from .._chips import BLOCK_BYTES, ITEMSIZE
+from .._chips import BLOCK_BYTES, GM, ITEMSIZE
 from .._tree import Storage
 
 
@@ -105,8 +105,9 @@ class Memory:
         self.short: dict[Storage, KernelError] = {}
 
     def capacity(self, region: Region) -> int:
-        """The elements of the region's dtype that its buffer holds."""
-        return -(-self.buffers[region.storage].nbytes // ITEMSIZE[region.dtype])
+        """The elements of the region's dtype that its buffer holds. A block may overhang GM."""
+        overhang = BLOCK_BYTES * (region.storage.memory is GM)
+        return (self.buffers[region.storage].nbytes + overhang) // ITEMSIZE[region.dtype]
 
     def read(
         self, region: Region, shape: Sequence[int] | None = None, index: Value | None = None

@@ -60,7 +60,9 @@ def is_recurrent(machine: Machine, regions: Sequence[Region]) -> bool:
 def _room(machine: Machine, region: Region, axis: Axis) -> float:
     """How many steps along an axis fit in the region's tensor."""
     least = scalars.bounds(axis.stride)[0]
-    return -(-machine.memory.capacity(region) // least) if least else math.inf
+    # The step that passes the end of a short array must stay, to be reported.
+    spare = region.storage in machine.memory.short
+    return -(-machine.memory.capacity(region) // least) + spare if least else math.inf
 
 
 def _overruns(name: str, room: int, count: int) -> tuple[str, str]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...tracing.errors import KernelTypeError
-from .._chips import FLOATS, ITEMSIZE
+from .._chips import BLOCK_BYTES, FLOATS, ITEMSIZE
 from .._record.builder import Builder, offset_term, size_term
 from .._record.expr import COMPARISONS, Integer
 from .._record.tensor import lanes, require_dtype, require_tensor
@@ -71,8 +71,8 @@ def packed_bits(
     step = words if step is None else step
     axes = (run.count, step), (words, 1)
     # In counter mode, the last repeat's bits may start inside a block.
-    alignment = {"alignment": 1} if run.is_tail else {}
-    return lanes(t, role, tensor, axes, skip=run.done * step, **alignment, **rest)
+    alignment = 1 if run.is_tail else BLOCK_BYTES
+    return lanes(t, role, tensor, axes, skip=run.done * step, alignment=alignment, **rest)
 
 
 def _compare_all(t: Builder, test: str, dst: Any, repeat_times: Any, *sources: Any) -> None:

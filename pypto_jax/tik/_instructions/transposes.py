@@ -114,7 +114,7 @@ def vec_trans_scatter(
             ITEMSIZE[dtype] == 1 and bool(is_high)
         )
         axes, alignment = ((count, step), (width, 1)), width * ITEMSIZE[dtype]
-        place = {"is_target": role == "dst", "alignment": alignment, "skip": skip}
+        place: dict[str, Any] = {"is_target": role == "dst", "alignment": alignment, "skip": skip}
         rows += [lanes(t, f"{role}_list", tensor, axes, **place) for tensor in tensors]
     t.call(_run_scatter, *rows)
 

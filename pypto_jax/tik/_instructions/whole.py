@@ -40,7 +40,7 @@ def _like(t: Builder, role: str, tensor: Any, axes: Axes, memories: Any = (UB,))
     known = [(a, b) for a, b in pairs if isinstance(a, int) and isinstance(b, int)]
     if len(own) == len(counts) and all(a == b for a, b in known):
         own = [(count, stride) for count, (_, stride) in zip(counts, own, strict=True)]
-    elif tensor._is_dense and is_same(tensor.size, math.prod(counts)):  # type: ignore[arg-type]
+    elif tensor._is_dense and is_same(tensor.size, math.prod(counts)):
         own = view_axes(tensor.reshape(counts))
     else:
         raise t.error(f"{role} has the shape {list(tensor.shape)}, which does not match {counts}.")

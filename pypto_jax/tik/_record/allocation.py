@@ -74,7 +74,7 @@ def declare_tensor(
             "A Tensor's init_value is reserved, and not supported.",
             "Fill the tensor with vec_dup, or zero a GM output with is_atomic_add=True.",
         )
-    size = whole(math.prod(dims), "A size")  # type: ignore[arg-type]
+    size = whole(math.prod(dims), "A size")
     storage = Storage(name, dtype, memory, size if isinstance(size, int) else None, user_location())
     storage.lifetime = builder.frame.lifetime
     storage.is_workspace, storage.is_atomic_add = flags["is_workspace"], flags["is_atomic_add"]
@@ -83,10 +83,10 @@ def declare_tensor(
     _claim_name(builder, storage)
     if memory is GM:
         builder.add(Declare(storage.where, storage, _size_field(size)))
-        builder.frame.tensors.append((storage, 0))
         builder.gm[name] = storage
     else:
         _allocate(builder, storage, size)
+        builder.frame.tensors[name] = storage
     return Tensor(builder, storage, dtype, list(dims) if isinstance(shape, list) else dims)
 
 
@@ -120,8 +120,8 @@ def _checked_max_mem_size(storage: Storage, given: Any) -> int | None:
 
 def _claim_name(builder: Builder, storage: Storage) -> None:
     name = storage.name
-    live = (other for frame in builder.frames for other, _ in frame.tensors)
-    other = builder.gm.get(name) or next((other for other in live if other.name == name), None)
+    live = (frame.tensors[name] for frame in builder.frames if name in frame.tensors)
+    other = builder.gm.get(name) or next(live, None)
     cause = f"The name {name} is still in use by the tensor declared at {other and other.where}."
     if storage.memory is not GM:
         if other and name not in builder.repeated_names:
@@ -160,4 +160,4 @@ def _allocate(builder: Builder, storage: Storage, size: Integer) -> None:
         kept = Variable(f"{storage.name}_bytes", "int64", builder.frame.lifetime)
         builder.add(Assign(where, kept, taken._term, declares=True))
         taken = Expr(kept, "int64")
-    builder.frame.tensors.append((storage, taken))
+    builder.frame.used[memory] = builder.frame.used.get(memory, 0) + taken

@@ -51,7 +51,8 @@ class Frame:
     reach: Reach
     copies: int = 1
     loops: tuple[str, ...] = ()
-    tensors: list[tuple[Storage, Integer]] = field(default_factory=list)
+    tensors: dict[str, Storage] = field(default_factory=dict)
+    used: dict[Memory, Integer] = field(default_factory=dict)
     # Straight after an if_scope: its arms so far, and whether a further one would be reached.
     otherwise: tuple[int, Reach] | None = None
 
@@ -189,8 +190,7 @@ class Builder:
         outer.otherwise = None if is_last else (arms + 1, min(left, Reach(2 - taken)))
 
     def used_bytes(self, memory: Memory) -> Integer:
-        live = (pair for frame in self.frames for pair in frame.tensors)
-        return sum(size for storage, size in live if storage.memory is memory)
+        return sum(frame.used.get(memory, 0) for frame in self.frames)
 
     def parameter(self, role: str, value: Any, lo: int, hi: int) -> Integer:
         """An integer parameter. An immediate is checked now, any other in a checked run."""

@@ -99,7 +99,7 @@ class Expr(Operand):
             "`or`, and scalar_min and scalar_max for `min` and `max`.",
         )
 
-    __index__ = __int__ = __float__ = __bool__  # type: ignore[assignment]
+    __index__ = __int__ = __float__ = __bool__
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.dtype})"

@@ -35,7 +35,7 @@ def row_major(shape: Sequence[Integer]) -> tuple[Integer, ...]:
 
 
 def _product(dims: Sequence[Integer]) -> Integer:
-    return whole(math.prod(dims), "A size")  # type: ignore[arg-type]
+    return whole(math.prod(dims), "A size")
 
 
 class Tensor(Operand):
@@ -78,7 +78,7 @@ class Tensor(Operand):
         raise KernelTypeError("A Tensor cannot be iterated over.", "Index it in a for_range.")
 
     def _view(self, shape: Sequence[Integer], offset: Integer, **changes: Any) -> Tensor:
-        fields = {"dtype": self.dtype, "stray": self._stray} | changes
+        fields: dict[str, Any] = {"dtype": self.dtype, "stray": self._stray} | changes
         return Tensor(self._builder, self._storage, shape=shape, offset=offset, **fields)
 
     @property
@@ -198,7 +198,7 @@ class Tensor(Operand):
         builder.name = "set_as"
         if not is_same(dst_offset, 0) or not (src_offset is None or is_same(src_offset, 0)):
             raise builder.error("dst_offset and src_offset are reserved.", "Index the tensor.")
-        target = lanes(builder, "the tensor", self, (), (UB, GM), is_target=True, alignment=1)
+        target = lanes(builder, "the tensor", self, (), is_target=True, alignment=1)
         builder.call(store_element, target, assigned_term(builder, value, self.dtype))
 
     def _as_expr(self) -> Expr:
@@ -211,6 +211,10 @@ class Tensor(Operand):
         if isinstance(other, Tensor) and not (is_same(self.size, 1) and is_same(other.size, 1)):
             return NotImplemented
         return super().__eq__(other)
+
+    def __ne__(self, other: object) -> Any:
+        equal = self.__eq__(other)
+        return equal if equal is NotImplemented else ~equal
 
     __hash__ = object.__hash__
 
@@ -259,7 +263,7 @@ def reach_of(axes: Axes) -> int | None:
             return None
         if count < 1:
             return 0
-        reach += (count - 1) * stride if count > 1 else 0  # type: ignore[operator]
+        reach += (count - 1) * stride if count > 1 else 0
     return reach
 
 

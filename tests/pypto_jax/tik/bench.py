@@ -3,6 +3,7 @@
 import numpy as np
 
 from pypto_jax import tik
+from pypto_jax.tracing.program import walk
 
 
 def blocks(tensor):
@@ -55,6 +56,11 @@ class Bench(tik.Tik):
         for k, value in enumerate(values):
             tensor[k].set_as(value)
         self.expect(tensor, expected)
+
+    def statements(self):
+        """Those of the Program, before it is optimised."""
+        call = self.kernel._bind(tuple(self.feed.values()), {})
+        return list(walk(self.kernel._prepare(call)[0].compiled.program.body))
 
     def verify(self):
         assert self.checks
