@@ -50,6 +50,7 @@ class Body(Replay):
         super().__init__(program)
         self.dialect = dialect
         self.in_refs = frozenset(refs)
+        self.indices = Indices(self.lookup)
 
     def read(self, window: Window) -> Any:
         raise NotImplementedError
@@ -64,9 +65,11 @@ class Body(Replay):
             self.block(self.program.body, ())
 
     def block(self, block: Block, live_after: Iterable[Buffer]) -> None:
+        outer, self.indices = self.indices, Indices(self.lookup, self.indices)
         for statement, live in with_liveness(block, live_after):
             with blamed_on(statement.site):
                 self.statement(statement, live - self.in_refs)
+        self.indices = outer
 
     def statement(self, statement: Statement, live: frozenset[Buffer]) -> None:
         if isinstance(statement, Declare) and statement.buffer in self.in_refs:
@@ -91,7 +94,7 @@ class Body(Replay):
     def index(self, index: Index) -> Any:
         if not scalars.fits_int32(index):
             raise Unsupported("an offset may need 64 bits, which Pallas kernels do not have")
-        return Indices(self.lookup).low(index)
+        return self.indices.low(index)
 
     def number(self, index: Index) -> Any:
         """An index into a ref, where a constant must stay a Python int."""
@@ -107,10 +110,10 @@ class Body(Replay):
             )
         dtype = np.dtype(dtype or I32)
         if dtype == np.int64:
-            return Indices(self.lookup).wide(operand)
+            return self.indices.wide(operand)
         if dtype == BOOL:
             return self.index(scalars.nonzero(operand)) != 0
-        number = self.index(operand) if is_float(dtype) else Indices(self.lookup).low(operand)
+        number = self.index(operand) if is_float(dtype) else self.indices.low(operand)
         return self.dialect.settle(number.astype(carrier(dtype)), dtype)
 
     def contents(self, buffer: Buffer) -> Any:

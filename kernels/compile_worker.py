@@ -23,9 +23,10 @@ def compile_job(devices: Any, blob: bytes, donated: Any, layout: Any) -> dict[st
         jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=jax.NamedSharding(mesh, jax.P(*axes)))
         for aval, axes in zip(exported.in_avals, partitions, strict=True)
     ]
-    compiled = (
-        jax.jit(exported.call, donate_argnums=donated, keep_unused=True).lower(*specs).compile()
-    )
+    # With no argument to say where it runs, the outputs must.
+    placed: Any = {} if specs else {"out_shardings": jax.NamedSharding(mesh, jax.P())}
+    function = jax.jit(exported.call, donate_argnums=donated, keep_unused=True, **placed)
+    compiled = function.lower(*specs).compile()
     memory: Any = compiled.memory_analysis()
     kinds = ("argument", "output", "alias", "temp")
     sizes = {f"{kind}_bytes": getattr(memory, f"{kind}_size_in_bytes") for kind in kinds}

@@ -57,7 +57,8 @@ FLOAT = (
 )
 # Their result is one of their operands, so it needs no rounding.
 _EXACT = {"abs", "ceil", "floor", "max", "min", "neg", "sign"}
-_REDUCTIONS = {"sum": "sum", "max": "max", "min": "min", "or": "max", "and": "min"}
+_LOGICAL = {"reduce_or": "max", "reduce_and": "min"}
+_REDUCTIONS = {"reduce_sum": "sum", "reduce_max": "max", "reduce_min": "min"} | _LOGICAL
 
 
 def without_units(shape: Sequence[int]) -> Shape:
@@ -124,8 +125,8 @@ class Dialect:
         if name in ("optimization_barrier", "copy", "stop_gradient"):
             return args
         rule = getattr(self, f"lower_{name}", None)
-        if name.removeprefix("reduce_") in _REDUCTIONS and name.startswith("reduce_"):
-            rule = functools.partial(self._reduction, _REDUCTIONS[name.removeprefix("reduce_")])
+        if name in _REDUCTIONS:
+            rule = functools.partial(self._reduction, name)
         elif rule is None and name in ELEMENTWISE:
             rule = functools.partial(self._elementwise, name)
         if rule is None:
@@ -244,10 +245,11 @@ class Dialect:
         matrix = self.reshape(x, old, without_units(old))
         return self.reshape(as_numbers(jnp.transpose, matrix), without_units(new), new)
 
-    def _reduction(self, kind: str, types: list[Any], x: Any, axes: Any, **_: Any) -> Any:
-        source, result = types
-        if source.dtype == np.uint32 and kind != "sum":
-            raise self.refuse(f"{kind} of uint32")
+    def _reduction(self, name: str, types: list[Any], x: Any, axes: Any, **_: Any) -> Any:
+        (source, result), kind = types, _REDUCTIONS[name]
+        is_unordered = source.dtype == np.uint32 and kind != "sum"
+        if is_unordered or (name in _LOGICAL and source.dtype != BOOL):
+            raise self.refuse(f"{name} of {source.dtype.name}")
 
         def reduce(lanes: Any) -> Any:
             shape = source.shape

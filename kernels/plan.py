@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from jax import lax
 
 from ..tracing.compat import without_mesh
 from ..tracing.effects import reads, writes
-from ..tracing.optimise import Note, Optimised
+from ..tracing.optimise import Note, Optimised, optimise
 from ..tracing.program import Buffer, Declare, Level, Print, Program, Statement, walk
 from ..tracing.recorder import TEMPORARY
 from ..tracing.replay import replay
@@ -82,7 +83,12 @@ def _accelerated(optimised: Optimised, platform: str, interpret: Any) -> list[St
     if platform == "tpu" and _runs_as_written(optimised):
         with contextlib.suppress(Unsupported):
             return [Stage(optimised.recorded, forms.with_scopes(optimised.recorded, interpret))]
-    stages = stages_of(optimised.tiled, lambda part: forms.build(part, platform, interpret))
+    build = functools.partial(forms.build, platform=platform, interpret=interpret)
+    stages = stages_of(optimised.tiled, build)
+    if "split" in optimised.steps and _has_loops(optimised.tiled):
+        # Splitting off a ragged last tile keeps its loop out of the grid, where masks are cheap.
+        unsplit = optimise(optimised.recorded, optimised.steps - {"split"}).tiled
+        stages = max(stages, stages_of(unsplit, build), key=_parallelism)
     # What is left to XLA runs fastest with its loops batched, as on CPU.
     return [
         s
@@ -92,13 +98,23 @@ def _accelerated(optimised: Optimised, platform: str, interpret: Any) -> list[St
     ]
 
 
+def _has_loops(program: Program) -> bool:
+    return any(statement.blocks for statement in program.body)
+
+
+def _parallelism(stages: Sequence[Stage]) -> int:
+    """The steps of the shortest grid around a loop; 0 if a loop is left to XLA."""
+    looped = (stage.launch for stage in stages if _has_loops(stage.program))
+    return min((math.prod(launch.grid) if launch else 0 for launch in looped), default=0)
+
+
 def _runs_as_written(optimised: Optimised) -> bool:
     """Whether the kernel names its own on-chip buffers, and pipelined blocks would gain little."""
     recorded = optimised.recorded
     scopes = {buffer.scope for buffer in writes(recorded.body)} - {TEMPORARY}
     is_large = sum(b.nbytes for b in {*recorded.parameters, *recorded.outputs}) >= _PIPELINED_BYTES
-    has_loops = any(statement.blocks for statement in optimised.tiled.body)
-    return any(scope.level is Level.LOCAL for scope in scopes) and (has_loops or not is_large)
+    is_explicit = any(scope.level is Level.LOCAL for scope in scopes)
+    return is_explicit and (_has_loops(optimised.tiled) or not is_large)
 
 
 def _described(optimised: Optimised, platform: str, stages: Sequence[Stage]) -> Plan:
@@ -113,7 +129,7 @@ def _described(optimised: Optimised, platform: str, stages: Sequence[Stage]) -> 
         path = "one-block Pallas call" if platform == "cpu" else "Pallas kernel"
         path = f"{len(launches)} Pallas kernels" if len(launches) > 1 else path
         path += " and plain XLA" if len(launches) < len(stages) else ""
-        run = launches[0].run if is_whole else in_sequence(optimised.tiled, stages)
+        run = launches[0].run if is_whole else in_sequence(program, stages)
     notes = optimised.notes if platform == "cpu" or not launches else optimised.tiled_notes
     if is_whole and stages[0].program is not program:
         notes = ()

@@ -6,10 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-
 from ..tracing.effects import live_into, reads, writes
-from ..tracing.evaluate import width_for
 from ..tracing.program import (
     REGISTER,
     Block,
@@ -33,6 +30,8 @@ from .report import Launch, Run, Unsupported
 
 # Each attempt traces a part of the Program, so their number is bounded.
 MAX_ATTEMPTS = 48
+# XLA fuses these into their neighbours, so they are not worth a kernel of their own.
+_FREE = ("reshape", "squeeze", "broadcast_in_dim", "slice")
 
 
 class Stage(NamedTuple):
@@ -134,7 +133,7 @@ def stages_of(program: Program, build: Callable[[Program], Launch]) -> list[Stag
     pending: list[tuple[int, int, str]] = [(0, len(body), "")]
     while pending:
         start, stop, reason = pending.pop()
-        working = [k for k in range(start, stop) if isinstance(body[k], Compute) or body[k].blocks]
+        working = [k for k in range(start, stop) if _does_work(body[k])]
         if not reason and not working and stop - start < len(body):
             reason = "it only moves data to or from a neighbouring stage"
         elif not reason and attempts == MAX_ATTEMPTS:
@@ -148,6 +147,12 @@ def stages_of(program: Program, build: Callable[[Program], Launch]) -> list[Stag
         except Unsupported as refusal:
             pending += _split(body, start, stop, working, refusal)[::-1]
     return _merged(cutter, found)
+
+
+def _does_work(statement: Statement) -> bool:
+    if not isinstance(statement, Compute):
+        return bool(statement.blocks)
+    return any(eqn.primitive.name not in _FREE for eqn in statement.jaxpr.eqns)
 
 
 def _split(
@@ -184,22 +189,19 @@ def _merged(cutter: Cutter, found: Sequence[tuple[int, int, Launch | str]]) -> l
         reasons = tuple((statement, outcome) for statement in cutter.body[start:stop])
         reasons = stages.pop().reasons + reasons if first < start else reasons
         stages.append(Stage(cutter.part(first, stop), None, reasons))
-    return [stage for stage in stages if stage.program.outputs]
+    program = cutter.program
+    # No stage writes an output that is cleared last of all.
+    cleared = [b for b in program.outputs if b not in cutter.existing(len(cutter.body))]
+    zeros = replace(program, parameters=(), body=(), outputs=tuple(cleared))
+    return [stage for stage in (*stages, Stage(zeros, None)) if stage.program.outputs]
 
 
 def in_sequence(program: Program, stages: Sequence[Stage]) -> Run:
-    cutter = Cutter(program)
-    existing = cutter.existing(len(cutter.body))
-
     def run(*arrays: Any) -> tuple[Any, ...]:
         contents = dict(zip(program.parameters, arrays, strict=True))
         for part, launch, _ in stages:
             results = (launch.run if launch else replay(part))(*map(contents.get, part.parameters))
             contents.update(zip(part.outputs, results, strict=True))
-        with width_for(*(buffer.dtype for buffer in program.outputs)):
-            return tuple(
-                contents[b] if b in existing else jnp.zeros(b.shape, b.dtype)
-                for b in program.outputs
-            )
+        return tuple(contents[buffer] for buffer in program.outputs)
 
     return run

@@ -150,7 +150,7 @@ def launch(grid: Grid, interpret: Any) -> Launch:
         grid=(math.prod(grid.shape),),
         input_output_aliases={inputs.index(o): k for k, o in enumerate(outputs) if o in inputs},
         compiler_params=pltriton.CompilerParams(
-            num_warps=8 if largest >= LARGE_ELEMENTS else 4,
+            num_warps=4 << (largest >= LARGE_ELEMENTS) + (largest > 2 * LARGE_ELEMENTS),
             num_stages=2 if 0 < staged <= SHARED_BYTES // 3 else 1,
         ),
         interpret=bool(interpret),

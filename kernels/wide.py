@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -83,6 +84,7 @@ def _floor_divide(a: Wide, divisor: int) -> Wide:
     return Wide(((digits[0] << 16) | digits[1]) ^ sign, ((digits[2] << 16) | digits[3]) ^ sign)
 
 
+@functools.lru_cache(maxsize=4096)
 def _is_narrow(index: Index) -> bool:
     """Whether `evaluate` would use nothing but int32."""
     return scalars.fits_int32(index) and all(
@@ -92,35 +94,47 @@ def _is_narrow(index: Index) -> bool:
 
 
 class Indices:
-    """Evaluates indices whose Values are int32 carriers, or Wide."""
+    """Evaluates indices whose Values are int32 carriers, or Wide; each atom only once."""
 
-    def __init__(self, lookup: Callable[[Value], Any]) -> None:
+    def __init__(self, lookup: Callable[[Value], Any], outer: Indices | None = None) -> None:
         self._lookup = lookup
-        self._done: dict[Atom, Wide] = {}
+        # What a loop or branch evaluates must not be used outside it.
+        self._narrow: dict[Any, Any] = dict(outer._narrow) if outer else {}
+        self._done: dict[Atom, Wide] = dict(outer._done) if outer else {}
 
     def low(self, index: Index) -> Any:
         """The index, wrapped to int32."""
         if _is_narrow(index):
-            return jnp.asarray(evaluate(index, self._lookup))
-        return self.wide(index).low
+            return jnp.asarray(evaluate(index, self._lookup, memo=self._narrow))
+        assert isinstance(index, Expr)
+        terms = (self._atom(atom).low * constant(n, np.int32) for atom, n in index.terms.items())
+        return sum(terms, constant(index.const, np.int32))
 
     def wide(self, index: Index) -> Wide:
         if isinstance(index, int):
             return wide_of(index)
         total = wide_of(index.const)
         for atom, weight in index.terms.items():
-            if atom not in self._done:
-                self._done[atom] = self._atom(atom)
-            term = self._done[atom]
+            term = self._atom(atom)
             total = _add(total, term if weight == 1 else _multiply(term, wide_of(weight)))
         return total
 
     def _atom(self, atom: Atom) -> Wide:
         if isinstance(atom, Value):
             return wide_of(self._lookup(atom), atom.dtype == np.uint32)
-        if _is_narrow(scalars.symbol(atom)):
-            return wide_of(self.low(scalars.symbol(atom)))
-        return self._apply(atom, *map(self.wide, atom.args))
+        if atom not in self._done:
+            if all(map(scalars.fits_int32, (scalars.symbol(atom), *atom.args))):
+                self._done[atom] = wide_of(self._in_32_bits(atom))
+            else:
+                self._done[atom] = self._apply(atom, *map(self.wide, atom.args))
+        return self._done[atom]
+
+    def _in_32_bits(self, atom: Apply) -> Any:
+        """An operation on numbers that fit, though their own parts may not."""
+        values = [Value((), np.int32, scalars.bounds(arg)) for arg in atom.args]
+        args = tuple(map(scalars.symbol, values))
+        numbers = dict(zip(values, map(self.low, atom.args), strict=True))
+        return evaluate(scalars.symbol(Apply(atom.op, args, atom.lo, atom.hi)), numbers.__getitem__)
 
     def _apply(self, atom: Apply, a: Wide, *rest: Wide) -> Wide:
         match atom.op:

@@ -154,7 +154,7 @@ def compile_all(target: str, jobs: Sequence[Job]) -> list[Compilation]:
     exported = {}
     for k, job in enumerate(jobs):
         try:
-            exported[k] = _export(TARGETS[target], job)
+            exported[k] = _packed(target, job)
         except Exception as error:  # Each back end's lowering raises types of its own.
             found[k] = {"error": f"{type(error).__name__}: {error}"}
     while waiting := [k for k in exported if k not in found]:
@@ -169,34 +169,36 @@ def _mesh_of(job: Job) -> Any:
     return next(meshes, jax.sharding.AbstractMesh((1,), ("device",)))
 
 
-def _export(target: Target, job: Job) -> tuple[Any, ...]:
-    mesh = _mesh_of(job)
-    cores = 1 if target.backend == "tpu" else None
-    device = jax.sharding.AbstractDevice(target.device_kind, cores, target.backend)
+def _partitions(job: Job) -> list[tuple[Any, ...]]:
+    return [() if kind.sharding is None else tuple(kind.sharding.spec) for kind in job.types]
+
+
+def export(target: str, job: Job) -> jax.export.Exported:
+    """The job, lowered for a target. This much needs no plugin."""
+    (backend, device_kind, _), mesh = TARGETS[target], _mesh_of(job)
+    device = jax.sharding.AbstractDevice(device_kind, 1 if backend == "tpu" else None, backend)
     automatic = (jax.sharding.AxisType.Auto,) * len(mesh.axis_names)
-    described = jax.sharding.AbstractMesh(mesh.axis_sizes, mesh.axis_names, automatic, abstract_device=device)
-    partitions = [() if kind.sharding is None else tuple(kind.sharding.spec) for kind in job.types]
-    is_wide = any(kind.dtype.itemsize == 8 for kind in job.types)
+    mesh = jax.sharding.AbstractMesh(
+        mesh.axis_sizes, mesh.axis_names, automatic, abstract_device=device
+    )
     # Triton's call has no stable format, but only this very JAX will read it.
     unchecked = [jax.export.DisabledSafetyCheck.custom_call(name) for name in compat.TRITON_CALLS]
-    with jax.sharding.use_abstract_mesh(described), width_for(*(kind.dtype for kind in job.types)):
+    function = jax.jit(job.function, keep_unused=True)
+    with jax.sharding.use_abstract_mesh(mesh), width_for(*(kind.dtype for kind in job.types)):
+        shardings = (jax.NamedSharding(mesh, jax.P(*axes)) for axes in _partitions(job))
         types = [
-            jax.ShapeDtypeStruct(
-                kind.shape, kind.dtype, sharding=jax.NamedSharding(described, jax.P(*axes))
-            )
-            for kind, axes in zip(job.types, partitions, strict=True)
+            jax.ShapeDtypeStruct(kind.shape, kind.dtype, sharding=sharding)
+            for kind, sharding in zip(job.types, shardings, strict=True)
         ]
-        function = jax.jit(job.function, keep_unused=True)
-        exported = jax.export.export(
-            function, platforms=[target.backend], disabled_checks=unchecked
-        )(*types)
-    is_wide |= any(aval.dtype.itemsize == 8 for aval in exported.out_avals)
-    return (
-        is_wide,
-        bytes(exported.serialize()),
-        job.donated,
-        (mesh.axis_sizes, mesh.axis_names, partitions),
-    )
+        return jax.export.export(function, platforms=[backend], disabled_checks=unchecked)(*types)
+
+
+def _packed(target: str, job: Job) -> tuple[Any, ...]:
+    """The job as the worker reads it."""
+    exported, mesh = export(target, job), _mesh_of(job)
+    is_wide = any(aval.dtype.itemsize == 8 for aval in (*exported.in_avals, *exported.out_avals))
+    layout = mesh.axis_sizes, mesh.axis_names, _partitions(job)
+    return is_wide, bytes(exported.serialize()), job.donated, layout
 
 
 def _topology(target: str, count: int) -> tuple[str, str, dict[str, str]]:
