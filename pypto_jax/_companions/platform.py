@@ -5,19 +5,8 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from ..tik import (
-    Dprofile,
-    Tik,
-    get_soc_spec,
-    scope_ca,
-    scope_cb,
-    scope_cbuf,
-    scope_cbuf_out,
-    scope_cc,
-    scope_gm,
-    scope_ubuf,
-    set_current_compile_soc_info,
-)
+from .. import tik
+from ..tik import Dprofile, Tik, get_soc_spec, set_current_compile_soc_info
 from ..tik._chips import BLOCK_BYTES, ITEMSIZE, REPEAT_BYTES, current_soc
 from ..tik._instructions import INSTRUCTIONS
 from ..tik._instructions.convert import CONVERSIONS
@@ -35,6 +24,7 @@ _CONSTANTS = {key: key for key in _KEYS.split()} | {
     "VERSION_MINI": "mini",
     "VERSION_CLOUD": "cloud",
 }
+_CONSTANTS |= {name: getattr(tik, name) for name in tik.__all__ if name.startswith("scope_")}
 globals().update(_CONSTANTS)
 
 __all__ = [
@@ -44,13 +34,6 @@ __all__ = [
     "get_product_version",
     "get_soc_spec",
     "intrinsic_check_support",
-    "scope_ca",
-    "scope_cb",
-    "scope_cbuf",
-    "scope_cbuf_out",
-    "scope_cc",
-    "scope_gm",
-    "scope_ubuf",
     "set_current_compile_soc_info",
 ]
 __all__ += _CONSTANTS

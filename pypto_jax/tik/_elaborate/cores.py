@@ -88,16 +88,20 @@ def _with_followers(loop: Loop, rest: Nodes) -> tuple[Loop, int]:
             changed.update(filter(tree.is_private, tree.written((node,))))
         if isinstance(node, Assign) and taken <= position:
             changed.discard(node.variable)
-    body = [*loop.body]
+    body, returned = [*loop.body], [loop.until]
     for position, node in enumerate(rest[:taken]):
+        if not position or tree.is_core_loop(node) or tree.is_core_loop(rest[position - 1]):
+            body.append(Barrier(node.where))
+        steps: Nodes = (node,)
         if isinstance(node, Loop) and node.kind == "cores":
-            renamed = Assign(node.where, node.variable, loop.variable, declares=True)
-            body += [Barrier(node.where), renamed, *node.body]
-        elif not position or tree.is_core_loop(rest[position - 1]):
-            body += [Barrier(node.where), node]
-        else:
-            body.append(node)
-    return loop._replace(body=tuple(body)), taken
+            steps = Assign(node.where, node.variable, loop.variable, declares=True), *node.body
+        for flag in filter(None, returned):
+            goes_on = tree.Op("eq", (flag, tree.ZERO), "int32")
+            steps = tuple(s if _is_barrier(s) else Branch(s.where, goes_on, (s,)) for s in steps)
+        body += steps
+        if isinstance(node, Loop) and node.kind == "cores":
+            returned.append(node.until)
+    return loop._replace(body=tuple(body), until=None), taken
 
 
 def _needed(nodes: Nodes) -> set[State]:
@@ -149,11 +153,12 @@ def _split(
         start = position + 1
         if phase:
             shared = [s for s in tree.mentioned(phase) if s in varying and s is not loop.variable]
-            changed = {*tree.written(phase), *map(tree.declared_by, phase)}
-            place, needed = (key, loop.variable, loop.stop), _needed(phase)
+            # A Scalar that the phase only may assign must not keep the last core's value.
+            is_set = {step.variable for step in phase if isinstance(step, Assign)}
+            passed_on = {s for s in later if isinstance(s, Variable)} - is_set
+            place, needed = (key, loop.variable, loop.stop), _needed(phase) | passed_on
             restores = [_restored(loop, s, *place) for s in shared if s in needed]
-            kept = [s for s in shared if s in changed and s in later]
-            saves = [_saved(loop, s, *place) for s in kept]
+            saves = [_saved(loop, s, *place) for s in shared if s in later]
             yield loop._replace(body=(*restores, *phase, *saves))
         if isinstance(node, Loop | Branch):
             head = tree.mentioned(tree.map_blocks(node, lambda _: ()))

@@ -22,7 +22,7 @@ from .._tree import (
 
 
 class _Level(NamedTuple):
-    """A loop, or the program. `skip` ends the pass, and `stop` the loop."""
+    """A loop, or the program. `skip` ends the pass, and `stop` the loop, or just this core."""
 
     kind: str
     skip: Variable
@@ -71,14 +71,16 @@ def _node(node: Node, levels: tuple[_Level, ...]) -> Nodes:
     body = _block(node.body, (*levels, level))
     stop = _cleared(node.where, level.stop, body)
     body = (*_cleared(node.where, level.skip, body), *body)
-    return (*stop, node._replace(body=body, until=level.stop if stop else None))
+    loop = node._replace(body=body, until=level.stop if stop else None)
+    return (loop._replace(body=(*stop, *body)),) if node.kind == "cores" else (*stop, loop)
 
 
 def _flags(jump: Jump, levels: tuple[_Level, ...]) -> list[Variable]:
     flags = []
     for level in reversed(levels):
         flags.append(level.skip)
-        # One core cannot end the others.
+        if (level.kind, jump.kind) == ("cores", "return"):
+            flags.append(level.stop)
         if level.kind in ("cores", "program") or (level.kind, jump.kind) == ("serial", "continue"):
             break
         flags.append(level.stop)

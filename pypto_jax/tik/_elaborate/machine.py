@@ -91,9 +91,11 @@ class Machine:
                 return self.scalars.bits(self.value(term.args[0]), term.dtype)
             case tree.Op():
                 return self.scalars.apply(term.name, [*map(self.value, term.args)], term.dtype)
-        if term not in self._evaluated:
-            self._evaluated[term] = self._fetch(term)
-        return self._evaluated[term]
+        # A table of ints would compare equal to one of whole floats.
+        key = term, type(term.values[0]) if isinstance(term, tree.Table) else None
+        if key not in self._evaluated:
+            self._evaluated[key] = self._fetch(term)
+        return self._evaluated[key]
 
     def _fetch(self, term: tree.Term) -> Number:
         if isinstance(term, tree.Element):

@@ -2,12 +2,14 @@
 
 XLA's compile time grows faster than the number of statements. Immediates that differ between
 the periods of a run become affine in the new loop variables, or else are read from a table.
+A long run with no period becomes a loop that looks up which statement comes next.
 """
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +22,10 @@ from .._tree import Const, Loop, Node, Nodes, State, Sum, Table, Variable
 MIN_STATEMENTS = 24
 MIN_PERIODS = 3
 MAX_PERIOD = 512
+# Looking statements up defeats the optimiser, so it must save many.
+MIN_LOOKED_UP = 100
+MIN_USES = 4
+FEW_KINDS = 24
 
 
 class _Form(NamedTuple):
@@ -53,7 +59,7 @@ def _form(node: Node) -> _Form:
             outline += (type(part), len(part))
         else:
             outline.append(part)
-    if any(isinstance(each, tree.Barrier) or tree.is_core_loop(each) for each in inner):
+    if _orders_cores(node):
         outline.append(object())
     return _Form(node, tuple(outline), states, numbers, len(inner))
 
@@ -74,7 +80,57 @@ def rolled(nodes: Nodes, pinned: frozenset[State] = frozenset()) -> Nodes:
         for redeclares in (False, True):
             while len(shorter := _roll_once(forms, pinned, sizes_vary, redeclares)) < len(forms):
                 forms = shorter
-    return tuple(form.node for form in forms)
+    done: list[Node] = []
+    for is_movable, group in itertools.groupby(forms, _is_movable):
+        stretch = list(group)
+        loop = _looked_up(stretch) if is_movable and len(stretch) >= MIN_LOOKED_UP else None
+        done += [loop] if loop else [form.node for form in stretch]
+    return tuple(done)
+
+
+def _is_movable(form: _Form) -> bool:
+    declares = not isinstance(form.node, Loop) and tree.declared_by(form.node) is not None
+    return not declares and not _orders_cores(form.node)
+
+
+def _orders_cores(node: Node) -> bool:
+    return any(isinstance(n, tree.Barrier) or tree.is_core_loop(n) for n in tree.walk((node,)))
+
+
+def _signature(form: _Form, states: list[Any], sizes_vary: bool) -> tuple[Any, ...]:
+    sizes = () if sizes_vary else [n.value for n in form.numbers if n.kind == "size"]
+    return form.outline, *states, *sizes
+
+
+def _looked_up(forms: list[_Form]) -> Loop | None:
+    for sizes_vary in (False, True):
+        kinds: dict[Any, list[int]] = collections.defaultdict(list)
+        for k, form in enumerate(forms):
+            kinds[_signature(form, form.states, sizes_vary)].append(k)
+        if len(kinds) <= FEW_KINDS:
+            break
+    if len(kinds) * MIN_USES > len(forms):
+        return None
+    step, where = Variable("unrolled", "int32"), forms[0].node.where
+    # For each step: its kind, and its number among the statements of that kind.
+    places = {k: (kind, n) for kind, ks in enumerate(kinds.values()) for n, k in enumerate(ks)}
+    kind, number = (Table(c, step) for c in zip(*map(places.get, range(len(forms))), strict=True))
+    arms: list[Node] = []
+    for positions in kinds.values():
+        columns = _columns([forms[k] for k in positions], 1)
+        if columns is None:
+            return None
+        arms += _generalised([forms[positions[0]]], columns, lambda c, _: Table(c, number))
+
+    def choice(first: int, last: int) -> Node:
+        if first == last:
+            return arms[first]
+        middle = (first + last) // 2
+        test = tree.Op("le", (kind, Const(middle, "int")), "int32")
+        return tree.Branch(where, test, (choice(first, middle),), (choice(middle + 1, last),))
+
+    body = (choice(0, len(arms) - 1),)
+    return Loop(where, step, tree.ZERO, Const(len(forms), "size"), body, "rolled")
 
 
 def _short_lived(forms: list[_Form], pinned: frozenset[State]) -> dict[State, tuple[int, int]]:
@@ -100,8 +156,7 @@ def _roll_once(
     signatures = np.empty(len(forms), np.int64)
     for k, form in enumerate(forms):
         states = [(k - spans[s][0], *_traits(s)) if s in spans else s for s in form.states]
-        sizes = () if sizes_vary else [n.value for n in form.numbers if n.kind == "size"]
-        signatures[k] = codes.setdefault((form.outline, *states, *sizes), len(codes))
+        signatures[k] = codes.setdefault(_signature(form, states, sizes_vary), len(codes))
     # A period may start only where nothing short-lived is alive.
     alive = np.zeros(len(forms) + 2, np.int64)
     for first, last in spans.values():
@@ -161,34 +216,50 @@ def _digits(columns: list[tuple[Any, ...]], periods: int) -> list[int]:
     return counts if len(counts) <= 3 else [periods]
 
 
-def _loop(forms: list[_Form], period: int, pinned: frozenset[State]) -> Loop | None:
-    periods = len(forms) // period
+def _columns(forms: list[_Form], period: int) -> list[tuple[Any, ...]] | None:
+    """What each immediate of a period is in each period; None if no table could hold that."""
     rows = [
         [number.value for form in forms[start : start + period] for number in form.numbers]
         for start in range(0, len(forms), period)
     ]
     columns = list(zip(*rows, strict=True))
-    integers = [c for c in set(columns) if isinstance(c[0], int) and min(c) != max(c)]
-    if any(min(c) < -(2**63) or max(c) >= 2 ** (63 + (min(c) >= 0)) for c in integers):
+    ranges = [(min(c), max(c)) for c in columns if isinstance(c[0], int)]
+    is_wide = any(lo < hi and (lo < -(2**63) or hi >= 2 ** (63 + (lo >= 0))) for lo, hi in ranges)
+    return None if is_wide else columns
+
+
+def _generalised(
+    forms: list[_Form], columns: list[tuple[Any, ...]], varying: Callable[..., tree.Term]
+) -> Nodes:
+    """The nodes, with `varying(column, immediate)` for each immediate whose column varies."""
+    remaining = iter(columns)
+
+    def change(number: Const) -> tree.Term:
+        column = next(remaining)
+        return number if len(set(map(repr, column))) == 1 else varying(column, number)
+
+    return tuple(_rebuilt(form.node, change) for form in forms)
+
+
+def _loop(forms: list[_Form], period: int, pinned: frozenset[State]) -> Loop | None:
+    periods, columns = len(forms) // period, _columns(forms, period)
+    if columns is None:
         return None
+    integers = [c for c in set(columns) if isinstance(c[0], int) and min(c) != max(c)]
     counts = _digits(sorted(integers), periods)
     if not all(_steps(column, counts) for column in integers):
         counts = [periods]
     variables = [Variable("unrolled", "int32") for _ in counts]
     places = np.cumprod([1, *counts[:-1]]).tolist()
     position = Sum(tuple(zip(variables, places, strict=True)), tree.ZERO, "int64")
-    remaining = iter(columns)
 
-    def generalised(number: Const) -> tree.Term:
-        column = next(remaining)
-        if len(set(map(repr, column))) == 1:
-            return number
-        steps = None if number.kind == "float" else _steps(column, counts)
+    def varying(column: tuple[Any, ...], first: Const) -> tree.Term:
+        steps = None if first.kind == "float" else _steps(column, counts)
         if steps is None:
             return Table(column, position)
-        return Sum(tuple(zip(variables, steps, strict=True)), number, "int64")
+        return Sum(tuple(zip(variables, steps, strict=True)), first, "int64")
 
-    body = rolled(tuple(_rebuilt(form.node, generalised) for form in forms[:period]), pinned)
+    body = rolled(_generalised(forms[:period], columns, varying), pinned)
     for variable, count in zip(variables, counts, strict=True):
         loop = Loop(body[0].where, variable, tree.ZERO, Const(count, "size"), body, "rolled")
         body = (loop,)

@@ -59,12 +59,12 @@ class Operand:
 class Expr(Operand):
     """A formula, evaluated each time it is used."""
 
-    def __init__(self, term: Term, dtype: str, *parts: Expr, depth: int | None = None) -> None:
+    def __init__(
+        self, term: Term, dtype: str, *parts: Expr, depth: int = 0, operations: int = 0
+    ) -> None:
         self._term, self.dtype = term, dtype
         self._depth: int = depth or 1 + max((part._depth for part in parts), default=0)
-        self._operations: int = 1 + sum(part._operations for part in parts)
-        if isinstance(term, Sum) and len(term.terms) <= 1 and self._depth <= 2:
-            self._operations = 1
+        self._operations: int = operations or 1 + sum(part._operations for part in parts)
         if self._depth > MAX_DEPTH or self._operations > MAX_OPERATIONS:
             raise KernelError(
                 f"This Expr nests more than {MAX_DEPTH} deep, or has more than "
@@ -167,14 +167,16 @@ def _linear(value: Integer, dtype: str) -> tuple[dict[Term, int], int, int]:
 
 def _sum(dtype: str, *weighted: tuple[Integer, int]) -> Expr:
     weights: dict[Term, int] = {}
-    const = depth = 0
+    const = depth = operations = 0
     for value, factor in weighted:
         terms, offset, its_depth = _linear(value, dtype)
         const, depth = const + offset * factor, max(depth, its_depth)
+        if isinstance(value, Expr) and not terms.keys() <= weights.keys():
+            operations += value._operations
         for term, weight in terms.items():
             weights[term] = weights.get(term, 0) + weight * factor
     total = Sum(tuple(pair for pair in weights.items() if pair[1]), Const(const, "int"), dtype)
-    return Expr(total, dtype, *(v for v, _ in weighted if isinstance(v, Expr)), depth=depth)
+    return Expr(total, dtype, depth=depth, operations=operations)
 
 
 def binary(name: str, left: Any, right: Any) -> Expr:

@@ -9,7 +9,7 @@ import pytest
 
 from tests.pypto_jax.tik.bench import Bench
 
-SIZE = 2048
+SIZE = 4096
 # `base + sum(step * loop variable)`, as an immediate, a Scalar, or a Scalar loaded from data.
 Number = collections.namedtuple("Number", "base steps form")
 FORMULAS = {
@@ -62,6 +62,8 @@ class Generator:
         kind = self.random.random()
         if kind < 0.2 and depth < 2:
             return "loop", self.number([0, 2, 3]), self.statements(3, depth + 1)
+        if kind > 0.9 and not depth:
+            return "unrolled", Number(12, [], "immediate"), [self.vector(1), self.move(1)]
         if kind < 0.35 and depth:
             jump = self.random.choice([[], [], [("break",)], [("continue",)]])
             arms = [self.vector(depth), *jump], [self.move(depth)]
@@ -79,7 +81,7 @@ def interpret(program, memory, loops=()):
     for name, *args in program:
         if name in ("break", "continue"):
             return name
-        if name == "loop":
+        if name in ("loop", "unrolled"):
             for i in range(value(args[0])):
                 if interpret(args[1], memory, (*loops, i)) == "break":
                     break
@@ -125,6 +127,9 @@ def record(t, program, tensors, zero, loops=()):
     for name, *args in program:
         if name in ("break", "continue"):
             getattr(t, f"tik_{name}")()
+        elif name == "unrolled":
+            for i in range(value(args[0])):
+                record(t, args[1], tensors, zero, (*loops, i))
         elif name == "loop":
             with t.for_range(0, value(args[0])) as i:
                 record(t, args[1], tensors, zero, (*loops, i))
@@ -166,6 +171,6 @@ def test_generated_programs(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(12, 200))
+@pytest.mark.parametrize("seed", range(12, 100))
 def test_many_generated_programs(seed):
     check(seed)

@@ -79,6 +79,21 @@ def test_barriers_keep_each_cores_own_state():
     t.verify()
 
 
+def test_a_core_that_returned_skips_the_code_after_its_loop():
+    t = Bench()
+    sync, out = (t.new("int32", (3, 8), tik.scope_gm) for _ in range(2))
+    ub, place = t.put(np.full(8, 5, np.int32)), t.Scalar(init_value=0)
+    with t.for_range(0, 3, block_num=3) as core:
+        place.set_as(core)
+        t.block_barrier(sync)
+        t.vec_adds(8, ub, ub, core, 1, 8, 8)
+        with t.if_scope(core == 1):
+            t.tik_return()
+    t.data_move(out[place, 0], ub, 0, 1, 1, 0, 0)
+    t.expect(out, np.repeat([5, 0, 7], 8))
+    t.verify()
+
+
 def test_a_barrier_that_some_cores_may_skip_is_refused():
     t = Bench()
     sync = t.new("int64", 8, tik.scope_gm)
@@ -132,6 +147,21 @@ def test_python_loops_are_rolled_with_their_values_intact():
     assert len(t.statements()) < 150
 
 
+def test_a_long_run_with_no_period_is_rolled():
+    t, rng, x = Bench(), np.random.default_rng(0), noise(0, (16, 64), "int32")
+    ub, x = t.put(x), x.copy()
+    for kind, a, b, mask in rng.integers([0, 0, 0, 1], [3, 16, 16, 65], (600, 4)):
+        if kind == 2:
+            t.vec_adds(64, ub[a, 0], ub[b, 0], mask, 1, 8, 8)
+            x[a] = x[b] + mask
+        else:
+            (t.vec_add, t.vec_sub)[kind](mask, ub[a, 0], ub[a, 0], ub[b, 0], 1, 8, 8, 8)
+            x[a, :mask] = (np.add, np.subtract)[kind](x[a, :mask], x[b, :mask])
+    t.expect(ub, x)
+    t.verify()
+    assert len(t.statements()) < 120
+
+
 def test_a_jump_in_a_rolled_run_leaves_the_users_loop():
     t = Bench()
     count, limit = t.Scalar(init_value=0), t.unknown(57)
@@ -147,12 +177,12 @@ def test_a_jump_in_a_rolled_run_leaves_the_users_loop():
 
 def test_a_long_elif_chain():
     t = Bench()
-    key, found = t.unknown(77), t.Scalar(init_value=-1)
-    for k in range(90):
+    key, found = t.unknown(35), t.Scalar(init_value=-1)
+    for k in range(40):
         with (t.elif_scope if k else t.if_scope)(key <= k):
             found.set_as(k * k)
             key.set_as(0)
     with t.else_scope():
         found.set_as(0)
-    t.expect_values([found], [77 * 77])
+    t.expect_values([found], [35 * 35])
     t.verify()

@@ -122,8 +122,11 @@ def test_an_expr_is_evaluated_where_it_is_used():
     t = Bench()
     s = t.Scalar(init_value=1)
     e = s + 1
+    other, long = t.Scalar(init_value=2), s
+    for _ in range(12_000):
+        long += s - other
     s.set_as(7)
-    t.expect_values([e], [8])
+    t.expect_values([e, long], [8, 60_007])
     t.verify()
 
 
