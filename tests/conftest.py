@@ -1,6 +1,8 @@
 import hypothesis
 import pytest
 
+from tests.platforms import other_platforms, pytest_addoption, pytest_configure  # noqa: F401
+
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,

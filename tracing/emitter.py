@@ -12,6 +12,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from . import scalars
+from .compat import without_mesh
 from .errors import Location, user_location
 from .evaluate import index_dtype, width_for
 from .numerics import constant, is_float
@@ -56,6 +57,7 @@ def _trace(
     dtypes = [dtype for _, dtype in types] + [v for _, v in options if isinstance(v, np.dtype)]
     with (
         width_for(*dtypes),
+        without_mesh(),
         jax.numpy_dtype_promotion("standard"),
         jax.numpy_rank_promotion("allow"),
     ):

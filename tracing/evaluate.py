@@ -42,7 +42,7 @@ def evaluate(
     if isinstance(index, int):
         return constant(index, dtype)
     if index not in memo:
-        total = None
+        total: Any = None
         # Partial sums may wrap: two's complement makes the final sum right all the same.
         for atom, weight in index.terms.items():
             term = _convert(_atom(atom, lookup, memo), exact)

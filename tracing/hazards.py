@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 
+import jax
 import jax.numpy as jnp
 
 from .effects import writes
+from .memory import with_rows
 from .program import Block, Buffer, Compute, For, Load, Mask, Program, Store, values_read, walk
 
 # Below this size a copy costs no more than the branch that would avoid it.
@@ -52,11 +54,26 @@ def _escapes(load: Load, block: Block, position: int) -> bool:
     return False
 
 
+def frames_to_hold(program: Program) -> dict[Buffer, tuple[int, ...]]:
+    """Large buffers that are updated in part in another shape than their own, and that shape.
+
+    A reshape between two updates would cost a copy.
+    """
+    frames: dict[Buffer, tuple[int, ...]] = {}
+    for store in walk(program.body):
+        if isinstance(store, Store) and not store.window.is_whole:
+            window = store.window if store.window.indices else with_rows(store.window)
+            frames.setdefault(window.buffer, window.frame)
+    return {b: frame for b, frame in frames.items() if frame != b.shape and b.nbytes >= LARGE_BYTES}
+
+
 def buffers_to_hold_as_bits(program: Program) -> set[Buffer]:
     """Large bf16 buffers that a loop updates in part.
 
     XLA's CPU compiler in JAX 0.10 widens the whole of one to fp32 for each such update.
     """
+    if jax.__version_info__ >= (0, 12):
+        return set()
     loops = (statement for statement in walk(program.body) if isinstance(statement, For))
     stores = [s for loop in loops for s in walk(loop.body) if isinstance(s, Store)]
     partial = {s.window.buffer for s in stores if not s.window.is_whole}

@@ -110,7 +110,7 @@ def _footprint(
     stores = [access for access in group if isinstance(access, Store)]
     plain = [access.window for access in group]
     box = Footprint(buffer, buffer.shape, tuple(Range(0, 0, n) for n in buffer.shape))
-    for windows in (plain, [w if w.indices else memory.with_rows(w) for w in plain]):
+    for windows in ([w if w.indices else memory.with_rows(w) for w in plain], plain):
         if len({window.frame for window in windows}) > 1:
             continue
         frame = windows[0].frame

@@ -153,7 +153,8 @@ def _shifted(x: jax.Array, axis: int, start: Index, size: int, lookup: Lookup) -
 
 def _place(window: Window) -> tuple[list[Index], list[int]]:
     """Where, inside the frame, a box that holds all of the window's part of it lies."""
-    starts, sizes = [], []
+    starts: list[Index] = []
+    sizes = []
     for axis, (at, length) in enumerate(zip(window.offsets, window.frame, strict=True)):
         span = window.span(axis)
         if isinstance(at, int):
@@ -173,11 +174,26 @@ def _slice(array: jax.Array, starts: Sequence[Any], sizes: Sequence[int]) -> jax
     return lax.dynamic_slice(array, starts, sizes, allow_negative_indices=False)
 
 
+def _is_all_or_nothing(window: Window, axis: int) -> bool:
+    """Whether a run-time window is never partly inside the frame, as a row of a table is."""
+    at, span = window.offsets[axis], window.span(axis)
+    return not isinstance(at, int) and at % span == 0 and window.frame[axis] % span == 0
+
+
+def _aligned(
+    x: jax.Array, window: Window, axis: int, shift: Index, size: int, lookup: Lookup
+) -> jax.Array:
+    """`_shifted`, by a select where the shift is either nothing or everything."""
+    if isinstance(shift, int) or not _is_all_or_nothing(window, axis):
+        return _shifted(x, axis, shift, size, lookup)
+    return jnp.where(evaluate(scalars.equal(shift, 0), lookup) != 0, x, np.zeros((), x.dtype))
+
+
 def _read_box(array: jax.Array, window: Window, lookup: Lookup) -> jax.Array:
     starts, sizes = _place(window)
     box = _slice(array, [evaluate(start, lookup, np.int32) for start in starts], sizes)
     for axis, start in enumerate(starts):
-        box = _shifted(box, axis, window.offsets[axis] - start, window.span(axis), lookup)
+        box = _aligned(box, window, axis, window.offsets[axis] - start, window.span(axis), lookup)
     return box
 
 
@@ -190,8 +206,8 @@ def _write_box(
         is_cut = isinstance(shift, int) and 0 <= shift <= box.shape[axis] - size
         if mask is None and not is_cut:
             mask = jnp.ones(box.shape, bool)
-        box = _shifted(box, axis, shift, size, lookup)
-        mask = None if mask is None else _shifted(mask, axis, shift, size, lookup)
+        box = _aligned(box, window, axis, shift, size, lookup)
+        mask = None if mask is None else _aligned(mask, window, axis, shift, size, lookup)
     at = [evaluate(start, lookup, np.int32) for start in starts]
     if mask is not None or mode != "set":
         old = _slice(array, at, sizes)

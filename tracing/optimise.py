@@ -23,13 +23,13 @@ from .passes.dead import without_dead_code
 from .passes.forward import Forwarder
 from .passes.merge import merge_stores
 from .passes.private import with_private_scratch
+from .passes.temporaries import without_large_temporaries
 from .program import Block, Buffer, For, Level, Program, Statement, walk
 from .recorder import TEMPORARY
 from .scalars import Index, Value
 
 STEPS = frozenset({"forward", "split", "collapse", "batch"})
 
-# A collapsed loop's temporaries may be this large, or as large as the kernel's arguments.
 _MIN_TEMPORARY_BYTES = 16 * 2**20
 # Splitting copies code, so it stops when a Program has this many statements.
 _MAX_SPLIT_SIZE = 1500
@@ -61,7 +61,10 @@ class Optimised:
     @functools.cached_property
     def _batched(self) -> tuple[Program, tuple[Note, ...]]:
         optimiser = _Optimiser(self.tiled, self.steps, self.differentiable)
-        body = optimiser.batched(self.tiled.body, frozenset(self.tiled.outputs))
+        outputs = frozenset(self.tiled.outputs)
+        body = optimiser.batched(self.tiled.body, outputs)
+        if "batch" in self.steps and not self.differentiable:
+            body = without_dead_code(without_large_temporaries(body), outputs)
         return replace(self.tiled, body=body), (*self.tiled_notes, *optimiser.notes)
 
     @property
@@ -92,6 +95,12 @@ class _Optimiser:
     definitions: dict[Value, Statement] = field(default_factory=dict)
     changes: int = 0
     room: int = _MAX_SPLIT_SIZE
+
+    @property
+    def _max_bytes(self) -> int:
+        """The largest value that merging iterations may make: an argument, widened to fp32."""
+        arguments = (*self.program.parameters, *self.program.outputs)
+        return max(_MIN_TEMPORARY_BYTES, *(max(b.nbytes, 4 * b.size) for b in arguments), 0)
 
     def _note(self, loop: For, text: str) -> None:
         self.notes[Note(loop.site.where, text)] = None
@@ -162,12 +171,7 @@ class _Optimiser:
         boxes = footprints(summed, live_after | live_into(summed.body, ()))
         if isinstance(boxes, Obstacle):
             return None
-        arguments = {*self.program.parameters, *self.program.outputs}
-        limit = max(
-            _MIN_TEMPORARY_BYTES,
-            2 * max((b.size * max(b.dtype.itemsize, 2) for b in arguments), default=0),
-        )
-        block = collapse(summed, boxes, self.definitions, limit)
+        block = collapse(summed, boxes, self.definitions, self._max_bytes)
         if block is not None:
             self._note(loop, "loop collapsed into one expression over all its tiles")
         return block
@@ -246,4 +250,4 @@ class _Optimiser:
             return boxes
         if not isinstance(loop.count, int):
             return Obstacle(loop.site.where, "its length is known only at run time")
-        return batch(summed, boxes, self.differentiable)
+        return batch(summed, boxes, self.differentiable, self._max_bytes)

@@ -48,7 +48,8 @@ class Region:
     counter: Index = 0  # For a loop body: how many iterations came before this one.
 
     def reserve(self) -> list[Statement]:
-        self.items.append(place := [])
+        place: list[Statement] = []
+        self.items.append(place)
         return place
 
 

@@ -45,6 +45,11 @@ def dtypes_in(program: Program) -> set[np.dtype]:
     return {buffer.dtype for buffer in buffers} | {value.dtype for value in defined}
 
 
+def _apart(function: Callable[[Any], Any], stand_in: Callable[[Any], Any], array: Any) -> Any:
+    """`function(array)`, in a branch that XLA can neither fold nor fuse with anything."""
+    return lax.cond(lax.optimization_barrier(np.True_), function, stand_in, array)
+
+
 def replay(program: Program, differentiable: bool = False) -> Callable[..., tuple[Any, ...]]:
     """The function from the arrays of `program.parameters` to those of `program.outputs`."""
 
@@ -69,14 +74,28 @@ class Replay:
         self.memory: Memory = {}
         self.isolated = set() if differentiable else hazards.loads_to_isolate(program)
         self.as_bits = set() if differentiable else hazards.buffers_to_hold_as_bits(program)
+        self.frames = {} if differentiable else hazards.frames_to_hold(program)
 
     def call(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
         program = self.program
         with width_for(*dtypes_in(program)), jax.numpy_dtype_promotion("standard"):
             for buffer, array in zip(program.parameters, arrays, strict=True):
-                self.memory[buffer] = self._packed(buffer, jnp.asarray(array))
+                held = self._fenced(buffer, jnp.asarray(array).reshape(self._frame(buffer)))
+                self.memory[buffer] = self._packed(buffer, held)
             self.block(program.body, program.outputs)
-            return tuple(self._unpacked(out, self.contents(out)) for out in program.outputs)
+            return tuple(map(self._output, program.outputs))
+
+    def _frame(self, buffer: Buffer) -> tuple[int, ...]:
+        return self.frames.get(buffer, buffer.shape)
+
+    def _fenced(self, buffer: Buffer, array: Any) -> Any:
+        """An update that XLA fuses with a reshape is no longer in place."""
+        is_reshaped = buffer in self.frames
+        return _apart(lax.optimization_barrier, lambda a: a, array) if is_reshaped else array
+
+    def _output(self, buffer: Buffer) -> Any:
+        array = self._fenced(buffer, self.contents(buffer))
+        return self._unpacked(buffer, array).reshape(buffer.shape)
 
     def _packed(self, buffer: Buffer, x: Any) -> Any:
         return lax.bitcast_convert_type(x, np.uint16) if buffer in self.as_bits else x
@@ -87,7 +106,7 @@ class Replay:
     def contents(self, buffer: Buffer) -> Any:
         if buffer in self.memory:
             return self.memory[buffer]
-        return jnp.zeros(buffer.shape, np.uint16 if buffer in self.as_bits else buffer.dtype)
+        return jnp.zeros(self._frame(buffer), np.uint16 if buffer in self.as_bits else buffer.dtype)
 
     def lookup(self, value: Value) -> Any:
         return self.values[value]
@@ -130,10 +149,8 @@ class Replay:
         array = self.contents(buffer)
         if load not in self.isolated:
             return self._unpacked(buffer, memory.load(array, window, self.lookup))
-        # A branch that XLA cannot fold, with the buffer threaded through it, finishes the
-        # load before the next store begins.
-        self.memory[buffer], lanes = lax.cond(
-            lax.optimization_barrier(np.True_),
+        # With the buffer threaded through, the load ends before the next store begins.
+        self.memory[buffer], lanes = _apart(
             lambda a: (lax.optimization_barrier(a), memory.load(a, window, self.lookup)),
             lambda a: (a, jnp.zeros(window.shape, a.dtype)),
             array,
@@ -158,7 +175,7 @@ class Replay:
         value = jnp.broadcast_to(self.operand(store.value, buffer.dtype), window.shape)
         value = self._packed(buffer, value)
         if store.overwrites_buffer:
-            self.memory[buffer] = value.reshape(buffer.shape)
+            self.memory[buffer] = value.reshape(self._frame(buffer))
             return
         mask = None if store.mask is None else self.operand(store.mask)
         array = self.contents(buffer)

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..kernels.plan import Plan, dispatch, plan
+from ..kernels.sealed import on_any_mesh
+from ..tracing.compat import has_mesh
 from ..tracing.effects import live_into
 from ..tracing.errors import KernelError
 from ..tracing.evaluate import width_for
@@ -29,8 +31,9 @@ def platform_of(arrays: Sequence[Any]) -> str:
     """Where a call on these concrete arrays will run."""
     for array in arrays:
         if isinstance(array, jax.Array) and not is_traced(array):
-            return next(iter(array.sharding.device_set)).platform
-    device = jax.config.jax_default_device
+            devices: Any = array.sharding.device_set
+            return next(iter(devices)).platform
+    device = jax.default_device.value
     return getattr(device, "platform", device) or jax.default_backend()
 
 
@@ -45,7 +48,7 @@ class Compiled:
         }
         self.is_wide = any(b.dtype.itemsize == 8 for b in (*parameters, *program.outputs))
         self._needed = live_into(self.optimised.tiled.body, program.outputs)
-        self.plan: Callable[[str], Plan] = functools.cache(lambda p: plan(self.optimised, p))
+        self.plan: Callable[..., Plan] = functools.cache(functools.partial(plan, self.optimised))
         self.jitted = functools.cache(self._jit)
 
     def _pure(self, *arrays: Any) -> tuple[Any, ...]:
@@ -55,15 +58,18 @@ class Compiled:
     def _differentiable(self) -> Program:
         return optimise(self.program, self.steps, differentiable=True).program
 
+    @functools.cached_property
+    def _anywhere(self) -> Callable[..., tuple[Any, ...]]:
+        """The function for any platform, mesh and transformation."""
+        return on_any_mesh(transformable(dispatch(self.optimised), self._pure))
+
     def _jit(self, platform: str | None, donated: tuple[int, ...], refs: tuple[int, ...]) -> Any:
         """The function for concrete arrays on `platform`, or for tracers if that is None."""
-        if platform is None:
-            function = transformable(dispatch(self.optimised), self._pure)
-        else:
-            function = self.plan(platform).run
 
         def kernel(*arrays: Any) -> tuple[Any, ...]:
-            results = list(function(*(a[...] if k in refs else a for k, a in enumerate(arrays))))
+            values = [a[...] if k in refs else a for k, a in enumerate(arrays)]
+            is_plain = platform is not None and not has_mesh(values)
+            results = list((self.plan(platform).run if is_plain else self._anywhere)(*values))
             for k in refs:
                 if k in self.updates:
                     new, results[self.updates[k]] = results[self.updates[k]], None

@@ -7,6 +7,7 @@ import collections
 import copy
 import enum
 import functools
+import operator
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -16,13 +17,15 @@ import jax
 import numpy as np
 
 from ..kernels.plan import Plan
+from ..tracing.compat import without_mesh
 from ..tracing.effects import writes
 from ..tracing.errors import KernelError, KernelValueError
 from ..tracing.optimise import STEPS
 from ..tracing.program import Buffer, Declare, Level, Scope
 from ..tracing.recorder import Recorder
+from . import offline
 from .compiled import Compiled, platform_of
-from .sources import Fresh, Host, Immutable, Source, source_of
+from .sources import Fresh, Host, Immutable, Source, is_traced, source_of
 
 GM = Scope("gm", Level.GLOBAL)
 MAX_CACHED_SIGNATURES = 128
@@ -101,7 +104,7 @@ class Kernel(abc.ABC):
         self._forget()
 
     def _forget(self) -> None:
-        self._signatures: collections.OrderedDict[Hashable, Signature] = collections.OrderedDict()
+        self._signatures: collections.OrderedDict[Any, Signature] = collections.OrderedDict()
         self._shortcuts: dict[Hashable, Callable[..., Any]] = {}
         self._lock = threading.Lock()
 
@@ -137,7 +140,19 @@ class Kernel(abc.ABC):
                 f"There is no platform {platform!r}.", f"Choose one of {', '.join(PLATFORMS)}."
             )
         signature, sources = self._prepare(self._bind(args, kwargs), abstract=True)
-        return signature.compiled.plan(platform or platform_of([s.array for s in sources]))
+        arrays = [source.array for source in sources]
+        sharded = any(map(offline.spread_of, arrays))
+        return signature.compiled.plan(platform or platform_of(arrays), sharded=sharded)
+
+    def compile_for(self, target: str, /, *args: Any, **kwargs: Any) -> offline.Compilation:
+        """Compile this call for "tpu:v5e", "tpu:v6e" or "gpu:h100", with no such device at hand.
+
+        Returns the plan and the memory needed, or raises what the compiler refused.
+        """
+        signature, sources = self._prepare(self._bind(args, kwargs), abstract=True)
+        compiled, arrays = signature.compiled, [sources[k].array for k in signature.parameters]
+        donated = compiled.donated(self._settings.donate)
+        return offline.compile_for(target, compiled.optimised, donated, arrays)
 
     def with_settings(
         self, *, donate: bool | None = None, steps: Iterable[str] | None = None
@@ -173,7 +188,8 @@ class Kernel(abc.ABC):
         with self._lock:
             signature = self._signatures.get(key)
         if signature is None:
-            signature = self._record(call, sources, owners, kinds)
+            with without_mesh():
+                signature = self._record(call, sources, owners, kinds)
         with self._lock:
             self._signatures[key] = signature
             self._signatures.move_to_end(key)
@@ -235,14 +251,17 @@ class Kernel(abc.ABC):
         jitted = compiled.jitted(platform, compiled.donated(self._settings.donate), ())
         names, unflatten = [source.name for source in sources], signature.tree.unflatten
 
+        pick = operator.itemgetter(*picks) if len(picks) > 1 else lambda v: [v[k] for k in picks]
+        only = results[0] if signature.tree == jax.tree.structure(0) else None
+
         def shortcut(values: tuple[Any, ...]) -> Any:
             try:
-                arrays = jitted(*[values[k] for k in picks])
+                arrays = jitted(*pick(values))
             except (RuntimeError, ValueError):
                 for name, k in zip(names, picks, strict=True):
                     source_of(name, values[k])  # Names an array that was already donated.
                 raise
-            return unflatten([arrays[k] for k in results])
+            return unflatten([arrays[k] for k in results]) if only is None else arrays[only]
 
         if len(self._shortcuts) >= MAX_CACHED_SIGNATURES:
             self._shortcuts.clear()
@@ -250,27 +269,30 @@ class Kernel(abc.ABC):
 
 
 _PLAIN = frozenset({int, bool, str, type(None)})
-
-
-@functools.cache
-def _is_concrete_array(kind: type) -> bool:
-    return issubclass(kind, jax.Array) and not issubclass(kind, jax.core.Tracer)
+_CONCRETE_ARRAYS: set[type] = set()  # JAX does not export the class, so it is noted when met.
 
 
 def _shortcut_key(values: tuple[Any, ...], context: Hashable, names: Iterable[str]) -> Hashable:
     """A cheap key for distinct JAX arrays and plain constants; None for anything else."""
-    key, arrays = [context, *names], []
+    key: list[Any] = [context, *names]
+    arrays: list[int] = []
     for value in values:
-        kind = type(value)
-        if kind is float:
-            key += (kind, value or repr(value))  # 0.0 equals -0.0.
-        elif _is_concrete_array(kind):
+        kind: Any = type(value)
+        if kind in _CONCRETE_ARRAYS:
             if id(value) in arrays:
                 return None
+            # The first array's sharding tells the platform; JAX refuses a mix of them.
+            key.append(value.aval if arrays else (value.aval, value.sharding))
             arrays.append(id(value))
-            key += (value.aval, value.sharding)
-        elif kind in _PLAIN or isinstance(value, enum.Enum):
+        elif kind in _PLAIN:
             key += (kind, value)
+        elif kind is float:
+            key += (kind, value or repr(value))  # 0.0 equals -0.0.
+        elif isinstance(value, enum.Enum):
+            key += (kind, value)
+        elif issubclass(kind, jax.Array) and not is_traced(value):
+            _CONCRETE_ARRAYS.add(kind)
+            return _shortcut_key(values, context, names)
         else:
             return None
     return tuple(key)

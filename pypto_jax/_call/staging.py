@@ -30,7 +30,7 @@ def memory_of(array: jax.Array) -> np.ndarray:
     """A writable view that, unlike np.asarray, does not stop the array being donated."""
     array.block_until_ready()
     raw = (ctypes.c_char * array.nbytes).from_address(array.unsafe_buffer_pointer())
-    return np.frombuffer(raw, array.dtype).reshape(array.shape)
+    return np.frombuffer(memoryview(raw), array.dtype).reshape(array.shape)
 
 
 def stage(source: np.ndarray, copy: bool = True) -> jax.Array:

@@ -30,7 +30,7 @@ class Flattener:
         self.arrays: list[tuple[str, Any]] = []
         self._open: list[int] = []
 
-    def flatten(self, value: Any, path: str) -> tuple[Hashable, Rebuild | None]:
+    def flatten(self, value: Any, path: str) -> tuple[Any, Rebuild | None]:
         """A key for the value's contents, and how to rebuild it if it holds arrays."""
         kind = type(value)
         if isinstance(value, Tensor) or is_array(value):
@@ -54,7 +54,7 @@ class Flattener:
         finally:
             self._open.pop()
 
-    def _container(self, value: Any, path: str) -> tuple[Hashable, Rebuild | None]:
+    def _container(self, value: Any, path: str) -> tuple[Any, Rebuild | None]:
         kind = type(value)
         if isinstance(value, list | tuple | dict):
             items = dict(value) if isinstance(value, dict) else dict(enumerate(value))
@@ -79,7 +79,7 @@ class Flattener:
 
     def _assembled(
         self, value: Any, parts: dict[Any, Any], extra: Hashable, remake: Callable[..., Any]
-    ) -> tuple[Hashable, Rebuild | None]:
+    ) -> tuple[Any, Rebuild | None]:
         key = (type(value), tuple((name, part[0]) for name, part in parts.items()), extra)
         inner = {name: part[1] for name, part in parts.items() if part[1] is not None}
         if not inner:

@@ -112,8 +112,8 @@ def _require_shapes(y: list[int], x: list[int]) -> None:
     tile = vec_tile()
     if tile and len(tile) != len(y):
         raise KernelValueError(
-            f"axpy_: the TileShape {list(tile)} has rank {len(tile)}, but must have the rank of the "
-            f"output `y`, {len(y)}.",
+            f"axpy_: the TileShape {list(tile)} has rank {len(tile)}, but must have the rank of "
+            f"the output `y`, {len(y)}.",
             f"Call pypto.set_vec_tile_shapes with {len(y)} sizes first.",
         )
 

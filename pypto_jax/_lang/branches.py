@@ -196,7 +196,8 @@ class BranchScope:
             state.ambient = self._ambient
         for tensor, old in self.retyped.items():
             pair = self._then_contents.get(tensor, old), tensor._content
-            merged = self.merge(*(tensor_of(c) if c else tensor for c in pair), "A tensor")
+            a, b = (tensor_of(content) if content else tensor for content in pair)
+            merged = self.merge(a, b, "A tensor")
             tensor._content, tensor._problem = merged._content, merged._problem
         for container, before, then in zip(
             self._containers, self._before, self._then_items, strict=True

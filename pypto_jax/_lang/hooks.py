@@ -100,6 +100,7 @@ class For:
         self._names, self._carried = names, carried
         self._depth = len(state.body.scopes)
         self._scope: LoopScope | None = None
+        self._before: list[Any] = []
 
     def step(self, goes_on: bool) -> bool:
         """Called before each pass and after the last. True if `bindings` must be assigned."""

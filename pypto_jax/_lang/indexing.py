@@ -40,7 +40,7 @@ def _parse_axis(size: int, key: Any) -> _Axis:
     def position(value: Any) -> Index:
         if isinstance(value, bool) or not is_integer(value):
             raise KernelTypeError(
-                f"A tensor's key is made of integers, slices and `...`, not {type(value).__name__}.",
+                f"A key is made of integers, slices and `...`, not {type(value).__name__}.",
                 "Use pypto.gather, index_select or where to pick by a tensor.",
             )
         index = index_of(value, "key")
@@ -80,7 +80,7 @@ def _is_gather(key: Any) -> bool:
 def _require_integers(tensor: Tensor) -> None:
     if content_of(tensor).dtype.kind not in "iu":
         raise KernelTypeError(
-            f"Single elements can be read and written in DT_INT32 tensors, not {tensor.dtype.name}.",
+            f"Only DT_INT32 tensors give and take single elements, not {tensor.dtype.name}.",
             "Use a slice, such as `t[i:i+1]`.",
         )
 

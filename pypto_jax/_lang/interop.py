@@ -97,7 +97,7 @@ def from_torch(
         new = data_type(dtype).dtype
         if jax.dtypes.itemsize_bits(new) != 8 * array.itemsize:
             raise KernelValueError(
-                f"{array.dtype} elements cannot be read as {data_type(dtype).name}: the sizes differ.",
+                f"{array.dtype} elements differ in size from {data_type(dtype).name} ones.",
                 "Convert the torch tensor, or use pypto.view(tensor, dtype=...).",
             )
         array = array.view(new)

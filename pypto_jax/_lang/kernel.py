@@ -87,7 +87,7 @@ class Binding:
             name: self.bound.arguments[name] if rebuild is None else rebuild(remaining)
             for name, (_, rebuild) in self.parts.items()
         }
-        bound = inspect.BoundArguments(self.bound.signature, arguments)  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(self.bound.signature, arguments)
         return hooks.callee(function)(*bound.args, **bound.kwargs)
 
 
@@ -124,7 +124,7 @@ class PyptoKernel(Kernel):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if state.in_kernel:
             return hooks.callee(self._function)(*args, **kwargs)
-        return self._call(args, kwargs, self._context())
+        return self._call(args, kwargs, self._context() if self._groups else state.ambient)
 
     def _launch(self, *args: Any) -> Any:
         """Call the compiled kernel, even from the eager body of another."""
@@ -275,7 +275,7 @@ def _tensor_annotations(signature: inspect.Signature, function: Any) -> dict[str
             with contextlib.suppress(NameError, SyntaxError):
                 annotation = eval(annotation, namespace, dict(user_frame().f_locals))
         if annotation is Tensor or isinstance(annotation, Tensor):
-            found[name] = Tensor() if annotation is Tensor else annotation
+            found[name] = annotation if isinstance(annotation, Tensor) else Tensor()
     return found
 
 
@@ -311,7 +311,7 @@ def jit(
     """
     options.require_option_groups(option_groups)
     if function is None:
-        return functools.partial(jit, donate=donate, **option_groups)
+        return functools.partial(PyptoKernel, donate=donate, groups=option_groups)
     return PyptoKernel(function, donate, option_groups)
 
 

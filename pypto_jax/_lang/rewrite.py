@@ -241,7 +241,8 @@ class _Rewriter(ast.NodeTransformer):
     def visit_Assign(self, node: ast.Assign | ast.AugAssign) -> list[ast.stmt]:
         names = sorted(self._parameters.intersection(_assignments([node])))
         notices = "\n".join(f"{HOOKS}.rebinding({name!r})" for name in names)
-        return [*_template(notices, node), self.generic_visit(node)]
+        self.generic_visit(node)
+        return [*_template(notices, node), node]
 
     visit_AugAssign = visit_Assign
 

@@ -25,7 +25,7 @@ def _functions_in(text: str) -> dict[tuple[str, int], list[tuple[Function, str |
     while pending:
         node, owner = pending.pop()
         if isinstance(node, ast.FunctionDef):
-            first = min(part.lineno for part in (node, *node.decorator_list))
+            first = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
             found.setdefault((node.name, first), []).append((node, owner))
         elif isinstance(node, ast.Lambda):
             found.setdefault(("<lambda>", node.lineno), []).append((node, owner))

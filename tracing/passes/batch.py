@@ -10,9 +10,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, jaxprs_in_params
+from jax.extend.core import Jaxpr
 
 from .. import scalars
+from ..compat import equations
+from ..effects import live_into
 from ..independence import Footprint, Obstacle, defined_in
 from ..program import (
     Block,
@@ -31,13 +33,14 @@ from ..program import (
 from ..replay import Replay
 from ..scalars import Index, Value
 from .builder import Builder
+from .temporaries import reduces
 
 # What the iterations of one batch may hold at once. Larger batches fall out of the cache.
 BATCH_BYTES = 16 * 2**20
 
 
 def batch(
-    loop: For, boxes: Mapping[Buffer, Footprint], differentiable: bool
+    loop: For, boxes: Mapping[Buffer, Footprint], differentiable: bool, max_bytes: int
 ) -> tuple[Block, int] | Obstacle:
     """The statements that replace the loop, and how many iterations they run at a time."""
     assert isinstance(loop.count, int)
@@ -55,9 +58,9 @@ def batch(
             return Obstacle(
                 loop.site.where, f"its tiles of `{box.buffer.name}` lie backwards or diagonally"
             )
-    size = _batch_size(
-        loop.count, BATCH_BYTES // max(_bytes_per_iteration(loop, boxes, varying), 1)
-    )
+    largest, total = _bytes_per_iteration(loop, boxes, varying)
+    fits = _streams(loop, boxes) and largest * loop.count <= max_bytes
+    size = loop.count if fits else _batch_size(loop.count, BATCH_BYTES // max(total, 1))
     if size < 2:
         return Obstacle(loop.site.where, "one iteration is large enough by itself")
     boxes = {buffer: _usable(box) for buffer, box in boxes.items()}
@@ -68,6 +71,15 @@ def batch(
     if rest:
         block += _one_batch(loop, boxes, rounds * size, rest, differentiable)
     return block, size
+
+
+def _streams(loop: For, boxes: Mapping[Buffer, Footprint]) -> bool:
+    """Whether XLA can fuse the whole loop into one pass, which beats any chunking."""
+    computes = [statement for statement in loop.body if isinstance(statement, Compute)]
+    names = {eqn.primitive.name for s in computes for eqn in equations(s.jaxpr.jaxpr)}
+    if any(s.blocks for s in loop.body) or names & {"while", "scan", "sort", "dot_general"}:
+        return False
+    return not (any(map(reduces, computes)) or any(box.is_summed for box in boxes.values()))
 
 
 def _batch_size(count: int, limit: int) -> int:
@@ -105,7 +117,8 @@ def _one_batch(
         return tuple(rewritten)
 
     body = localised(loop.body)
-    given = [box for box in boxes.values() if not box.is_summed]
+    needed = live_into(body, [blocks[box.buffer] for box in boxes.values()])
+    given = [box for box in boxes.values() if blocks[box.buffer] in needed and not box.is_summed]
     written = [box for box in boxes.values() if box.is_written]
     parameters, outputs = ([blocks[box.buffer] for box in group] for group in (given, written))
     program = Program("iteration", tuple(parameters), body, tuple(outputs))
@@ -130,7 +143,7 @@ def _one_batch(
 
     builder = Builder(loop.site)
     loaded = [builder.load(_window(box, first, size)) for box in given]
-    widest = max((b.dtype for b in (*outputs, *parameters)), key=lambda dtype: dtype.itemsize)
+    widest = max((b.dtype for b in blocks.values()), key=lambda dtype: dtype.itemsize)
     results = builder.compute_all("loop", all_iterations, first, *captured, *loaded, widest=widest)
     for box, result in zip(written, results, strict=True):
         builder.store(_window(box, first, size), result, mode="add" if box.is_summed else "set")
@@ -167,8 +180,10 @@ def _varying(loop: For, boxes: Mapping[Buffer, Footprint]) -> set[Any]:
     return varying
 
 
-def _bytes_per_iteration(loop: For, boxes: Mapping[Buffer, Footprint], varying: set[Any]) -> int:
-    """A rough count: XLA fuses most values away, and keeps a few of the largest."""
+def _bytes_per_iteration(
+    loop: For, boxes: Mapping[Buffer, Footprint], varying: set[Any]
+) -> tuple[int, int]:
+    """The largest value, and a rough total: XLA fuses most values away, and keeps a few."""
     largest = 0
     for statement in walk(loop.body):
         if not varying.isdisjoint(statement.defines):
@@ -181,7 +196,7 @@ def _bytes_per_iteration(loop: For, boxes: Mapping[Buffer, Footprint], varying: 
         for b in boxes.values()
         if b.moves or b.is_summed
     )
-    return 2 * largest + private + blocks
+    return max(largest, private), 2 * largest + private + blocks
 
 
 def _nbytes(array: Any) -> int:
@@ -190,6 +205,4 @@ def _nbytes(array: Any) -> int:
 
 @functools.lru_cache(maxsize=256)
 def _largest_array(jaxpr: Jaxpr) -> int:
-    own = [_nbytes(var.aval) for eqn in jaxpr.eqns for var in eqn.outvars]
-    nested = [_largest_array(inner) for eqn in jaxpr.eqns for inner in jaxprs_in_params(eqn.params)]
-    return max(own + nested, default=0)
+    return max((_nbytes(v.aval) for eqn in equations(jaxpr) for v in eqn.outvars), default=0)

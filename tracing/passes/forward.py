@@ -288,7 +288,7 @@ def _added(a: Any, b: Any) -> Any:
     return round_to(widen(a) + widen(b), a.dtype)
 
 
-def operand_key(operand: Operand) -> Any:
+def operand_key(operand: Operand | None) -> Any:
     if isinstance(operand, np.ndarray):
         return operand.dtype, operand.shape, operand.tobytes()
     return operand

@@ -161,16 +161,7 @@ class _Merger:
 
     def join(self, run: _Run) -> list[Statement]:
         first, stretcher = run.stores[0], Stretcher(run.lanes)
-        for strand, statement in self._cone(first, run.axis).items():
-            if isinstance(statement, Load):
-                stretcher.stretch_load(
-                    statement, strand[1], stretcher.window(statement.window, strand[1])
-                )
-            elif isinstance(statement, Mask):
-                stretcher.stretch_mask(statement, strand[1], run.lanes)
-            else:
-                stretcher.stretch_compute(statement, strand)
-        stretcher.stretch_store(first, run.axis, stretcher.window(first.window, run.axis))
+        stretcher.stretch_all(first, run.axis, self._cone(first, run.axis), stretcher.window)
         return stretcher.statements
 
 

@@ -185,7 +185,7 @@ def _is_apart(a: Box, b: Box) -> bool:
 
 
 def _part(box: Box, axis: int, start: int, stop: int) -> Box:
-    offsets, sizes, valid = map(list, box)
+    offsets, sizes, valid = list(box.offsets), list(box.sizes), list(box.valid)
     offsets[axis] += start
     sizes[axis] = stop - start
     valid[axis] = scalars.clamp(box.valid[axis] - start, 0, stop - start)
@@ -194,7 +194,7 @@ def _part(box: Box, axis: int, start: int, stop: int) -> Box:
 
 def _strided(box: Any, dims: tuple[Dim, ...]) -> Any:
     window = replace(Window.whole(_ANY_BUFFER, box.shape), dims=dims)
-    return memory.load(box, window, {}.__getitem__)
+    return memory.load(box, window, dict[Value, Any]().__getitem__)
 
 
 _ANY_BUFFER: Any = None

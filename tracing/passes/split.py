@@ -43,15 +43,19 @@ def _turning_points(atom: Apply, index: Value) -> list[int]:
     if atom.op not in ("ge0", "eq0", "min", "max"):
         return []
     form = scalars.affine_in(atom.args[0] - (atom.args[1] if atom.args[1:] else 0), index)
-    if form is None or not form[0] or not isinstance(form[1], int):
+    if form is None or not form[0]:
         return []
-    slope, rest = form[0], form[1]
-    if atom.op == "eq0":
-        return [] if rest % slope else [-rest // slope, -rest // slope + 1]
-    if atom.op != "ge0" and slope > 0:
-        # At a tie either side is right; giving it to the earlier stretch keeps tails short.
-        slope, rest = -slope, -rest
-    return [-(rest // slope) if slope > 0 else rest // -slope + 1]
+    # The rest may depend on inner loops: between these points the answer stays open.
+    slope, points = form[0], []
+    for rest in set(scalars.bounds(form[1])):
+        if atom.op == "eq0":
+            points += [] if rest % slope else [-rest // slope, -rest // slope + 1]
+        elif atom.op == "ge0" and slope > 0:
+            points.append(-(rest // slope))
+        else:
+            # At a tie min and max may go either way; the earlier stretch keeps tails short.
+            points.append(-rest // slope + 1)
+    return points
 
 
 def stretches(loop: For, points: list[int]) -> Iterator[tuple[For, dict[Value, Index]]]:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from ..axes import axes_of, resize
 from ..program import Compute, Load, Mask, Statement, Store, Window
@@ -32,7 +33,7 @@ def stored_strands(store: Store, axis: int) -> list[Strand]:
     """The operands of a store that have the store's lanes along `axis`."""
     operands = (store.value, store.mask)
     size = store.window.shape[axis]
-    if any(hasattr(x, "ndim") and x.shape[axis : axis + 1] == (size,) for x in operands):
+    if any(isinstance(x, np.ndarray) and x.shape[axis : axis + 1] == (size,) for x in operands):
         raise Unstretchable
     return [(x, axis) for x in operands if isinstance(x, Value) and x.shape[axis] == size]
 
@@ -126,6 +127,23 @@ class Stretcher(Builder):
         results = tuple(self._result(value, labels.index(label)) for value, labels in outputs)
         jaxpr = resize(compute.jaxpr, {label: self.size})
         self.emit(replace(compute, results=results, jaxpr=jaxpr, args=args))
+
+    def stretch_all(
+        self,
+        store: Store,
+        axis: int,
+        strands: Mapping[Strand, Any],
+        window_for: Callable[[Window, int], Window],
+    ) -> None:
+        """Stretch a store and its cone, which has no leaves and no padding along the axis."""
+        for strand, statement in strands.items():
+            if isinstance(statement, Load):
+                self.stretch_load(statement, strand[1], window_for(statement.window, strand[1]))
+            elif isinstance(statement, Mask):
+                self.stretch_mask(statement, strand[1], self.size)
+            else:
+                self.stretch_compute(statement, strand)
+        self.stretch_store(store, axis, window_for(store.window, axis))
 
     def repeat(self, strand: Strand, period: int) -> None:
         """Stretch a value that is the same for every tile, by repeating its first lanes."""

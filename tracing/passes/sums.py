@@ -150,8 +150,8 @@ def with_longer_sum(jaxpr: ClosedJaxpr, axes: list[int], size: int) -> ClosedJax
         for eqn in jaxpr.jaxpr.eqns:
             arrays.update(
                 zip(eqn.outvars, rebind(eqn, [arrays[v] for v in eqn.invars]), strict=True)
-            )  # type: ignore[index]
-        return [arrays[var] for var in jaxpr.jaxpr.outvars]  # type: ignore[index]
+            )
+        return [arrays[var] for var in jaxpr.jaxpr.outvars]
 
     pairs = zip(jaxpr.in_avals, axes, strict=True)
     specs = [jax.ShapeDtypeStruct(with_size(a.shape, axis, size), a.dtype) for a, axis in pairs]

@@ -132,7 +132,7 @@ events = []
 jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
 q = np.ones((2, 70, 16), np.float32)
 library.flash_attention(q, q.copy(), q.copy(), q.copy())
-print(sum(e.endswith("cache_misses") for e in events), sum(e.endswith("cache_hits") for e in events))
+print(*(sum(event.endswith(kind) for event in events) for kind in ("cache_misses", "cache_hits")))
 """
 
 

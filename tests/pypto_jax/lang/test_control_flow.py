@@ -57,7 +57,7 @@ def test_a_scalar_outlives_its_loop(run):
             seen = table[i] + i
         return seen
 
-    assert run(kernel, np.int32([10, 20, 30])) == 32
+    assert int(run(kernel, np.int32([10, 20, 30]))) == 32
 
 
 def test_plain_assignment_does_not_accumulate_and_warns():

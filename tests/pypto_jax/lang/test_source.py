@@ -149,7 +149,7 @@ def test_ordinary_python_means_the_same_after_the_rewrite():
 
 
 def test_a_long_elif_chain(tmp_path):
-    arms = "".join(f"        elif i == {k}: out[i] = {k * k}\n" for k in range(1, 25))
-    text = f"import pypto_jax as p\ndef f(out):\n    for i in p.loop(25):\n        if i < 0: pass\n{arms}"
+    arms = "".join(f"  elif i == {k}: out[i] = {k * k}\n" for k in range(1, 25))
+    text = f"import pypto_jax as p\ndef f(out):\n for i in p.loop(25):\n  if i < 0: pass\n{arms}"
     function = load(tmp_path / "chain.py", text.encode()).f
     assert_array_equal(pypto.jit(function)(np.zeros(25, np.int32)), np.arange(25) ** 2)

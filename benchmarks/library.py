@@ -1,0 +1,145 @@
+"""Every library kernel beside jax.numpy, torch, torch.compile, NumPy and a plain copy."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .cases import Case, all_cases
+from .timing import best_of, feeding_back, print_machine, print_table
+
+RIVALS = ("jax.numpy", "torch", "torch.compile", "NumPy", "copy")
+
+
+def as_tuple(results: Any) -> tuple[Any, ...]:
+    return results if isinstance(results, tuple) else (results,)
+
+
+def to_torch(array: np.ndarray) -> Any:
+    import torch
+
+    if array.dtype == jnp.bfloat16:
+        return torch.tensor(array.astype(np.float32)).bfloat16()
+    return torch.tensor(array)
+
+
+def require_close(name: str, results: Any, expected: tuple[np.ndarray, ...]) -> None:
+    for got, wanted in zip(as_tuple(results), expected, strict=True):
+        got = np.asarray(got.float() if hasattr(got, "float") else got).astype(np.float32)
+        tolerance = 3e-2 if wanted.dtype.itemsize == 2 else 1e-4
+        wanted = wanted.astype(np.float32)
+        if not np.abs(got - wanted).max() <= tolerance * np.abs(wanted).max():
+            raise SystemExit(f"{name} differs from NumPy")
+
+
+def calls_for(case: Case, wanted: list[str]) -> tuple[dict[str, Callable[[], Any]], float, int]:
+    """Checked calls of the kernel and its rivals, its compile time and its temporary memory."""
+    expected = as_tuple(case.formula(np, *case.inputs))
+    inputs, updated = [jnp.array(x) for x in case.inputs], len(case.updates)
+
+    def with_state(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(state: tuple[Any, ...], arrays: list[Any] = inputs) -> tuple[Any, ...]:
+            arrays = list(arrays)
+            for position, array in zip(case.updates, state, strict=False):
+                arrays[position] = array
+            return as_tuple(function(arrays, state[updated:]))
+
+        return call
+
+    def blank() -> tuple[Any, ...]:
+        return tuple(jnp.array(x if k < updated else 0 * x) for k, x in enumerate(expected))
+
+    ours = with_state(lambda arrays, outputs: case.kernel(*arrays, *outputs))
+    state, start = jax.block_until_ready(blank()), time.perf_counter()
+    state = jax.block_until_ready(ours(state))
+    first_call = time.perf_counter() - start
+    compiled = jax.jit(ours, donate_argnums=0).lower(state, inputs).compile()
+
+    formula = with_state(lambda arrays, _: case.formula(jnp, *arrays))
+    jitted = jax.jit(formula, donate_argnums=0, keep_unused=True)
+    calls = {
+        "ours": feeding_back(ours, state),
+        "jax.numpy": feeding_back(lambda state: jitted(state, inputs), blank()),
+        "NumPy": lambda: case.formula(np, *case.inputs),
+    }
+    if importlib.util.find_spec("torch") and any("torch" in name for name in wanted):
+        import torch
+
+        torch.compiler.reset()
+        tensors, fused = (
+            [to_torch(x) for x in case.inputs],
+            torch.compile(case.torch, dynamic=False),
+        )
+        calls |= {"torch": lambda: case.torch(*tensors), "torch.compile": lambda: fused(*tensors)}
+    calls = {name: call for name, call in calls.items() if name == "ours" or name in wanted}
+    for name, call in calls.items():
+        require_close(f"{name} on {case.label}", call(), expected)
+    if case.is_elementwise and "copy" in wanted:
+        # A copy reads and writes, so half as many bytes give the same traffic.
+        source = jnp.ones(sum(x.nbytes for x in (*case.inputs, *expected)) // 8, np.int32)
+        copy = jax.jit(lambda _, x: x ^ 1, donate_argnums=0, keep_unused=True)
+        calls["copy"] = feeding_back(lambda target: copy(target, source), source + 1)
+    return calls, first_call, compiled.memory_analysis().temp_size_in_bytes
+
+
+def plot(times: dict[str, dict[str, float]], path: str) -> None:
+    import matplotlib.pyplot as pyplot
+
+    figure, axes = pyplot.subplots(figsize=(9, 0.27 * len(times) + 1.5), layout="constrained")
+    for rival, marker in zip(RIVALS, "osD^|", strict=True):
+        points = [(t[rival] / t["ours"], row) for row, t in enumerate(times.values()) if rival in t]
+        if points:
+            axes.scatter(*zip(*points, strict=True), marker=marker, label=rival, s=28)
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set(
+        xscale="log", xlabel="rival's time / pypto_jax's time (right of the line: we are faster)"
+    )
+    axes.xaxis.set_major_formatter("{x:g}×")
+    axes.set_yticks(range(len(times)), list(times), fontsize=8)
+    axes.invert_yaxis()
+    axes.grid(alpha=0.25)
+    figure.legend(loc="outside upper center", ncols=len(RIVALS))
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="run only the cases whose label holds this")
+    parser.add_argument("--rivals", nargs="*", default=RIVALS, choices=RIVALS)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--plot", default="library.png", help="where to draw; empty for nowhere")
+    options = parser.parse_args()
+    print_machine()
+    times, rows = {}, []
+    for case in all_cases():
+        if options.only not in case.label:
+            continue
+        calls, first_call, temporary = calls_for(case, options.rivals)
+        own = times[case.label] = best_of(calls, options.rounds)
+        ratios = [f"{own['ours'] / own[r]:.2f}" if r in own else "" for r in options.rivals]
+        costs = [f"{first_call - own['ours']:.2f}", f"{temporary / 2**20:.0f}"]
+        rows.append([case.label, f"{own['ours'] * 1e3:.1f}", *ratios, *costs])
+    ratios = [f"÷ {rival}" for rival in options.rivals]
+    print_table(["kernel", "ms", *ratios, "compile s", "temporary MiB"], rows)
+    for rival in options.rivals:
+        fp32 = [
+            t[rival] / t["ours"] for name, t in times.items() if "float32" in name and rival in t
+        ]
+        if fp32:
+            print(
+                f"fp32 geometric mean: {statistics.geometric_mean(fp32):.2f}× the speed of {rival}"
+            )
+    if options.plot:
+        plot(times, options.plot)
+
+
+if __name__ == "__main__":
+    main()
