@@ -121,14 +121,18 @@ def require_target(target: str) -> None:
         )
 
 
+def spread_of(array: Any) -> Any:
+    """The sharding of an array that lies on several devices; otherwise None."""
+    sharding = getattr(array, "sharding", None)
+    return sharding if isinstance(sharding, jax.NamedSharding) and sharding.mesh.size > 1 else None
+
+
 def compile_for(
-    target: str, optimised: Optimised, donated: tuple[int, ...], shardings: Sequence[Any]
+    target: str, optimised: Optimised, donated: tuple[int, ...], arrays: Sequence[Any]
 ) -> Compilation:
-    """Compile a Program, or raise the compiler's refusal. A sharding is None or an array's."""
+    """Compile a Program for arguments sharded like `arrays`, or raise the compiler's refusal."""
     require_target(target)
-    spread = [
-        s if isinstance(s, jax.NamedSharding) and s.mesh.size > 1 else None for s in shardings
-    ]
+    spread = list(map(spread_of, arrays))
     chosen = plan(optimised, target.partition(":")[0], sharded=any(spread))
     (compilation,) = compile_all(target, [job_of(optimised.recorded, chosen, donated, spread)])
     if compilation.error:
@@ -235,7 +239,7 @@ def _run_worker(topology: tuple[Any, ...], jobs: list[Any]) -> list[dict[str, An
         if not outcomes_file.exists():
             raise KernelError(
                 f"The compiler plugin did not start:\n{finished.stderr[-2000:]}",
-                "Install the plugin that matches this JAX. Only one process may load libtpu at a time.",
+                "Install the plugin for this JAX. Only one process may load libtpu at a time.",
             )
         outcomes = []
         with outcomes_file.open("rb") as stream:

@@ -1,0 +1,59 @@
+"""A call of each library kernel at a realistic size, as its optimised Program."""
+
+import jax
+import numpy as np
+
+from pypto_jax import library
+from pypto_jax.library import tik
+from tests.kernels.cases import optimised
+
+
+def _types(dtype, *shapes):
+    return [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+
+
+def pallas_throughout(dtype, ragged):
+    """The kernels that must be Pallas in every line, on every platform."""
+    rows, width, tokens, depth = (1000, 3000, 1000, 777) if ragged else (4096,) * 4
+    full, heads, angles = (rows, width), (8, tokens, 128), (tokens, 64)
+    calls = {
+        library.gelu: _types(dtype, full, full),
+        library.swiglu: _types(dtype, full, full, full),
+        library.softmax: _types(dtype, full, full),
+        library.rms_norm: _types(dtype, full, (width,), full),
+        library.layer_norm: _types(dtype, full, (width,), (width,), full),
+        library.rope: _types(dtype, heads, angles, angles, heads),
+        library.matmul: _types(dtype, (rows, depth), (depth, width), full, (width,)),
+        # Without tensor cores, ptxas takes half a minute over 128-row fp32 tiles.
+        library.flash_attention: [*_types(dtype, *[heads] * 4), True, None]
+        + [64, 64] * (dtype == np.float32),
+    }
+    return [optimised(kernel, *args) for kernel, args in calls.items()]
+
+
+def tik_add(dtype, size):
+    x, y, z = _types(dtype, *[(size,)] * 3)
+    return optimised(tik.add(np.dtype(dtype).name), x, y, *_types(np.int32, ()), out=z)
+
+
+def the_rest():
+    """Kernels of which some lines may run as plain XLA."""
+    half, new, cache = np.float16, (4, 2, 128), (64, 2, 16, 128)
+    calls = {
+        library.quantised_matmul: [
+            *(*_types(np.int8, (500, 1024)), *_types(half, (500,))),
+            *(*_types(np.int8, (1024, 768)), *_types(half, (768,), (500, 768))),
+        ],
+        library.paged_decode_attention: [
+            *_types(half, (4, 8, 128), new, new, cache, cache),
+            *(*_types(np.int32, (4, 16), (4,)), *_types(half, (4, 8, 128))),
+        ],
+        library.route_experts: [*_types(half, (1000, 64), (1000, 4)), *_types(np.int32, (1000, 4))],
+        tik.gather(500, 24, 603): [*_types(np.float32, (500, 24)), *_types(np.int32, (603,))],
+        tik.matmul(256, 512, 128): _types(half, (256, 512), (128, 512)),
+        tik.reduce_sum(50_003): _types(np.float32, (50_003,)),
+        tik.softmax(64, 1000, "float16"): _types(half, (64, 1000)),
+        tik.top_k(8, 203, 20): _types(half, (8, 203)),
+        tik.transpose(288, 160): _types(half, (288, 160)),
+    }
+    return [optimised(kernel, *args) for kernel, args in calls.items()]

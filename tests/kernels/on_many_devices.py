@@ -1,0 +1,111 @@
+"""Checks that need a JAX with several devices, so `test_devices.py` runs them as a script."""
+
+import sys
+
+import jax
+import numpy as np
+from jax import P
+from jax.sharding import AxisType
+
+from pypto_jax import library
+from pypto_jax.library.tik import add
+from tests.kernels.cases import axpy, running_sum
+
+X, Y = np.random.default_rng(0).standard_normal((2, 64, 256)).astype(np.float32)
+GAIN = X[0]
+NORMALISED = X / np.sqrt((X * X).mean(-1, keepdims=True) + 1e-6)
+COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "collective-permute")
+
+
+def normalise(x, gain, out):
+    return library.rms_norm(x, gain, out, eps=1e-6)
+
+
+def placer(mesh):
+    def place(array, *axes):
+        sharding = jax.NamedSharding(mesh, P(*axes))
+        # The copy is memory of JAX's own, which can be donated.
+        return jax.make_array_from_callback(array.shape, sharding, array.__getitem__).copy()
+
+    return place
+
+
+def assert_shards(got, want):
+    for shard in got.addressable_shards:
+        np.testing.assert_allclose(shard.data, want[shard.index], 1e-4, 1e-4)
+
+
+def addresses(array):
+    return [shard.data.unsafe_buffer_pointer() for shard in array.addressable_shards]
+
+
+def stays_sharded_and_in_place(mesh):
+    place = placer(mesh)
+    x, gain, out = place(X, "d"), place(GAIN), place(Y, "d")
+    before = addresses(out)
+    compiled = jax.jit(normalise, donate_argnums=2, keep_unused=True).lower(x, gain, out).compile()
+    assert not any(name in compiled.as_text() for name in COLLECTIVES)
+    got = compiled(x, gain, out)
+    assert got.sharding.is_equivalent_to(x.sharding, 2) and addresses(got) == before
+    assert_shards(got, NORMALISED * GAIN)
+
+    y = place(Y, None, "d")
+    before = addresses(y)
+    got = axpy(y, place(X, None, "d"), (8, 8))
+    assert addresses(got) == before
+    assert_shards(got, Y + 2.5 * X)
+
+
+def works_in_shard_map(mesh):
+    place = placer(mesh)
+    mapped = jax.shard_map(normalise, mesh=mesh, in_specs=(P("d"), P(), P("d")), out_specs=P("d"))
+    assert_shards(jax.jit(mapped)(place(X, "d"), place(GAIN), place(Y, "d")), NORMALISED * GAIN)
+    return mapped
+
+
+def eight_devices():
+    jax.config.update("jax_num_cpu_devices", 8)
+    for kind in (AxisType.Auto, AxisType.Explicit):
+        mesh = jax.make_mesh((8,), ("d",), (kind,))
+        stays_sharded_and_in_place(mesh)
+        mapped, place = works_in_shard_map(mesh), placer(mesh)
+
+    # The gain is shared, so its gradient must be summed over the devices.
+    with jax.set_mesh(mesh):
+        gradient = jax.jit(jax.grad(lambda gain, x, y: (mapped(x, gain, y) * y).sum()))
+        got = gradient(place(GAIN), place(X, "d"), place(Y, "d"))
+    assert_shards(got, (NORMALISED * Y).sum(0))
+
+    # Along an axis that is not parallel, the result is right all the same.
+    assert_shards(running_sum(place(X, "d"), 2), X.reshape(32, 2, 256).cumsum(0).reshape(X.shape))
+    assert "several devices" in str(running_sum.explain(place(X, "d"), 2, platform="tpu"))
+
+    kernel = add("float32", 128)
+    rows = jax.shard_map(
+        jax.vmap(lambda x, y: kernel(x, y, 256, out=y)),
+        mesh=mesh,
+        in_specs=P("d"),
+        out_specs=P("d"),
+    )
+    assert_shards(rows(place(X, "d"), place(Y, "d")), X + Y)
+
+
+def two_processes(address, rank):
+    jax.config.update("jax_num_cpu_devices", 2)
+    jax.distributed.initialize(
+        address,
+        num_processes=2,
+        process_id=int(rank),
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=address,
+        initialization_timeout=120,
+    )
+    assert (jax.device_count(), jax.local_device_count()) == (4, 2)
+    mesh = jax.make_mesh((4,), ("d",), (AxisType.Auto,))
+    stays_sharded_and_in_place(mesh)
+    works_in_shard_map(mesh)
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])
+    print("checked")

@@ -1,0 +1,66 @@
+"""Options that point the whole suite at another platform.
+
+--accelerator gpu     run on a real device
+--interpret tpu       run each small kernel's TPU form on CPU, in Pallas's interpreter
+--compile-for tpu:v5e also give every kernel that a test runs to that real compiler
+"""
+
+import dataclasses
+import os
+
+import pytest
+
+# An interpreted grid copies whole arrays at each step.
+MOST_INTERPRETED_ELEMENTS = 2**18
+_BACKENDS = {"gpu": "cuda,cpu", "tpu": "tpu,cpu"}
+# The compiler plugins may be installed. They must not look for hardware or a metadata server.
+OFFLINE = {
+    "JAX_PLATFORMS": "cpu",
+    "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+    "TPU_LOG_DIR": "disabled",
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--accelerator", choices=list(_BACKENDS), help="run on a real device")
+    parser.addoption("--interpret", choices=list(_BACKENDS), help="interpret that form on CPU")
+    parser.addoption("--compile-for", action="append", default=[], help="such as tpu:v5e")
+
+
+def pytest_configure(config):
+    accelerator = config.getoption("accelerator")
+    os.environ.update({"JAX_PLATFORMS": _BACKENDS[accelerator]} if accelerator else OFFLINE)
+    import jax
+
+    jax.config.update("jax_platforms", os.environ["JAX_PLATFORMS"])
+
+
+@pytest.fixture(autouse=True, scope="module")
+def other_platforms(request):
+    interpreted, targets = map(request.config.getoption, ("interpret", "compile_for"))
+    if not interpreted and not targets:
+        yield
+        return
+    from pypto_jax._call import compiled
+    from tests.kernels.compilers import compile_programs
+
+    plan, seen = compiled.plan, []
+
+    def redirected(optimised, platform, **options):
+        chosen, program = plan(optimised, platform, **options), optimised.recorded
+        if platform != "cpu":
+            return chosen
+        seen.append(optimised)
+        sizes = [buffer.size for buffer in (*program.parameters, *program.outputs)]
+        if not interpreted or max(sizes, default=0) > MOST_INTERPRETED_ELEMENTS:
+            return chosen
+        return dataclasses.replace(chosen, run=plan(optimised, interpreted, interpret=True).run)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compiled, "plan", redirected)
+        yield
+    for target in targets:
+        compile_programs(target, seen)
