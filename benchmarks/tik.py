@@ -156,6 +156,7 @@ def compile_times() -> list[list[str]]:
 
 def main() -> None:
     print_machine()
+    first_call(lambda: chain(3), jnp.ones(4096))  # The first kernel of a process imports Pallas.
     print_table(["Kernel", "ms", "jax.numpy, ms", "Ratio", "First call, s"], run_times())
     print_table(["Instructions", "Record, compile and run, s"], compile_times())
 
