@@ -1,5 +1,6 @@
 """PyPTO's operations, one family to a module."""
 
+from . import partial_softmax  # noqa: F401  (Only pypto.experimental exports its ops.)
 from .binary import (
     add,
     atan2,

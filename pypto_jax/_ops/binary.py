@@ -30,6 +30,7 @@ from .checks import (
 )
 from .declare import FLOATS, I8, I16, I32, INTS, U8, op
 from .pointwise import FLOAT32, dtype_of, float_for, operands_of, pointwise
+from .rounding import quotient
 
 _PRECISE = PrecisionType.HIGH_PRECISION
 _SMALL_INTS = I8 + U8 + I16 + I32
@@ -108,7 +109,7 @@ def div(input: Any, other: Any, precision_type: PrecisionType = _PRECISE) -> Ten
 
 
 def _floor_div(a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.floor(a / b) if is_float(a.dtype) else a // b
+    return jnp.floor(quotient(a, b)) if is_float(a.dtype) else a // b
 
 
 @op(FLOATS + I8 + U8 + I32, operator="floordiv")
@@ -118,7 +119,7 @@ def floor_div(input: Any, other: Any) -> Tensor:
 
 
 def _ceil_div(a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.ceil(a / b) if is_float(a.dtype) else a // b + (a % b != 0)
+    return jnp.ceil(quotient(a, b)) if is_float(a.dtype) else a // b + (a % b != 0)
 
 
 @op(I32)
@@ -182,6 +183,8 @@ def pow(input: Any, other: Any, precision_type: PrecisionType = _PRECISE) -> Ten
     if power in (2, 3, 4):  # A few products are many times faster than the general routine.
         return pointwise(lax.integer_pow, operands[0], dtype=dtype, y=int(power))
     if is_float(dtype):
+        if is_scalar(other) and not is_fractional:  # A 16-bit float would lose its parity.
+            operands[1] = scalar_of(other, FLOAT32, "other")
         return pointwise(jnp.power, *operands, dtype=dtype)
     if is_fractional and (power is None or not float(power).is_integer()):
         return pointwise(_truncated_power, *operands)
