@@ -46,7 +46,7 @@ def _philox(seed: Sequence[jax.Array], blocks: int) -> list[jax.Array]:
         keys = k0 + _KEY_STEPS[0], k1 + _KEY_STEPS[1]
         return *keys, q_high ^ c1 ^ k0, q_low, p_high ^ c3 ^ k1, p_low
 
-    counters = (jnp.full(blocks, word, _WORD) for word in (0, *seed[2:]))
+    counters = (jnp.full(blocks, word, _WORD) for word in (jnp.uint32(0), *seed[2:]))
     state = lax.fori_loop(0, _ROUNDS, one_round, (*seed[:2], lax.iota(_WORD, blocks), *counters))
     return [lax.bitcast_convert_type(w & 0x7FFFFF | 0x3F800000, np.float32) - 1 for w in state[2:]]
 

@@ -133,7 +133,7 @@ def var(input: Tensor, dim: Any = None, *, correction: float = 1, keepdim: bool 
     """`sum((x - mean) ** 2) / max(0, N - correction)` over one axis, several, or all."""
     tile = floats_of(input)
     axes = _axes_of(dim, len(tile.shape))
-    count: Any = math.prod(tile.valid[axis] for axis in axes)  # type: ignore[arg-type]
+    count: Any = math.prod(tile.valid[axis] for axis in axes)
     squares = compute(_squared_deviations, tile.padded_with(0, axes), count, axes=axes)
     total = tile_of(sum(wrap(squares, tile.valid), dim, keepdim))
     lost = scalar_of(correction, squares.dtype, "correction")

@@ -87,14 +87,14 @@ def _integer_to_float(x: jax.Array, dtype: np.dtype, mode: CastMode) -> jax.Arra
     shift = jnp.maximum(length, digits) - digits
     unit = jnp.ones_like(size) << shift
     kept, twice_rest = size >> shift, (size & (unit - 1)) * 2
-    goes_up = {
+    goes_up: dict[CastMode, Any] = {
         CastMode.CAST_RINT: twice_rest + (kept & 1) > unit,
         CastMode.CAST_ROUND: twice_rest >= unit,
         CastMode.CAST_FLOOR: x < 0,
         CastMode.CAST_CEIL: x > 0,
         CastMode.CAST_TRUNC: False,
-    }[mode] & (twice_rest > 0)
-    magnitude = (kept + goes_up).astype(working) * unit.astype(working)
+    }
+    magnitude = (kept + (goes_up[mode] & (twice_rest > 0))).astype(working) * unit.astype(working)
     exact = jnp.where(x < 0, -magnitude, magnitude)
     return exact if dtype == working else _float_to_float(exact, dtype, mode)
 
