@@ -76,6 +76,7 @@ from ._lang.tensor import MissingName as _MissingName
 from ._lang.tensor import Tensor
 from ._ops import *  # noqa: F403
 from .data_type import *  # noqa: F403
+from .tracing.checks.findings import Finding
 from .tracing.errors import KernelError, KernelWarning
 
 __version__ = "0.1.0"

@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Sequence
 
 from . import KernelError, __version__, alias_imports
+from ._call import checking
 
 _PACKAGE = str(pathlib.Path(__file__).parent)
 
@@ -22,6 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("demo", help="run a kernel in each language, and check it against NumPy")
     run = commands.add_parser("run", help="run a program that imports pypto, tbe or te, unchanged")
+    run.add_argument("--check", action="store_true", help="run every kernel with every check on")
     run.add_argument("script", type=pathlib.Path)
     run.add_argument("args", nargs=argparse.REMAINDER, help="arguments for the script")
     options = parser.parse_args(argv)
@@ -31,6 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return demo()
     if not options.script.is_file():
         run.error(f"{options.script} is not a file")
+    checking.checks_every_call = options.check
     return _run(options.script, options.args)
 
 

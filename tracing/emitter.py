@@ -93,9 +93,9 @@ class Emitter(abc.ABC):
         self.emit(Declare(self.site(), buffer))
         return buffer
 
-    def load(self, window: Window) -> Value:
+    def load(self, window: Window, used: Sequence[Index] = ()) -> Value:
         result = Value(window.shape, window.buffer.dtype)
-        self.emit(Load(self.site(), result, window))
+        self.emit(Load(self.site(), result, window, tuple(used)))
         return result
 
     def store(
@@ -159,7 +159,7 @@ class Emitter(abc.ABC):
     def expect(
         self,
         condition: Index,
-        describe: Callable[..., tuple[str, str]],
+        describe: Callable[..., Any],
         *witnesses: Index,
         is_error: bool = True,
     ) -> None:

@@ -190,19 +190,26 @@ class Declare(Statement):
 
 @dataclass(frozen=True, eq=False)
 class Load(Statement):
+    """`used`, if given, tells a checked run how many leading lanes the program cares about."""
+
     result: Value
     window: Window
+    used: tuple[Index, ...] = ()
+
+    @property
+    def lanes_used(self) -> tuple[Index, ...]:
+        return self.used or self.window.valid
 
     @property
     def operands(self) -> tuple[Operand, ...]:
-        return self.window.operands
+        return (*self.window.operands, *self.used)
 
     @property
     def defines(self) -> tuple[Value, ...]:
         return (self.result,)
 
     def map(self, change: Callable[[Any], Any]) -> Load:
-        return replace(self, window=self.window.map(change))
+        return replace(self, window=self.window.map(change), used=tuple(map(change, self.used)))
 
 
 StoreMode = Literal["set", "add", "multiply"]
@@ -300,11 +307,12 @@ class Print(Statement):
 class Expect(Statement):
     """A rule of the chip that only a checked run tests. Other runs skip it.
 
-    `describe` takes the witnesses' values, as ints, and returns the cause and the fix.
+    `describe` takes the witnesses' values, as ints, and returns the cause and the fix, or a
+    whole Finding.
     """
 
     condition: Index
-    describe: Callable[..., tuple[str, str]]
+    describe: Callable[..., Any]
     witnesses: tuple[Index, ...] = ()
     is_error: bool = True
 

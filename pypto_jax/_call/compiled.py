@@ -96,7 +96,7 @@ class Compiled:
         arrays = [source.array for source in sources]
         refs = tuple(k for k, source in enumerate(sources) if isinstance(source, Mutable))
         hosts = [k for k, source in enumerate(sources) if isinstance(source, Host)]
-        if any(map(is_traced, arrays)) or _is_tracing():
+        if any(map(is_traced, arrays)) or is_tracing():
             for k in set(hosts) & set(self.updates):
                 raise KernelError(
                     f"The kernel writes `{sources[k].name}`, a NumPy or torch array, while JAX is "
@@ -143,7 +143,7 @@ class Compiled:
             raise self.program.faults[int(status) - 1].with_traceback(None)
 
 
-def _is_tracing() -> bool:
+def is_tracing() -> bool:
     """Whether an enclosing transformation, such as jax.jit, would stage out a call."""
     return is_traced(_probe())
 

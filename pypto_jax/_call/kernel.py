@@ -10,20 +10,24 @@ import functools
 import operator
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
 from ..kernels.plan import Plan
+from ..tracing.checks.findings import Finding
+from ..tracing.checks.instrument import Checks
 from ..tracing.compat import without_mesh
 from ..tracing.effects import writes
-from ..tracing.errors import KernelError, KernelValueError
+from ..tracing.errors import KernelError, KernelValueError, warn
 from ..tracing.optimise import STEPS
 from ..tracing.program import Buffer, Declare, Level, Scope
 from ..tracing.recorder import Recorder
-from . import offline
+from ..tracing.widening import in_fp32
+from . import checking, offline
+from .checking import Checked, Outcome
 from .compiled import Compiled, platform_of
 from .sources import Fresh, Host, Immutable, Source, is_traced, source_of
 
@@ -68,6 +72,8 @@ class Call(NamedTuple):
 class Settings:
     donate: bool = True
     steps: frozenset[str] = STEPS
+    fp32: bool = False
+    find_nans: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,6 +86,7 @@ class Signature:
     updated: dict[int, int]  # For each argument that changes, the output that it gets.
     leaves: list[Any]
     tree: Any
+    checked: dict[Checks, Checked] = field(default_factory=dict)
 
     def deliver(self, sources: Sequence[Source], outputs: Sequence[Any]) -> Any:
         delivered = {k: sources[k].deliver(outputs[out]) for k, out in self.updated.items()}
@@ -97,6 +104,9 @@ class Signature:
 
 class Kernel(abc.ABC):
     """A PyPTO or TIK kernel. It records and compiles once for each signature of arguments."""
+
+    # Whether a window must lie inside its tensor, or the language lets tiles overhang.
+    _has_exact_windows = False
 
     def __init__(self, name: str, donate: bool = True) -> None:
         self.name = name
@@ -121,17 +131,57 @@ class Kernel(abc.ABC):
         shortcut = self._shortcuts.get(key)
         if shortcut is not None:
             return shortcut(values)
-        call = self._bind(args, kwargs)
-        signature, sources = self._prepare(call)
+        signature, sources = self._prepare(self._bind(args, kwargs))
+        if checking.checks_every_call:
+            if checking.can_check(sources):
+                return self._run_checked(signature, sources)
+            warn(f"This call of {self.name} is not checked, because JAX is tracing it.")
         _require_writable(signature, sources)
         result = signature.compiled.run(
             [sources[k] for k in signature.parameters],
             self._settings.donate,
             functools.partial(signature.deliver, sources),
         )
-        if key is not None:
+        if key is not None and not checking.checks_every_call:
             self._add_shortcut(key, signature, sources, values)
         return result
+
+    def check(self, *args: Any, **kwargs: Any) -> Any:
+        """The same call, with every check on. Nothing is donated.
+
+        Raises a KernelError, whose `findings` lists everything found, before any data changes.
+        """
+        return self._run_checked(*self._prepare(self._bind(args, kwargs)))
+
+    def findings(self, *args: Any, **kwargs: Any) -> tuple[Finding, ...]:
+        """What `check` would raise and warn of. The arguments are left as they are."""
+        signature, sources = self._prepare(self._bind(args, kwargs))
+        return self._inspect(signature, sources, lambda outcome, _: outcome.findings)
+
+    def _run_checked(self, signature: Signature, sources: list[Source], raises: bool = True) -> Any:
+        _require_writable(signature, sources)
+
+        def deliver(outcome: Outcome, outputs: Sequence[Any]) -> Any:
+            checking.report(outcome.findings, raises)
+            return signature.deliver(sources, outputs)
+
+        return self._inspect(signature, sources, deliver)
+
+    def _inspect(
+        self,
+        signature: Signature,
+        sources: list[Source],
+        deliver: Callable[[Outcome, Any], Any],
+        keep_writers: bool = False,
+    ) -> Any:
+        """Run with shadow state, and return `deliver(outcome, outputs)`."""
+        checks = Checks(self._has_exact_windows, self._settings.find_nans, keep_writers)
+        if checks not in signature.checked:
+            program = signature.compiled.program
+            # PyPTO's fresh outputs are zeros by definition; on the chip, TIK's hold anything.
+            zeroed = [] if self._has_exact_windows else [slot.buffer for slot in signature.slots]
+            signature.checked[checks] = Checked(program, [*program.parameters, *zeroed], checks)
+        return signature.checked[checks].run([sources[k] for k in signature.parameters], deliver)
 
     def explain(self, *args: Any, platform: str | None = None, **kwargs: Any) -> Plan:
         """The plan for this call on "cpu", "gpu" or "tpu". Runs nothing and donates nothing."""
@@ -155,18 +205,28 @@ class Kernel(abc.ABC):
         return offline.compile_for(target, compiled.optimised, donated, arrays)
 
     def with_settings(
-        self, *, donate: bool | None = None, steps: Iterable[str] | None = None
+        self,
+        *,
+        donate: bool | None = None,
+        steps: Iterable[str] | None = None,
+        fp32: bool | None = None,
+        find_nans: bool | None = None,
     ) -> Self:
         """A copy of this kernel with other settings.
 
         `donate=False` keeps written JAX arrays alive. `steps` names the optimisation steps to
         run, out of "forward", "split", "collapse" and "batch"; `()` runs the kernel as written.
+        `fp32=True` holds and computes every 16-bit float in fp32. With `find_nans=True`, `check`
+        also warns of each op that makes a NaN or an infinity, the first one first.
         """
-        settings = self._settings
-        if donate is not None:
-            settings = replace(settings, donate=donate)
-        if steps is not None:
-            settings = replace(settings, steps=frozenset(steps))
+        chosen = None if steps is None else frozenset(steps)
+        given: dict[str, Any] = {
+            "donate": donate,
+            "steps": chosen,
+            "fp32": fp32,
+            "find_nans": find_nans,
+        }
+        settings = replace(self._settings, **{k: v for k, v in given.items() if v is not None})
         if not settings.steps <= STEPS:
             raise KernelValueError(
                 f"There are no steps {sorted(settings.steps - STEPS)}.",
@@ -229,7 +289,9 @@ class Kernel(abc.ABC):
         body = zeroed + program.body if runs else ()
         program = replace(program, body=body, outputs=outputs + program.outputs)
         updated = {k: outputs.index(slots[k].buffer) for k in changed}
-        compiled = Compiled(program, self._settings.steps)
+        compiled = Compiled(
+            in_fp32(program) if self._settings.fp32 else program, self._settings.steps
+        )
         return Signature(compiled, slots, supplied, updated, leaves, tree)
 
     def _add_shortcut(

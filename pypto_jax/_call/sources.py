@@ -108,9 +108,11 @@ class Fresh(Source):
 
 
 class Mutable(Source):
-    """A jax.Ref, which the compiled function itself updates."""
+    """A jax.Ref, which the compiled function itself updates if it gives no result for it."""
 
     def deliver(self, result: Any) -> Any:
+        if result is not None:
+            self.array[...] = result
         return self.original
 
 

@@ -13,6 +13,7 @@ from ..tracing import scalars
 from ..tracing.errors import KernelError, KernelTypeError, KernelValueError
 from ..tracing.program import Operand, StoreMode, Window
 from ..tracing.scalars import Index, Value
+from . import rules
 from .contents import Content
 from .enums import data_type
 from .state import emitter, recorder, state
@@ -107,10 +108,14 @@ def view(
     valid: Sequence[Index] | None = None,
 ) -> Tensor:
     """A copy of a box, which may overhang. By default it is as valid as its source."""
+    content = content_of(tensor)
     if valid is None:
-        axes = zip(content_of(tensor).valid(), offsets, shape, strict=True)
+        rules.expect_inside(tensor, "reads", offsets, shape, may_overhang=True)
+        axes = zip(content.valid(), offsets, shape, strict=True)
         valid = [scalars.clamp(count - at, 0, size) for count, at, size in axes]
-    result = wrap(load(tensor, window_of(tensor, offsets, shape)), valid)
+    else:
+        rules.expect_inside(tensor, "reads", offsets, valid, may_overhang=False)
+    result = wrap(content.load(window_of(tensor, offsets, shape), valid), valid)
     result.format, result._parent = tensor.format, (tensor, tuple(offsets))
     return result
 
@@ -125,6 +130,7 @@ def assemble(tile: Tile, offsets: Sequence[Index], out: Tensor, mode: StoreMode 
             "Reshape it first.",
         )
     _require_same_dtype(tile.dtype, content.dtype)
+    rules.expect_inside(out, "writes", offsets, tile.valid, may_overhang=mode == "set")
     store(out, window_of(out, offsets, tile.shape, tile.valid), tile.value, mode=mode)
 
 

@@ -12,7 +12,7 @@ from ..tracing import scalars
 from ..tracing.errors import KernelTypeError, KernelValueError
 from ..tracing.numerics import round_to, widen
 from ..tracing.scalars import INT32_MAX, Value
-from . import access
+from . import access, rules
 from .enums import DataType, TileOpFormat
 from .kernel import jit
 from .state import emitter, recorder, vec_tile
@@ -40,6 +40,7 @@ def axpy_(y: Tensor, x: Tensor, alpha: int | float = 1.0) -> Tensor:
         _eager_axpy._launch(y, x, factor.data if isinstance(factor, Value) else factor)
         content_of(y).memories[0].was_written = True
         return y
+    rules.expect_vector_tile("axpy_", y)
     old, step = access.read(y), access.read(x)
     axes = zip(old.valid, step.valid, old.shape, step.shape, strict=True)
     valid = [a if m != n else scalars.minimum(a, b) for a, b, m, n in axes]

@@ -75,9 +75,9 @@ class Storage:
             for cell, count in zip(self._cells, valid, strict=False):
                 cell.set(count)
 
-    def load(self, window: Window) -> Value:
+    def load(self, window: Window, used: Sequence[Index] = ()) -> Value:
         self.memory.read_in = tuple(state.body.scopes)
-        return self._emitter().load(replace(window, buffer=self.memory.buffer))
+        return self._emitter().load(replace(window, buffer=self.memory.buffer), used)
 
     def element(self, window: Window) -> Index:
         self.memory.read_in = tuple(state.body.scopes)
@@ -131,8 +131,8 @@ class Choice:
             with arm:
                 content.set_valid(valid)
 
-    def load(self, window: Window) -> Value:
-        both = self.a.load(window), self.b.load(window)
+    def load(self, window: Window, used: Sequence[Index] = ()) -> Value:
+        both = self.a.load(window, used), self.b.load(window, used)
         return emitter().compute("if", _pick, self.condition, *both)
 
     def element(self, window: Window) -> Index:

@@ -20,7 +20,7 @@ from ..tracing.errors import KernelError, KernelTypeError, user_frame, warn
 from ..tracing.evaluate import width_for
 from ..tracing.numerics import is_float
 from ..tracing.recorder import Recorder
-from . import access, hooks, interop, options
+from . import access, hooks, interop, options, rules
 from .arguments import Flattener
 from .branches import unfinished
 from .contents import Memory, Storage
@@ -74,6 +74,7 @@ class Binding:
         if isinstance(given, Tensor):
             tensor.format, tensor._dynamic_axes = given.format, given._dynamic_axes
         if annotation is not None:
+            rules.expect_as_annotated(tensor, annotation)
             sizes = enumerate(annotation._dims)
             tensor._dynamic_axes |= {axis for axis, size in sizes if size is Size.DYNAMIC}
             if annotation.format != TileOpFormat.TILEOP_ND:
@@ -196,10 +197,7 @@ class PyptoKernel(Kernel):
         given = {tensor: source.original for tensor, source in zip(tensors, sources, strict=True)}
         for tensor, source in pairs:
             with width_for(source.dtype):
-                array = tensor.to_jax()
-                if isinstance(source, Mutable):
-                    source.array[...] = array
-                given[tensor] = source.deliver(array)
+                given[tensor] = source.deliver(tensor.to_jax())
 
         def returned(leaf: Any) -> Any:
             if isinstance(leaf, Tensor):

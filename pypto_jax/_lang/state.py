@@ -31,6 +31,8 @@ class Body:
     scopes: list[Any] = field(default_factory=list)
     # Parameters whose names were assigned to, as (tensor, name, location).
     rebound: list[Any] = field(default_factory=list)
+    # What a checked run will already warn of.
+    warned: set[str] = field(default_factory=set)
     # An error met where it could not be raised, such as in a generator's clean-up.
     failure: KernelError | None = None
 

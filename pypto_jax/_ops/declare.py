@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, cast
 
+from .._lang import rules
 from .._lang.enums import DataType
 from .._lang.state import emitter
 from .._lang.tensor import Tensor
@@ -102,7 +103,10 @@ def named(function: Function) -> Function:
             return function(*args, **kwargs)
         token = _running.set(name)
         try:
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+            if name in OPS:
+                _expect_chip_limits(OPS[name], (*args, *kwargs.values()), result)
+            return result
         except KernelError as error:
             raise type(error)(f"{name}: {error.cause}", error.fix, error.where) from None
         except TypeError:
@@ -112,6 +116,17 @@ def named(function: Function) -> Function:
             _running.reset(token)
 
     return cast(Function, call)
+
+
+def _expect_chip_limits(declared: Op, args: tuple[Any, ...], result: Any) -> None:
+    candidates = (result, *args) if declared.tile_rank_of == "output" else args
+    tensor = next((x for x in candidates if isinstance(x, Tensor)), None)
+    if declared.unit is Unit.VECTOR and tensor is not None:
+        rules.expect_vector_tile(declared.name, tensor, declared.max_rank)
+    elif declared.unit is Unit.CUBE:
+        rules.expect_cube_tile(next(x for x in args if isinstance(x, Tensor)))
+    elif declared.unit is Unit.CONV:
+        rules.expect_conv_tile()
 
 
 def _require_signature(function: Callable[..., Any], args: Any, kwargs: Any) -> None:

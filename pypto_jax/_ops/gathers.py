@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._lang import access
+from .._lang import access, rules
 from .._lang.access import Tile, wrap
+from .._lang.state import emitter, recorder
 from .._lang.tensor import Tensor, content_of, window_of
 from ..tracing import scalars
 from ..tracing.program import Dim, Window
@@ -59,6 +60,17 @@ def require_index_fits(index: Tile, shape: Sequence[int], what: str, free: int |
     )
 
 
+def _expect_in_range(places: Tile, tensor: Tensor, axis: int) -> None:
+    """For a checked run: every valid index lies inside the axis."""
+    if recorder() is not None:
+        valid = emitter().mask(places.value, places.valid, 0)
+        for extreme in (jnp.min, jnp.max):
+            index = emitter().as_index(compute(extreme, valid))
+            shape = content_of(tensor).shape
+            offsets = replaced((0,) * len(shape), axis, index)
+            rules.expect_inside(tensor, "reads", offsets, (1,) * len(shape), may_overhang=False)
+
+
 def _clamp(index: jax.Array, size: int) -> jax.Array:
     index = index.astype(INT32) if index.dtype.itemsize < 4 else index
     return jnp.clip(index, 0, size - 1).astype(INT32)
@@ -78,6 +90,7 @@ def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     tile, places = tile_of(input), integers_of(index)
     axis = axis_of(dim, len(tile.shape))
     require_index_fits(places, tile.shape, "input", axis)
+    _expect_in_range(places, input, axis)
     return wrap(compute(_gather, tile.value, places.value, axis=axis), places.valid)
 
 
@@ -90,6 +103,7 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """The slices of `input` along `dim` that `index` lists. Its axes take the place of `dim`."""
     shape, places = _sliceable_shape(input, "input"), integers_of(index)
     axis = axis_of(dim, len(shape))
+    _expect_in_range(places, input, axis)
     window = slices_at(input, axis, compute(_clamp, places.value, size=shape[axis]))
     valid = replaced(content_of(input).valid(), axis, *places.valid)
     return wrap(access.load(input, window), valid)

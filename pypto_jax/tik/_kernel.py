@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from .._call import checking
 from .._call.kernel import Argument, Call, Kernel, Recording, Slot
 from ..tracing.errors import KernelError, KernelTypeError, KernelValueError, user_location, warn
 from . import _tree as tree
@@ -104,6 +105,8 @@ class TikKernel(Kernel):
     `out=` gives the arrays to write them into, or ShapeDtypeStructs for their sizes.
     `workspace={name: elements}` sizes GM scratch that is declared without a real size.
     """
+
+    _has_exact_windows = True
 
     def __init__(
         self,
@@ -217,6 +220,7 @@ class TikKernel(Kernel):
         outs = [copies.get(id(array)) for array in fed]
         inputs = [copies.get(id(feed[name]), feed[name]) for name in names]
         sizes = {name: np.size(feed[name]) for name in self._scratch if name in feed}
-        results = self(*inputs, out=outs, workspace=sizes)
+        call = self._bind(tuple(inputs), {"out": outs, "workspace": sizes})
+        results = self._run_checked(*self._prepare(call), raises=checking.checks_every_call)
         results = [results] if len(outs) == 1 else results
         return [np.array(result) for result in results] if outs else [np.zeros(1, np.int64)]

@@ -264,6 +264,7 @@ class Tikdb:
     def start_debug(self, feed_dict: dict[str, Any], interactive: bool = False) -> list[np.ndarray]:
         """The outputs, for inputs given by name. There is no prompt: it runs straight through.
 
+        The run is checked, and what that finds is given as warnings.
         An entry under an output's name gives that output's size and first contents, and one under
         a workspace's name gives its size.
         """

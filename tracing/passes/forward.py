@@ -138,7 +138,7 @@ class Forwarder(Builder):
         return self._once(key, mask, "result")[0]
 
     def _load(self, load: Load) -> Operand:
-        window = load.window
+        window, load = load.window, replace(load, used=())
         pieces = self._pieces.get(window.buffer, ()) if self._through_memory else ()
         value = self._resolver.resolve(window, pieces)
         if value is None or (

@@ -1,0 +1,69 @@
+"""Run a call with every check on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..tracing.checks.findings import CheckError, Finding
+from ..tracing.checks.instrument import Checks, instrument
+from ..tracing.errors import KernelError, Location, warn
+from ..tracing.program import Buffer, Program
+from .compiled import Compiled, is_tracing
+from .sources import Immutable, Mutable, Source, is_traced
+
+# Whether plain calls are checked too. `--check` and `--pypto-jax-check` set it for a process.
+checks_every_call = False
+
+
+class Outcome(NamedTuple):
+    findings: tuple[Finding, ...]
+    # With `Checks.keep_writers`: for an output, which line last wrote an element of it.
+    writers: dict[Buffer, Callable[[tuple[int, ...]], Location | None]]
+
+
+def can_check(sources: Sequence[Source]) -> bool:
+    return not (any(is_traced(source.array) for source in sources) or is_tracing())
+
+
+class Checked:
+    """A Program with shadow state. It donates nothing, and changes nothing before `deliver`."""
+
+    def __init__(self, program: Program, given: Iterable[Buffer], checks: Checks) -> None:
+        self._count = len(program.outputs) - bool(program.faults)
+        self._instrumented = instrument(program, given, checks)
+        self.compiled = Compiled(self._instrumented.program, frozenset({"forward"}))
+
+    def run(self, sources: Sequence[Source], deliver: Callable[[Outcome, Any], Any]) -> Any:
+        """Return `deliver(outcome, outputs)`, for one source for each parameter."""
+        if not can_check(sources):
+            raise KernelError(
+                "A checked run needs real data, but JAX is tracing.",
+                "Call `check` outside jax.jit, grad and vmap.",
+            )
+        values = [
+            Immutable(s.name, s.original, s.array[...]) if isinstance(s, Mutable) else s
+            for s in sources
+        ]
+
+        def finish(outputs: Sequence[Any]) -> Any:
+            table, *stamps = outputs[self._count :]
+            writers = zip(self._instrumented.writers, map(self._writer, stamps), strict=True)
+            findings = self._instrumented.findings(np.asarray(table))
+            return deliver(Outcome(findings, dict(writers)), outputs[: self._count])
+
+        return self.compiled.run(values, False, finish)
+
+    def _writer(self, stamps: Any) -> Callable[[tuple[int, ...]], Location | None]:
+        return lambda place: self._instrumented.line_of(int(np.asarray(stamps)[place]))
+
+
+def report(findings: tuple[Finding, ...], raises: bool) -> None:
+    """Warn of each finding, or with `raises`, raise the errors."""
+    for finding in findings:
+        if not (raises and finding.is_error):
+            warn(f"{finding.summary}\n{finding.advice}", finding.where)
+    if raises and any(finding.is_error for finding in findings):
+        raise CheckError(findings)

@@ -1,0 +1,213 @@
+"""Who last wrote and first read each element: for races, and for outputs left unwritten.
+
+Every iteration of a loop that claims independence starts a new tick of one clock. An access
+is stamped with the tick and the number of its statement. It races with the present access if
+its tick lies in this run of such a loop, but before the current iteration.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .. import scalars
+from ..effects import reads, writes
+from ..errors import Location
+from ..independence import Obstacle, footprints
+from ..program import REGISTER, Buffer, For, Level, Load, Operand, Program, Store, Window, walk
+from ..scalars import INT32_MAX, Index, Value
+from .findings import Finding, elements_of
+from .ledger import INT32, Ledger
+
+
+class _Claim(NamedTuple):
+    """A running loop that claims independence, and the buffers that could belie it."""
+
+    loop: For
+    shared: frozenset[Buffer]
+    first_tick: Index
+    tick: Index
+
+
+class History:
+    def __init__(self, ledger: Ledger, program: Program, outputs: list[Buffer]) -> None:
+        self._ledger, self._program = ledger, program
+        statements = [s for s in walk(program.body) if isinstance(s, Load | Store)]
+        self._accesses = [
+            None,
+            *(s for s in statements if s.window.buffer.scope.level is not Level.SCALAR),
+        ]
+        self._numbers = {access: number for number, access in enumerate(self._accesses)}
+        self._period = len(self._accesses)
+        self._clock = Window.whole(Buffer("clock", (), INT32, REGISTER))
+        self._claims: list[_Claim] = []
+        self.writers = {buffer: self._stamps(buffer) for buffer in outputs}
+        self._readers: dict[Buffer, Buffer] = {}
+
+    @staticmethod
+    def _stamps(buffer: Buffer) -> Buffer:
+        return Buffer(f"{buffer.name} stamps", buffer.shape, INT32, buffer.scope)
+
+    def line_of(self, stamp: int) -> Location | None:
+        access = self._accesses[stamp % self._period]
+        return None if access is None else access.site.where
+
+    def _now(self) -> Index:
+        value = self._ledger.load(self._clock)
+        value.lo, value.hi = 0, INT32_MAX // self._period - 1
+        return scalars.symbol(value)
+
+    def begin(self, loop: For, live: frozenset[Buffer]) -> Callable[[], Any]:
+        """Call before a loop; enter what it returns around the loop's body."""
+        levels = (Level.GLOBAL,) if loop.kind == "cores" else (Level.GLOBAL, Level.LOCAL)
+        shared = frozenset(b for b in writes(loop.body) if b in live and b.scope.level in levels)
+        if loop.kind == "serial" or not shared or not isinstance(footprints(loop, live), Obstacle):
+            return contextlib.nullcontext
+        for buffer in (b for b in writes(loop.body) if b in shared):
+            self.writers.setdefault(buffer, self._stamps(buffer))
+            if buffer in reads(loop.body):
+                self._readers.setdefault(buffer, self._stamps(buffer))
+        return functools.partial(self._iteration, loop, shared, self._now() + 1)
+
+    @contextlib.contextmanager
+    def _iteration(self, loop: For, shared: frozenset[Buffer], first_tick: Index) -> Iterator[None]:
+        ledger, tick = self._ledger, self._now() + 1
+        last = INT32_MAX // self._period - 1
+        cause = f"Races are checked for the first {last} parallel iterations only."
+        limit = Finding("rule", cause, "Check a smaller size.", loop.site.where, is_error=False)
+        ledger.note(scalars.less(last, tick), lambda: limit)
+        tick = scalars.minimum(tick, last)
+        ledger.store(self._clock, tick)
+        self._claims.append(_Claim(loop, shared, first_tick, tick))
+        yield
+        self._claims.pop()
+
+    def follow(self, access: Load | Store) -> None:
+        """Called before a load or store takes effect."""
+        ledger, window, buffer = self._ledger, access.window, access.window.buffer
+        claims = [claim for claim in self._claims if buffer in claim.shared]
+        for claim in claims:
+            self._check(access, claim, self.writers[buffer])
+            if isinstance(access, Store) and buffer in self._readers:
+                self._check(access, claim, self._readers[buffer])
+        if isinstance(access, Store) and buffer in self.writers:
+            stamp = (self._now() if claims else 0) * self._period + self._numbers[access]
+            ledger.store(replace(window, buffer=self.writers[buffer]), stamp, access.mask)
+        elif isinstance(access, Load) and claims:
+            dims = tuple(
+                d._replace(valid=n) for d, n in zip(window.dims, access.lanes_used, strict=True)
+            )
+            stamps = replace(window, buffer=self._readers[buffer], dims=dims)
+            stamp, since = (
+                self._now() * self._period + self._numbers[access],
+                claims[0].first_tick * self._period,
+            )
+            ledger.store(
+                stamps, ledger.compute("stamps", _earliest, ledger.load(stamps), stamp, since)
+            )
+
+    def _check(self, access: Load | Store, claim: _Claim, history: Buffer) -> None:
+        ledger, window = self._ledger, access.window
+        stamps = ledger.load(replace(window, buffer=history))
+        span = claim.first_tick * self._period, claim.tick * self._period
+        if isinstance(access, Load):
+            active = ledger.active(window, access.lanes_used)
+        else:
+            active = ledger.active(window, window.valid, access.mask)
+            active = self._without_harmless(access, stamps, active)
+        racing = ledger.compute("race", _between, stamps, *span, active)
+
+        def witnesses() -> list[Operand]:
+            stamp = ledger.compute("race", _largest_where, stamps, racing)
+            return [*ledger.extent(window, racing), stamp, claim.first_tick]
+
+        ledger.note(
+            ledger.any(racing), functools.partial(self._describe, access, claim.loop), witnesses
+        )
+
+    def _without_harmless(self, store: Store, stamps: Value, active: Value) -> Value:
+        """Storing the value that is there already is no race, nor is adding to another's sum."""
+        ledger = self._ledger
+        if store.mode == "set":
+            return ledger.compute("race", _changes, ledger.load(store.window), store.value, active)
+        sums = np.array([isinstance(a, Store) and a.mode == store.mode for a in self._accesses])
+        return ledger.compute("race", _not_among, stamps, sums, active)
+
+    def _describe(
+        self, access: Load | Store, loop: For, first: int, last: int, stamp: int, first_tick: int
+    ) -> Finding:
+        buffer, other = access.window.buffer, self._accesses[stamp % self._period]
+        unit = "core" if loop.kind == "cores" else "iteration"
+        is_innermost = all(s.kind == "serial" for s in walk(loop.body) if isinstance(s, For))
+        who = (
+            f"{unit} {stamp // self._period - first_tick}" if is_innermost else f"an earlier {unit}"
+        )
+        verbs = ["reads" if isinstance(a, Load) else "writes" for a in (access, other)]
+        how = " with other values" if verbs == ["writes"] * 2 else ""
+        cause = f"A race: this {verbs[0]} {elements_of(buffer, first, last)}, which {who} {verbs[1]}{how}."
+        fix = f"Give each {unit} elements of its own, or add with an atomic add."
+        if loop.kind == "parallel":
+            fix += " Or drop parallel=True."
+        where = access.site.where
+        return Finding(
+            "race", cause, fix, where, True, buffer.name, (first, last), (), self.line_of(stamp)
+        )
+
+    def writer_at(self, buffer: Buffer, place: Index) -> Index:
+        return self._ledger.element(
+            Window.box(self.writers[buffer], (place,), (1,), frame=(buffer.size,))
+        )
+
+    def check_filled(self, buffer: Buffer) -> None:
+        """At the end of the run, for an output that the kernel does not also read or add to."""
+        stores = [a for a in self._accesses if isinstance(a, Store) and a.window.buffer is buffer]
+        if buffer in reads(self._program.body) or any(
+            s.mode != "set" or s.window.indices for s in stores
+        ):
+            return
+        ledger, whole = self._ledger, Window.whole(self.writers[buffer], (buffer.size,))
+        never = ledger.compute("never", jnp.logical_not, ledger.load(whole))
+        where = (stores[-1].site if stores else ledger.site()).where
+
+        def witnesses() -> list[Operand]:
+            return [*ledger.extent(whole, never), ledger.compute("count", jnp.count_nonzero, never)]
+
+        def describe(first: int, last: int, count: int) -> Finding:
+            among = "" if count == last - first + 1 else f"{count} among "
+            cause = f"The kernel never writes {among}{elements_of(buffer, first, last)}."
+            fix = "Check the loops' bounds and the tail, unless the old values are meant to stay."
+            return Finding("unfilled", cause, fix, where, False, buffer.name, (first, last))
+
+        ledger.note(ledger.any(never), describe, witnesses)
+
+
+def _earliest(old: Any, stamp: Any, since: Any) -> Any:
+    return jnp.where(old >= since, old, stamp).astype(INT32)
+
+
+def _between(stamps: Any, start: Any, stop: Any, active: Any) -> Any:
+    return active & (stamps >= start) & (stamps < stop)
+
+
+def _largest_where(stamps: Any, lanes: Any) -> Any:
+    return jnp.where(lanes, stamps, 0).max()
+
+
+def _changes(old: Any, new: Any, active: Any) -> Any:
+    new = new.astype(old.dtype)
+    if jnp.issubdtype(old.dtype, jnp.floating) and old.dtype.itemsize > 1:
+        old, new = (
+            lax.bitcast_convert_type(x, np.dtype(f"u{old.dtype.itemsize}")) for x in (old, new)
+        )
+    return active & (old != new)
+
+
+def _not_among(stamps: Any, listed: Any, active: Any) -> Any:
+    return active & ~listed[stamps % len(listed)]
