@@ -1,0 +1,1 @@
+"""Assertions about kernels, for the tests of those who write them."""
