@@ -20,7 +20,7 @@ F32 = np.float32
 
 @dataclasses.dataclass
 class Case:
-    """`kernel(*inputs, *outputs)` writes what `formula(xp, *inputs)` and `torch(*inputs)` return."""
+    """`kernel(*inputs, *outputs)` writes what `formula(xp, *inputs)` and `torch(*inputs)` give."""
 
     name: str
     dtype: str
@@ -170,35 +170,48 @@ def pypto_cases(dtype: str) -> Iterator[Case]:
             library.gelu, [x], in_fp32(gelu), lambda x: functional().gelu(x), is_elementwise=True
         )
     yield case(
-        library.rms_norm, [square, vector], in_fp32(rms_norm),
+        library.rms_norm,
+        [square, vector],
+        in_fp32(rms_norm),
         lambda x, gain: functional().rms_norm(x, gain.shape, gain, 1e-6),
-    )  # fmt: skip
+    )
     yield case(
-        library.layer_norm, [ragged, data(4099), data(4099, seed=1)], in_fp32(layer_norm),
+        library.layer_norm,
+        [ragged, data(4099), data(4099, seed=1)],
+        in_fp32(layer_norm),
         lambda x, gain, bias: functional().layer_norm(x, gain.shape, gain, bias),
-    )  # fmt: skip
+    )
     yield case(
-        library.swiglu, [data(2045, 11008), data(2045, 11008, seed=1)], in_fp32(swiglu),
-        lambda gate, up: functional().silu(gate) * up, is_elementwise=True,
-    )  # fmt: skip
+        library.swiglu,
+        [data(2045, 11008), data(2045, 11008, seed=1)],
+        in_fp32(swiglu),
+        lambda gate, up: functional().silu(gate) * up,
+        is_elementwise=True,
+    )
     yield case(
-        library.rope, [data(32, 4090, 128), data(4090, 64), data(4090, 64, seed=1)],
-        in_fp32(rope), torch_rope, is_elementwise=True,
-    )  # fmt: skip
+        library.rope,
+        [data(32, 4090, 128), data(4090, 64), data(4090, 64, seed=1)],
+        in_fp32(rope),
+        torch_rope,
+        is_elementwise=True,
+    )
     yield case(
-        library.matmul, [data(1000, 2048), data(2048, 2000)],
-        lambda xp, a, b: product(xp, a, b).astype(a.dtype), lambda a, b: a @ b,
-    )  # fmt: skip
+        library.matmul,
+        [data(1000, 2048), data(2048, 2000)],
+        lambda xp, a, b: product(xp, a, b).astype(a.dtype),
+        lambda a, b: a @ b,
+    )
     qkv = [data(8, 1024, 64, seed=seed) for seed in range(3)]
     for causal in (True, False) if dtype == "float32" else (True,):
         yield case(
-            lambda *arrays, c=causal: library.flash_attention(*arrays, causal=c), qkv,
+            lambda *arrays, c=causal: library.flash_attention(*arrays, causal=c),
+            qkv,
             lambda xp, *arrays, c=causal: attention(xp, *arrays, causal=c),
             lambda *arrays, c=causal: functional().scaled_dot_product_attention(
                 *(x[None] for x in arrays), is_causal=c
             )[0],
             name="flash_attention" + " (causal)" * causal,
-        )  # fmt: skip
+        )
     rng = np.random.default_rng(0)
     pages = [data(256, 8, 64, 128, seed=seed) for seed in range(2)]
     tables = [
@@ -222,9 +235,13 @@ def pypto_cases(dtype: str) -> Iterator[Case]:
             rng.integers(-127, 128, (2048, 2000), np.int8),
         )
         yield Case(
-            "quantised_matmul", "int8", [a, data(1000), b, data(2000)], library.quantised_matmul,
-            lambda xp, a, s, b, t: product(xp, a, b, np.int32).astype(F32) * s[:, None] * t, torch_quantised,
-        )  # fmt: skip
+            "quantised_matmul",
+            "int8",
+            [a, data(1000), b, data(2000)],
+            library.quantised_matmul,
+            lambda xp, a, s, b, t: product(xp, a, b, np.int32).astype(F32) * s[:, None] * t,
+            torch_quantised,
+        )
 
 
 def tik_case(
@@ -247,9 +264,14 @@ def tik_cases() -> Iterator[Case]:
     ):
         pair = [normal(length, dtype=dtype, seed=seed) for seed in range(2)]
         yield tik_case(
-            f"add (tiles of {tile})", tik.add(dtype, tile), pair,
-            lambda xp, x, y: x + y, lambda x, y: x + y, extra=(length,), is_elementwise=True,
-        )  # fmt: skip
+            f"add (tiles of {tile})",
+            tik.add(dtype, tile),
+            pair,
+            lambda xp, x, y: x + y,
+            lambda x, y: x + y,
+            extra=(length,),
+            is_elementwise=True,
+        )
     for dtype in ("float32", "float16"):
         x = normal(4096, 4096, dtype=dtype)
         yield tik_case(
@@ -260,29 +282,45 @@ def tik_cases() -> Iterator[Case]:
             lambda x: x.softmax(-1),
         )
     yield tik_case(
-        "reduce_sum", tik.reduce_sum(2**24 - 37), [np.abs(normal(2**24 - 37))],
-        lambda xp, x: x.sum(keepdims=True), lambda x: x.sum(0, keepdim=True),
-    )  # fmt: skip
+        "reduce_sum",
+        tik.reduce_sum(2**24 - 37),
+        [np.abs(normal(2**24 - 37))],
+        lambda xp, x: x.sum(keepdims=True),
+        lambda x: x.sum(0, keepdim=True),
+    )
     indices = np.random.default_rng(0).integers(0, 50257, 8190, np.int32)
     yield tik_case(
-        "gather", tik.gather(50257, 768, 8190), [normal(50257, 768), indices],
-        lambda xp, table, rows: table[rows], lambda table, rows: table.index_select(0, rows),
-    )  # fmt: skip
+        "gather",
+        tik.gather(50257, 768, 8190),
+        [normal(50257, 768), indices],
+        lambda xp, table, rows: table[rows],
+        lambda table, rows: table.index_select(0, rows),
+    )
     half = normal(4096, 4096, dtype="float16")
     yield tik_case(
-        "transpose", tik.transpose(4096, 4096), [half], lambda xp, x: x.T.copy(), lambda x: x.T.contiguous()
-    )  # fmt: skip
+        "transpose",
+        tik.transpose(4096, 4096),
+        [half],
+        lambda xp, x: x.T.copy(),
+        lambda x: x.T.contiguous(),
+    )
     scores = np.random.default_rng(0).permuted(
         np.tile(np.arange(1024, dtype=np.float16), (512, 1)), axis=1
     )
     yield tik_case(
-        "top_k", tik.top_k(512, 1024, 16), [scores],
-        lambda xp, x: (lambda best, at: (best, at.astype(np.uint16)))(*top_k(xp, x, 16)), lambda x: tuple(x.topk(16)),
-    )  # fmt: skip
+        "top_k",
+        tik.top_k(512, 1024, 16),
+        [scores],
+        lambda xp, x: (lambda best, at: (best, at.astype(np.uint16)))(*top_k(xp, x, 16)),
+        lambda x: tuple(x.topk(16)),
+    )
     yield tik_case(
-        "matmul", tik.matmul(1024, 1024, 1024), [half[:1024, :1024].copy(), half[1024:2048, :1024].copy()],
-        lambda xp, a, b: product(xp, a, b.T), lambda a, b: a.float() @ b.float().T,
-    )  # fmt: skip
+        "matmul",
+        tik.matmul(1024, 1024, 1024),
+        [half[:1024, :1024].copy(), half[1024:2048, :1024].copy()],
+        lambda xp, a, b: product(xp, a, b.T),
+        lambda a, b: a.float() @ b.float().T,
+    )
 
 
 def all_cases() -> Iterator[Case]:

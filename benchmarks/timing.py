@@ -46,7 +46,5 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 
 def print_machine() -> None:
-    device = jax.devices()[0].device_kind
-    print(
-        f"JAX {jax.__version__} on {device}, {platform.machine()}, Python {platform.python_version()}\n"
-    )
+    device, python = jax.devices()[0].device_kind, platform.python_version()
+    print(f"JAX {jax.__version__} on {device}, {platform.machine()}, Python {python}\n")

@@ -10,6 +10,8 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
 
+# Before 0.12, XLA divides by multiplying, and widens a whole bf16 array to update part of it.
+HAS_OLD_XLA = jax.__version_info__ < (0, 12)
 # Primitives that only call a jaxpr, with the parameter that holds it.
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
 TRITON_CALLS = ("__gpu$xla.gpu.triton", "triton_kernel_call", "triton_kernel_call_ffi")

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-import jax
 import jax.numpy as jnp
 
+from .compat import HAS_OLD_XLA
 from .effects import writes
 from .memory import with_rows
 from .program import Block, Buffer, Compute, For, Load, Mask, Program, Store, values_read, walk
@@ -72,7 +72,7 @@ def buffers_to_hold_as_bits(program: Program) -> set[Buffer]:
 
     XLA's CPU compiler in JAX 0.10 widens the whole of one to fp32 for each such update.
     """
-    if jax.__version_info__ >= (0, 12):
+    if not HAS_OLD_XLA:
         return set()
     loops = (statement for statement in walk(program.body) if isinstance(statement, For))
     stores = [s for loop in loops for s in walk(loop.body) if isinstance(s, Store)]

@@ -81,19 +81,24 @@ def scatter(
     places = [place.reshape(count) for place in places]
     places[0] = jnp.where(inside.reshape(count), places[0], np.int32(window.frame[0]))
     rows = value.reshape(count, *value.shape[inside.ndim :])
-    if mode == "set":
-        places[0] = jnp.where(_is_last_of_its_kind(places), places[0], np.int32(window.frame[0]))
-        return array.at[(*places, *slices)].set(rows, mode="drop")
-    # Duplicates accumulate in fp32 and round once.
-    target = widen(array).at[(*places, *slices)]
-    combine = target.add if mode == "add" else target.multiply
-    return round_to(combine(widen(rows), mode="drop"), array.dtype)
+    at = (*places, *slices)
+    if mode != "set" and widen(rows).dtype == rows.dtype:
+        return getattr(array.at[at], mode)(rows, mode="drop")
+    # XLA lets any duplicate win a scatter, so only the last of each is stored.
+    last = _last_duplicates(places)
+    if mode != "set":
+        # Narrow floats accumulate in fp32, and round once.
+        totals = widen(array.at[at].get(mode="clip")).at[last]
+        rows = round_to(getattr(totals, mode)(widen(rows)), array.dtype)
+    first_axis = jnp.where(last == lax.iota(np.int32, count), places[0], np.int32(window.frame[0]))
+    return array.at[(first_axis, *at[1:])].set(rows, mode="drop")
 
 
-def _is_last_of_its_kind(places: list[Any]) -> jax.Array:
-    """XLA lets any duplicate win a scatter, so all but the last are found and dropped."""
+def _last_duplicates(places: list[Any]) -> jax.Array:
+    """For each lane, the last lane that has the same place."""
     lanes = lax.iota(np.int32, places[0].size)
     *ordered, lane = lax.sort((*places, lanes), num_keys=len(places), is_stable=True)
     differs = jnp.stack([place[1:] != place[:-1] for place in ordered]).any(axis=0)
     is_last = jnp.concatenate([differs, jnp.ones(1, bool)])
-    return jnp.zeros(lanes.shape, bool).at[lane].set(is_last, unique_indices=True)
+    ends = lax.cummin(jnp.where(is_last, lanes, np.int32(lanes.size)), reverse=True)
+    return jnp.zeros_like(lanes).at[lane].set(lane[ends], unique_indices=True)

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .compat import HAS_OLD_XLA
+
 
 def is_float(dtype: Any) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating))
@@ -25,6 +27,15 @@ def round_to(x: jax.Array, dtype: Any) -> jax.Array:
         # XLA may carry bf16 in fp32, so 256 + 1 would reach the next op as 257.
         x = lax.reduce_precision(x.astype(jnp.float32), exponent_bits=8, mantissa_bits=7)
     return x.astype(dtype)
+
+
+def divide(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`a / b`, correctly rounded, so that 41 / 41 is 1."""
+    shape = jnp.broadcast_shapes(a.shape, b.shape)
+    if b.shape != shape and HAS_OLD_XLA:
+        # XLA would multiply by the reciprocal of a divisor that it sees broadcast.
+        b = lax.optimization_barrier(jnp.broadcast_to(b, shape))
+    return a / b
 
 
 def constant(number: Any, dtype: Any) -> np.ndarray:

@@ -78,13 +78,14 @@ def in_fp32(program: Program) -> Program:
 
 
 def _run_wide(*args: Any, jaxpr: ClosedJaxpr, widest: np.dtype | None = None) -> list[Any]:
-    inner = jaxpr.jaxpr
+    inner: Any = jaxpr.jaxpr
     pairs = zip((*inner.constvars, *inner.invars), (*jaxpr.consts, *args), strict=True)
-    known = {var: jnp.asarray(x).astype(_wide(var.aval.dtype)) for var, x in pairs}  # type: ignore[attr-defined]
+    known = {var: jnp.asarray(x).astype(_wide(var.aval.dtype)) for var, x in pairs}
 
     def read(atom: Any) -> Any:
+        aval: Any = atom.aval
         return (
-            np.asarray(atom.val, _wide(atom.aval.dtype))
+            np.asarray(atom.val, _wide(aval.dtype))
             if isinstance(atom, Literal)
             else known[atom]
         )
@@ -96,8 +97,7 @@ def _run_wide(*args: Any, jaxpr: ClosedJaxpr, widest: np.dtype | None = None) ->
         elif name == "reduce_precision":
             results = inputs
         elif name in _AS_THEY_ARE or name.startswith("scatter-"):
-            atoms: Any = eqn.invars
-            narrow = [x.astype(atom.aval.dtype) for x, atom in zip(inputs, atoms, strict=True)]
+            narrow = [x.astype(atom.aval.dtype) for x, atom in zip(inputs, eqn.invars, strict=True)]
             results = [x.astype(_wide(x.dtype)) for x in rebind(eqn, narrow)]
         else:
             dtypes = {key: _wide(v) for key, v in eqn.params.items() if isinstance(v, np.dtype)}

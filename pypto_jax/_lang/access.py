@@ -90,6 +90,7 @@ def store(
     mode: StoreMode = "set",
 ) -> None:
     content_of(tensor).store(window, value, mask, mode)
+    tensor._parent = None  # A view that was written no longer stands for its source.
 
 
 def wrap(value: Value, valid: Sequence[Index] | None = None) -> Tensor:
@@ -213,7 +214,7 @@ def _replace_storage(tensor: Tensor, tile: Tile) -> None:
     tensor._content = content_of(wrap(*tile))
     if old is not None:
         tensor._content.memories[0].born_in = old.memories[0].born_in
-    tensor._problem, tensor._dynamic_axes = None, frozenset()
+    tensor._problem, tensor._parent, tensor._dynamic_axes = None, None, frozenset()
 
 
 Tensor.move = move  # type: ignore[attr-defined]

@@ -28,6 +28,7 @@ from .enums import Size, TileOpFormat, data_type
 from .state import Body, emitter, kernel_body, state, vec_tile
 from .symbolic import FloatScalar, SymbolicScalar, scalar_operand, symbolic
 from .tensor import Tensor, content_of, tensor_of
+from .trace_counts import trace_counter
 
 
 class Binding:
@@ -113,6 +114,7 @@ class PyptoKernel(Kernel):
         super().__init__(getattr(function, "__name__", type(function).__name__), donate)
         functools.update_wrapper(self, function, updated=())
         self._function, self._groups = function, groups
+        self._count_trace = trace_counter(function)
         self.__signature__ = inspect.signature(function)
         self.annotations = _tensor_annotations(self.__signature__, function)
 
@@ -145,6 +147,7 @@ class PyptoKernel(Kernel):
         return Call(arguments, key, functools.partial(self._record_body, binding))
 
     def _record_body(self, binding: Binding, slots: Sequence[Slot]) -> Recording:
+        self._count_trace()
         active = Recorder(vec_tile)
         with kernel_body(active) as body, options.options(**self._groups):
             tensors = []

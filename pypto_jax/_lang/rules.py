@@ -29,7 +29,7 @@ def expect_inside(
     if recorder() is None:
         return
     shape = content_of(tensor).shape
-    is_empty = functools.reduce(scalars.maximum, (scalars.equal(n, 0) for n in counts), 0)
+    is_empty = scalars.equal(functools.reduce(scalars.minimum, counts), 0) if counts else 0
     for axis, (at, count, size) in enumerate(zip(offsets, counts, shape, strict=True)):
         fits = scalars.less(at, size) if may_overhang else scalars.less_equal(at + count, size)
         holds = scalars.maximum(scalars.minimum(scalars.less_equal(0, at), fits), is_empty)

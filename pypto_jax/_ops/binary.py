@@ -17,7 +17,7 @@ from .._lang.access import Tile
 from .._lang.enums import PrecisionType
 from .._lang.symbolic import is_float_scalar, is_scalar
 from .._lang.tensor import Tensor
-from ..tracing.numerics import is_float
+from ..tracing.numerics import divide, is_float
 from ..tracing.program import Operand
 from .checks import (
     is_int,
@@ -105,7 +105,7 @@ def mul(input: Any, other: Any) -> Tensor:
 @op(FLOATS + I16 + I32, method=True, operator="truediv")
 def div(input: Any, other: Any, precision_type: PrecisionType = _PRECISE) -> Tensor:
     """`input / other`. Integers give FP32."""
-    return _real(jnp.divide, _strict(input, other, fractional=True))
+    return _real(divide, _strict(input, other, fractional=True))
 
 
 def _floor_div(a: jax.Array, b: jax.Array) -> jax.Array:

@@ -151,7 +151,8 @@ class History:
         )
         verbs = ["reads" if isinstance(a, Load) else "writes" for a in (access, other)]
         how = " with other values" if verbs == ["writes"] * 2 else ""
-        cause = f"A race: this {verbs[0]} {elements_of(buffer, first, last)}, which {who} {verbs[1]}{how}."
+        elements = elements_of(buffer, first, last)
+        cause = f"A race: this {verbs[0]} {elements}, which {who} {verbs[1]}{how}."
         fix = f"Give each {unit} elements of its own, or add with an atomic add."
         if loop.kind == "parallel":
             fix += " Or drop parallel=True."

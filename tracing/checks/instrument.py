@@ -63,9 +63,7 @@ def instrument(program: Program, given: Iterable[Buffer], checks: Checks) -> Ins
     walker.unwritten.start()
     walker.inline(program.body, program.outputs, is_masked=False)
     for buffer in outputs:
-        walker.unwritten.check_output(
-            buffer, lambda at, b=buffer: (history.writer_at(b, at), history.line_of)
-        )  # type: ignore[misc,arg-type,return-value]
+        walker.unwritten.check_output(buffer, history)
         history.check_filled(buffer)
     kept = tuple(outputs) if checks.keep_writers else ()
     extra = (ledger.table, *(history.writers[buffer] for buffer in kept))
@@ -147,7 +145,8 @@ class _Walker:
             finding = expect.describe(*numbers)
             if isinstance(finding, Finding):
                 return replace(finding, where=expect.site.where)
-            return Finding("rule", *finding, expect.site.where, expect.is_error)
+            cause, fix = finding
+            return Finding("rule", cause, fix, expect.site.where, expect.is_error)
 
         self.ledger.note(scalars.equal(expect.condition, 0), describe, lambda: expect.witnesses)
 
@@ -156,33 +155,27 @@ class _Walker:
         inputs = [
             x for x in compute.args if isinstance(x, Value | np.ndarray) and is_float(x.dtype)
         ]
-        for result in compute.results:
-            if is_float(result.dtype) and compute.name not in ("reinterpret", "view", "full"):
-                made = ledger.compute(
-                    "nan", _made_special, result, self.unwritten.marks(result), *inputs
-                )
-                code = scalars.symbol(made)
-                ledger.note(
-                    scalars.nonzero(code),
-                    functools.partial(_describe_nan, compute),
-                    lambda c=code: [c],
-                )  # type: ignore[misc]
+        results = [result for result in compute.results if is_float(result.dtype)]
+        if len(results) == 1 and compute.name not in ("reinterpret", "view", "full"):
+            marks = self.unwritten.marks(results[0])
+            code = scalars.symbol(ledger.compute("nan", _made_special, *results, marks, *inputs))
+            describe = functools.partial(_describe_nan, compute)
+            ledger.note(scalars.nonzero(code), describe, lambda: [code])
 
 
 def _made_special(result: Any, marks: Any, *inputs: Any) -> Any:
     """2 if the result has a NaN that no input had; else 1 if so with an infinity; else 0."""
 
     def has(test: Callable[..., Any], arrays: Sequence[Any]) -> Any:
-        return functools.reduce(jnp.logical_or, (test(widen(x)).any() for x in arrays), False)
+        return jnp.array([test(widen(x)).any() for x in arrays], bool).any()
 
     result = jnp.where(marks == 0, widen(result), 0)
-    is_new = [
-        has(test, [result]) & ~jnp.asarray(has(test, inputs)) for test in (jnp.isinf, jnp.isnan)
-    ]
+    is_new = [has(test, [result]) & ~has(test, inputs) for test in (jnp.isinf, jnp.isnan)]
     return jnp.where(is_new[1], 2, is_new[0]).astype(np.int32)
 
 
 def _describe_nan(compute: Compute, code: int) -> Finding:
-    cause = f"{compute.name} makes {'a NaN' if code == 2 else 'an infinity'} that its operands did not hold."
+    special = "a NaN" if code == 2 else "an infinity"
+    cause = f"{compute.name} makes {special} that its operands did not hold."
     fix = "Look for an overflow, a division by zero, or an operand outside the op's domain."
     return Finding("nan", cause, fix, compute.site.where, is_error=False)

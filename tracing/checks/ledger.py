@@ -61,9 +61,7 @@ class Ledger(Builder):
             self.store(counter, order)
             given = [*witnesses()]
             numbers = [order, *given, *(index for _, index in self.loops)]
-            operands = [
-                scalars.clamp(n, INT32_MIN, INT32_MAX) if _is_index(n) else n for n in numbers
-            ]  # type: ignore[arg-type]
+            operands = map(_in_32_bits, numbers)
             self.store(self.cells(start, len(numbers)), self.compute("note", _row, *operands))
         with self.block() as failed:
             self.when(scalars.equal(self.element(self.cells(start, 1)), 0), tuple(first_time))
@@ -131,8 +129,10 @@ class Ledger(Builder):
         return self.compute_all("extent", _extent, self.places(window)[0], lanes)
 
 
-def _is_index(operand: Operand) -> bool:
-    return isinstance(operand, int | scalars.Expr)
+def _in_32_bits(operand: Operand) -> Operand:
+    if isinstance(operand, int | scalars.Expr):
+        return scalars.clamp(operand, INT32_MIN, INT32_MAX)
+    return operand
 
 
 def _row(*numbers: Any) -> Any:

@@ -67,7 +67,7 @@ def _run(
 
 
 def _largest(marks: Sequence[Any]) -> Any:
-    return functools.reduce(jnp.maximum, marks, np.zeros((), MARK))
+    return functools.reduce(jnp.maximum, marks, jnp.zeros((), MARK))
 
 
 def _anywhere(marks: Sequence[Any]) -> Any:
@@ -76,6 +76,7 @@ def _anywhere(marks: Sequence[Any]) -> Any:
 
 def _through(eqn: JaxprEqn, inputs: list[Any], marks: list[Any], results: list[Any]) -> list[Any]:
     name, params = eqn.primitive.name, eqn.params
+    moved: Any
     if name in _MOVES:
         data = _MOVES[name] or len(marks)
         moved = rebind(eqn, [*marks[:data], *inputs[data:]])

@@ -36,6 +36,7 @@ from ..program import (
 )
 from ..scalars import Expr, Value
 from .findings import Finding, elements_of, name_of
+from .history import History
 from .ledger import INT32, Ledger
 from .taint import MARK, marks_of
 
@@ -148,24 +149,22 @@ class Unwritten:
                 is_extent = not marks.shape and operand in window.valid
                 active = np.array(True) if is_extent else ledger.active(window, window.valid, mask)
                 marks = ledger.compute("marks", _largest_where, marks, active)
-            self._note(marks, role, lambda where=statement.site.where: where)  # type: ignore[misc]
+            self._note(marks, role, lambda: statement.site.where)
 
-    def check_output(
-        self, buffer: Buffer, writer_at: Callable[[Any], tuple[Operand, Callable[[int], Location]]]
-    ) -> None:
-        """At the end of the run. `writer_at(place)` tells which line last wrote an element."""
+    def check_output(self, buffer: Buffer, history: History) -> None:
+        """At the end of the run."""
         if buffer not in self._shadows:
             return
         ledger = self._ledger
         stored = ledger.load(Window.whole(self._shadows[buffer], (buffer.size,)))
         mark, place = ledger.compute_all("marks", _first_marked, stored)
-        writer, line_of = writer_at(scalars.symbol(place))
+        writer, line_of = history.writer_at(buffer, scalars.symbol(place)), history.line_of
         self._note(
             mark, f"the output {name_of(buffer)}" if buffer.name else "the result", line_of, writer
         )
 
     def _note(
-        self, mark: Value, role: str, line_of: Callable[..., Location], *extra: Operand
+        self, mark: Value, role: str, line_of: Callable[..., Location | None], *extra: Operand
     ) -> None:
         ledger, number = self._ledger, scalars.symbol(mark)
 
@@ -176,7 +175,8 @@ class Unwritten:
         def describe(number: int, first: int, last: int, *rest: int) -> Finding:
             load = self._origins[number - 1]
             buffer, where, other = load.window.buffer, load.site.where, line_of(*rest)
-            cause = f"This reads {elements_of(buffer, first, last)}, never written, and that reaches {role}."
+            elements = elements_of(buffer, first, last)
+            cause = f"This reads {elements}, never written, and that reaches {role}."
             other_line = None if other == where else other
             return Finding(
                 "unwritten", cause, _FIX, where, True, buffer.name, (first, last), (), other_line

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...tracing.numerics import round_to, widen
+from ...tracing.numerics import divide, round_to, widen
 from .._chips import FLOATS
 from .._record.builder import Builder
 from .._record.expr import round_up
@@ -77,7 +77,7 @@ BINARY = {
     "mul": Operation(jnp.multiply, "src0 * src1", _NUMBERS),
     "max": Operation(jnp.maximum, "max(src0, src1)", _NUMBERS),
     "min": Operation(jnp.minimum, "min(src0, src1)", _NUMBERS),
-    "div": Operation(jnp.divide, "src0 / src1", since("910", FLOATS), False),
+    "div": Operation(divide, "src0 / src1", since("910", FLOATS), False),
     "and": Operation(jnp.bitwise_and, "src0 & src1", _BITS),
     "or": Operation(jnp.bitwise_or, "src0 | src1", _BITS),
     "mla": Operation(lambda a, b, y: a * b + y, "src0 * src1 + dst", **_FUSED),

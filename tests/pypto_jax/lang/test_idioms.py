@@ -259,6 +259,15 @@ def test_oversized_and_reinterpreting_views(run):
     assert_array_equal(run(kernel, cache, np.int32([[1, 2]]), np.int32([[1, 0]])), [[3], [0]])
 
 
+def test_a_view_that_was_written_is_gathered_from_itself(run):
+    def kernel(cache, tokens, pages):
+        copy = pypto.view(cache, [2, 1], [0, 0])
+        copy[:] = copy + 10
+        return pypto.experimental.gather_in_ub(copy, tokens, pages, 2, -2)
+
+    assert_array_equal(run(kernel, counting(2, 1), np.int32([[1]]), np.int32([[0]])), [[11]])
+
+
 def test_a_symbolic_scalar_of_a_python_value(run):
     def kernel(x, out, flag):
         for i in pypto.loop(2):

@@ -57,6 +57,13 @@ def test_the_add_and_subtract_rounding_trick_survives(run):
     assert_array_equal(run(lambda x: x + 12582912.0 - 12582912.0, jnp.array([1.3, 2.7])), [1, 3])
 
 
+def test_division_by_a_scalar_or_a_column_is_correctly_rounded(run):
+    x = (counting(200, 1) + 1) * np.ones(64, np.float32)
+    by_scalar, by_column = run(lambda x: (x / 41.0, x / x[:, 0:1]), x)
+    assert_array_equal(by_scalar, x / np.float32(41))
+    assert (by_column == 1).all()
+
+
 KEYS = [
     np.s_[1:3],
     np.s_[-1],

@@ -144,9 +144,8 @@ UPDATES = {
 }
 
 
-@pytest.mark.parametrize(
-    ("name", "dtype"), [*((name, "float32") for name in UPDATES), ("scatter_update", "float16")]
-)
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("name", UPDATES)
 def test_a_one_row_update_needs_no_copy_of_the_cache(name, dtype):
     @pypto.jit
     def kernel(cache, at, row):
