@@ -109,7 +109,7 @@ class Tiling:
                 )
                 changes.append("fit")
         if not fits(blocks):
-            whole = tuple(blocks[label] for label in self.main)
+            whole = max((self.shape(ls, blocks) for ls in self.labels.values()), key=math.prod)
             raise Unsupported(f"even the smallest block, {whole}, does not fit on the chip")
         return blocks, changes
 
@@ -222,8 +222,11 @@ def _label(program: Program) -> tuple[dict[Any, Labels], Mapping[int, int], froz
     moves = list(accesses(program.body))
     keys = [*moves, *(value for statement in program.body for value in statement.defines)]
 
+    def tie(a: Any, b: Any) -> None:
+        jax.lax.eq(a, b.astype(a.dtype))
+
     def dataflow(*lanes: Any) -> list[Any]:
-        """The computations alone, with whatever must share axes tied by a selection."""
+        """The computations alone, with whatever must share axes tied by a comparison."""
         arrays: dict[Any, Any] = dict(zip(moves, lanes, strict=True))
 
         def read(operand: Any, dtype: Any = None) -> Any:
@@ -240,8 +243,12 @@ def _label(program: Program) -> tuple[dict[Any, Labels], Mapping[int, int], froz
             elif isinstance(s, Load | Store):
                 for operand in s.operands:
                     if isinstance(operand, Value) and operand.shape:
-                        jax.lax.eq(arrays[s], arrays[operand].astype(arrays[s].dtype))
+                        tie(arrays[s], arrays[operand])
                 arrays.update(dict.fromkeys(s.defines, arrays[s]))
+        # Unrelated results of one shape can share a grid.
+        first: dict[Shape, Any] = {}
+        for store in (move for move in moves if isinstance(move, Store)):
+            tie(first.setdefault(store.window.shape, arrays[store]), arrays[store])
         return [arrays[key] for key in keys]
 
     with width_for():

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from ..tracing import memory, scalars
 from ..tracing.effects import with_liveness
@@ -117,11 +118,12 @@ class Body(Replay):
         return self.dialect.settle(number.astype(carrier(dtype)), dtype)
 
     def contents(self, buffer: Buffer) -> Any:
-        if buffer in self.memory:
-            return self.memory[buffer]
         # A loop cannot carry a mask, so booleans are kept as integers.
         dtype = I32 if buffer.dtype == BOOL else carrier(buffer.dtype)
-        return self.dialect.spread(dtype.type(0), buffer.shape)
+        array = self.memory.get(buffer)
+        array = self.dialect.spread(dtype.type(0), buffer.shape) if array is None else array
+        # Triton cannot hand a literal out of a branch; a product is no literal.
+        return array if array.shape else lax.mul(array, dtype.type(1))
 
     def within(self, shape: Shape, lows: Sequence[Index], highs: Sequence[Index]) -> Any:
         """Which lanes lie in a box; None if all certainly do."""
@@ -166,7 +168,7 @@ class Body(Replay):
         if _spans_buffer(window):
             return self.dialect.reshape(array, buffer.shape, window.shape)
         if scalars.values_in(*window.offsets) or window.indices:
-            raise Unsupported(f"`{buffer.name}` is held in registers, and indexed at run time")
+            raise Unsupported("an on-chip tensor is indexed at run time")
         fixed = window.map(lambda operand: operand if isinstance(operand, int) else 0)
         jaxpr = trace(_fixed_load, [Value(buffer.shape, buffer.dtype)], window=fixed)
         return self.dialect.evaluate(jaxpr, [array])[0]
@@ -191,7 +193,7 @@ class Body(Replay):
             self.write(window, lanes, mask)
             return
         if not _spans_buffer(window):
-            raise Unsupported(f"`{buffer.name}` is held in registers, and written in part")
+            raise Unsupported("an on-chip tensor is written in part")
         lanes = as_number(lanes) if buffer.dtype == BOOL else lanes
         mask = all_of([mask, self.within(window.shape, [0] * len(window.dims), window.valid)])
         if mask is not None:
@@ -214,7 +216,8 @@ def widened(lanes: Any) -> Any:
 
 
 def _fixed_load(array: Any, window: Window) -> Any:
-    return memory.load(array, window, {}.__getitem__)
+    no_values: dict[Value, Any] = {}
+    return memory.load(array, window, no_values.__getitem__)
 
 
 def _spans_buffer(window: Window) -> bool:

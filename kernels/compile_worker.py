@@ -16,6 +16,8 @@ from jax.experimental import topologies
 
 def compile_job(devices: Any, blob: bytes, donated: Any, layout: Any) -> dict[str, Any]:
     exported = jax.export.deserialize(bytearray(blob))
+    if not (exported.in_avals or exported.out_avals):
+        return {}
     sizes, names, partitions = layout
     grid = np.array(devices[: exported.nr_devices]).reshape(sizes)
     mesh = jax.sharding.Mesh(grid, names, (jax.sharding.AxisType.Auto,) * len(names))

@@ -8,33 +8,32 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from ..tracing.axis_rules import ELEMENTWISE
-from ..tracing.compat import callee
 from ..tracing.numerics import is_float
 from ..tracing.scalars import INT32_MAX, INT32_MIN
-from . import arithmetic, carriers
+from . import arithmetic, carriers, jaxprs
 from .arithmetic import SIGN_BIT, as_number
 from .carriers import BOOL, F32, I32, carrier
 from .report import Shape, Unsupported
 from .wide import wide_of
 
-Operations = Mapping[str, Callable[..., Any]]
+Operations = dict[str, Callable[..., Any]]
 
 
-def native(*names: str) -> dict[str, Callable[..., Any]]:
+def native(*names: str) -> Operations:
     return {name: getattr(lax, name) for name in names}
 
 
 _ORDERING = native("lt", "le", "gt", "ge", "max", "min")
-_MODULAR = native("add", "sub", "mul", "eq", "ne") | {
+_MODULAR: Operations = native("add", "sub", "mul", "eq", "ne") | {
     "square": lambda x: x * x,
     "and": lax.bitwise_and,
     "or": lax.bitwise_or,
@@ -42,14 +41,14 @@ _MODULAR = native("add", "sub", "mul", "eq", "ne") | {
 }
 _INTEGER = _MODULAR | _ORDERING | arithmetic.INTEGER
 _UINT32 = {*_MODULAR, "not", "neg", "shift_left", "shift_right_logical"}
-_BOOLEAN = {name: _MODULAR[name] for name in ("and", "or", "xor")} | {
+_BOOLEAN: Operations = {name: _MODULAR[name] for name in ("and", "or", "xor")} | {
     "not": lax.bitwise_not,
     "ne": lax.bitwise_xor,
     "eq": lambda a, b: ~(a ^ b),
     "max": lax.bitwise_or,
     "min": lax.bitwise_and,
 }
-FLOAT = (
+FLOAT: Operations = (
     _MODULAR
     | _ORDERING
     | native("abs", "cos", "div", "exp", "exp2", "log", "logistic", "rsqrt", "sin", "tanh")
@@ -104,24 +103,10 @@ class Dialect:
         return self.spread(lax.optimization_barrier(number) if is_hidden else number, array.shape)
 
     def evaluate(self, jaxpr: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
-        inner: Any = jaxpr.jaxpr
-        arrays = dict(zip(inner.invars, args, strict=True))
-        for var, const in zip(inner.constvars, jaxpr.consts, strict=True):
-            arrays[var] = self.constant(const, var.aval.dtype)
-
-        def read(atom: Any) -> Any:
-            is_literal = isinstance(atom, Literal)
-            return self.constant(atom.val, atom.aval.dtype) if is_literal else arrays[atom]
-
-        for eqn in inner.eqns:
-            results = self._apply(eqn, [read(atom) for atom in eqn.invars])
-            arrays.update(zip(eqn.outvars, results, strict=True))
-        return [read(atom) for atom in inner.outvars]
+        return jaxprs.interpret(jaxpr, args, self._apply, self.constant)
 
     def _apply(self, eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
-        name, inner = eqn.primitive.name, callee(eqn)
-        if inner is not None:
-            return self.evaluate(inner, args)
+        name = eqn.primitive.name
         if name in ("optimization_barrier", "copy", "stop_gradient"):
             return args
         rule = getattr(self, f"lower_{name}", None)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
 
+from ..tracing.evaluate import width_for
 from ..tracing.program import Program
 from .blocks import Tiling
 from .carriers import carrier
@@ -26,8 +27,10 @@ def _back_ends(platform: str) -> Iterator[Any]:
             continue
         try:
             yield importlib.import_module(f".{name}", __package__)
-        except ImportError:
-            continue  # JAX is retiring Triton, and builds Mosaic GPU only for Linux.
+        except ImportError as error:
+            # JAX is retiring Triton, and builds Mosaic GPU only for Linux.
+            if (error.name or "").startswith("pypto_jax"):
+                raise
 
 
 def _has_older_gpu() -> bool:
@@ -38,7 +41,7 @@ def _has_older_gpu() -> bool:
 
 
 def build(program: Program, platform: str, interpret: Any) -> Launch:
-    """One kernel for the whole Program. The last refusal is the one raised."""
+    """One kernel for the whole Program. The last back end's refusal is the one raised."""
     if not program.outputs:
         raise Unsupported("the kernel writes nothing")
     for move in accesses(program.body):
@@ -47,23 +50,27 @@ def build(program: Program, platform: str, interpret: Any) -> Launch:
         if not move.window.buffer.size or 0 in move.window.shape:
             raise Unsupported("Pallas takes no empty array", move.site)
     program = with_boxes(program)
-    has_loops = any(statement.blocks for statement in program.body)
-    tiling = None if has_loops else Tiling(program)
+    tiling = None if any(statement.blocks for statement in program.body) else Tiling(program)
     refusal = Unsupported("this JAX has no Pallas back end for the platform")
     for back_end in _back_ends(platform):
-        grids: Iterator[Grid] = (
-            back_end.grids_of_tiling(tiling) if tiling else iter(grids_of_loops(program))
-        )
-        while True:
-            try:
-                if (grid := next(grids, None)) is None:
-                    break
-                return traced(back_end.launch(grid, interpret), program)
-            except Unsupported as latest:
-                refusal = latest
-                if latest.site is not None:
-                    break  # Another grid would meet the same statement.
+        grids = back_end.grids_of_tiling(tiling) if tiling else grids_of_loops(program)
+        try:
+            return _first_that_builds(back_end, grids, interpret)
+        except Unsupported as latest:
+            refusal = latest
     raise refusal
+
+
+def _first_that_builds(back_end: Any, grids: Iterable[Grid], interpret: Any) -> Launch:
+    refusals = []
+    for grid in grids:
+        try:
+            return _checked(back_end.launch(grid, interpret), grid.program)
+        except Unsupported as refusal:
+            if refusal.site is not None:
+                raise  # Another grid would meet the same statement.
+            refusals.append(refusal)
+    raise refusals[0]
 
 
 def with_scopes(program: Program, interpret: Any) -> Launch:
@@ -72,10 +79,17 @@ def with_scopes(program: Program, interpret: Any) -> Launch:
 
     if not program.outputs:
         raise Unsupported("the kernel writes nothing")
-    return traced(tpu_scopes.launch(program, interpret), program)
-
-
-def traced(launch: Launch, program: Program) -> Launch:
-    """The launch, once its body has been traced, which is when statements are refused."""
+    launch = tpu_scopes.launch(program, interpret)
     trace_program(launch.run, program)
     return launch
+
+
+def _checked(launch: Launch, program: Program) -> Launch:
+    """The launch, once its body has been traced, which is when statements are refused."""
+
+    def run(*arrays: Any) -> tuple[Any, ...]:
+        with width_for():  # Even if the user has turned x64 on.
+            return launch.run(*arrays)
+
+    trace_program(run, program)
+    return launch._replace(run=run)

@@ -32,10 +32,10 @@ from .report import Shape, Unsupported
 
 
 class Span(NamedTuple):
-    """Along one axis, a step stays within `[index * size, (index + 1) * size)`."""
+    """Along one axis, a step stays within `[number * size, (number + 1) * size)`."""
 
     size: int
-    index: Index
+    number: Index
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Grid:
 
     def require_apart(self, buffer: Buffer, spans: Iterable[Span | None]) -> None:
         """Refuse unless no two steps share a block of a buffer that they write."""
-        known = {atom for span in spans if span for atom in _digits(span.index)}
+        known = {atom for span in spans if span for atom in _digits(span.number)}
         parts = {(atom.op, atom.args) for atom in known if isinstance(atom, Apply)}
         known |= {
             scalars.as_atom(a[0]) for op, a in parts if op == "mod" and ("floordiv", a) in parts
@@ -124,7 +124,7 @@ class Grid:
         blocks = 1
         for span, length in zip(spans, windows[0].frame, strict=True):
             count = -(-length // span.size) if span else 1
-            blocks *= count if not span or scalars.bounds(span.index) == (0, count - 1) else 0
+            blocks *= count if not span or scalars.bounds(span.number) == (0, count - 1) else 0
         return blocks == math.prod(self.shape) and self.overwrites(buffer, spans)
 
     def merged(self, factors: Mapping[Value, int], site: Site) -> Grid:
@@ -187,16 +187,19 @@ def grids_of_loops(program: Program) -> list[Grid]:
     operands = set(grids[0].operands)
     while grids[-1].program.body:
         *before, loop = grids[-1].program.body
-        if not isinstance(loop, For) or not isinstance(loop.count, int) or loop.until is not None:
+        if not isinstance(loop, For) or loop.until is not None:
+            break
+        count = loop.count
+        if not isinstance(count, int) or count < 1:
             break
         loop = with_private_scratch(loop, frozenset(operands))
-        # What comes before the loop is repeated in each step, so it must leave no trace.
         carried = set(writes(loop.body)) & live_into(loop.body, ())
-        if carried - operands or set(writes(tuple(before))) & operands or loop.count < 1:
+        # What comes before the loop is repeated in each step, so it must leave no trace.
+        if carried - operands or set(writes(tuple(before))) & operands:
             break
-        index = Value((), np.int32, (0, loop.count - 1), loop.index.name)
+        index = Value((), np.int32, (0, count - 1), loop.index.name)
         body: tuple[Statement, ...] = substituted(loop.body, {loop.index: scalars.symbol(index)})
-        indices = grids[-1].indices + (index,) * (loop.count > 1)
+        indices = grids[-1].indices + (index,) * (count > 1)
         step = replace(program, body=(*before, *body))
         grids.append(Grid(step, indices, reason="independent loops are the grid"))
     return grids[::-1]

@@ -18,12 +18,14 @@ from ..tracing.program import Buffer, Declare, Level, Print, Program, Statement,
 from ..tracing.recorder import TEMPORARY
 from ..tracing.replay import replay
 from . import cpu, forms
-from .report import XLA, Launch, Placement, Plan, Run, Unsupported
+from .fallback import for_xla
+from .report import FORWARDED, XLA, Launch, Placement, Plan, Run, Unsupported
 from .sealed import when_lowered
 from .stages import Stage, in_sequence, stages_of
 
 PLATFORMS = ("cpu", "gpu", "tpu")
 
+# From this size on, pipelined blocks are worth more than running a kernel as it was written.
 _PIPELINED_BYTES = 16 * 2**20
 
 _PRINTS = "printing calls the host, which a Pallas kernel cannot do"
@@ -44,7 +46,7 @@ def plan(
 def _stages(optimised: Optimised, platform: str, interpret: Any, sharded: bool) -> list[Stage]:
     program = optimised.program
     try:
-        if _prints(program):
+        if prints(program):
             raise Unsupported(_PRINTS)
         if platform == "cpu":
             stages = [Stage(program, cpu.one_block(program))]
@@ -60,7 +62,7 @@ def _stages(optimised: Optimised, platform: str, interpret: Any, sharded: bool) 
 def dispatch(optimised: Optimised) -> Run:
     """The Program as a traceable function that takes the form of the platform it is lowered for."""
     program, on_cpu = optimised.recorded, plan(optimised, "cpu").run
-    if _prints(optimised.program):
+    if prints(optimised.program):
         return on_cpu
     types = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in program.outputs]
 
@@ -75,7 +77,7 @@ def dispatch(optimised: Optimised) -> Run:
     )
 
 
-def _prints(program: Program) -> bool:
+def prints(program: Program) -> bool:
     return any(isinstance(statement, Print) for statement in walk(program.body))
 
 
@@ -89,12 +91,9 @@ def _accelerated(optimised: Optimised, platform: str, interpret: Any) -> list[St
         # Splitting off a ragged last tile keeps its loop out of the grid, where masks are cheap.
         unsplit = optimise(optimised.recorded, optimised.steps - {"split"}).tiled
         stages = max(stages, stages_of(unsplit, build), key=_parallelism)
-    # What is left to XLA runs fastest with its loops batched, as on CPU.
     return [
-        s
-        if s.launch
-        else s._replace(program=Optimised(s.program, s.program, optimised.steps).program)
-        for s in stages
+        stage if stage.launch else stage._replace(program=for_xla(stage.program, optimised.steps))
+        for stage in stages
     ]
 
 
@@ -123,7 +122,8 @@ def _described(optimised: Optimised, platform: str, stages: Sequence[Stage]) -> 
     as_xla = tuple(dict.fromkeys(n for stage in stages for r in stage.reasons for n in _notes(*r)))
     is_whole = len(stages) == 1 and stages[0].program in (program, optimised.recorded)
     if not launches:
-        path, backend, run = "plain XLA", XLA, replay(program)
+        whole = program if platform == "cpu" else for_xla(optimised.tiled, optimised.steps)
+        path, backend, run = "plain XLA", XLA, replay(whole)
     else:
         backend = " and ".join(dict.fromkeys(launch.backend for launch in launches))
         path = "one-block Pallas call" if platform == "cpu" else "Pallas kernel"
@@ -172,4 +172,4 @@ def _placements(optimised: Optimised, stages: Sequence[Stage]) -> tuple[Placemen
     recorded = optimised.recorded
     unused = dict.fromkeys((*recorded.parameters, *recorded.outputs), "unused")
     buffers = dict.fromkeys((*unused, *writes(recorded.body)))
-    return tuple(found.get(b) or Placement(b, unused.get(b, "forwarded away")) for b in buffers)
+    return tuple(found.get(b) or Placement(b, unused.get(b, FORWARDED)) for b in buffers)

@@ -9,12 +9,15 @@ from typing import Any, NamedTuple
 
 from ..tracing.errors import Location
 from ..tracing.optimise import Note
-from ..tracing.program import Buffer, Site
+from ..tracing.program import REGISTER, Buffer, Site
+from ..tracing.recorder import TEMPORARY
 
 Run = Callable[..., tuple[Any, ...]]
 Shape = tuple[int, ...]
 
 XLA = "XLA"
+FORWARDED = "forwarded away"
+_IMPLICIT = (TEMPORARY, REGISTER)
 
 
 class Unsupported(Exception):
@@ -96,7 +99,10 @@ class Plan:
         for number, launch in enumerate(self.launches[1:], 2):
             where = f"grid {launch.grid}, block {launch.block}"
             lines.append(f"  kernel {number} ({launch.backend}): {where}: {launch.block_reason}")
-        lines += ["buffers", *_table(map(_row, self.buffers))]
+        # PyPTO makes a buffer for every intermediate tensor, and most of them vanish.
+        gone = [p for p in self.buffers if p.space == FORWARDED and p.buffer.scope in _IMPLICIT]
+        lines += ["buffers", *_table(_row(p) for p in self.buffers if p not in gone)]
+        lines += [f"  and {len(gone)} temporaries, {FORWARDED}"] * bool(gone)
         for title, notes in (("notes", self.notes), ("plain XLA", self.as_xla)):
             if notes:
                 lines += [title, *_grouped(notes)]
@@ -106,7 +112,12 @@ class Plan:
 def _row(placement: Placement) -> tuple[str, ...]:
     buffer, space, block = placement
     kind = f"{buffer.dtype.name}{list(buffer.shape)}"
-    return buffer.name, kind, buffer.scope.name, space + (f", block {block}" if block else "")
+    return (
+        buffer.name or "(unnamed)",
+        kind,
+        buffer.scope.name,
+        space + (f", block {block}" if block else ""),
+    )
 
 
 def _table(rows: Iterable[Sequence[str]]) -> list[str]:

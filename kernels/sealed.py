@@ -35,10 +35,14 @@ def on_any_mesh(function: Run) -> Run:
     """
 
     def call(*arrays: Any) -> tuple[Any, ...]:
-        if not compat.has_mesh(arrays) or _traced(function, arrays).effects:
+        if not compat.has_mesh(arrays):
+            return function(*arrays)
+        traced = _traced(function, arrays)
+        if traced.effects:
             return function(*arrays)
         varying = frozenset().union(*map(compat.varying_axes, arrays))
-        return _sealed(function, [compat.vary(array, varying) for array in arrays])
+        uniform = (compat.vary(array, varying) for array in arrays)
+        return when_lowered(lambda _: function, traced.out_avals)(*uniform)
 
     return call
 

@@ -167,11 +167,7 @@ def _split(
         ranges = [(start, at, ""), (at, at + 1, refusal.reason), (at + 1, stop, "")]
     elif len(working) > 1:
         loops = [k for k in working if body[k].blocks]
-        middle = (
-            (loops[0] if loops[0] != working[0] else loops[0] + 1)
-            if loops
-            else working[len(working) // 2]
-        )
+        middle = max(loops[0], working[0] + 1) if loops else working[len(working) // 2]
         ranges = [(start, middle, ""), (middle, stop, "")]
     else:
         ranges = [(start, stop, refusal.reason)]

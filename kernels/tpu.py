@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -31,8 +32,8 @@ from .tpu_dialect import (
     aligned_slice,
     decode,
     encode,
-    from_stored,
     read_wide,
+    retyped,
     rolled,
     stored_type,
     sublanes,
@@ -47,6 +48,7 @@ SMEM_ELEMENTS = 4096
 FAST_ELEMENTS = 128 * 1024
 # Mosaic unrolls an operation over its registers, so compile time grows with the block.
 MOST_ELEMENTS = 1024 * 1024
+MATMUL_DEPTH = 512
 
 _WORDS = {
     "legal": "tiles merged to whole (8, 128) registers",
@@ -68,16 +70,16 @@ def grids_of_tiling(tiling: Tiling) -> Iterator[Grid]:
     def legal(label: int, size: int) -> int:
         return min(math.lcm(size, units[label]), tiling.sizes[label])
 
-    def fits(blocks: Blocks) -> bool:
+    def fits(most: int, blocks: Blocks) -> bool:
         shapes = [tiling.shape(labels, blocks) for labels in tiling.labels.values()]
         smallest = all(blocks[label] == legal(label, 1) for label in tiling.cuttable)
-        return max(map(_padded, shapes)) <= MOST_ELEMENTS // (1 if smallest else 2)
+        return max(map(_padded, shapes)) <= (MOST_ELEMENTS if smallest else most)
 
-    blocks, changes = tiling.choose(legal, FAST_ELEMENTS, fits, (256, 512))
-    yield tiling.cut(blocks, tiling.reason(changes, _WORDS))
-    # Many operands can overflow VMEM at a size that suits a few.
-    blocks, _ = tiling.choose(lambda label, _: legal(label, 1), 0, fits, (128, 512))
-    yield tiling.cut(blocks, _WORDS["fit"])
+    # Many operands can overflow VMEM at a size that suits a few, so smaller blocks follow.
+    for most, side in ((MOST_ELEMENTS // 2, 256), (2**16, 128), (2**13, 128), (0, 128)):
+        test = functools.partial(fits, most)
+        blocks, changes = tiling.choose(legal, FAST_ELEMENTS, test, (side, MATMUL_DEPTH))
+        yield tiling.cut(blocks, tiling.reason(changes, _WORDS))
 
 
 def _units(frame: Shape, dtype: np.dtype) -> Shape:
@@ -112,6 +114,12 @@ class Operand:
     def in_smem(self) -> bool:
         return not self.block
 
+    @property
+    def space(self) -> str:
+        is_copied = stored_type(self.buffer.dtype) != self.buffer.dtype
+        copy = f" (copied as {stored_type(self.buffer.dtype).name})" * is_copied
+        return "SMEM" if self.in_smem else f"HBM{copy}, through VMEM"
+
     def given(self, array: Any) -> Any:
         if self.in_smem:
             return array.reshape(-1).astype(
@@ -136,7 +144,8 @@ def launch(grid: Grid, interpret: Any) -> Launch:
     by_window = _operands(grid)
     operands = list(dict.fromkeys(by_window.values()))
     outputs = [by_window[grid.windows(buffer)[0]] for buffer in program.outputs]
-    fresh = [o for o in outputs if o.buffer not in program.parameters and grid.fills(o.buffer)]
+    fresh = [o for o in outputs if o.buffer not in program.parameters]
+    fresh = [o for o in fresh if o.is_overwritten and grid.fills(o.buffer)]
     inputs = [operand for operand in operands if operand not in fresh]
     needed = _vmem_bytes(program, [*(o for o in inputs if not o.is_overwritten), *outputs])
     if needed > VMEM_BUDGET:
@@ -162,7 +171,7 @@ def launch(grid: Grid, interpret: Any) -> Launch:
         out_specs=[operand.spec(grid.indices) for operand in outputs],
         input_output_aliases={inputs.index(o): k for k, o in enumerate(outputs) if o in inputs},
         compiler_params=pltpu.CompilerParams(
-            dimension_semantics=("parallel",) * len(grid.shape or (1,)),
+            dimension_semantics=[pltpu.PARALLEL] * len(grid.shape or (1,)),
             vmem_limit_bytes=VMEM_LIMIT if needed > VMEM_GRANTED // 2 else None,
         ),
         interpret=interpret,
@@ -173,12 +182,9 @@ def launch(grid: Grid, interpret: Any) -> Launch:
         contents = grid.contents(arrays)
         results = call(*(operand.given(contents(operand.buffer)) for operand in inputs))
         pairs = zip(program.outputs, results, strict=True)
-        return tuple(from_stored(result, b.dtype).reshape(b.shape) for b, result in pairs)
+        return tuple(retyped(result, b.dtype).reshape(b.shape) for b, result in pairs)
 
-    places = [
-        Placement(o.buffer, "SMEM" if o.in_smem else "HBM, through VMEM", o.block or None)
-        for o in operands
-    ]
+    places = [Placement(o.buffer, o.space, o.block or None) for o in operands]
     block = grid.block or outputs[0].block
     return Launch(TpuDialect.name, run, grid.shape, block, grid.reason, tuple(places), "VMEM")
 
@@ -199,7 +205,7 @@ def _with_matrix_frames(grid: Grid) -> Grid:
         (span,), window = grid.spans(windows), windows[0]
         if span is None or span.size % (8 * LANES):
             return window.is_whole
-        return window.offsets[0] == span.index * span.size and window.span(0) == span.size
+        return window.offsets[0] == span.number * span.size and window.span(0) == span.size
 
     def change(statement: Any) -> list[Any]:
         if not isinstance(statement, Load | Store) or statement.window.buffer not in grid.operands:
@@ -237,8 +243,8 @@ def _legalised(grid: Grid) -> Grid:
         frame = windows[0].frame
         units = _units(frame, windows[0].buffer.dtype)
         for span, unit, length in zip(grid.spans(windows), units, frame, strict=True):
-            if span and span.size % unit and span.size < length and isinstance(span.index, Expr):
-                for atom, weight in span.index.terms.items():
+            if span and span.size % unit and span.size < length and isinstance(span.number, Expr):
+                for atom, weight in span.number.terms.items():
                     if isinstance(atom, Value):
                         factor = unit // math.gcd(unit, span.size * weight)
                         factors[atom] = math.lcm(factors.get(atom, 1), factor)
@@ -266,7 +272,7 @@ def _blocked(grid: Grid, windows: list[Window]) -> Operand:
         zip(grid.spans(windows), _units(frame, buffer.dtype), strict=True)
     ):
         length = frame[axis]
-        lo, hi = scalars.bounds(span.index) if span else (0, 0)
+        lo, hi = scalars.bounds(span.number) if span else (0, 0)
         if span and not span.size % unit and lo >= 0 and hi * span.size < length:
             spans.append(span)
             block.append(span.size)
@@ -280,7 +286,7 @@ def _blocked(grid: Grid, windows: list[Window]) -> Operand:
     is_written = buffer in grid.program.outputs
     if is_written:
         grid.require_apart(buffer, spans)
-    index = tuple(span.index if span else 0 for span in spans)
+    index = tuple(span.number if span else 0 for span in spans)
     return Operand(
         buffer, frame, tuple(block), index, is_written and grid.overwrites(buffer, spans)
     )

@@ -19,7 +19,10 @@ from .report import Shape
 
 LANES = 128
 # Mosaic has no float16, and no booleans in memory.
-_STORED = {np.dtype(np.float16): np.dtype(np.uint16), BOOL: np.dtype(np.int8)}
+_STORED: dict[np.dtype, np.dtype] = {
+    np.dtype(np.float16): np.dtype(np.uint16),
+    BOOL: np.dtype(np.int8),
+}
 
 
 def sublanes(dtype: np.dtype) -> int:
@@ -32,14 +35,10 @@ def stored_type(dtype: np.dtype) -> np.dtype:
 
 
 def to_stored(array: Any) -> Any:
-    return _as(array, stored_type(array.dtype))
+    return retyped(array, stored_type(array.dtype))
 
 
-def from_stored(array: Any, dtype: np.dtype) -> Any:
-    return _as(array, dtype)
-
-
-def _as(array: Any, dtype: np.dtype) -> Any:
+def retyped(array: Any, dtype: np.dtype) -> Any:
     if array.dtype == dtype or BOOL in (array.dtype, dtype):
         return array.astype(dtype)
     return lax.bitcast_convert_type(array, dtype)

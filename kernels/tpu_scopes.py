@@ -35,8 +35,8 @@ from .tpu_dialect import (
     aligned_slice,
     decode,
     encode,
-    from_stored,
     read_wide,
+    retyped,
     rolled,
     stored_type,
     sublanes,
@@ -80,7 +80,7 @@ def _returned(buffer: Buffer, array: Any) -> Any:
             return lax.bitcast_convert_type(array.reshape(*buffer.shape, 2), np.int64)
     if _space(buffer) == "SMEM":
         return array.astype(buffer.dtype).reshape(buffer.shape)
-    return from_stored(array.reshape(-1)[: buffer.size], buffer.dtype).reshape(buffer.shape)
+    return retyped(array.reshape(-1)[: buffer.size], buffer.dtype).reshape(buffer.shape)
 
 
 def launch(program: Program, interpret: Any) -> Launch:
@@ -91,7 +91,9 @@ def launch(program: Program, interpret: Any) -> Launch:
     inputs = [b for b in used if b in grid.operands or _space(b) == "HBM"]
     outputs = [b for b in inputs if b in program.outputs or b in writes(program.body)]
     scratch = [buffer for buffer in used if buffer not in inputs]
-    covers: dict[np.dtype, int] = {}
+    if any(_space(buffer) == "VMEM" for buffer in inputs):
+        raise Unsupported("an on-chip buffer is an argument")
+    covers: dict[np.dtype, int] = {}  # The rows of the VMEM through which each dtype is copied.
     for window in (move.window for move in accesses(program.body)):
         if _space(window.buffer) == "HBM":
             dtype = stored_type(window.buffer.dtype)
@@ -106,10 +108,13 @@ def launch(program: Program, interpret: Any) -> Launch:
 
     def kernel(*refs: Any) -> None:
         remaining = iter(refs)
-        given, made, own, stages = (
-            dict(zip(keys, remaining, strict=False)) for keys in (inputs, outputs, scratch, covers)
+        given, made, own = (
+            dict(zip(buffers, remaining, strict=False)) for buffers in (inputs, outputs, scratch)
         )
-        body = _Scopes(program, TpuDialect(interpret), given | made | own, stages, next(remaining))
+        stages = dict(zip(covers, remaining, strict=False))
+        body = _Scopes(
+            program, _FlatDialect(interpret), given | made | own, stages, next(remaining)
+        )
         for buffer in outputs:
             for k in range(made[buffer].shape[0] if _space(buffer) == "SMEM" else 0):
                 made[buffer][k] = given[buffer][k]
@@ -120,8 +125,6 @@ def launch(program: Program, interpret: Any) -> Launch:
     def spec(buffer: Buffer) -> pl.BlockSpec:
         return pl.BlockSpec(memory_space=getattr(pltpu, _space(buffer)))
 
-    if any(_space(buffer) == "VMEM" for buffer in inputs):
-        raise Unsupported("an on-chip buffer is an argument")
     call = pl.pallas_call(
         kernel,
         out_shape=[output_type(*_type(buffer)) for buffer in outputs],
@@ -202,7 +205,7 @@ class _Scopes(Body):
         stages: dict[np.dtype, Any],
         semaphore: Any,
     ) -> None:
-        super().__init__(program, _FlatDialect(dialect.interpret), refs)
+        super().__init__(program, dialect, refs)
         self.refs, self.stages, self.semaphore = refs, stages, semaphore
 
     def clear(self, buffer: Buffer) -> None:
@@ -319,7 +322,6 @@ class _Scopes(Body):
             return self._rotated(_with_rows(x, max(rows, _rows(size))), row, lane)[:rows]
 
         first = row * LANES + lane
-        # Lanes past the buffer's end are padding, which must stay out of later reads' way.
         last = first + scalars.clamp(scalars.minimum(valid, buffer.size - at), 0, size)
         chosen = self.within((rows * LANES,), [first], [last])
         chosen = all_of([chosen, None if mask is None else placed(encode(mask, BOOL)) != 0])

@@ -28,10 +28,10 @@ FAST_ELEMENTS, LARGE_ELEMENTS, MOST_ELEMENTS = 2048, 8192, 32768
 # Of an H100's 227 KiB for each block, through which the operands of a matmul pass.
 SHARED_BYTES = 192 * 1024
 MATMUL_BLOCK = (128, 32)
-_SMALLEST_MATMUL = 16
+_SMALLEST_MATMUL, _WARP = 16, 32
 
 _WORDS = {
-    "legal": "sizes raised to powers of two",
+    "legal": "sizes raised to powers of two, and to a warp along rows",
     "fast": f"tiles merged to {FAST_ELEMENTS} elements, to keep a block's threads busy",
     "fit": "cut to fit the registers",
 }
@@ -40,11 +40,17 @@ _WORDS = {
 def grids_of_tiling(tiling: Tiling) -> Iterator[Grid]:
     tiling = tiling.flattened()
 
+    # Neighbouring threads should touch neighbouring elements of each matrix.
+    moves = accesses(tiling.program.body)
+    long = ([a for a in tiling.labels_of(move) if tiling.sizes[a] > 1] for move in moves)
+    minor = {labels[-1] for labels in long if len(labels) > 1}
+
     def legal(label: int, size: int) -> int:
-        return min(pl.next_power_of_2(size), tiling.sizes[label])
+        least = _WARP if label in minor else 1
+        return min(pl.next_power_of_2(max(size, least)), tiling.sizes[label])
 
     def fits(blocks: dict[int, int]) -> bool:
-        smallest = all(blocks[label] == 1 for label in tiling.cuttable)
+        smallest = all(blocks[label] == legal(label, 1) for label in tiling.cuttable)
         most = MOST_ELEMENTS if smallest or tiling.has_matmul else LARGE_ELEMENTS
         return tiling.largest({a: pl.next_power_of_2(n) for a, n in blocks.items()}) <= most
 

@@ -45,6 +45,7 @@ def other_platforms(request):
         yield
         return
     from pypto_jax._call import compiled
+    from pypto_jax.kernels.plan import prints
     from tests.kernels.compilers import compile_programs
 
     plan, seen = compiled.plan, []
@@ -63,4 +64,4 @@ def other_platforms(request):
         patch.setattr(compiled, "plan", redirected)
         yield
     for target in targets:
-        compile_programs(target, seen)
+        compile_programs(target, [o for o in seen if not prints(o.program)])

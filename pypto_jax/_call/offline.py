@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import jax
 
 from ..kernels import compile_worker
-from ..kernels.plan import Plan, plan
+from ..kernels.plan import Plan, plan, prints
 from ..kernels.sealed import on_any_mesh
 from ..tracing import compat
 from ..tracing.errors import KernelError, KernelValueError
@@ -132,6 +132,11 @@ def compile_for(
 ) -> Compilation:
     """Compile a Program for arguments sharded like `arrays`, or raise the compiler's refusal."""
     require_target(target)
+    if prints(optimised.program):
+        raise KernelError(
+            "A kernel that prints calls its host, so it compiles only where the device is.",
+            "Remove the printing before calling `compile_for`.",
+        )
     spread = list(map(spread_of, arrays))
     chosen = plan(optimised, target.partition(":")[0], sharded=any(spread))
     (compilation,) = compile_all(target, [job_of(optimised.recorded, chosen, donated, spread)])

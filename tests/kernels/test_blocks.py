@@ -64,6 +64,18 @@ def test_a_loop_that_reads_earlier_iterations_is_no_grid(platform):
 
 
 @pypto.jit
+def squares(arrays):
+    return [x * x for x in arrays]
+
+
+def test_many_unrelated_results_share_one_grid_of_smaller_blocks():
+    arrays = [jax.ShapeDtypeStruct((2048, 2048), F32) for _ in range(24)]
+    chosen = squares.explain(arrays, platform="tpu")
+    assert len(chosen.launches) == 1 and "fit VMEM" in chosen.block_reason
+    assert 2 * 48 * np.prod(chosen.block) * 4 < 40 * 2**20
+
+
+@pypto.jit
 def shifted_down(y):
     y[1:] = y[:-1] + 1.0
 

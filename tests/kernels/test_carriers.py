@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from pypto_jax.kernels import arithmetic, carriers
+from pypto_jax.kernels.fallback import round_to_half
 from pypto_jax.kernels.wide import Indices, Wide
 from pypto_jax.tracing import scalars
 from pypto_jax.tracing.scalars import Value
@@ -29,6 +30,7 @@ def test_rounding_at_and_around_every_tie():
         half, brain = x.astype(np.float16), x.astype(jnp.bfloat16).astype(np.float32)
     got = np.asarray(jax.jit(carriers.to_half_bits)(x)).astype(np.uint16).view(np.float16)
     np.testing.assert_array_equal(got, half)
+    np.testing.assert_array_equal(jax.jit(round_to_half)(x), half.astype(np.float32))
     np.testing.assert_array_equal(jax.jit(carriers.round_to_bfloat16)(x), brain)
 
 

@@ -15,6 +15,7 @@ from pypto_jax.kernels.plan import plan
 from tests.kernels import library_calls
 from tests.kernels.cases import BF16, F16, F32, Case, axpy, family, rotate, scan_between
 from tests.kernels.compilers import compile_programs, compiled, every_target, needing
+from tests.kernels.test_cpu import doubled
 from tests.platforms import OFFLINE
 
 slow = pytest.mark.slow
@@ -48,6 +49,12 @@ def test_compile_for_passes_on_the_compilers_refusal(target):
     x = jax.ShapeDtypeStruct((2**17, 2**15), F32)  # 16 GiB each.
     with pytest.raises(pypto.KernelError, match="(?si)does not compile for tpu:v5e.*hbm"):
         library.gelu.compile_for(target, x, x)
+
+
+@pytest.mark.parametrize("target", needing("tpu:v5e"))
+def test_compile_for_refuses_a_kernel_that_prints(target):
+    with pytest.raises(pypto.KernelError, match="Remove the printing"):
+        doubled.compile_for(target, np.ones(4, F32), True)
 
 
 @every_target
@@ -130,7 +137,5 @@ def test_fp32_products_and_float16_rounding_survive_on_gpu(target):
     program = library_calls.optimised(rounded_chain, a, jax.ShapeDtypeStruct(a.shape, F16))
     as_xla = plan(program, "gpu", sharded=True)
     (result,) = compiled(target, [offline.job_of(program.recorded, as_xla)])
-    # The sum plus one is narrowed to float16 before it is widened and doubled.
-    assert re.search(
-        r"f16\[256,256\]\S* (convert|add)\(.*\n.*f32\[256,256\]\S* convert", result.text
-    )
+    # XLA drops the conversion itself, so the rounding must be an operation of its own.
+    assert re.search(r"reduce-precision\(.*exponent_bits=5, mantissa_bits=10", result.text)

@@ -79,7 +79,7 @@ def test_the_tpu_interpreter_finds_no_overrun_or_unwritten_memory():
 
 @both_platforms
 def test_xla_runs_only_the_line_that_pallas_cannot(platform):
-    chosen = Case(scan_between, [(16, 256)] * 2).check(platform)
+    chosen = Case(scan_between, [(16, 256)] * 2, F16).check(platform)
     assert len(chosen.launches) == 2
     ((where, reason),) = chosen.as_xla
     assert "cumsum" in where.text and "no cumsum" in reason

@@ -1,0 +1,115 @@
+"""Wide sweeps: each form equals the CPU path or NumPy, and its real compiler takes it."""
+
+import random
+
+import jax
+import numpy as np
+import pytest
+
+import pypto_jax as pypto
+from pypto_jax._call import compiled, offline
+from pypto_jax.kernels.plan import plan
+from tests.kernels.cases import optimised
+from tests.kernels.compilers import compile_programs
+from tests.pypto_jax.ops.cases import CASES
+from tests.pypto_jax.ops.harness import Trial
+from tests.pypto_jax.ops.test_against_numpy import dtypes_of
+
+pytestmark = pytest.mark.slow
+both_platforms = pytest.mark.parametrize("platform", ["tpu", "gpu"])
+BATCH = 20
+
+
+def compile_where_installed(platform, programs):
+    for target in offline.TARGETS:
+        if target.startswith(platform) and offline.is_installed(target):
+            compile_programs(target, programs)
+
+
+def run_alone(trial):
+    extents = []
+
+    @pypto.jit
+    def kernel(tensors):
+        results = trial.run(tensors, 0)
+        extents.extend(valid for _, valid in results)
+        return [result for result, _ in results]
+
+    trial.check(list(zip(kernel(trial.padded), extents, strict=True)))
+
+
+@both_platforms
+@pytest.mark.parametrize("start", range(0, len(CASES), BATCH))
+def test_every_op_in_every_dtype(monkeypatch, platform, start):
+    programs = []
+
+    def interpreted(program, _):
+        programs.append(program)
+        return plan(program, platform, interpret=True)
+
+    monkeypatch.setattr(compiled, "plan", interpreted)
+    for number, case in enumerate(CASES[start : start + BATCH]):
+        for k, dtype in enumerate(dtypes_of(case), number):
+            run_alone(Trial(case, dtype, seed=1, is_tail=k % 2 == 0))
+    compile_where_installed(platform, programs)
+
+
+def random_step(draw, x):
+    """One op that is exact on small integers, so that every form must agree to the bit."""
+    shape = [int(size) for size in x.shape]
+    axis = draw.randrange(len(shape))
+    cut = draw.randint(0, shape[axis] - 1)
+    before = (slice(None),) * axis
+    steps = [
+        lambda: x + x,
+        lambda: pypto.where(pypto.gt(x, 0), x, 1),
+        lambda: x - pypto.amax(x, axis, True),
+        lambda: pypto.amin(x, axis, len(shape) == 1 or draw.random() < 0.5),
+        lambda: pypto.minimum(x, pypto.amax(x, axis, True)[(*before, slice(0, 1))]),
+        lambda: pypto.neg(x)[(*before, slice(cut, None))],
+        lambda: pypto.concat([x, pypto.abs(x)], axis),
+        lambda: pypto.transpose(x, axis, draw.randrange(len(shape))) if len(shape) > 1 else x,
+        lambda: pypto.unsqueeze(x, axis) if len(shape) < 4 else x,
+        lambda: pypto.reshape(x, [shape[0] * shape[1], *shape[2:]]) if len(shape) > 1 else x,
+        lambda: pypto.cast(x, draw.choice([pypto.DT_FP32, pypto.DT_INT32, pypto.DT_FP16])),
+    ]
+    return draw.choice(steps)()
+
+
+def random_kernel(seed):
+    draw = random.Random(seed)
+    sizes = ([1, 2, 3], [1, 2, 5], [1, 3, 8, 20, 64, 130], [1, 7, 64, 128, 200, 512, 1100])
+    shape = [draw.choice(options) for options in sizes[-draw.randint(1, 4) :]]
+    dtype = draw.choice(["float32", "float16", "bfloat16", "int32", "int16", "int8"])
+    x = np.random.default_rng(seed).integers(-5, 6, shape).astype(jax.numpy.dtype(dtype))
+    axis = draw.randrange(len(shape))
+    tile = [draw.choice([1, 3, 8, 48, 128]) if k == axis else size for k, size in enumerate(shape)]
+
+    @pypto.jit
+    def straight(x):
+        pypto.set_vec_tile_shapes(*tile)
+        for _ in range(draw.randint(1, 4)):
+            x = random_step(draw, x + 1)
+        return x + 1
+
+    @pypto.jit
+    def looped(x):
+        gap, first = draw.choice([0, 0, 1, -1]), draw.choice([0, 0, 2])
+        for at in pypto.loop(first, shape[axis], max(tile[axis] + gap, 1)):
+            offsets = [at if k == axis else 0 for k in range(len(shape))]
+            part = pypto.view(x, tile, offsets)
+            pypto.assemble(pypto.maximum(pypto.amin(part, axis, True) + 3, part), offsets, x)
+
+    return (looped if seed % 3 == 0 else straight), x
+
+
+@both_platforms
+@pytest.mark.parametrize("start", range(0, 15 * BATCH, BATCH))
+def test_generated_kernels(platform, start):
+    programs = []
+    for seed in range(start, start + BATCH):
+        kernel, x = random_kernel(seed)
+        programs.append(optimised(kernel, x))
+        got, want = (jax.jit(plan(programs[-1], p, True).run)(x) for p in (platform, "cpu"))
+        np.testing.assert_array_equal(got[0], want[0], f"seed {seed}", strict=True)
+    compile_where_installed(platform, programs)
