@@ -72,12 +72,12 @@ from ._lang.printing import debug_print, pass_verify_print, pass_verify_save, se
 from ._lang.symbolic import Element, SymbolicScalar, SymInt, ceildiv
 from ._lang.symbolic import maximum as max
 from ._lang.symbolic import minimum as min
-from ._lang.tensor import MissingName as _MissingName
 from ._lang.tensor import Tensor
 from ._ops import *  # noqa: F403
 from .data_type import *  # noqa: F403
 from .tracing.checks.findings import Finding
 from .tracing.errors import KernelError, KernelWarning
+from .tracing.errors import MissingName as _MissingName
 
 __version__ = "0.1.0"
 

@@ -77,6 +77,10 @@ class KernelTypeError(KernelError, TypeError):
     """A KernelError that the language documents as a TypeError."""
 
 
+class MissingName(KernelError, AttributeError):
+    """An attribute that programs may expect, and that is not there."""
+
+
 class KernelWarning(UserWarning):
     """A program that runs, but may not do what its author meant."""
 

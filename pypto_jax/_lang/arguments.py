@@ -13,7 +13,7 @@ import numpy as np
 
 from .._call.sources import is_array
 from ..tracing.errors import KernelValueError
-from .branches import is_library
+from .containers import is_library
 from .tensor import Tensor
 
 MAX_ARGUMENT_DEPTH = 32

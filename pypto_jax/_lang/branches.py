@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import numbers
-import sys
-import types
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,6 +12,7 @@ import numpy as np
 from ..tracing import scalars
 from ..tracing.errors import KernelError, Location, user_location
 from ..tracing.scalars import Index
+from .containers import containers, items_of, refill
 from .contents import Choice, Content
 from .state import emitter, recorder, state
 from .symbolic import (
@@ -32,27 +31,11 @@ from .tensor import Tensor, tensor_of
 # Stands for a function's result before any `return` has run.
 NO_RESULT = object()
 
-_LIBRARIES = frozenset({"jax", "jaxlib", "numpy", "torch", "chex", "pytest", "_pytest"})
-_CONTAINER_DEPTH = 4
-
 
 def cond(scalar: SymInt) -> Any:
     """Mark a run-time condition, as in `if pypto.cond(i < n):`. A plain `if` does the same."""
     index_of(scalar, "scalar")
     return scalar
-
-
-def is_library(module: str | None) -> bool:
-    """Whether a module is one that never holds a user's kernel code."""
-    name = module or ""
-    top = name.partition(".")[0]
-    if top == "pypto_jax":
-        return not name.startswith(("pypto_jax.library", "pypto_jax.models"))
-    if top in sys.stdlib_module_names:
-        # A user's own `select.py` or `queue.py` is no library.
-        file = getattr(sys.modules.get(name), "__file__", None)
-        return file is None or file.startswith(sys.base_prefix)
-    return top in _LIBRARIES
 
 
 def unfinished(where: Location, what: str) -> KernelError:
@@ -118,42 +101,6 @@ def _describe(value: Any) -> str:
     return repr(value) if isinstance(value, Tensor | str | None) else f"a {type(value).__name__}"
 
 
-def _containers(roots: Iterable[Any]) -> list[Any]:
-    """The lists and dicts, attribute dicts too, through which an arm could leave a value."""
-    found: dict[int, Any] = {}
-    level = list(roots)
-    for _ in range(_CONTAINER_DEPTH):
-        inner: list[Any] = []
-        for value in level:
-            if isinstance(value, types.SimpleNamespace) or not is_library(type(value).__module__):
-                value = (
-                    value if isinstance(value, list | dict) else getattr(value, "__dict__", value)
-                )
-            if isinstance(value, list | dict) and id(value) not in found:
-                found[id(value)] = value
-                inner += value.values() if isinstance(value, dict) else value
-            elif isinstance(value, tuple):
-                inner += value
-        level = inner
-    return list(found.values())
-
-
-def _refill(container: Any, items: Any) -> None:
-    if not _same_items(container, items):
-        container.clear()
-        (container.update if isinstance(container, dict) else container.extend)(items)
-
-
-def _items(container: Any) -> Any:
-    return dict(container) if isinstance(container, dict) else list(container)
-
-
-def _same_items(a: Any, b: Any) -> bool:
-    if isinstance(a, dict):
-        return a.keys() == b.keys() and all(a[key] is b[key] for key in a)
-    return len(a) == len(b) and all(x is y for x, y in zip(a, b, strict=True))
-
-
 class BranchScope:
     """An open run-time `if`. The caller runs one arm, calls `switch`, runs the other, `join`s."""
 
@@ -165,8 +112,8 @@ class BranchScope:
             raise unknown_truth()
         self.condition, self.where = condition, user_location()
         self.retyped: dict[Tensor, Content] = {}
-        self._containers = _containers(reachable)
-        self._before = [_items(container) for container in self._containers]
+        self._containers = containers(reachable)
+        self._before = [items_of(container) for container in self._containers]
         self._ambient = state.ambient
         self._arms = active.branch(condition)
         self._arms[0].__enter__()
@@ -179,9 +126,9 @@ class BranchScope:
 
     def switch(self) -> None:
         self._leave(self._arms[0])
-        self._then_items = [_items(container) for container in self._containers]
+        self._then_items = [items_of(container) for container in self._containers]
         for container, items in zip(self._containers, self._before, strict=True):
-            _refill(container, items)
+            refill(container, items)
         self._then_contents = {tensor: tensor._content for tensor in self.retyped}
         for tensor, old in self.retyped.items():
             tensor._content = old
@@ -202,7 +149,7 @@ class BranchScope:
         for container, before, then in zip(
             self._containers, self._before, self._then_items, strict=True
         ):
-            _refill(container, self._merge_items(before, then, _items(container)))
+            refill(container, self._merge_items(before, then, items_of(container)))
 
     def merge(self, a: Any, b: Any, name: str) -> Any:
         return merge(self.condition, a, b, name, self.where)

@@ -14,7 +14,8 @@ from typing import Any
 from ..tracing import scalars
 from ..tracing.errors import Location, user_location, warn
 from . import branches, rewrite
-from .branches import NO_RESULT, BranchScope, conflicted, is_library, truth
+from .branches import NO_RESULT, BranchScope, conflicted, truth
+from .containers import containers, is_library, items_of, reachable_from
 from .loops import LoopScope
 from .state import recorder, state
 from .symbolic import FloatScalar, SymbolicScalar, index_of, is_integer, symbolic
@@ -45,8 +46,7 @@ class If:
             frame = sys._getframe(1)
             self._names, self._then_exits = names, then_exits
             self._before = _bindings(frame, names)
-            used = [frame.f_globals.get(name) for name in frame.f_code.co_names]
-            self._scope = BranchScope(condition, [*frame.f_locals.values(), *used])
+            self._scope = BranchScope(condition, reachable_from(frame))
 
     def switch(self) -> bool:
         """End the first arm. True if `bindings` must now be assigned to the names."""
@@ -101,6 +101,7 @@ class For:
         self._depth = len(state.body.scopes)
         self._scope: LoopScope | None = None
         self._before: list[Any] = []
+        self._held: list[tuple[Any, Any]] | None = None
 
     def step(self, goes_on: bool) -> bool:
         """Called before each pass and after the last. True if `bindings` must be assigned."""
@@ -117,6 +118,8 @@ class For:
             ]
         is_ours = goes_on and len(scopes) > self._depth and isinstance(scopes[-1], LoopScope)
         self._scope, self._before = scopes[-1] if is_ours else None, now
+        if self._held is None and self._scope is not None and self._scope.repeats:
+            self._held = [(c, items_of(c)) for c in containers(reachable_from(frame))]
         if ended is None or scalars.bounds(ended.count)[0] > 0:
             return False
         unset = f"is not set by the loop at {ended.where}"
@@ -142,15 +145,33 @@ class For:
                 continue
             if _is_reshape_of(after, before) or getattr(after, "_is_valueless", False):
                 continue
-            fix = f"`{name}[:] = ...`" if isinstance(before, Tensor) else "an INT32 tensor"
-            message = (
-                f"`{name} = ...` in a pypto.loop carries nothing to the next iteration: the body "
-                f"is recorded once, so each iteration reads `{name}` from before the loop. To "
-                f"accumulate, use {fix}."
-            )
-            if recorder() is None:
-                message += " Eager mode does accumulate here, so its result differs."
-            warn(message, Location(file, self._carried.pop(name)))
+            _warn_of_state(name, before, Location(file, self._carried.pop(name)))
+        for container, items in self._held or ():
+            current = container if isinstance(container, dict) else dict(enumerate(container))
+            for key, before in items.items() if isinstance(items, dict) else enumerate(items):
+                after = current.get(key)
+                if after is not before and _was_read_in(loop, before) and isinstance(after, Tensor):
+                    _warn_of_state(
+                        key if isinstance(key, str) else f"item {key}", before, loop.where
+                    )
+        self._held = self._held and []
+
+
+def _was_read_in(loop: LoopScope, value: Any) -> bool:
+    memories = value._content.memories if isinstance(value, Tensor) and value._content else ()
+    return any(loop in (memory.read_in or ()) for memory in memories)
+
+
+def _warn_of_state(name: str, before: Any, where: Location) -> None:
+    fix = f"`{name}[:] = ...`" if isinstance(before, Tensor) else "an INT32 tensor"
+    message = (
+        f"`{name} = ...` in a pypto.loop carries nothing to the next iteration: the body is "
+        f"recorded once, so each iteration reads `{name}` from before the loop. To accumulate, "
+        f"use {fix}."
+    )
+    if recorder() is None:
+        message += " Eager mode does accumulate here, so its result differs."
+    warn(message, where)
 
 
 def _is_reshape_of(new: Any, old: Any) -> bool:

@@ -6,13 +6,13 @@ import numbers
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import jax
 import numpy as np
 
 from ..tracing import scalars
-from ..tracing.errors import KernelError, KernelTypeError, KernelValueError
+from ..tracing.errors import KernelError, KernelTypeError, KernelValueError, MissingName
 from ..tracing.numerics import constant, round_to
 from ..tracing.program import Operand
 from ..tracing.scalars import Index, Value
@@ -22,10 +22,23 @@ from .state import emitter
 _UNKNOWN = "This value is known only when the kernel runs"
 
 
-class SymbolicScalar:
+class _RunTimeScalar:
+    __array_priority__ = 100
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            if name.startswith("_"):
+                raise AttributeError(name)
+            raise MissingName(
+                f"A scalar has no `{name}`. An array of rank 0 counts as a scalar, not a tensor.",
+                "Give a tensor 1 to 4 dimensions, as in `reshape(1)`.",
+            )
+
+
+class SymbolicScalar(_RunTimeScalar):
     """A run-time integer: a loop index, a dynamic size, an extent or an element of a tensor."""
 
-    __array_priority__ = 100
     _index: Index
     _name = ""
     # A name that was never given a value reads as 0; see `branches.merge`.
@@ -167,10 +180,8 @@ def static_int(value: Any, what: str) -> int:
     return index
 
 
-class FloatScalar:
+class FloatScalar(_RunTimeScalar):
     """A run-time fp32 number: a 0-d array argument, or arithmetic on run-time values."""
-
-    __array_priority__ = 100
 
     def __init__(self, value: Value) -> None:
         self._value = value

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..tracing.eager import Held
-from ..tracing.errors import KernelError, KernelTypeError, KernelValueError
+from ..tracing.errors import KernelError, KernelTypeError, KernelValueError, MissingName
 from ..tracing.evaluate import width_for
 from ..tracing.program import Buffer, Window
 from ..tracing.recorder import TEMPORARY
@@ -25,10 +25,6 @@ from .symbolic import SymbolicScalar, SymInt, static_int, symbolic
 MAX_RANK = 8
 
 _ids = itertools.count()
-
-
-class MissingName(KernelError, AttributeError):
-    """An attribute that programs may expect, and that is not there."""
 
 
 class Shape(list):

@@ -196,6 +196,13 @@ def test_rules_on_format_tile_and_alpha():
     assert_array_equal(y, np.ones((4, 4)))
 
 
+def test_an_array_of_rank_0_is_refused():
+    with pytest.raises(pypto.KernelError, match="rank 0"):
+        saxpy(jnp.ones(()), jnp.ones(()), 1.0)
+    with pytest.raises(pypto.KernelError, match=r"`x` must be a Tensor, not a scalar \(rank 0\)"):
+        saxpy(jnp.ones(1), jnp.ones(()), 1.0)
+
+
 def test_too_many_elements_are_refused_without_allocating():
     shape = [2**20, 2**20]  # 4 TiB.
     with pytest.raises(pypto.KernelError, match="`y` .* more than INT32_MAX"):

@@ -74,6 +74,24 @@ def test_plain_assignment_does_not_accumulate_and_warns():
         assert pypto.jit(kernel).eager(counting(4))[0] == 6
 
 
+def test_rebinding_an_attribute_in_a_loop_warns_too(run):
+    class Sum:
+        def __init__(self):
+            self.total = pypto.zeros(1)
+
+        def add(self, tile):
+            self.total = self.total + tile
+
+    def kernel(x):
+        running = Sum()
+        for i in pypto.loop(4):
+            running.add(x[i : i + 1])
+
+    with pytest.warns(pypto.KernelWarning, match=r"`total\[:\] = ") as caught:
+        run(kernel, counting(4))
+    assert len(caught) == 1
+
+
 def test_a_scalar_does_not_count_iterations():
     def kernel(out):
         n = pypto.symbolic_scalar(0)
