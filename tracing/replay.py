@@ -31,6 +31,7 @@ from .program import (
     Store,
     walk,
 )
+from .refusals import no_derivative
 from .scalars import INT32_MAX, Value
 
 Memory = dict[Buffer, Any]
@@ -48,6 +49,17 @@ def dtypes_in(program: Program) -> set[np.dtype]:
 def _apart(function: Callable[[Any], Any], stand_in: Callable[[Any], Any], array: Any) -> Any:
     """`function(array)`, in a branch that XLA can neither fold nor fuse with anything."""
     return lax.cond(lax.optimization_barrier(np.True_), function, stand_in, array)
+
+
+def _forward_only(array: Any, loop: For) -> Any:
+    return no_derivative(
+        array,
+        f"This loop's length is known only at run time, and may pass {MAX_MASKED_TRIPS}, so "
+        "reverse mode (grad, vjp) cannot go back through it.",
+        "Bound its length, with `pypto.min(count, 128)` or TIK's `scalar_min`; or use jax.jvp.",
+        loop.site.where,
+        forward=True,
+    )
 
 
 def replay(program: Program, differentiable: bool = False) -> Callable[..., tuple[Any, ...]]:
@@ -229,6 +241,8 @@ class Replay:
                 lambda state: (state[0] + 1, step(*state)),
                 (np.int32(0), arrays),
             )
+            if self.differentiable:
+                arrays = [_forward_only(x, loop) if is_float(x.dtype) else x for x in arrays]
         self.memory.update(zip(carried, arrays, strict=True))
 
     def branch(self, branch: If, live: frozenset[Buffer]) -> None:

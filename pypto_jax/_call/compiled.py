@@ -18,10 +18,9 @@ from ..tracing.errors import KernelError
 from ..tracing.evaluate import width_for
 from ..tracing.optimise import optimise
 from ..tracing.program import Program
-from ..tracing.replay import replay
 from . import staging
 from .sources import Host, Mutable, Source, is_traced
-from .transforms import transformable
+from .transforms import is_transformed, transformable
 
 # Smaller host arrays are quicker for JAX to copy than for us to stage.
 _STAGE_FROM_BYTES = 64 * 1024
@@ -51,17 +50,10 @@ class Compiled:
         self.plan: Callable[..., Plan] = functools.cache(functools.partial(plan, self.optimised))
         self.jitted = functools.cache(self._jit)
 
-    def _pure(self, *arrays: Any) -> tuple[Any, ...]:
-        return replay(self._differentiable, differentiable=True)(*arrays)
-
-    @functools.cached_property
-    def _differentiable(self) -> Program:
-        return optimise(self.program, self.steps, differentiable=True).program
-
     @functools.cached_property
     def _anywhere(self) -> Callable[..., tuple[Any, ...]]:
         """The function for any platform, mesh and transformation."""
-        return on_any_mesh(transformable(dispatch(self.optimised), self._pure))
+        return on_any_mesh(transformable(dispatch(self.optimised), self.optimised))
 
     def _jit(self, platform: str | None, donated: tuple[int, ...], refs: tuple[int, ...]) -> Any:
         """The function for concrete arrays on `platform`, or for tracers if that is None."""
@@ -110,7 +102,7 @@ class Compiled:
         for k in staged:
             arrays[k] = staging.stage(arrays[k], self.program.parameters[k] in self._needed)
         ours = {k for k in staged if k in self.updates}
-        donated = ours | (set(self.donated(donate)) - {*refs, *hosts})
+        donated = ours | (set(self.donated(donate and not is_transformed())) - {*refs, *hosts})
         outputs = self.jitted(platform, tuple(sorted(donated)), refs)(*arrays)
         if hosts:
             # The run reads the caller's memory, so it must end before they can change it.

@@ -1,26 +1,58 @@
-"""Give a Pallas kernel the derivative and batching rules of its pure form."""
+"""Give a Pallas kernel the derivative and batching rules of its pure forms."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax.custom_batching import custom_vmap
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import get_opaque_trace_state
+
+from ..tracing.optimise import Optimised, optimise
+from ..tracing.replay import replay
+from .reinterpreting import without_lost_derivatives
 
 Function = Callable[..., tuple[Any, ...]]
 
+with jax.core.eval_context():
+    _UNTRANSFORMED = get_opaque_trace_state()
 
-def transformable(kernel: Function, pure: Function) -> Function:
-    """`kernel`, except that `jvp`, `grad` and `vmap` transform `pure` in its place."""
+
+def is_transformed() -> bool:
+    """Whether a transformation encloses this call, even one whose tracers it never sees."""
+    return get_opaque_trace_state() != _UNTRANSFORMED
+
+
+def transformable(kernel: Function, optimised: Optimised) -> Function:
+    """`kernel`, except that `vmap`, `jvp` and `grad` transform a replay of its Program."""
+
+    @functools.cache
+    def guarded() -> Function:
+        program = without_lost_derivatives(optimised.recorded)
+        return replay(optimise(program, optimised.steps, differentiable=True).program, True)
+
     batchable = custom_vmap(kernel)
+    differentiable = jax.custom_jvp(lambda *arrays: batchable(*arrays))
 
+    # The derivative's rule lies outside this one, so a batch needs no guards or masked trips.
     @batchable.def_vmap
     def batched(size: int, is_batched: list[bool], *arrays: Any) -> tuple[Any, Any]:
         in_axes = [0 if flag else None for flag in is_batched]
-        results = jax.vmap(pure, in_axes, axis_size=size)(*arrays)
+        results = jax.vmap(replay(optimised.program), in_axes, axis_size=size)(*arrays)
         return results, (True,) * len(results)
 
-    differentiable = jax.custom_jvp(lambda *arrays: batchable(*arrays))
-    differentiable.defjvp(lambda primals, tangents: jax.jvp(pure, primals, tangents))
+    def derivative(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, ...]:
+        # A tangent of real zeros would cost work, and make NaN where it met an infinite slope.
+        moving = [k for k, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
+
+        def along(*arrays: Any) -> tuple[Any, ...]:
+            moved = dict(zip(moving, arrays, strict=True))
+            return guarded()(*(moved.get(k, primal) for k, primal in enumerate(primals)))
+
+        return jax.jvp(along, [primals[k] for k in moving], [tangents[k] for k in moving])
+
+    differentiable.defjvp(derivative, symbolic_zeros=True)
     return differentiable

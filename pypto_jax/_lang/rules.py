@@ -9,7 +9,7 @@ from typing import Any
 
 from ..tracing import scalars
 from ..tracing.checks.findings import Finding
-from ..tracing.errors import Location
+from ..tracing.errors import Location, user_location
 from ..tracing.scalars import Index
 from .enums import Size, TileOpFormat
 from .state import emitter, recorder, state
@@ -56,6 +56,11 @@ def _warn(cause: str, fix: str) -> None:
         emitter().expect(0, lambda: (cause, fix), is_error=False)
 
 
+def _need(buffer: str, size: int) -> None:
+    if state.needs is not None:
+        state.needs.append((buffer, size, user_location()))
+
+
 def expect_as_annotated(tensor: Tensor, annotation: Tensor) -> None:
     shape, dims = content_of(tensor).shape, annotation._dims
     fixed = dims[:-1] if dims and dims[-1] is ... else dims
@@ -75,6 +80,8 @@ def expect_vector_tile(name: str, tensor: Tensor, max_rank: int | None = 4) -> N
     """`tensor` is the operand or the result whose rank the TileShape must have."""
     tile, content = state.ambient.vec_tile, content_of(tensor)
     rank, itemsize = len(content.shape), content.dtype.itemsize
+    cut = map(min, tile, content.shape) if len(tile) == rank else content.shape
+    _need("UB", math.prod(cut) * itemsize)
     if max_rank is not None and rank > max_rank:
         _warn(f"On Ascend, {name} takes {max_rank} axes at most, not {rank}.", "Reshape first.")
     if tensor.format == TileOpFormat.TILEOP_NZ:
@@ -101,6 +108,7 @@ def expect_vector_tile(name: str, tensor: Tensor, max_rank: int | None = 4) -> N
 
 def expect_cube_tile(tensor: Tensor) -> None:
     if not state.ambient.cube_tile:
+        _need("L0A", math.prod(content_of(tensor).shape) * content_of(tensor).dtype.itemsize)
         _warn(
             "On Ascend, matrix products need tile shapes.", "Call pypto.set_cube_tile_shapes first."
         )
@@ -123,6 +131,7 @@ def expect_cube_tile(tensor: Tensor) -> None:
         "L1": ((m[1] * k[1] + k[2] * n[1]) * itemsize, L1_BYTES),
     }
     for buffer, (size, capacity) in needs.items():
+        _need(buffer, size)
         if size > capacity:
             _warn(
                 f"On Ascend, these cube tiles take {size} bytes of {buffer}, which has {capacity}.",

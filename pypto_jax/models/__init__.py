@@ -1,0 +1,1 @@
+"""Whole models whose arithmetic is all in the library's kernels."""
