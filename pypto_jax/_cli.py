@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import pathlib
 import runpy
 import sys
@@ -11,6 +12,7 @@ from collections.abc import Sequence
 
 from . import KernelError, __version__, alias_imports
 from ._call import checking
+from ._pictures import display
 
 _PACKAGE = str(pathlib.Path(__file__).parent)
 
@@ -24,6 +26,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands.add_parser("demo", help="run a kernel in each language, and check it against NumPy")
     run = commands.add_parser("run", help="run a program that imports pypto, tbe or te, unchanged")
     run.add_argument("--check", action="store_true", help="run every kernel with every check on")
+    run.add_argument(
+        "--report", type=pathlib.Path, metavar="PAGE", help="draw the kernel calls in an HTML page"
+    )
     run.add_argument("script", type=pathlib.Path)
     run.add_argument("args", nargs=argparse.REMAINDER, help="arguments for the script")
     options = parser.parse_args(argv)
@@ -34,7 +39,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not options.script.is_file():
         run.error(f"{options.script} is not a file")
     checking.checks_every_call = options.check
-    return _run(options.script, options.args)
+    if options.report is None:
+        return _run(options.script, options.args)
+    page = options.report.absolute()  # The script may change the directory.
+    if page.suffix.lower() not in (".html", ".htm"):
+        run.error(f"--report takes the name of an .html file to write, not {options.report}")
+    if page.is_dir() or not os.access(page if page.exists() else page.parent, os.W_OK):
+        run.error(f"cannot write {options.report}")
+    display.log = log = display.Log()
+    try:
+        return _run(options.script, options.args)
+    finally:
+        from ._pictures.page import document
+
+        display.log = None
+        page.write_text(document(options.script.name, log), "utf-8")
+        print(f"pypto-jax: wrote {options.report}", file=sys.stderr)
 
 
 def _run(script: pathlib.Path, args: Sequence[str]) -> int:

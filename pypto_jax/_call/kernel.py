@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
+from .._pictures import display
 from ..kernels.plan import Plan
 from ..tracing.checks.findings import Finding
 from ..tracing.checks.instrument import Checks
@@ -30,6 +31,7 @@ from . import checking, offline
 from .checking import Checked, Outcome
 from .compiled import Compiled, platform_of
 from .sources import Fresh, Host, Immutable, Source, is_traced, source_of
+from .transforms import is_transformed
 
 GM = Scope("gm", Level.GLOBAL)
 MAX_CACHED_SIGNATURES = 128
@@ -113,6 +115,9 @@ class Kernel(abc.ABC):
         self._settings = Settings(donate)
         self._forget()
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self  # As for a function, so that an object holding a kernel can be copied.
+
     def _forget(self) -> None:
         self._signatures: collections.OrderedDict[Any, Signature] = collections.OrderedDict()
         self._shortcuts: dict[Hashable, Callable[..., Any]] = {}
@@ -129,7 +134,7 @@ class Kernel(abc.ABC):
         values = (*args, *kwargs.values()) if kwargs else args
         key = _shortcut_key(values, context, kwargs)
         shortcut = self._shortcuts.get(key)
-        if shortcut is not None:
+        if shortcut is not None and not is_transformed():
             return shortcut(values)
         signature, sources = self._prepare(self._bind(args, kwargs))
         if checking.checks_every_call:
@@ -181,7 +186,18 @@ class Kernel(abc.ABC):
             # PyPTO's fresh outputs are zeros by definition; on the chip, TIK's hold anything.
             zeroed = [] if self._has_exact_windows else [slot.buffer for slot in signature.slots]
             signature.checked[checks] = Checked(program, [*program.parameters, *zeroed], checks)
-        return signature.checked[checks].run([sources[k] for k in signature.parameters], deliver)
+        subject = self._subject(signature, sources)
+
+        def drawn(outcome: Outcome, outputs: Any) -> Any:
+            if display.log is not None:
+                display.log.add(subject, outcome.findings)
+            findings = display.DrawnFindings.of(outcome.findings, subject)
+            return deliver(outcome._replace(findings=findings), outputs)
+
+        return signature.checked[checks].run([sources[k] for k in signature.parameters], drawn)
+
+    def _subject(self, signature: Signature, sources: list[Source]) -> display.Subject:
+        return display.Subject(self, signature.compiled, platform_of([s.array for s in sources]))
 
     def explain(self, *args: Any, platform: str | None = None, **kwargs: Any) -> Plan:
         """The plan for this call on "cpu", "gpu" or "tpu". Runs nothing and donates nothing."""
@@ -192,7 +208,8 @@ class Kernel(abc.ABC):
         signature, sources = self._prepare(self._bind(args, kwargs), abstract=True)
         arrays = [source.array for source in sources]
         sharded = any(map(offline.spread_of, arrays))
-        return signature.compiled.plan(platform or platform_of(arrays), sharded=sharded)
+        plan = signature.compiled.plan(platform or platform_of(arrays), sharded=sharded)
+        return display.DrawnPlan.of(plan, self._subject(signature, sources))
 
     def compile_for(self, target: str, /, *args: Any, **kwargs: Any) -> offline.Compilation:
         """Compile this call for "tpu:v5e", "tpu:v6e" or "gpu:h100", with no such device at hand.
@@ -203,6 +220,12 @@ class Kernel(abc.ABC):
         compiled, arrays = signature.compiled, [sources[k].array for k in signature.parameters]
         donated = compiled.donated(self._settings.donate)
         return offline.compile_for(target, compiled.optimised, donated, arrays)
+
+    def as_torch(self) -> Callable[..., Any]:
+        """This kernel as a differentiable torch function. It returns new tensors, and changes none."""
+        from .torch_function import as_torch
+
+        return as_torch(self)
 
     def with_settings(
         self,
@@ -256,6 +279,8 @@ class Kernel(abc.ABC):
             if len(self._signatures) > MAX_CACHED_SIGNATURES:
                 self._signatures.popitem(last=False)
                 self._shortcuts.clear()
+            if display.log is not None and not abstract:
+                display.log.add(self._subject(signature, sources))
         return signature, sources
 
     def _record(

@@ -1,0 +1,56 @@
+"""Build HTML and SVG in which every plain string stays text; and word the numbers."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Iterable
+from typing import Any
+
+from ..tracing.visits import Count
+
+MAX_TEXT = 600
+
+
+class Markup(str):
+    """What `tag` made, and so must not be escaped again."""
+
+
+def tag(name: str, /, *children: Any, **attributes: Any) -> Markup:
+    """Children are text, Markup, None, or iterables of these. `class_` stands for `class`."""
+    given = "".join(
+        f' {key.rstrip("_").replace("_", "-")}="{html.escape(_plain(value))}"'
+        for key, value in attributes.items()
+        if value is not None
+    )
+    return Markup(f"<{name}{given}>{joined(children)}</{name}>")
+
+
+def joined(child: Any) -> Markup:
+    if isinstance(child, Markup):
+        return child
+    if isinstance(child, Iterable) and not isinstance(child, str):
+        return Markup("".join(map(joined, child)))
+    text = "" if child is None else str(child)
+    # Jupyter would typeset what lies between two dollars.
+    escaped = html.escape(shortened(text, MAX_TEXT)).replace("$", "&#36;")
+    return Markup(escaped.encode("utf-8", "replace").decode())
+
+
+def _plain(value: Any) -> str:
+    return f"{value:.1f}".removesuffix(".0") if isinstance(value, float) else str(value)
+
+
+def shortened(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def in_bytes(size: int) -> str:
+    power = min(max(size.bit_length() - 1, 0) // 10, 6)
+    return f"{size / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB', 'PiB', 'EiB')[power]}"
+
+
+def amount(count: Count, unit: str = "") -> str:
+    """Such as "1,024 tiles", or "≤ 4 KiB" if the unit is "B" and the count is a bound."""
+    unit = unit.removesuffix("s") if count.hi == 1 else unit
+    number = in_bytes(count.hi) if unit == "B" else f"{count.hi:,} {unit}".rstrip()
+    return number if count.lo == count.hi else f"≤ {number}"

@@ -1,0 +1,179 @@
+"""Lay out the pictures of a call, for a notebook or as a page of their own."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from importlib import resources
+from typing import Any
+
+from ..kernels.plan import Plan
+from ..tracing.checks.findings import Finding
+from ..tracing.program import Load, Store
+from ..tracing.traffic import Traffic
+from ..tracing.visits import Count
+from . import charts, maps, source
+from .display import Log, Subject
+from .markup import Markup, amount, joined, tag
+from .tiles import tiles_of
+from .usage import occupancy_of, traffic_in
+
+MAX_MAPS = 12
+MAX_FINDINGS = 20
+ROOT = "pypto-jax"
+
+Numbered = Sequence[tuple[int, Finding]]
+
+
+def fragment(subject: Subject, plan: Plan | None, findings: tuple[Finding, ...] | None) -> str:
+    """It takes its colours from the page around it, and its styles stay inside it."""
+    return str(joined([_style(), _call(subject, plan, findings)]))
+
+
+def document(title: str, log: Log) -> str:
+    calls = [_call(subject, None, findings) for subject, findings in log.calls.items()]
+    remark = None if calls else "The program called no kernel."
+    if not log.is_complete:
+        remark = f"Only {len(calls)} of its distinct calls are shown, those with findings first."
+    head = Markup(
+        '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+        '<meta http-equiv="Content-Security-Policy" '
+        "content=\"default-src 'none'; style-src 'unsafe-inline'; img-src data:\">"
+        "<style>:root{color-scheme:light dark}body{margin:16px auto;padding:0 16px;max-width:900px;"
+        "background:#fff;color:#1d2127}"
+        "@media(prefers-color-scheme:dark){body{background:#15181d;color:#e2e5ea}}</style>"
+    )
+    banner = tag("div", tag("p", title, remark and f": {remark}", class_="dim"), class_=ROOT)
+    page = tag("head", head, tag("title", title), _style()), tag("body", banner, calls)
+    return "<!doctype html>" + tag("html", page, lang="en")
+
+
+@functools.cache
+def _style() -> Markup:
+    rules = resources.files(__package__).joinpath("style.css").read_text("utf-8")
+    return tag("style", Markup(re.sub(r"\s+", " ", re.sub(r"/\*.*?\*/", "", rules))))
+
+
+def _call(subject: Subject, plan: Plan | None, findings: tuple[Finding, ...] | None) -> Markup:
+    plan = plan or subject.compiled.plan(subject.platform)
+    traffic, program = traffic_in(subject), subject.compiled.program
+    gravest = sorted(findings or (), key=lambda finding: not finding.is_error)
+    numbered = list(enumerate(gravest[:MAX_FINDINGS], 1))
+    how = f" on {plan.platform}: {plan.path} ({plan.backend})"
+    memories = occupancy_of(subject, traffic)
+    legend = "Steps are numbered by source line."
+    if any(memory.is_estimate for memory in memories):
+        legend += " An estimate: a tile of each live vector operand."
+    text = [Markup(joined(line) + "\n") for line in str(plan).split("\n")[: source.MAX_LINES]]
+    return tag(
+        "div",
+        tag("div", tag("b", plan.name), tag("span", how, class_="dim"), class_="title"),
+        None if findings is None else _findings(numbered, len(findings)),
+        _tiles(traffic, numbered),
+        _section(
+            "On-chip memory, for each core", legend, list(map(charts.occupancy_chart, memories))
+        ),
+        tag("div", _moved(traffic), _arithmetic(traffic), class_="row halves"),
+        _heading("Source", "Each line's iterations or bytes moved, and its path."),
+        source.listing(program, traffic, plan, numbered),
+        tag("details", tag("summary", "The plan as text"), tag("pre", text)),
+        class_=f"{ROOT} tex2jax_ignore mathjax_ignore",
+    )
+
+
+def _heading(title: str, *remarks: Any) -> Markup:
+    return tag("div", tag("b", title), tag("span", remarks, class_="dim"), class_="heading")
+
+
+def _section(title: str, remark: Any, figures: Sequence[Markup]) -> Any:
+    return [_heading(title, remark), tag("div", figures, class_="row")] if figures else None
+
+
+def _findings(numbered: Numbered, total: int) -> Iterator[Markup]:
+    if not total:
+        yield tag("p", "The checks found nothing.", class_="clean")
+    for number, finding in numbered:
+        lines = dict.fromkeys(filter(None, (finding.where, finding.other)))
+        places = " and ".join(f"{source.file_name(at.file)}, line {at.line}" for at in lines)
+        kind = "error" if finding.is_error else "warning"
+        words = tag("b", f"{kind.title()}: "), finding.summary
+        advice = tag("div", f"{finding.fix} ({places})", class_="dim")
+        body = tag("div", words, advice)
+        yield tag("div", source.pin(number, finding), body, class_=f"finding {kind}")
+    if total > len(numbered):
+        yield tag("p", f"{total - len(numbered)} more findings are left out.", class_="dim")
+
+
+def _key(background: str, text: str) -> Markup:
+    return tag("span", tag("i", style=f"background:{background}"), text, class_="key")
+
+
+def _tiles(traffic: Traffic, numbered: Numbered) -> Any:
+    wanted = dict.fromkeys(
+        (access.window.buffer, Load if isinstance(access.statement, Load) else Store)
+        for access in traffic.accesses
+        if access.window.buffer.scope.name == "gm" and access.window.buffer.size
+    )
+    named = {finding.tensor for _, finding in numbered}
+    kept = set(sorted(wanted, key=lambda pair: pair[0].name not in named)[:MAX_MAPS])
+    figures, keys, cores = [], {}, 0
+    for buffer, kind in sorted(
+        filter(kept.__contains__, wanted), key=lambda pair: pair[1] is Store
+    ):
+        groups = tiles_of(traffic, buffer, kind)  # type: ignore[arg-type]
+        count = functools.reduce(Count.plus, (tiles.count for tiles in groups))
+        ragged = sum(int(tiles.is_ragged.sum()) for tiles in groups)
+        verb = "read" if kind is Load else "written"
+        facts = f"{amount(count, 'tiles')}" + f", {ragged:,} ragged" * bool(ragged)
+        drawing = maps.TileMap(buffer, groups)
+        picture = drawing.draw(f"{buffer.name} {verb}: {facts}", numbered)
+        kind_of = tag("span", f" {buffer.dtype.name}{list(buffer.shape)}", class_="dim")
+        caption = tag("figcaption", tag("b", buffer.name), kind_of, f" {verb}")
+        figures.append(tag("figure", caption, picture, tag("div", facts, class_="facts")))
+        for tiles in groups:
+            visits = tiles.access.visits
+            if maps.is_by_core(tiles):
+                counts = (
+                    visits.range(loop.count).hi for loop in visits.loops if loop.kind == "cores"
+                )
+                cores = max(cores, int(tiles.spread(next(counts)).max()))
+            elif visits.loops:
+                ramp = f"linear-gradient(90deg,{','.join(maps.RAMP_STOPS)});width:36px"
+                keys[ramp] = "first to last " + ("tile" if tiles.from_tile_shape else "iteration")
+            if ragged:
+                keys["#2c5a6e"] = "darker: ragged"
+            if not tiles.is_placed[tiles.boxes.visit].all():
+                keys["#9aa1ab"] = "somewhere in here"
+    more = f", {len(maps.CORES)}, …" * (cores > len(maps.CORES))
+    legend = [
+        _key(colour, f"core 0{more}" if not k else str(k))
+        for k, colour in enumerate(maps.CORES[:cores])
+    ]
+    legend += [_key(*pair) for pair in keys.items()]
+    if len(wanted) > MAX_MAPS:
+        legend.append(tag("span", f"{len(wanted) - MAX_MAPS} more maps are left out."))
+    return _section("Tiles", legend, figures)
+
+
+def _moved(traffic: Traffic) -> Markup | None:
+    rows = [(f"{a} → {b}", count, "B") for (a, b), count in traffic.moved.items() if count.hi]
+    return _table("Bytes moved", rows)
+
+
+def _arithmetic(traffic: Traffic) -> Markup | None:
+    totals: dict[tuple[str, bool], Count] = defaultdict(Count)
+    for name, is_product, count, *_ in traffic.operations:
+        totals[name, is_product] = totals[name, is_product].plus(count)
+    rows = [
+        (name, count, "multiply-adds" if is_product else "elements")
+        for (name, is_product), count in sorted(totals.items(), key=lambda item: -item[1].hi)
+    ]
+    return _table("Arithmetic", rows)
+
+
+def _table(title: str, rows: Sequence[tuple[str, Count, str]]) -> Markup | None:
+    has_bounds = any(count.lo != count.hi for _, count, _ in rows)
+    remark = "≤ marks an upper bound." if has_bounds else None
+    return tag("div", _heading(title, remark), charts.bars(rows)) if rows else None

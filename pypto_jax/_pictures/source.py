@@ -1,0 +1,89 @@
+"""Draw the source, with what each line did and the path that it took."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from ..kernels.plan import Plan
+from ..tracing.checks.findings import Finding
+from ..tracing.errors import Location
+from ..tracing.program import Program, walk
+from ..tracing.traffic import Traffic
+from .markup import Markup, amount, shortened, tag
+
+MAX_LINES = 300
+# Lines that recorded nothing are shown between two that did, if there are no more than this.
+MAX_GAP = 6
+
+
+def file_name(file: str) -> str:
+    """A notebook's cell lives in a file with a meaningless name."""
+    folder, name = os.path.split(file)
+    is_cell = os.path.basename(folder).startswith("ipykernel_") or name.startswith("<ipython")
+    return "cell" if is_cell else name
+
+
+def pin(number: int, finding: Finding) -> Markup:
+    return tag("span", number, class_="pin " + ("error" if finding.is_error else "warning"))
+
+
+def listing(
+    program: Program, traffic: Traffic, plan: Plan, findings: Sequence[tuple[int, Finding]]
+) -> Iterator[Markup]:
+    pins: dict[Location, list[Markup]] = defaultdict(list)
+    for number, finding in findings:
+        for where in dict.fromkeys(filter(None, (finding.where, finding.other))):
+            pins[where].append(pin(number, finding))
+    notes: dict[Location, list[str]] = defaultdict(list)
+    for where, text in (*plan.notes, *plan.as_xla):
+        notes[where].append(text.replace(os.path.dirname(where.file) + os.sep, ""))
+    outside = {where for where, _ in plan.as_xla}
+    working = {access.statement.site.where for access in traffic.accesses}
+    recorded = dict.fromkeys(statement.site.where for statement in walk(program.body))
+    # The lines of findings are kept, however long the program is.
+    wanted = list(dict.fromkeys([*pins, *recorded]))
+    files: dict[str, list[int]] = {where.file: [] for where in (*recorded, *pins)}
+    for where in wanted[:MAX_LINES]:
+        files[where.file].append(where.line)
+
+    def row(where: Location, text: str) -> Markup:
+        facts = []
+        if where in traffic.iterations_at and where not in traffic.moved_at:
+            facts.append(amount(traffic.iterations_at[where], "iterations"))
+        if where in traffic.moved_at:
+            facts.append(amount(traffic.moved_at[where], "B"))
+        path = None
+        if where in working:
+            is_xla = where in outside or not plan.launches
+            path = tag("span", "XLA" if is_xla else "Pallas", class_="path" + " xla" * is_xla)
+        said = (tag("div", f"↳ {note}", class_="note") for note in notes.get(where, ())[:4])
+        indent = f"margin-left:{min(len(text) - len(text.lstrip()), 40)}ch"
+        code = tag("div", tag("code", shortened(text.strip(), 200)), said, style=indent)
+        return tag(
+            "tr",
+            tag("td", pins.get(where), where.line, class_="number dim"),
+            tag("td", code, class_="code"),
+            tag("td", ", ".join(facts), class_="number dim"),
+            tag("td", path),
+            class_="found" if where in pins else None,
+        )
+
+    rows = []
+    for file, lines in files.items():
+        shown: list[int] = []
+        for line in sorted(lines):
+            is_near = shown and line - shown[-1] <= MAX_GAP + 1 and len(wanted) < MAX_LINES // 2
+            shown += range(shown[-1] + 1 if is_near else line, line + 1)
+        texts = "\n".join(linecache.getline(file, line).rstrip().expandtabs(4) for line in shown)
+        if shown:
+            rows.append(tag("tr", tag("td", file_name(file), colspan=4, class_="file")))
+        for line, text in zip(shown, textwrap.dedent(texts).split("\n"), strict=False):
+            if text or line in lines:
+                rows.append(row(Location(file, line), text or "(no source)"))
+    yield tag("table", rows, class_="source")
+    if len(wanted) > MAX_LINES:
+        yield tag("p", f"{len(wanted) - MAX_LINES:,} more lines are left out.", class_="dim")

@@ -1,0 +1,223 @@
+"""Compare a kernel with a reference, and say where and by which line they differ."""
+
+from __future__ import annotations
+
+import collections
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._call import checking
+from .._call.checking import Outcome
+from .._call.kernel import Kernel, Signature, Slot
+from .._call.sources import Fresh, Immutable, Mutable, Source, host_view, is_torch
+from .._lang.tensor import Tensor
+from .._pictures.tiles import place, rows_and_columns, tiles_of
+from .._pictures.usage import traffic_in
+from ..tracing.errors import KernelError, KernelTypeError, Location
+from ..tracing.numerics import is_float
+from ..tracing.program import Buffer, Store
+from ..tracing.traffic import Traffic
+
+# A few roundings of the 16-bit types; for fp32, room for sums in another order.
+TOLERANCES = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
+MAX_LISTED = 8
+_MAX_TRACED_ELEMENTS = 2000
+
+Writer = Callable[[tuple[int, ...]], Location | None]
+
+
+def assert_matches(
+    kernel: Kernel,
+    reference: Callable[..., Any],
+    /,
+    *args: Any,
+    rtol: float | None = None,
+    atol: float | None = None,
+    **kwargs: Any,
+) -> None:
+    """Assert that `kernel(*args, **kwargs)` returns what `reference(*args)` does.
+
+    No argument is changed or donated: the reference gets copies, and zeros for a ShapeDtypeStruct.
+    Integers must be equal. For floats, `rtol` follows the result's dtype, and `atol` is `rtol`
+    times the median size of the expected values. A NaN matches a NaN.
+    """
+    __tracebackhide__ = True
+    if not hasattr(kernel, "_prepare"):
+        raise KernelTypeError(
+            f"assert_matches takes a kernel, not {kernel!r}.",
+            "Pass what pypto.jit or BuildCCE returned.",
+        )
+    signature, sources = kernel._prepare(kernel._bind(args, kwargs))
+    if not checking.can_check(sources):
+        raise KernelError(
+            "assert_matches needs real data, but JAX is tracing.",
+            "Call it outside jax.jit, grad and vmap.",
+        )
+    if checking.checks_every_call:
+        kernel._inspect(signature, sources, lambda seen, _: checking.report(seen.findings, True))
+    results = _results(signature, sources)
+    wanted = jax.tree.leaves(reference(*_copies(args)), _is_list_of_numbers)
+    if len(wanted) != len(results) or not results:
+        raise AssertionError(
+            f"{kernel.name} gives {len(results)} results, and the reference {len(wanted)}. The "
+            "reference must return a value for each tensor that the kernel writes or returns."
+        )
+    mismatches = []
+    for number, (leaf, got, value) in enumerate(
+        zip(signature.leaves, results, wanted, strict=True)
+    ):
+        buffer = leaf.buffer if isinstance(leaf, Slot) else None
+        name = f"`{buffer.name}`" if buffer and buffer.name else f"result {number}"
+        expected = host_view(name, value.cpu()) if is_torch(value) else np.asarray(value)
+        if expected.shape != got.shape:
+            raise AssertionError(
+                f"{kernel.name} gives {name} the shape {list(got.shape)}, and the reference "
+                f"{list(expected.shape)}."
+            )
+        differs, limits = _compared(got, expected, rtol, atol)
+        if differs.any():
+            mismatches.append((buffer, differs, _summary(name, got, expected, differs, limits)))
+    if not mismatches:
+        return
+
+    def explained(outcome: Outcome, _: Any) -> str:
+        traffic, lines = traffic_in(kernel._subject(signature, sources)), []
+        for buffer, differs, summary in mismatches:
+            lines.append(summary)
+            if buffer is not None and buffer in outcome.writers:
+                differs = differs.reshape(buffer.shape)
+                lines += _tiles(traffic, buffer, differs)
+                lines += _writers(outcome.writers[buffer], differs)
+        lines += [f"The checks found: {finding}" for finding in outcome.findings[:MAX_LISTED]]
+        return "\n".join(lines)
+
+    details = kernel._inspect(signature, sources, explained, keep_writers=True)
+    raise AssertionError(f"{kernel.name} does not match its reference.\n{details}")
+
+
+def _is_list_of_numbers(value: Any) -> bool:
+    return isinstance(value, list) and all(
+        isinstance(item, int | float | np.generic) or _is_list_of_numbers(item) for item in value
+    )
+
+
+def _results(signature: Signature, sources: list[Source]) -> list[np.ndarray]:
+    """The leaves of what a call would return. This is the optimised run, not the checked one."""
+    values = [
+        Immutable(s.name, s.original, s.array[...]) if isinstance(s, Mutable) else s
+        for s in sources
+    ]
+    buffers = signature.compiled.program.outputs
+
+    def copied(outputs: Sequence[Any]) -> dict[Buffer, Any]:
+        return dict(zip(buffers, map(np.array, outputs), strict=False))
+
+    arrays = signature.compiled.run([values[k] for k in signature.parameters], False, copied)
+    for slot, source in zip(signature.slots, values, strict=True):
+        if not isinstance(source, Fresh):
+            arrays.setdefault(slot.buffer, source.array)
+    return [
+        np.asarray(arrays[leaf.buffer]).reshape(leaf.shape)
+        if isinstance(leaf, Slot)
+        else np.asarray(leaf)
+        for leaf in signature.leaves
+    ]
+
+
+def _copies(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    made: dict[int, Any] = {}
+
+    def copy_of(value: Any) -> Any:
+        if isinstance(value, jax.ShapeDtypeStruct):
+            return np.zeros(value.shape, value.dtype)
+        if id(value) not in made and isinstance(value, jax.Ref | Tensor):
+            made[id(value)] = np.array(value if isinstance(value, Tensor) else value[...])
+        if id(value) not in made and is_torch(value):
+            made[id(value)] = value.detach().clone()
+        return copy.deepcopy(value, made)
+
+    return jax.tree.map(copy_of, args)
+
+
+def _compared(
+    got: np.ndarray, expected: np.ndarray, rtol: float | None, atol: float | None
+) -> tuple[np.ndarray, str]:
+    """Which elements differ, and by what rule."""
+    if not is_float(got.dtype) and rtol is None and atol is None:
+        return np.asarray(got != expected), "exactly"
+    if rtol is None:
+        usual = float(jnp.finfo(got.dtype).eps) if is_float(got.dtype) else 0.0
+        rtol = TOLERANCES.get(got.dtype.name, usual)
+    wide, wanted = got.astype(np.float64), expected.astype(np.float64)
+    if atol is None:
+        # The median, so that a few huge values do not excuse errors in all the others.
+        sizes = np.abs(wanted[np.isfinite(wanted) & (wanted != 0)])
+        atol = rtol * float(np.median(sizes)) if sizes.size else 0.0
+    is_close = np.isclose(wide, wanted, rtol, atol, equal_nan=True)
+    if is_float(got.dtype):
+        # What overflows or underflows the dtype cannot be bettered.
+        with np.errstate(over="ignore", under="ignore"):
+            is_close |= wide == wanted.astype(got.dtype).astype(np.float64)
+    return np.asarray(~is_close), f"with rtol={rtol:.2g}, atol={atol:.2g}"
+
+
+def _summary(name: str, got: Any, expected: Any, differs: np.ndarray, limits: str) -> str:
+    with np.errstate(invalid="ignore"):
+        errors = np.abs(got[differs].astype(np.float64) - expected[differs].astype(np.float64))
+    worst = np.unravel_index(np.flatnonzero(differs)[errors.argmax()], differs.shape)
+    return (
+        f"{name}: {errors.size:,} of {differs.size:,} elements differ, compared {limits}. The "
+        f"worst is at {[*map(int, worst)]}: {got[worst]!s} for {expected[worst]!s}."
+    )
+
+
+def _tiles(traffic: Traffic, buffer: Buffer, differs: np.ndarray) -> Iterator[str]:
+    # The elements that differ above and to the left of each corner.
+    sums = np.pad(differs.reshape(rows_and_columns(buffer)), ((1, 0), (1, 0)))
+    sums = sums.cumsum(0, np.int64).cumsum(1)
+    listed, wrong, total = [], 0, 0
+    for tiles in tiles_of(traffic, buffer, Store):
+        boxes = tiles.boxes.take(tiles.is_placed[tiles.boxes.visit])
+        top, bottom, left, right, visit = boxes
+        inside = sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left]
+        counts = np.bincount(visit, inside).astype(np.int64)
+        total, wrong = total + np.unique(visit).size, wrong + np.count_nonzero(counts)
+        for k in np.flatnonzero(counts)[: MAX_LISTED - len(listed)]:
+            own = boxes.take(visit == k)
+            parts = sorted(np.stack(own[:4], 1).tolist(), key=lambda box: (box[0], box[2]))
+            where = ", ".join(
+                [*(place(buffer, *box) for box in parts[:3]), *["..."] * (len(parts) > 3)]
+            )
+            facts = [tiles.label(k), f"line {tiles.access.statement.site.where.line}"]
+            facts += ["ragged"] * bool(tiles.is_ragged[k])
+            share = f"{counts[k]:,} of {int(tiles.lanes[k]):,}"
+            listed.append(f"  {where} ({', '.join(filter(None, facts))}): {share}")
+    if wrong:
+        yield f"Tiles that differ, {wrong:,} of the {total:,} written:"
+        yield from listed
+        yield from [f"  and {wrong - len(listed):,} more"] * (wrong > len(listed))
+
+
+def _writers(writer: Writer, differs: np.ndarray) -> Iterator[str]:
+    places = np.flatnonzero(differs)
+    traced = places[
+        np.linspace(0, places.size - 1, min(places.size, _MAX_TRACED_ELEMENTS), dtype=int)
+    ]
+    lines: dict[Location | None, list[list[int]]] = collections.defaultdict(list)
+    for at in np.stack(np.unravel_index(traced, differs.shape), 1).tolist():
+        lines[writer(tuple(at))].append(at)
+    for where, found in list(lines.items())[:MAX_LISTED]:
+        count = f"{len(found):,}"
+        if traced.size < places.size:
+            count = f"About {len(found) / traced.size:.0%}"
+        which = f"{count} of them, from {found[0]} on"
+        yield (
+            f"{which}: never written."
+            if where is None
+            else f"{which}: last written by\n{where.quote()}"
+        )
