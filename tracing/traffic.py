@@ -18,24 +18,12 @@ from .scalars import Value
 from .visits import ONE, Count, Range, Visits, follow
 
 # A Compute of these alone, or with one of these names, only rearranges or relabels its lanes.
-_LAYOUT = frozenset(
-    [
-        "reshape",
-        "squeeze",
-        "transpose",
-        "broadcast_in_dim",
-        "slice",
-        "dynamic_slice",
-        "dynamic_update_slice",
-        "concatenate",
-        "split",
-        "pad",
-        "rev",
-        "copy",
-        "bitcast_convert_type",
-        "optimization_barrier",
-    ]
-)
+# fmt: off
+_LAYOUT = frozenset({
+    "reshape", "squeeze", "transpose", "broadcast_in_dim", "slice", "dynamic_slice", "split", "pad",
+    "dynamic_update_slice", "concatenate", "rev", "copy", "bitcast_convert_type",
+})
+# fmt: on
 _OUR_OWN = frozenset({"if", "table", "scalar"})
 # Scopes that model something other than a memory of the chip.
 _NOT_MEMORY = frozenset({"saved", "flags"})

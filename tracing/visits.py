@@ -244,7 +244,8 @@ def _loop(loop: For, outer: Visits, registers: Registers, is_trial: bool) -> Ite
         return visits
 
     inner = {buffer: held.take(origin) for buffer, held in registers.items()}
-    carried = set(writes(loop.body)) & live_into(loop.body, ()) & inner.keys()
+    written = set(writes(loop.body)) & inner.keys()
+    carried = written & live_into(loop.body, written)
     # A carried register keeps a range if a trial pass from that range ends inside it.
     for may_widen in (True, *[False] * len(carried)) if carried and not is_trial else ():
         ends = dict(inner)

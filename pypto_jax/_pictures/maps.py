@@ -21,8 +21,8 @@ WIDTH, MAX_HEIGHT, MIN_HEIGHT = 272, 136, 34
 MAX_VECTOR_BOXES = 300
 MAX_MARKED_BOXES = 24
 
-# Mid-tones, which stand out on white and on black. None is red: that is for findings.
-CORES = ("#4e8fd9", "#e9a23b", "#49b08a", "#a583d8", "#56bfd6", "#a9b845", "#d98cb8", "#a58d76")
+# Mid-tones, which stand out on white and on black. Red and orange are for findings.
+CORES = ("#4e8fd9", "#55b98d", "#a583d8", "#d3c452", "#56bfd6", "#d98cb8", "#8fae4e", "#b0967c")
 RAMP_STOPS = ("#4f6fd0", "#3fa7c4", "#5fc08b", "#d9c94e")
 _SHADES = 48
 
@@ -43,23 +43,46 @@ _PALETTE = _palette()
 _GREY, _DARKER = len(_PALETTE) // 2 - 1, len(_PALETTE) // 2
 
 
-def is_by_core(tiles: Tiles) -> bool:
-    return any(loop.kind == "cores" for loop in tiles.access.visits.loops)
+def _hex(colour: int) -> str:
+    return "#" + _PALETTE[colour].tobytes().hex()
+
+
+def _cores(tiles: Tiles) -> np.ndarray | None:
+    """The core of each visit, in a program that names them."""
+    visits = tiles.access.visits
+    loop = next((loop for loop in visits.loops if loop.kind == "cores"), None)
+    return None if loop is None else tiles.spread(visits.range(symbol(loop.index)).lo).astype(int)
 
 
 def _colours(tiles: Tiles) -> np.ndarray:
     """A place in the palette for each visit."""
-    visits = tiles.access.visits
-    cores = next((loop for loop in visits.loops if loop.kind == "cores"), None)
+    cores = _cores(tiles)
     if cores is None:
         # A branch takes its colours from the loop around it, so that its arms agree.
-        order, around = np.arange(visits.size), visits
+        around = tiles.access.visits
+        order = np.arange(around.size)
         while around.loop is None and around.outer is not None:
             order, around = around.origin[order], around.outer
         shades = len(CORES) + order * (_SHADES - 1) // max(around.size - 1, 1)
     else:
-        shades = tiles.spread(visits.range(symbol(cores.index)).lo % len(CORES)).astype(int)
+        shades = cores % len(CORES)
     return np.where(tiles.is_placed, shades + _DARKER * tiles.is_ragged, _GREY)
+
+
+def legend(tiles: Tiles) -> Iterator[tuple[str, str]]:
+    """CSS backgrounds, and what each means."""
+    cores, placed = _cores(tiles), tiles.is_placed[tiles.boxes.visit]
+    if cores is not None and placed.any():
+        more = f", {len(CORES)}, …" * bool(cores.max() >= len(CORES))
+        for core, colour in enumerate(CORES[: cores.max() + 1]):
+            yield colour, str(core) if core else f"core 0{more}"
+    elif placed.any() and tiles.access.visits.loops:
+        step = "tile" if tiles.from_tile_shape else "iteration"
+        yield f"linear-gradient(90deg,{','.join(RAMP_STOPS)});width:36px", f"first to last {step}"
+    if tiles.is_ragged.any():
+        yield _hex(_DARKER), "darker: ragged"
+    if not placed.all():
+        yield _hex(_GREY), "somewhere in here"
 
 
 class TileMap:
@@ -68,7 +91,6 @@ class TileMap:
         self.rows, self.columns = rows_and_columns(buffer)
         natural = WIDTH * self.rows // self.columns
         self.height = min(max(natural, MIN_HEIGHT), MAX_HEIGHT)
-        self.is_image = False
 
     def draw(self, title: str, findings: Sequence[tuple[int, Finding]]) -> Markup:
         picture = self._rectangles() or self._image()
@@ -110,21 +132,20 @@ class TileMap:
                 self._rect(
                     key,
                     tag("title", "; ".join(filter(None, words))),
-                    fill="#" + _PALETTE[colour].tobytes().hex(),
+                    fill=_hex(colour),
                     class_="tile" + " tiny" * is_tiny + " ragged" * (colour >= _DARKER),
                 )
             )
         return drawn
 
     def _image(self) -> Markup:
-        """A pixel has the colour of a tile that touches it, and of a ragged one if any does."""
-        self.is_image = True
+        """A pixel has the colour of a tile in it, and of a ragged one if there is any."""
         height, width = min(self.rows, self.height), min(self.columns, WIDTH)
         keys, colours = [], []
         for tiles in self.groups:
             top, bottom, left, right, visit = tiles.boxes
-            rows = top * height // self.rows, -(-bottom * height // self.rows)
-            columns = left * width // self.columns, -(-right * width // self.columns)
+            rows = _pixels(top, bottom, self.rows, height)
+            columns = _pixels(left, right, self.columns, width)
             keys.append(np.ravel_multi_index((*rows, *columns), (WIDTH + 1,) * 4))
             colours.append(_colours(tiles)[visit])
         key, colour = np.concatenate(keys), np.concatenate(colours)
@@ -163,6 +184,11 @@ class TileMap:
             yield tag("g", disc, tag("text", number, x=x, y=y + 4), class_=f"pin {kind}")
 
 
+def _pixels(start: Any, stop: Any, elements: int, pixels: int) -> tuple[Any, Any]:
+    first = start * pixels // elements
+    return first, np.maximum(stop * pixels // elements, first + 1)
+
+
 def _listed(boxes: Boxes) -> list[tuple[int, ...]]:
     return list(map(tuple, np.stack(boxes[:4], 1)[:MAX_MARKED_BOXES].tolist()))
 
@@ -178,9 +204,12 @@ def _tiles_at(tiles: Tiles, finding: Finding, is_named: bool) -> list[tuple[int,
         if name != wanted:
             return []
         chosen, shared = chosen & (values == number), shared + 1
-    if not shared or (is_access and finding.kind == "race" and not is_named):
+    if not shared or (finding.kind == "race" and not is_named):
         return []
-    return _listed(tiles.boxes.take(chosen[tiles.boxes.visit]))
+    boxes = tiles.boxes.take(chosen[tiles.boxes.visit])
+    if is_line and chosen.any() and not boxes.top.size:
+        boxes = tiles.nearest_element(int(chosen.argmax()))
+    return _listed(boxes)
 
 
 def _png(pixels: np.ndarray) -> bytes:

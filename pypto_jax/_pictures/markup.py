@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import decimal
 import html
 from collections.abc import Iterable
 from typing import Any
@@ -44,9 +45,16 @@ def shortened(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
+def prose(text: str) -> list[Any]:
+    """A message, with what stands between backticks set as code."""
+    return [tag("code", part) if k % 2 else part for k, part in enumerate(text.split("`"))]
+
+
 def in_bytes(size: int) -> str:
+    """To four digits, and rounded up, so that a bound stays one."""
     power = min(max(size.bit_length() - 1, 0) // 10, 6)
-    return f"{size / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB', 'PiB', 'EiB')[power]}"
+    number = float(decimal.Context(4, decimal.ROUND_CEILING).divide(size, 1024**power))
+    return f"{number:g} {('B', 'KiB', 'MiB', 'GiB', 'TiB', 'PiB', 'EiB')[power]}"
 
 
 def amount(count: Count, unit: str = "") -> str:

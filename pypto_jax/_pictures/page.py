@@ -16,7 +16,7 @@ from ..tracing.traffic import Traffic
 from ..tracing.visits import Count
 from . import charts, maps, source
 from .display import Log, Subject
-from .markup import Markup, amount, joined, tag
+from .markup import Markup, amount, joined, prose, tag
 from .tiles import tiles_of
 from .usage import occupancy_of, traffic_in
 
@@ -98,60 +98,39 @@ def _findings(numbered: Numbered, total: int) -> Iterator[Markup]:
         lines = dict.fromkeys(filter(None, (finding.where, finding.other)))
         places = " and ".join(f"{source.file_name(at.file)}, line {at.line}" for at in lines)
         kind = "error" if finding.is_error else "warning"
-        words = tag("b", f"{kind.title()}: "), finding.summary
-        advice = tag("div", f"{finding.fix} ({places})", class_="dim")
+        words = tag("b", f"{kind.title()}: "), prose(finding.summary)
+        advice = tag("div", prose(finding.fix), f" ({places})", class_="dim")
         body = tag("div", words, advice)
         yield tag("div", source.pin(number, finding), body, class_=f"finding {kind}")
     if total > len(numbered):
         yield tag("p", f"{total - len(numbered)} more findings are left out.", class_="dim")
 
 
-def _key(background: str, text: str) -> Markup:
-    return tag("span", tag("i", style=f"background:{background}"), text, class_="key")
-
-
 def _tiles(traffic: Traffic, numbered: Numbered) -> Any:
     wanted = dict.fromkeys(
-        (access.window.buffer, Load if isinstance(access.statement, Load) else Store)
+        (access.window.buffer, isinstance(access.statement, Store))
         for access in traffic.accesses
         if access.window.buffer.scope.name == "gm" and access.window.buffer.size
     )
     named = {finding.tensor for _, finding in numbered}
-    kept = set(sorted(wanted, key=lambda pair: pair[0].name not in named)[:MAX_MAPS])
-    figures, keys, cores = [], {}, 0
-    for buffer, kind in sorted(
-        filter(kept.__contains__, wanted), key=lambda pair: pair[1] is Store
-    ):
-        groups = tiles_of(traffic, buffer, kind)  # type: ignore[arg-type]
+    kept = sorted(wanted, key=lambda pair: pair[0].name not in named)[:MAX_MAPS]
+    figures = []
+    keys: dict[str, str] = {}
+    for buffer, is_written in sorted((p for p in wanted if p in kept), key=lambda p: p[1]):
+        groups = tiles_of(traffic, buffer, Store if is_written else Load)
         count = functools.reduce(Count.plus, (tiles.count for tiles in groups))
         ragged = sum(int(tiles.is_ragged.sum()) for tiles in groups)
-        verb = "read" if kind is Load else "written"
-        facts = f"{amount(count, 'tiles')}" + f", {ragged:,} ragged" * bool(ragged)
-        drawing = maps.TileMap(buffer, groups)
-        picture = drawing.draw(f"{buffer.name} {verb}: {facts}", numbered)
-        kind_of = tag("span", f" {buffer.dtype.name}{list(buffer.shape)}", class_="dim")
-        caption = tag("figcaption", tag("b", buffer.name), kind_of, f" {verb}")
+        verb = "written" if is_written else "read"
+        facts = amount(count, "tiles") + f", {ragged:,} ragged" * bool(ragged)
+        picture = maps.TileMap(buffer, groups).draw(f"{buffer.name} {verb}: {facts}", numbered)
+        kind = tag("span", f" {buffer.dtype.name}{list(buffer.shape)}", class_="dim")
+        caption = tag("figcaption", tag("b", buffer.name), kind, f" {verb}")
         figures.append(tag("figure", caption, picture, tag("div", facts, class_="facts")))
-        for tiles in groups:
-            visits = tiles.access.visits
-            if maps.is_by_core(tiles):
-                counts = (
-                    visits.range(loop.count).hi for loop in visits.loops if loop.kind == "cores"
-                )
-                cores = max(cores, int(tiles.spread(next(counts)).max()))
-            elif visits.loops:
-                ramp = f"linear-gradient(90deg,{','.join(maps.RAMP_STOPS)});width:36px"
-                keys[ramp] = "first to last " + ("tile" if tiles.from_tile_shape else "iteration")
-            if ragged:
-                keys["#2c5a6e"] = "darker: ragged"
-            if not tiles.is_placed[tiles.boxes.visit].all():
-                keys["#9aa1ab"] = "somewhere in here"
-    more = f", {len(maps.CORES)}, …" * (cores > len(maps.CORES))
+        keys.update(key for tiles in groups for key in maps.legend(tiles))
     legend = [
-        _key(colour, f"core 0{more}" if not k else str(k))
-        for k, colour in enumerate(maps.CORES[:cores])
+        tag("span", tag("i", style=f"background:{background}"), text, class_="key")
+        for background, text in keys.items()
     ]
-    legend += [_key(*pair) for pair in keys.items()]
     if len(wanted) > MAX_MAPS:
         legend.append(tag("span", f"{len(wanted) - MAX_MAPS} more maps are left out."))
     return _section("Tiles", legend, figures)

@@ -13,7 +13,7 @@ from ..tracing.checks.findings import Finding
 from ..tracing.errors import Location
 from ..tracing.program import Program, walk
 from ..tracing.traffic import Traffic
-from .markup import Markup, amount, shortened, tag
+from .markup import Markup, amount, prose, shortened, tag
 
 MAX_LINES = 300
 # Lines that recorded nothing are shown between two that did, if there are no more than this.
@@ -39,9 +39,11 @@ def listing(
         for where in dict.fromkeys(filter(None, (finding.where, finding.other))):
             pins[where].append(pin(number, finding))
     notes: dict[Location, list[str]] = defaultdict(list)
-    for where, text in (*plan.notes, *plan.as_xla):
+    # A reason for plain XLA is spelled out at its first line, and is hover text at the others.
+    first_lines = {note.text: note for note in sorted(plan.as_xla, reverse=True)}
+    for where, text in (*plan.notes, *first_lines.values()):
         notes[where].append(text.replace(os.path.dirname(where.file) + os.sep, ""))
-    outside = {where for where, _ in plan.as_xla}
+    outside = dict(plan.as_xla)
     working = {access.statement.site.where for access in traffic.accesses}
     recorded = dict.fromkeys(statement.site.where for statement in walk(program.body))
     # The lines of findings are kept, however long the program is.
@@ -59,8 +61,9 @@ def listing(
         path = None
         if where in working:
             is_xla = where in outside or not plan.launches
-            path = tag("span", "XLA" if is_xla else "Pallas", class_="path" + " xla" * is_xla)
-        said = (tag("div", f"↳ {note}", class_="note") for note in notes.get(where, ())[:4])
+            name, kind = ("XLA", "path xla") if is_xla else ("Pallas", "path")
+            path = tag("span", name, class_=kind, title=outside.get(where))
+        said = (tag("div", "↳ ", prose(note), class_="note") for note in notes.get(where, ())[:4])
         indent = f"margin-left:{min(len(text) - len(text.lstrip()), 40)}ch"
         code = tag("div", tag("code", shortened(text.strip(), 200)), said, style=indent)
         return tag(

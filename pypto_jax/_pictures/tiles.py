@@ -66,6 +66,13 @@ class Tiles:
     def spread(self, number: Any) -> np.ndarray:
         return np.broadcast_to(number, self.access.visits.size)
 
+    def nearest_element(self, visit: int) -> Boxes:
+        """Where to point at a tile that lies wholly outside its tensor."""
+        window, visits = self.access.window, self.access.visits
+        corner = [int(self.spread(visits.range(at).lo)[visit]) for at in window.offsets]
+        start = np.array([np.ravel_multi_index(corner, window.frame, mode="clip")])
+        return runs_as_boxes(window.buffer, start, start + 1, np.array([visit]))
+
     def label(self, visit: int) -> str:
         """Such as "core = 1, i = 3"."""
         known = [(name, int(values[visit])) for name, values in self.variables()]

@@ -1,1 +1,7 @@
 """Assertions about kernels, for the tests of those who write them."""
+
+from ._fits import assert_fits
+from ._matches import assert_matches
+from ._promises import assert_in_place, assert_output_shapes
+
+__all__ = ["assert_fits", "assert_in_place", "assert_matches", "assert_output_shapes"]

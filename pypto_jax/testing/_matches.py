@@ -15,6 +15,7 @@ from .._call import checking
 from .._call.checking import Outcome
 from .._call.kernel import Kernel, Signature, Slot
 from .._call.sources import Fresh, Immutable, Mutable, Source, host_view, is_torch
+from .._lang.kernel import _BoundKernel
 from .._lang.tensor import Tensor
 from .._pictures.tiles import place, rows_and_columns, tiles_of
 from .._pictures.usage import traffic_in
@@ -32,7 +33,7 @@ Writer = Callable[[tuple[int, ...]], Location | None]
 
 
 def assert_matches(
-    kernel: Kernel,
+    kernel: Callable[..., Any],
     reference: Callable[..., Any],
     /,
     *args: Any,
@@ -47,12 +48,15 @@ def assert_matches(
     times the median size of the expected values. A NaN matches a NaN.
     """
     __tracebackhide__ = True
-    if not hasattr(kernel, "_prepare"):
+    instance = []
+    if isinstance(kernel, _BoundKernel):
+        instance, kernel = [kernel._instance], kernel._kernel
+    if not isinstance(kernel, Kernel):
         raise KernelTypeError(
             f"assert_matches takes a kernel, not {kernel!r}.",
             "Pass what pypto.jit or BuildCCE returned.",
         )
-    signature, sources = kernel._prepare(kernel._bind(args, kwargs))
+    signature, sources = kernel._prepare(kernel._bind((*instance, *args), kwargs))
     if not checking.can_check(sources):
         raise KernelError(
             "assert_matches needs real data, but JAX is tracing.",
@@ -93,7 +97,9 @@ def assert_matches(
                 differs = differs.reshape(buffer.shape)
                 lines += _tiles(traffic, buffer, differs)
                 lines += _writers(outcome.writers[buffer], differs)
-        lines += [f"The checks found: {finding}" for finding in outcome.findings[:MAX_LISTED]]
+        # A warning about the chip's limits explains no wrong number here.
+        clues = [f for f in outcome.findings if f.is_error or f.kind != "rule"]
+        lines += [f"The checks found: {finding}" for finding in clues[:MAX_LISTED]]
         return "\n".join(lines)
 
     details = kernel._inspect(signature, sources, explained, keep_writers=True)
@@ -180,13 +186,14 @@ def _tiles(traffic: Traffic, buffer: Buffer, differs: np.ndarray) -> Iterator[st
     # The elements that differ above and to the left of each corner.
     sums = np.pad(differs.reshape(rows_and_columns(buffer)), ((1, 0), (1, 0)))
     sums = sums.cumsum(0, np.int64).cumsum(1)
-    listed, wrong, total = [], 0, 0
+    listed: list[str] = []
+    wrong = total = 0
     for tiles in tiles_of(traffic, buffer, Store):
         boxes = tiles.boxes.take(tiles.is_placed[tiles.boxes.visit])
         top, bottom, left, right, visit = boxes
         inside = sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left]
         counts = np.bincount(visit, inside).astype(np.int64)
-        total, wrong = total + np.unique(visit).size, wrong + np.count_nonzero(counts)
+        total, wrong = total + np.unique(visit).size, wrong + int(np.count_nonzero(counts))
         for k in np.flatnonzero(counts)[: MAX_LISTED - len(listed)]:
             own = boxes.take(visit == k)
             parts = sorted(np.stack(own[:4], 1).tolist(), key=lambda box: (box[0], box[2]))
