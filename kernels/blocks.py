@@ -13,7 +13,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from ..tracing import scalars
 from ..tracing.axes import Labels, axes_of, resize_to
-from ..tracing.compat import equations
+from ..tracing.compat import dtypes_of, equations
 from ..tracing.emitter import type_of
 from ..tracing.evaluate import width_for
 from ..tracing.program import Compute, Load, Mask, Program, Statement, Store, Window
@@ -237,7 +237,8 @@ def _label(program: Program) -> tuple[dict[Any, Labels], Mapping[int, int], froz
         for s in program.body:
             if isinstance(s, Compute):
                 args = (read(x, t.dtype) for x, t in zip(s.args, s.jaxpr.in_avals, strict=True))
-                arrays.update(zip(s.results, jaxpr_as_fun(s.jaxpr)(*args), strict=True))
+                with width_for(*dtypes_of(s.jaxpr.jaxpr)):
+                    arrays.update(zip(s.results, jaxpr_as_fun(s.jaxpr)(*args), strict=True))
             elif isinstance(s, Mask):
                 arrays[s.result] = read(s.source)
             elif isinstance(s, Load | Store):

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
 
 # Before 0.12, XLA divides by multiplying, and widens a whole bf16 array to update part of it.
@@ -40,7 +41,7 @@ def dtypes_of(jaxpr: Jaxpr) -> set[Any]:
     """The dtype of every array that a jaxpr takes, holds or computes."""
     inner = (atom for eqn in equations(jaxpr) for atom in (*eqn.invars, *eqn.outvars))
     avals: list[Any] = [atom.aval for atom in (*jaxpr.invars, *jaxpr.outvars, *inner)]
-    return {aval.dtype for aval in avals if hasattr(aval, "dtype")}
+    return {aval.dtype for aval in avals if isinstance(getattr(aval, "dtype", None), np.dtype)}
 
 
 def load_in_layout(ref: Any, layout: Any) -> Any:
@@ -97,5 +98,7 @@ def is_partitioned(lowering: Any) -> bool:
     """Whether the compiler will spread the operation being lowered over several devices."""
     context = lowering.module_context.axis_context
     if hasattr(context, "manual_axes"):
-        return bool(set(context.mesh.axis_names) - {*context.manual_axes, *context.mesh.manual_axes})
+        return bool(
+            set(context.mesh.axis_names) - {*context.manual_axes, *context.mesh.manual_axes}
+        )
     return bool(context.num_devices > 1)

@@ -5,7 +5,7 @@ import numpy as np
 
 from pypto_jax import library
 from pypto_jax.library import tik
-from tests.kernels.cases import optimised
+from tests.kernels.cases import BF16, optimised
 
 
 def _types(dtype, *shapes):
@@ -17,6 +17,7 @@ def pallas_throughout(dtype, ragged):
     rows, width, tokens, depth = (1000, 3000, 1000, 777) if ragged else (4096,) * 4
     full, heads, angles = (rows, width), (8, tokens, 128), (tokens, 64)
     calls = {
+        library.axpy: _types(np.float32 if dtype == BF16 else dtype, full, full),
         library.gelu: _types(dtype, full, full),
         library.swiglu: _types(dtype, full, full, full),
         library.softmax: _types(dtype, full, full),
@@ -49,6 +50,20 @@ def the_rest():
             *(*_types(np.int32, (4, 16), (4,)), *_types(half, (4, 8, 128))),
         ],
         library.route_experts: [*_types(half, (1000, 64), (1000, 4)), *_types(np.int32, (1000, 4))],
+        library.cached_attention: [
+            *(*_types(half, *[(4, 16, 64)] * 3), *_types(np.int32, ())),
+            *_types(half, (4, 512, 64), (4, 512, 64), (4, 16, 64)),
+        ],
+        library.embed: [
+            *(*_types(np.int32, (100,)), *_types(half, (5000, 768), (1024, 768))),
+            *(*_types(np.int32, ()), *_types(half, (100, 768))),
+        ],
+        library.likeliest: [*_types(half, (4, 50_257)), *_types(np.int32, (4,))],
+        library.cross_entropy: [
+            *_types(half, (64, 5000)),
+            *_types(np.int32, (64,)),
+            *_types(half, (1,)),
+        ],
         tik.gather(500, 24, 603): [*_types(np.float32, (500, 24)), *_types(np.int32, (603,))],
         tik.matmul(256, 512, 128): _types(half, (256, 512), (128, 512)),
         tik.reduce_sum(50_003): _types(np.float32, (50_003,)),

@@ -85,6 +85,16 @@ def test_xla_runs_only_the_line_that_pallas_cannot(platform):
     assert "cumsum" in where.text and "no cumsum" in reason
 
 
+@pypto.jit
+def to_tens(x):
+    return pypto.round(x + 1, -1)
+
+
+def test_an_op_with_64_bit_steps_inside_is_left_to_xla():
+    chosen, got = interpreted(to_tens, "tpu", np.array([13, 14, 24, 2**31 - 9], np.int32))
+    assert got.tolist() == [10, 20, 20, 2**31 - 8] and "int64" in str(chosen)
+
+
 @st.composite
 def axpy_cases(draw):
     rank = draw(st.integers(1, 4))
