@@ -161,13 +161,19 @@ def launch(grid: Grid, interpret: Any) -> Launch:
         body = _Blocks(program, TpuDialect(interpret), by_window, current)
         body.run((index, pl.program_id(k)) for k, index in enumerate(grid.indices))
 
-    # An input that is only there to be aliased is not fetched.
-    unread = pl.BlockSpec(memory_space=pl.ANY)
+    # An input that is only there to be aliased is not fetched. An interpreter must see its
+    # blocks all the same, to pad the array for a ragged one.
+    in_specs = [
+        pl.BlockSpec(memory_space=pl.ANY)
+        if o.is_overwritten and not interpret
+        else o.spec(grid.indices)
+        for o in inputs
+    ]
     call = pl.pallas_call(
         kernel,
         out_shape=[output_type(o.frame, stored_type(o.buffer.dtype)) for o in outputs],
         grid=grid.shape or (1,),
-        in_specs=[unread if o.is_overwritten else o.spec(grid.indices) for o in inputs],
+        in_specs=in_specs,
         out_specs=[operand.spec(grid.indices) for operand in outputs],
         input_output_aliases={inputs.index(o): k for k, o in enumerate(outputs) if o in inputs},
         compiler_params=pltpu.CompilerParams(
