@@ -140,6 +140,8 @@ def _claim_name(builder: Builder, storage: Storage) -> None:
 def _allocate(builder: Builder, storage: Storage, size: Integer) -> None:
     memory, where, copies = storage.memory, storage.where, builder.frame.copies
     total, used = capacity(memory, builder.profile), builder.used_bytes(memory)
+    storage.copies, storage.capacity = copies, total
+    storage.scopes = tuple(frame.lifetime for frame in builder.frames)
     wanted = storage.max_bytes or size * ITEMSIZE[storage.dtype]
     taken = round_up(wanted, memory.alignment_for(storage.dtype)) * copies
     if isinstance(wanted, int) and wanted > total:
