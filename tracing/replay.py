@@ -232,9 +232,9 @@ class Replay:
 
         arrays = [self.contents(buffer) for buffer in carried]
         if isinstance(count, int) and loop.until is None:
-            arrays = repeat(count, step, arrays)
+            arrays = repeat(count, self._recomputed(step, loop), arrays)
         elif self.differentiable and limit <= MAX_MASKED_TRIPS:
-            arrays = repeat(limit, masked_step, arrays)
+            arrays = repeat(limit, self._recomputed(masked_step, loop), arrays)
         else:
             _, arrays = lax.while_loop(
                 lambda state: goes_on(*state),
@@ -244,6 +244,12 @@ class Replay:
             if self.differentiable:
                 arrays = [_forward_only(x, loop) if is_float(x.dtype) else x for x in arrays]
         self.memory.update(zip(carried, arrays, strict=True))
+
+    def _recomputed(self, step: Callable[..., Any], loop: For) -> Callable[..., Any]:
+        """For a gradient, running a step again is quicker than keeping every step's values."""
+        if not self.differentiable or any(isinstance(s, Print) for s in walk(loop.body)):
+            return step
+        return jax.checkpoint(step, prevent_cse=False)
 
     def branch(self, branch: If, live: frozenset[Buffer]) -> None:
         taken = evaluate(scalars.nonzero(branch.condition), self.lookup) != 0

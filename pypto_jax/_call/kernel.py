@@ -222,7 +222,7 @@ class Kernel(abc.ABC):
         return offline.compile_for(target, compiled.optimised, donated, arrays)
 
     def as_torch(self) -> Callable[..., Any]:
-        """This kernel as a differentiable torch function. It returns new tensors, and changes none."""
+        """This kernel as a differentiable torch function, which changes no argument."""
         from .torch_function import as_torch
 
         return as_torch(self)

@@ -36,7 +36,7 @@ def as_torch(kernel: Kernel) -> Callable[..., Any]:
 
         def call(*arrays: Any) -> list[Any]:
             given = dict(zip(tensors, arrays, strict=True))
-            positional, named = tree.unflatten(given.get(id(leaf), leaf) for leaf in leaves)
+            positional, named = jax.tree.unflatten(tree, [given.get(id(x), x) for x in leaves])
             results, shape = jax.tree.flatten(keeping(*positional, **named))
             returned[:] = shape, [None if is_array(leaf) else leaf for leaf in results]
             return list(filter(is_array, results))

@@ -50,8 +50,9 @@ def cached_attention(
     filled = pypto.min(start + tokens, capacity)
     query, state = pypto.cast(q, k_cache.dtype), _RunningSoftmax([heads, tokens], width)
     for column in pypto.loop(0, filled, tile_k):
-        tile = [heads, tile_k, width], [0, column, 0], [heads, filled - column, width]
-        scores = pypto.matmul(query, pypto.view(k_cache, *tile), pypto.DT_FP32, b_trans=True)
+        shape, valid = [heads, tile_k, width], [heads, filled - column, width]
+        keys = pypto.view(k_cache, shape, [0, column, 0], valid_shape=valid)
+        scores = pypto.matmul(query, keys, pypto.DT_FP32, b_trans=True)
         scores = pypto.where(pypto.le(ahead, -column), scores * width**-0.5, -math.inf)
-        state.add(scores, pypto.view(v_cache, *tile))
+        state.add(scores, pypto.view(v_cache, shape, [0, column, 0], valid_shape=valid))
     store(state.result(), [0, 0, 0], out)

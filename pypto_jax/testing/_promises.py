@@ -43,7 +43,8 @@ def assert_in_place(kernel: Kernel, /, *args: Any, **kwargs: Any) -> None:
     sizes = [buffer.nbytes for buffer in written]
     if memory.alias_size_in_bytes < sum(sizes):
         raise AssertionError(
-            f"{kernel.name} reuses {memory.alias_size_in_bytes} of the {sum(sizes)} bytes of {names}."
+            f"{kernel.name} reuses only {memory.alias_size_in_bytes} of the {sum(sizes)} bytes "
+            f"of {names}."
         )
     if memory.temp_size_in_bytes >= max(*sizes, _SLACK_BYTES):
         raise AssertionError(

@@ -87,7 +87,7 @@ class Model:
         return _loss(self, self._checked(tokens, least=2))
 
     def descend(self, tokens: Any, rate: float) -> tuple[Model, jax.Array]:
-        """One step of gradient descent, and the loss before it. This model's weights are donated."""
+        """One step of gradient descent, and the loss before it. These weights are donated."""
         return _descend(self, self._checked(tokens, least=2), np.float32(-rate))
 
     def generate(self, prompt: Any, count: int) -> Iterator[int]:

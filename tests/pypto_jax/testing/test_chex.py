@@ -1,0 +1,92 @@
+"""chex's own assertions and variants, on Tensors and kernels."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pypto_jax as pypto
+from pypto_jax import library
+from pypto_jax.library import tik
+
+# Each assertion, with what holds for a [3, 4] fp32 tensor and what does not.
+ASSERTIONS = [
+    (chex.assert_shape, (3, 4), (2, 4)),
+    (chex.assert_shape, (None, 4), (None, 5)),
+    (chex.assert_shape, ({3, 5}, ...), ({2, 5}, ...)),
+    (chex.assert_rank, 2, 3),
+    (chex.assert_size, 12, 11),
+    (chex.assert_type, jnp.float32, jnp.float16),
+    (chex.assert_type, pypto.DT_FP32, pypto.DT_INT32),
+    (chex.assert_type, float, int),
+    (lambda x, n: chex.assert_axis_dimension(x, 0, n), 3, 4),
+    (lambda x, n: chex.assert_axis_dimension_gt(x, 0, n), 2, 3),
+    (lambda x, shape: chex.assert_equal_shape([x, np.zeros(shape)]), (3, 4), (4, 4)),
+    (lambda x, shape: chex.assert_equal_shape([np.zeros(shape), x]), (3, 4), (4, 4)),
+    (lambda x, shape: chex.assert_equal_shape([x, pypto.zeros(*shape)]), (3, 4), (4, 4)),
+    (lambda x, shape: chex.assert_equal_rank([x, np.zeros(shape)]), (1, 1), (1,)),
+    (lambda x, shape: chex.assert_is_broadcastable(x.shape, shape), (2, 3, 4), (2, 4)),
+]
+
+
+@pytest.mark.parametrize("mode", ["eager", "recording", "dynamic"])
+@pytest.mark.parametrize(("assertion", "right", "wrong"), ASSERTIONS)
+def test_assertions_pass_and_fail_on_tensors(assertion, right, wrong, mode):
+    @pypto.jit
+    def dynamic(x: pypto.Tensor([pypto.DYNAMIC, 4], pypto.DT_FP32), expected):
+        assertion(x, expected[0]())
+
+    def check(expected):
+        x = np.zeros((3, 4), np.float32)
+        if mode == "eager":
+            assertion(pypto.from_numpy(x), expected)
+        elif mode == "recording":
+            pypto.jit(lambda x: assertion(x, expected)).explain(x)
+        else:
+            dynamic.explain(x, [lambda: expected])
+
+    check(right)
+    with pytest.raises(AssertionError):
+        check(wrong)
+
+
+class TestVariants(chex.TestCase):
+    @chex.variants(with_jit=True, without_jit=True, with_device=True, with_pmap=True)
+    def test_both_languages(self):
+        assert self.variant(library.axpy)(jnp.ones(4), jnp.arange(4.0)).tolist() == [1, 2, 3, 4]
+        assert self.variant(tik.reduce_sum(8))(jnp.arange(8.0)).tolist() == [28]
+
+    @chex.variants(without_device=True)
+    def test_on_the_host(self):
+        # jax.device_get gives read-only arrays, so the output must be a fresh one.
+        result = self.variant(library.softmax)(jnp.ones((1, 4)), jax.ShapeDtypeStruct((1, 4), "f4"))
+        assert result.tolist() == [[0.25] * 4]
+
+
+def test_max_traces_under_pypto_jit_counts_recordings():
+    chex.clear_trace_counter()
+
+    @pypto.jit
+    @chex.assert_max_traces(n=1)
+    def shift(x, by):
+        if by > 0:
+            x[:] = x + 1.0
+
+    x = np.zeros(2, np.float32)
+    for by in (1, 0, 5):
+        shift(x, jnp.int32(by))
+    assert x.tolist() == [2, 2]
+    with pytest.raises(AssertionError, match="'shift' is traced > 1 times"):
+        shift(np.zeros(3, np.float32), jnp.int32(1))
+    chex.clear_trace_counter()
+    assert shift(np.zeros(3, np.float32), jnp.int32(1)).tolist() == [1, 1, 1]
+
+
+def test_max_traces_over_a_kernel_counts_traces():
+    chex.clear_trace_counter()
+    function = jax.jit(chex.assert_max_traces(library.axpy, n=1))
+    for alpha in (1.0, 2.0):
+        assert function(jnp.ones(2), jnp.ones(2), alpha).tolist() == [1 + alpha] * 2
+    with pytest.raises(AssertionError, match="traced > 1 times"):
+        function(jnp.ones(3), jnp.ones(3), 1.0)

@@ -1,0 +1,160 @@
+"""Derivatives through the languages' constructs, against formulas worked out by hand."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pypto_jax as pypto
+from pypto_jax import tik
+from tests.support import equations, line_of, normal
+
+
+@pypto.jit
+def saxpy(y, x, alpha):
+    y.axpy_(x, alpha)
+
+
+def test_axpy_gives_ones_and_alpha_summed_over_broadcast_axes():
+    y, x = jnp.ones((3, 4)), jnp.full((1, 4), 5.0)
+
+    def eager(y, x, alpha):
+        return pypto.axpy_(pypto.from_jax(y), pypto.from_jax(x), alpha).to_jax()
+
+    for function in (saxpy, eager):
+        dy, dx = jax.grad(lambda y, x, f=function: f(y, x, 2).sum(), (0, 1))(y, x)
+        assert dy.tolist() == [[1] * 4] * 3 and dx.tolist() == [[6] * 4]
+    assert jax.grad(lambda alpha: saxpy(y, x, alpha).sum())(2.0) == 60
+    assert not y.is_deleted() and not x.is_deleted()
+
+
+@pypto.jit
+def striped(x, out):
+    """Even tiles of rows get log(x) / x, odd ones x ** 3. The last tile overhangs."""
+    pypto.set_vec_tile_shapes(2, 4)
+    for row in pypto.loop(0, x.shape[0], 2):
+        tile = pypto.view(x, [2, 4], [row, 0])
+        if row % 4 == 0:
+            out[row:, 0:] = pypto.log(tile) / tile
+        else:
+            out[row:, 0:] = tile * tile * tile
+
+
+@pytest.mark.parametrize("steps", [None, ()], ids=["optimised", "as written"])
+def test_first_and_second_derivatives_of_ragged_tiles_and_branches(steps):
+    x, kernel = 1 + np.abs(normal(5, 3)), striped.with_settings(steps=steps)
+    is_even = (np.arange(5) % 4 < 2)[:, None]
+    first = np.where(is_even, (1 - np.log(x)) / x**2, 3 * x**2)
+    second = np.where(is_even, (2 * np.log(x) - 3) / x**3, 6 * x)
+
+    def function(x):
+        return kernel(x, jax.ShapeDtypeStruct(x.shape, x.dtype))
+
+    @jax.jit
+    def derivatives(x):
+        gradient = jax.grad(lambda x: function(x).sum())
+        forward = jax.jvp(function, (x,), (jnp.ones_like(x),))[1]
+        twice = jax.grad(lambda x: gradient(x).sum())(x)
+        return gradient(x), forward, twice, jax.hessian(lambda x: function(x).sum())(x)
+
+    wanted = first, first, second, np.diag(second.ravel()).reshape(5, 3, 5, 3)
+    for got, want in zip(derivatives(x), wanted, strict=True):
+        np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-6)
+
+
+def test_what_is_overwritten_has_no_gradient_and_what_is_kept_passes_it_on():
+    @pypto.jit
+    def square_first_row_into_second(x):
+        x[1:2, 0:] = x[0:1] * x[0:1]
+
+    _, pull = jax.vjp(square_first_row_into_second, jnp.float32([[3], [5], [7]]))
+    assert pull(jnp.float32([[1], [10], [100]]))[0].tolist() == [[61], [0], [100]]
+
+
+def test_an_input_held_fixed_adds_no_nan_where_its_slope_is_infinite():
+    kernel = pypto.jit(lambda x, fixed: x + pypto.sqrt(fixed))
+    _, slope = jax.jvp(lambda x: kernel(x, jnp.zeros(2)), (jnp.ones(2),), (jnp.ones(2),))
+    assert slope.tolist() == [1, 1]
+
+
+@pypto.jit
+def power(x, count, limit=None):
+    total = pypto.full([2], 1.0, pypto.DT_FP32)
+    trips = count[0] if limit is None else pypto.min(count[0], limit)
+    for _ in pypto.loop(trips):
+        total[:] = total * x
+    return total
+
+
+def test_a_loop_read_from_data_differentiates_if_it_has_a_bound():
+    gradient = jax.jit(jax.grad(lambda x, count: power(x, count, 5).sum()))
+    for count, wanted in ((3, [12, 27]), (0, [0, 0]), (9, [80, 405])):
+        assert gradient(jnp.float32([2, 3]), jnp.int32([count])).tolist() == wanted
+
+
+def test_with_no_bound_only_reverse_mode_is_refused_and_names_the_loop():
+    x, count = jnp.float32([2, 3]), jnp.int32([3])
+
+    def function(x):
+        return power(x, count).sum()
+
+    for reverse in (jax.grad(function), jax.jit(jax.grad(jax.checkpoint(function)))):
+        with pytest.raises(pypto.KernelError, match="Bound its length") as caught:
+            reverse(x)
+        assert caught.value.where.line == line_of(power.__wrapped__, "pypto.loop")
+    assert jax.jit(jax.jacfwd(function))(x).tolist() == [12, 27]
+    assert jax.grad(lambda y: (y * power(x, count)).sum())(x).tolist() == [8, 27]
+
+
+def test_vmap_of_a_bounded_loop_runs_no_masked_trips():
+    def batched(counts):
+        return jax.vmap(lambda count: power(jnp.float32([2, 3]), count, 50_000))(counts)
+
+    counts = jnp.int32([[0], [3]])
+    assert batched(counts).tolist() == [[1, 1], [8, 27]]
+    rules = {eqn.primitive.name for eqn in equations(jax.make_jaxpr(batched)(counts))}
+    assert "while" in rules and "scan" not in rules
+
+
+def copy_through(view):
+    t = tik.Tik()
+    x, y = (t.Tensor("float32", (8,), name=name, scope=tik.scope_gm) for name in "xy")
+    first, second = (t.Tensor("float32", (8,), name=name, scope=tik.scope_ubuf) for name in "ab")
+    t.data_move(first, x, 0, 1, 1, 0, 0)
+    t.data_move(second.reinterpret_cast_to(view), first.reinterpret_cast_to(view), 0, 1, 1, 0, 0)
+    t.data_move(y, second, 0, 1, 1, 0, 0)
+    return t.BuildCCE("copy", inputs=[x], outputs=[y])
+
+
+@pytest.mark.parametrize("view", ["int32", "float16", "uint8"])
+def test_a_tik_float_that_travels_as_bits_is_refused_not_given_zero(view):
+    kernel, x = copy_through(view), jnp.arange(8.0)
+    with pytest.raises(pypto.KernelError, match="as bits") as caught:
+        jax.grad(lambda x: kernel(x).sum())(x)
+    assert "data_move" in caught.value.where.text
+    assert jax.grad(lambda y: (y * kernel(x)).sum())(x).tolist() == x.tolist()
+
+
+def test_pypto_bits_are_refused_only_if_they_become_floats_again():
+    x = jnp.float32([1, 2])
+    round_trip = pypto.jit(lambda x: pypto.unpack(pypto.pack(x), pypto.DT_FP32))
+    with pytest.raises(pypto.KernelError, match="as bits"):
+        jax.jvp(round_trip, (x,), (x,))
+    beside = pypto.jit(lambda x: (x * 3.0, pypto.pack(x)))
+    assert jax.grad(lambda x: beside(x)[0].sum())(x).tolist() == [3, 3]
+    rounded = pypto.jit(lambda x: pypto.cast(x, pypto.DT_FP16, pypto.CastMode.CAST_FLOOR))
+    assert jax.grad(lambda x: rounded(x).sum())(x).tolist() == [1, 1]
+
+
+def test_a_tik_maximum_stored_beside_its_index_keeps_its_derivative():
+    t = tik.Tik()
+    x, y = (t.Tensor("float32", (8,), name=name, scope=tik.scope_gm) for name in "xy")
+    row, best, work = (t.Tensor("float32", (64,), name=n, scope=tik.scope_ubuf) for n in "abc")
+    t.data_move(row, x, 0, 1, 1, 0, 0)
+    t.vec_reduce_max(8, best, row, work, 1, 8, cal_index=True)
+    t.data_move(y, best, 0, 1, 1, 0, 0)
+    kernel = t.BuildCCE("largest", inputs=[x], outputs=[y])
+    values = jnp.float32([1, 2, 9, 4, 5, 6, 7, 8])
+    result, pull = jax.vjp(kernel, values)
+    assert result[0] == 9 and np.asarray(result).view(np.uint32)[1] == 2
+    assert pull(jnp.eye(8)[0])[0].tolist() == [0, 0, 1, 0, 0, 0, 0, 0]
