@@ -70,7 +70,9 @@ def _tenants(occupancy: Occupancy, top: int) -> Iterator[Markup]:
             )
         return
     below = [0] * steps
-    for tenant, colour in zip(tenants, itertools.cycle(CORES)):
+    colours = dict(zip(dict.fromkeys(t.name for t in tenants), itertools.cycle(CORES)))
+    for tenant in tenants:
+        colour = colours[tenant.name]
         name = tenant.name + f" ×{tenant.copies}" * (tenant.copies > 1)
         size = "≤ " * tenant.is_bound + in_bytes(tenant.nbytes)
         span = range(tenant.first, tenant.last + 1)

@@ -17,7 +17,7 @@ from ..tracing.scalars import symbol
 from .markup import Markup, tag
 from .tiles import Boxes, Tiles, place, rows_and_columns, runs_as_boxes
 
-WIDTH, MAX_HEIGHT, MIN_HEIGHT = 272, 136, 34
+WIDTH, MAX_HEIGHT, MIN_HEIGHT, ROW_HEIGHT = 272, 136, 34, 20
 MAX_VECTOR_BOXES = 300
 MAX_MARKED_BOXES = 24
 
@@ -90,15 +90,20 @@ class TileMap:
         self.buffer, self.groups = buffer, groups
         self.rows, self.columns = rows_and_columns(buffer)
         natural = WIDTH * self.rows // self.columns
-        self.height = min(max(natural, MIN_HEIGHT), MAX_HEIGHT)
+        self.height = min(max(natural, MIN_HEIGHT, ROW_HEIGHT * self.rows), MAX_HEIGHT)
 
     def draw(self, title: str, findings: Sequence[tuple[int, Finding]]) -> Markup:
         picture = self._rectangles() or self._image()
         frame = tag("rect", width=WIDTH, height=self.height, class_="ground")
-        marks = [mark for number, finding in findings for mark in self._marks(number, finding)]
+        layers: list[Any] = [frame, picture]
+        for number, finding in reversed(findings):
+            boxes, pin = self._marks(number, finding)
+            # Among the elements that were never written may lie some that were.
+            layers.insert(1 if finding.kind == "unfilled" else len(layers), boxes)
+            layers.append(pin)
         size = {"width": WIDTH + 8, "height": self.height + 8}
         view = f"-4 -4 {WIDTH + 8} {self.height + 8}"
-        return tag("svg", frame, picture, marks, **size, viewBox=view, role="img", aria_label=title)
+        return tag("svg", layers, **size, viewBox=view, role="img", aria_label=title)
 
     def _rect(self, box: Sequence[int], *children: Any, least: float = 0.6, **style: Any) -> Markup:
         top, bottom, left, right = box[:4]
@@ -160,14 +165,13 @@ class TileMap:
             "image", href=address, width=WIDTH, height=self.height, preserveAspectRatio="none"
         )
 
-    def _marks(self, number: int, finding: Finding) -> Iterator[Markup]:
+    def _marks(self, number: int, finding: Finding) -> tuple[list[Markup], Markup | None]:
         """The tile of the finding's iteration, outlined, and the elements that it names."""
         kind, title = "error" if finding.is_error else "warning", tag("title", finding.summary)
         is_mine = finding.tensor == self.buffer.name
         tiles = [box for group in self.groups for box in _tiles_at(group, finding, is_mine)]
         outlined = list(dict.fromkeys(tiles))[:MAX_MARKED_BOXES]
-        for box in outlined:
-            yield self._rect(box, title, least=5.0, class_=f"mark {kind}")
+        boxes = [self._rect(box, title, least=5.0, class_=f"mark {kind}") for box in outlined]
         filled = []
         # A PyPTO window overruns along one axis, which a stretch of elements cannot show.
         is_stretch = finding.kind != "bounds" or self.groups[0].access.is_exact
@@ -175,13 +179,16 @@ class TileMap:
         if is_mine and finding.elements and is_stretch and has_line:
             first, last = np.clip(finding.elements, 0, self.buffer.size - 1)[:, None]
             filled = _listed(runs_as_boxes(self.buffer, first, last + 1, first))
-        for box in filled:
-            yield self._rect(box, title, least=4.0, class_=f"elements {kind}")
-        for top, bottom, left, right in (filled or outlined)[:1]:
-            x = min(max((left + right) / 2 * WIDTH / self.columns, 8.0), WIDTH - 8.0)
-            y = min(max((top + bottom) / 2 * self.height / self.rows, 8.0), self.height - 8.0)
-            disc = tag("circle", title, cx=x, cy=y, r=8)
-            yield tag("g", disc, tag("text", number, x=x, y=y + 4), class_=f"pin {kind}")
+        boxes += [self._rect(box, title, least=4.0, class_=f"elements {kind}") for box in filled]
+        if not boxes:
+            return [], None
+        top, bottom, left, right = (filled or outlined)[0]
+        x, width = (left + right) / 2 * WIDTH / self.columns, (right - left) * WIDTH / self.columns
+        if width < 28:  # The pin would hide what it points at.
+            x += (width / 2 + 11) * (1 if x < WIDTH / 2 else -1)
+        y = min(max((top + bottom) / 2 * self.height / self.rows, 8.0), self.height - 8.0)
+        disc = tag("circle", title, cx=x, cy=y, r=8)
+        return boxes, tag("g", disc, tag("text", number, x=x, y=y + 4), class_=f"pin {kind}")
 
 
 def _pixels(start: Any, stop: Any, elements: int, pixels: int) -> tuple[Any, Any]:

@@ -122,6 +122,9 @@ def _tiles(traffic: Traffic, numbered: Numbered) -> Any:
         ragged = sum(int(tiles.is_ragged.sum()) for tiles in groups)
         verb = "written" if is_written else "read"
         facts = amount(count, "tiles") + f", {ragged:,} ragged" * bool(ragged)
+        moved = functools.reduce(Count.plus, (tiles.access.nbytes() for tiles in groups))
+        if moved.lo == moved.hi and moved.hi >= 1.1 * buffer.nbytes:
+            facts += f"; {moved.hi / buffer.nbytes:.3g}× its size in all"
         picture = maps.TileMap(buffer, groups).draw(f"{buffer.name} {verb}: {facts}", numbered)
         kind = tag("span", f" {buffer.dtype.name}{list(buffer.shape)}", class_="dim")
         caption = tag("figcaption", tag("b", buffer.name), kind, f" {verb}")

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from ..kernels.plan import Plan
 from ..tracing.checks.findings import Finding
 from ..tracing.errors import Location
-from ..tracing.program import Program, walk
+from ..tracing.program import Declare, Program, walk
 from ..tracing.traffic import Traffic
 from .markup import Markup, amount, prose, shortened, tag
 
@@ -45,7 +45,13 @@ def listing(
         notes[where].append(text.replace(os.path.dirname(where.file) + os.sep, ""))
     outside = dict(plan.as_xla)
     working = {access.statement.site.where for access in traffic.accesses}
-    recorded = dict.fromkeys(statement.site.where for statement in walk(program.body))
+    # A fresh output is declared at the caller's line, which is no part of the kernel.
+    own = (
+        s
+        for s in walk(program.body)
+        if not isinstance(s, Declare) or s.buffer not in program.outputs
+    )
+    recorded = dict.fromkeys(statement.site.where for statement in own)
     # The lines of findings are kept, however long the program is.
     wanted = list(dict.fromkeys([*pins, *recorded]))
     files: dict[str, list[int]] = {where.file: [] for where in (*recorded, *pins)}

@@ -65,21 +65,20 @@ def traffic_in(subject: Subject) -> Traffic:
 
 def occupancy_of(subject: Subject, traffic: Traffic) -> list[Occupancy]:
     if isinstance(subject.kernel, TikKernel):
-        return list(_declared(subject.kernel._body, subject.compiled.program))
+        return list(_declared(subject.kernel._as_written, subject.compiled.program))
     return list(_estimated(traffic))
 
 
 def _declared(body: tree.Nodes, program: Program) -> Iterator[Occupancy]:
     """A TIK tensor holds its space from its declaration to the end of its scope."""
     nodes = [n for n in tree.walk(body) if isinstance(n, tree.Declare | tree.Call)]
-    # Those that separate the cores' state are not the user's.
-    nodes = [n for n in nodes if not isinstance(n, tree.Call) or n.name != "for_range"]
     nodes = [n for n in nodes if isinstance(n, tree.Call) or n.storage.memory.size_key]
-    elaborated: dict[tuple[str, Location], int] = {}
+    # For tensors whose shapes vary: the most that a declaration on each line can take.
+    elaborated: dict[Location, int] = {}
     for statement in walk(program.body):
         if isinstance(statement, Declare):
-            key = statement.buffer.name, statement.site.where
-            elaborated[key] = max(elaborated.get(key, 0), statement.buffer.nbytes)
+            where = statement.site.where
+            elaborated[where] = max(elaborated.get(where, 0), statement.buffer.nbytes)
 
     first = {n.storage: k for k, n in enumerate(nodes) if isinstance(n, tree.Declare)}
     # A scope lasts at least until the last mention of a tensor that was declared inside it.
@@ -92,7 +91,7 @@ def _declared(body: tree.Nodes, program: Program) -> Iterator[Occupancy]:
         storages, tenants = [storage for storage in first if storage.memory is memory], []
         for storage in storages:
             fixed = storage.max_bytes or (storage.size or 0) * ITEMSIZE[storage.dtype]
-            size = end_of(storage, fixed or elaborated.get((storage.name, storage.where), 0))
+            size = end_of(storage, fixed or elaborated.get(storage.where, 0))
             span, copies = (first[storage], ends[storage.lifetime]), storage.copies
             tenants.append(Tenant(storage.name, size * copies, *span, copies, not fixed))
         if storages:

@@ -71,7 +71,6 @@ def build(
             raise builder.error(
                 f"the InputScalar {variable.name} is in neither inputs nor flowtable."
             )
-    body = separate_cores(without_jumps(rolled(body, frozenset(initial))))
     _last_built = TikKernel(name, body, inputs, outputs, initial)
     return _last_built
 
@@ -117,6 +116,8 @@ class TikKernel(Kernel):
         initial: dict[Variable, Any],
     ) -> None:
         super().__init__(name)
+        self._as_written = body
+        body = separate_cores(without_jumps(rolled(body, frozenset(initial))))
         self._body, self._inputs, self._outputs, self._initial = body, inputs, outputs, initial
         self._where = user_location()
         self._views = views_of(body)
