@@ -9,7 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
+from jax.extend.core import ClosedJaxpr
 
+from .compat import dtypes_of
 from .numerics import constant
 from .scalars import Apply, Atom, Index, Value, bounds, fits_int32, symbol
 
@@ -21,6 +23,11 @@ def index_dtype(*indices: Index) -> np.dtype:
 def width_for(*dtypes: Any) -> contextlib.AbstractContextManager[Any]:
     """A context in which JAX keeps these dtypes, whatever the user's x64 setting."""
     return jax.enable_x64(any(np.dtype(dtype).itemsize == 8 for dtype in dtypes))
+
+
+def widest_in(jaxpr: ClosedJaxpr) -> np.dtype:
+    """The dtype to name when tracing a function of this jaxpr, so that 64 bits stay 64."""
+    return max(map(np.dtype, dtypes_of(jaxpr.jaxpr)), key=lambda dtype: dtype.itemsize)
 
 
 def repeat(count: int, step: Callable[[Any, Any], Any], state: Any) -> Any:

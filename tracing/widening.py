@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Literal
 
-from .compat import callee, dtypes_of, rebind
+from .compat import callee, rebind
 from .effects import reads, writes
 from .emitter import trace
 from .errors import user_location
+from .evaluate import widest_in
 from .numerics import round_to
 from .passes.builder import Builder
 from .program import Block, Buffer, Compute, Declare, Load, Mask, Program, Site, Store, Window
@@ -55,10 +56,7 @@ def in_fp32(program: Program) -> Program:
             elif isinstance(s, Declare):
                 s = replace(s, buffer=buffers.get(s.buffer, s.buffer))
             elif isinstance(s, Compute):
-                widest = max(
-                    map(np.dtype, dtypes_of(s.jaxpr.jaxpr)), key=lambda dtype: dtype.itemsize
-                )
-                jaxpr = trace(_run_wide, s.args, jaxpr=s.jaxpr, widest=widest)
+                jaxpr = trace(_run_wide, s.args, jaxpr=s.jaxpr, widest=widest_in(s.jaxpr))
                 s = replace(s, results=tuple(map(changed, s.results)), jaxpr=jaxpr)
             rewritten.append(s)
         return tuple(rewritten)
@@ -84,11 +82,7 @@ def _run_wide(*args: Any, jaxpr: ClosedJaxpr, widest: np.dtype | None = None) ->
 
     def read(atom: Any) -> Any:
         aval: Any = atom.aval
-        return (
-            np.asarray(atom.val, _wide(aval.dtype))
-            if isinstance(atom, Literal)
-            else known[atom]
-        )
+        return np.asarray(atom.val, _wide(aval.dtype)) if isinstance(atom, Literal) else known[atom]
 
     for eqn in inner.eqns:
         name, inputs, called = eqn.primitive.name, list(map(read, eqn.invars)), callee(eqn)

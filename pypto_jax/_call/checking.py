@@ -11,6 +11,7 @@ from ..tracing.checks.findings import CheckError, Finding
 from ..tracing.checks.instrument import Checks, instrument
 from ..tracing.errors import KernelError, Location, warn
 from ..tracing.program import Buffer, Program
+from ..tracing.replay import replay
 from .compiled import Compiled, is_tracing
 from .sources import Immutable, Mutable, Source, is_traced
 
@@ -28,13 +29,20 @@ def can_check(sources: Sequence[Source]) -> bool:
     return not (any(is_traced(source.array) for source in sources) or is_tracing())
 
 
+class _InPlainXla(Compiled):
+    """A checked Program is large, and gains nothing from a Pallas call around it."""
+
+    def _function_for(self, platform: str) -> Callable[..., tuple[Any, ...]]:
+        return replay(self.optimised.tiled)
+
+
 class Checked:
     """A Program with shadow state. It donates nothing, and changes nothing before `deliver`."""
 
     def __init__(self, program: Program, given: Iterable[Buffer], checks: Checks) -> None:
         self._count = len(program.outputs) - bool(program.faults)
         self._instrumented = instrument(program, given, checks)
-        self.compiled = Compiled(self._instrumented.program, frozenset({"forward"}))
+        self.compiled = _InPlainXla(self._instrumented.program, frozenset({"forward"}))
 
     def run(self, sources: Sequence[Source], deliver: Callable[[Outcome, Any], Any]) -> Any:
         """Return `deliver(outcome, outputs)`, for one source for each parameter."""

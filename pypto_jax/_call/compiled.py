@@ -12,12 +12,12 @@ import numpy as np
 
 from ..kernels.plan import Plan, dispatch, plan
 from ..kernels.sealed import on_any_mesh
-from ..tracing.compat import has_mesh
+from ..tracing.compat import has_mesh, without_mesh
 from ..tracing.effects import live_into
 from ..tracing.errors import KernelError
 from ..tracing.evaluate import width_for
-from ..tracing.optimise import optimise
-from ..tracing.program import Program
+from ..tracing.optimise import Optimised, optimise
+from ..tracing.program import Buffer, Program
 from . import staging
 from .sources import Host, Mutable, Source, is_traced
 from .transforms import is_transformed, transformable
@@ -39,16 +39,29 @@ def platform_of(arrays: Sequence[Any]) -> str:
 class Compiled:
     def __init__(self, program: Program, steps: frozenset[str]) -> None:
         self.program, self.steps = program, steps
-        self.optimised = optimise(program, steps)
         parameters = program.parameters
         # For each parameter that the kernel updates, its place among the outputs.
         self.updates = {
             parameters.index(out): k for k, out in enumerate(program.outputs) if out in parameters
         }
         self.is_wide = any(b.dtype.itemsize == 8 for b in (*parameters, *program.outputs))
-        self._needed = live_into(self.optimised.tiled.body, program.outputs)
-        self.plan: Callable[..., Plan] = functools.cache(functools.partial(plan, self.optimised))
+        self.plan: Callable[..., Plan] = functools.cache(self._plan)
         self.jitted = functools.cache(self._jit)
+
+    @functools.cached_property
+    def optimised(self) -> Optimised:
+        with without_mesh():
+            return optimise(self.program, self.steps)
+
+    @functools.cached_property
+    def _needed(self) -> frozenset[Buffer]:
+        return live_into(self.optimised.tiled.body, self.program.outputs)
+
+    def _plan(self, platform: str, **options: Any) -> Plan:
+        return plan(self.optimised, platform, **options)
+
+    def _function_for(self, platform: str) -> Callable[..., tuple[Any, ...]]:
+        return self.plan(platform).run
 
     @functools.cached_property
     def _anywhere(self) -> Callable[..., tuple[Any, ...]]:
@@ -60,8 +73,9 @@ class Compiled:
 
         def kernel(*arrays: Any) -> tuple[Any, ...]:
             values = [a[...] if k in refs else a for k, a in enumerate(arrays)]
-            is_plain = platform is not None and not has_mesh(values)
-            results = list((self.plan(platform).run if is_plain else self._anywhere)(*values))
+            anywhere = platform is None or has_mesh(values)
+            function = self._anywhere if anywhere else self._function_for(str(platform))
+            results = list(function(*values))
             for k in refs:
                 if k in self.updates:
                     new, results[self.updates[k]] = results[self.updates[k]], None

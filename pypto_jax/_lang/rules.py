@@ -34,19 +34,21 @@ def expect_inside(
         fits = scalars.less(at, size) if may_overhang else scalars.less_equal(at + count, size)
         holds = scalars.maximum(scalars.minimum(scalars.less_equal(0, at), fits), is_empty)
         describe = functools.partial(_out_of_bounds, tensor.name, shape, verb, axis)
-        emitter().expect(holds, describe, at, count)
+        emitter().expect(holds, describe, count, *offsets)
 
 
 def _out_of_bounds(
-    name: str, shape: tuple[int, ...], verb: str, axis: int, at: int, count: int
+    name: str, shape: tuple[int, ...], verb: str, axis: int, count: int, *offsets: int
 ) -> Finding:
+    at = offsets[axis]
     first, last = (at, min(at + count, 0) - 1) if at < 0 else (max(at, shape[axis]), at + count - 1)
     places = f"index {first}" if first == last else f"indices {first} to {last}"
     what = f"`{name}`" if name else "a tensor"
     cause = f"This {verb} {places} on axis {axis} of {what}, whose shape is {list(shape)}."
     fix = "Correct the offset or the valid shape. Only a tile's end may overhang its tensor."
-    pitch = math.prod(shape[axis + 1 :])
-    elements = first * pitch, (last + 1) * pitch - 1
+    pitches = [math.prod(shape[k + 1 :]) for k in range(len(shape))]
+    corner = sum(offset * pitch for offset, pitch in zip(offsets, pitches, strict=True))
+    elements = corner + (first - at) * pitches[axis], corner + (last - at) * pitches[axis]
     return Finding("bounds", cause, fix, Location("", 0), True, name, elements)
 
 

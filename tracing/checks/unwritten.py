@@ -15,8 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import scalars
-from ..compat import dtypes_of
+from ..coverage import early_reads
+from ..effects import writes
 from ..errors import KernelError, Location
+from ..evaluate import widest_in
 from ..program import (
     REGISTER,
     Buffer,
@@ -49,15 +51,13 @@ class Unwritten:
         """`given` are the buffers whose first contents are the caller's."""
         self._ledger, self._given = ledger, set(given)
         self._marks: dict[Value, Value] = {}
-        self._suspects = _suspects(program, self._given)
-        self._shadows = {
-            b: Buffer(f"{b.name} marks", b.shape, MARK, b.scope)
-            for b in self._suspects
-            if isinstance(b, Buffer)
-        }
-        loads = (s for s in walk(program.body) if isinstance(s, Load))
-        self._origins = [load for load in loads if load.window.buffer in self._shadows]
-        self._numbers = {load: number for number, load in enumerate(self._origins, 1)}
+        self._early = early_reads(program.body, set(writes(program.body)) - self._given)
+        self._suspects = _suspects(program, self._early)
+        accesses = [s for s in walk(program.body) if isinstance(s, Load | Store)]
+        shadowed = dict.fromkeys(s.window.buffer for s in accesses if s in self._suspects)
+        self._shadows = {b: Buffer(f"{b.name} marks", b.shape, MARK, b.scope) for b in shadowed}
+        self._origins = [s for s in accesses if s.window.buffer in shadowed and _reads(s)]
+        self._numbers = {access: number for number, access in enumerate(self._origins, 1)}
         if len(self._origins) >= np.iinfo(MARK).max:
             raise KernelError("A checked kernel has at most 65,534 loads.", "Check a smaller size.")
         # For each load, the first and last unwritten element that it most recently read.
@@ -82,60 +82,47 @@ class Unwritten:
         match statement:
             case Declare(buffer=buffer) if buffer in self._shadows and buffer not in self._given:
                 ledger.declare(self._shadows[buffer])
-            case Load() if statement in self._numbers:
-                self._load(statement)
+            case Load() if statement in self._suspects:
+                self._marks[statement.result] = self._read(statement)
             case Store(window=window) if window.buffer in self._shadows:
                 self._store(statement)
             case Mask(result=result) if result in self._suspects:
                 marks: Any = self.marks(statement.source)
-                self._marks[result] = (
-                    marks if statement.is_guard else ledger.mask(marks, statement.valid, 0)
-                )
+                valid = result.shape if statement.is_guard else statement.valid
+                self._marks[result] = ledger.mask(marks, valid, 0)
             case Compute(results=results, jaxpr=jaxpr) if results[0] in self._suspects:
-                widest = max(
-                    map(np.dtype, dtypes_of(jaxpr.jaxpr)), key=lambda dtype: dtype.itemsize
-                )
                 operands = (*statement.args, *map(self.marks, statement.args))
-                found = ledger.compute_all(
-                    "marks", _marks_of, *operands, jaxpr=jaxpr, widest=widest
-                )
+                static = {"jaxpr": jaxpr, "widest": widest_in(jaxpr)}
+                found = ledger.compute_all("marks", _marks_of, *operands, **static)
                 self._marks.update(zip(results, found, strict=True))
 
     def _shadow(self, window: Window) -> Window:
         return replace(window, buffer=self._shadows[window.buffer])
 
-    def _load(self, load: Load) -> None:
-        ledger, window, number = self._ledger, load.window, self._numbers[load]
+    def _read(self, access: Load | Store) -> Value:
+        """The marks of the lanes that a load, or a store that adds, reads."""
+        ledger, window, number = self._ledger, access.window, self._numbers[access]
         stored = ledger.load(self._shadow(window))
-        self._marks[load.result] = ledger.compute("marks", _as_read, stored, np.array(number, MARK))
-        never = ledger.mask(
-            ledger.compute("never", jnp.logical_not, stored), load.lanes_used, False
-        )
-        with ledger.block() as noting:
-            row = ledger.compute("extent", _pair, *ledger.extent(window, never))
-            ledger.store(Window.box(self._extents, (number, 0), (1, 2)), row)
-        ledger.when(ledger.any(never), tuple(noting))
+        if access in self._early or not all(map(window.is_inside, range(len(window.frame)))):
+            used = access.lanes_used if isinstance(access, Load) else window.valid
+            never = ledger.mask(ledger.compute("never", jnp.logical_not, stored), used, False)
+            with ledger.block() as noting:
+                row = ledger.compute("extent", _pair, *ledger.extent(window, never))
+                ledger.store(Window.box(self._extents, (number, 0), (1, 2)), row)
+            ledger.when(ledger.any(never), tuple(noting))
+        return ledger.compute("marks", _as_read, stored, np.array(number, MARK))
 
     def _store(self, store: Store) -> None:
         ledger, shadow = self._ledger, self._shadow(store.window)
-        # A sum into an unwritten element leaves it unwritten.
-        old = _CLEAN + 1 if store.mode == "set" else ledger.load(shadow)
-        marks = ledger.compute(
-            "marks",
-            _as_stored,
-            self.marks(store.value),
-            np.asarray(old, MARK) if store.mode == "set" else old,
-            shape=shadow.shape,
-        )
-        ledger.store(shadow, marks, store.mask)
+        marks = [self.marks(store.value), *([self._read(store)] if _reads(store) else [])]
+        stored = ledger.compute("marks", _as_stored, *marks, shape=shadow.shape)
+        ledger.store(shadow, stored, store.mask)
 
     def _check_control(self, statement: Statement) -> None:
         ledger = self._ledger
         if isinstance(statement, For | If):
-            role, operands = (
-                "a branch" if isinstance(statement, If) else "a loop's length",
-                statement.operands[:1],
-            )
+            role = "a branch" if isinstance(statement, If) else "a loop's length"
+            operands = statement.operands[:1]
         elif isinstance(statement, Load | Store):
             role, operands = "an address", statement.window.operands
         else:
@@ -153,7 +140,7 @@ class Unwritten:
 
     def check_output(self, buffer: Buffer, history: History) -> None:
         """At the end of the run."""
-        if buffer not in self._shadows:
+        if buffer not in self._suspects:
             return
         ledger = self._ledger
         stored = ledger.load(Window.whole(self._shadows[buffer], (buffer.size,)))
@@ -185,37 +172,35 @@ class Unwritten:
         ledger.note(scalars.nonzero(number), describe, witnesses)
 
 
-def _suspects(program: Program, given: set[Buffer]) -> dict[Any, None]:
-    """The Buffers and Values that unwritten data could reach."""
+def _reads(access: Load | Store) -> bool:
+    return isinstance(access, Load) or access.mode != "set"
+
+
+def _suspects(program: Program, early: set[Load | Store]) -> set[Any]:
+    """The loads, stores, Values and Buffers that unwritten data could reach."""
     statements = list(walk(program.body))
-    found: dict[Any, None] = {
-        s.buffer: None for s in statements if isinstance(s, Declare) and s.buffer not in given
-    }
+    declared = {statement.buffer for statement in statements if isinstance(statement, Declare)}
+    found: set[Any] = {access for access in early if access.window.buffer in declared}
     known = -1
     while known != len(found):
         known = len(found)
         for statement in statements:
-            if isinstance(statement, Load):
-                is_marked, targets = statement.window.buffer in found, statement.defines
-            elif isinstance(statement, Store):
-                value_only = replace(
-                    statement, window=Window.whole(statement.window.buffer), mask=None
-                )
-                is_marked = any(value in found for value in values_read(value_only))
-                targets = (statement.window.buffer,)  # type: ignore[assignment]
-            elif isinstance(statement, Mask):
-                is_marked, targets = (
-                    isinstance(statement.source, Value) and statement.source in found,
-                    statement.defines,
-                )
-            else:
-                is_marked, targets = (
-                    any(v in found for v in values_read(statement)),
-                    statement.defines,
-                )
-            if is_marked:
-                found.update(dict.fromkeys(targets))
+            if statement in found or not found.isdisjoint(_data_of(statement)):
+                targets = [statement.window.buffer] if isinstance(statement, Store) else []
+                found.update([statement, *statement.defines, *targets])
     return found
+
+
+def _data_of(statement: Statement) -> Iterable[Any]:
+    """What flows into a statement's result, as against what steers it."""
+    if isinstance(statement, Load):
+        return [statement.window.buffer]
+    if isinstance(statement, Store):
+        whole = Window.whole(statement.window.buffer)
+        return values_read(replace(statement, window=whole, mask=None))
+    if isinstance(statement, Mask):
+        return values_read(replace(statement, valid=()))
+    return values_read(statement) if isinstance(statement, Compute) else ()
 
 
 def _marks_of(*operands: Any, jaxpr: Any, widest: np.dtype) -> list[Any]:
@@ -234,8 +219,8 @@ def _as_read(stored: Any, number: Any) -> Any:
     return jnp.where(stored == 0, number, stored - 1)
 
 
-def _as_stored(marks: Any, old: Any, shape: tuple[int, ...]) -> Any:
-    return jnp.broadcast_to(jnp.where(old == 0, old, jnp.maximum(old, marks + 1)), shape)
+def _as_stored(*marks: Any, shape: tuple[int, ...]) -> Any:
+    return jnp.broadcast_to(_largest(*marks) + 1, shape)
 
 
 def _pair(first: Any, last: Any) -> Any:

@@ -65,7 +65,9 @@ class Bench(tik.Tik):
     def verify(self):
         assert self.checks
         self.BuildCCE("bench", self.inputs, self.outputs)
-        results = self.tikdb.start_debug(self.feed)
+        # Not start_debug: its checks would triple the time that these kernels take to compile.
+        results = self.kernel(*self.feed.values())
+        results = map(np.asarray, results if isinstance(results, tuple) else [results])
         for k, (got, (expected, rtol, atol)) in enumerate(zip(results, self.checks, strict=True)):
             got = got.reshape(-1)
             if rtol or atol:

@@ -164,6 +164,11 @@ def test_pypto_bounds_allow_what_the_language_defines():
         assert text in run(*at)[0].cause
 
 
+def test_a_bounds_finding_counts_elements_through_the_whole_tensor():
+    kernel = pypto.jit(lambda x: pypto.view(x, [1, 4], [2, 6], valid_shape=[1, 4]))
+    assert errors(kernel, counting(4, 8))[0].elements == (24, 25)
+
+
 def test_a_scatter_past_the_end():
     kernel = pypto.jit(lambda cache, index, rows: pypto.scatter_update(cache, -2, index, rows))
     assert errors(kernel, counting(4, 2), np.int32([[3, -1]]), counting(2, 2)) == []

@@ -125,6 +125,7 @@ FAULTS = [
     ("tik sum", "t.vec_dup(64, sums, 0, 1, 8)", "t.vec_dup(32, sums, 0, 1, 8)", "unwritten", "t.vec_add(64, sums"),
     ("tik sum", "t.set_atomic_add(1)", "pass", "race", "t.data_move(total"),
     ("tik sum", "t.scalar_min(mine, per_core, tiles - core * per_core)", "mine.set_as(per_core)", "bounds", "t.data_move(x_ub"),
+    ("tik sum", ", is_atomic_add=True", "", "unwritten", "t.data_move(total"),
     ("tik gather", "table[row, 0]", "table[row + 1, 0]", "bounds", "table[row + 1"),
     ("tik gather", "ceil_div(now, 8)", "now // 8", "unwritten", "indices_ub[i]"),
     ("tik transpose", "y[j * width, i * height]", "y[j * width, i * 64]", "race", "t.data_move("),
