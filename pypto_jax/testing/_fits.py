@@ -2,78 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
-from .._lang.kernel import PyptoKernel
+from .._call.kernel import Kernel
 from .._lang.state import state
-from ..tik import _chips
-from ..tik._kernel import TikKernel, last_kernel
-from ..tracing.errors import KernelError, KernelTypeError, KernelValueError
+from .._pictures.usage import occupancy_of, traffic_in
+from ..tik._chips import MEMORIES, find_soc
+from ..tik._kernel import TikKernel
+from ..tracing.errors import Location
+from ._promises import recorded
+
+# A memory, the bytes that are taken of it, and the line that takes them.
+Need = tuple[str, int, Location]
+
+_SIZE_KEYS = {memory.label: memory.size_key for memory in MEMORIES.values()} | {"L0C": "L0C_SIZE"}
 
 
-def assert_fits(kernel: Callable[..., Any], chip: str, /, *args: Any, **kwargs: Any) -> None:
+def assert_fits(kernel: Kernel, chip: str, /, *args: Any, **kwargs: Any) -> None:
     """With these arguments, the kernel fits the buffers of `chip`, such as "Ascend910B1".
 
-    For PyPTO, each op's tile must fit; an op with no tile shape takes its whole tensor. For TIK,
-    whose programs choose their tiles by the chip, give the function that builds the kernel, and
-    that function's arguments. Nothing runs.
+    In PyPTO each op's tile must fit, and an op with no tile shape takes its whole tensor. In TIK
+    the tensors that are live together must, and a run-time shape takes the most that it may.
     """
-    soc = _chips.find_soc(chip, "AiCore")
-    if isinstance(kernel, PyptoKernel):
-        _assert_tiles_fit(kernel, soc, args, kwargs)
-    elif isinstance(kernel, TikKernel) or not callable(kernel):
-        raise KernelTypeError(
-            f"{kernel!r} is neither a PyPTO kernel nor a function that builds a TIK kernel.",
-            "A TIK kernel is built for one chip, so pass its function: "
-            "assert_fits(build, chip, *arguments).",
-        )
-    else:
-        _assert_builds(kernel, soc, args, kwargs)
-
-
-def _assert_tiles_fit(kernel: PyptoKernel, soc: _chips.Soc, args: Any, kwargs: Any) -> None:
-    needs: list[Any] = []
-    unrecorded, saved, state.needs = kernel.with_settings(), state.needs, needs
-    try:
-        unrecorded._prepare(unrecorded._bind(args, kwargs), abstract=True)
-    finally:
-        state.needs = saved
-    for buffer, size, where in needs:
-        if size > (capacity := soc.spec(f"{buffer}_SIZE")):
+    soc = find_soc(chip, "AiCore")
+    needs = _of_tensors if isinstance(kernel, TikKernel) else _of_tiles
+    for memory, size, where in needs(kernel, args, kwargs):
+        if size > (capacity := int(soc.spec(_SIZE_KEYS[memory]))):
             raise AssertionError(
-                f"{kernel.name} needs {size} bytes of {buffer}, but {soc.name} has {capacity}.\n"
+                f"{kernel.name} needs {size} bytes of {memory}, but {chip} has {capacity}.\n"
                 f"{where.quote()}"
             )
 
 
-def _assert_builds(build: Callable[..., Any], soc: _chips.Soc, args: Any, kwargs: Any) -> None:
-    before, earlier = _chips.current_soc(), _last_built()
-    _chips.set_current_compile_soc_info(soc.name)
+def _of_tiles(kernel: Kernel, args: Any, kwargs: Any) -> Iterator[Need]:
+    needs: list[Need] = []
+    saved, state.needs = state.needs, needs
     try:
-        build(*args, **kwargs)
-        chosen = _chips.current_soc()
-    except KernelError as error:
-        if "more than available buffer size" not in error.cause:
-            raise
-        raise AssertionError(f"On {soc.name}: {error.cause}\n{error.where.quote()}") from error
+        # A copy, because a kernel that knows the signature would not record again.
+        recorded(kernel.with_settings() if isinstance(kernel, Kernel) else kernel, args, kwargs)
     finally:
-        _chips.set_current_compile_soc_info(before.name, before.chip.core_type)
-    built = _last_built()
-    if built is None or built is earlier:
-        raise KernelValueError(f"{build!r} built no TIK kernel.", "It must call BuildCCE.")
-    profiles = [tensor._builder.profile for tensor in (*built._inputs, *built._outputs)]
-    for other in (chosen, *(profile._soc or chosen for profile in profiles)):
-        sizes = (memory.size_key for memory in _chips.MEMORIES.values() if memory.size_key)
-        if any(int(other.spec(key)) > int(soc.spec(key)) for key in sizes):
-            raise AssertionError(
-                f"{built.name} chooses {other.name} for itself, whose buffers are larger than "
-                f"those of {soc.name}."
-            )
+        state.needs = saved
+    return iter(needs)
 
 
-def _last_built() -> TikKernel | None:
-    try:
-        return last_kernel()
-    except KernelError:
-        return None
+def _of_tensors(kernel: Kernel, args: Any, kwargs: Any) -> Iterator[Need]:
+    subject = kernel._subject(recorded(kernel, args, kwargs), [])
+    for occupancy in occupancy_of(subject, traffic_in(subject)):
+        levels = occupancy.levels()
+        yield occupancy.memory, occupancy.peak, occupancy.steps[levels.index(max(levels))]

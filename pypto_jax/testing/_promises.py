@@ -14,7 +14,7 @@ from ..tracing.evaluate import width_for
 _SLACK_BYTES = 4096
 
 
-def _recorded(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Signature:
+def recorded(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Signature:
     if not isinstance(kernel, Kernel):
         raise KernelTypeError(f"{kernel!r} is not a kernel.", "Pass a PyPTO or TIK kernel.")
     return kernel._prepare(kernel._bind(args, kwargs), abstract=True)[0]
@@ -26,7 +26,7 @@ def assert_in_place(kernel: Kernel, /, *args: Any, **kwargs: Any) -> None:
     It is compiled for the default device. It must write an argument, reuse the memory of all
     that it writes, and need less temporary memory than a copy of the largest (or than 4 KiB).
     """
-    compiled = _recorded(kernel, args, kwargs).compiled
+    compiled = recorded(kernel, args, kwargs).compiled
     parameters = compiled.program.parameters
     written = [parameters[k] for k in compiled.updates]
     names = ", ".join(f"`{buffer.name}`" for buffer in written)
@@ -61,7 +61,7 @@ def assert_output_shapes(kernel: Kernel, expected: Any, /, *args: Any, **kwargs:
     """
     import chex
 
-    signature = _recorded(kernel, args, kwargs)
+    signature = recorded(kernel, args, kwargs)
     results = [
         jax.ShapeDtypeStruct(leaf.shape, leaf.buffer.dtype) if isinstance(leaf, Slot) else leaf
         for leaf in signature.leaves

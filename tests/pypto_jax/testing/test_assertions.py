@@ -74,30 +74,27 @@ def test_pypto_tiles_fit_one_chip_and_not_another():
 
 
 def test_tik_tensors_fit_one_chip_and_not_another():
-    chip = tik.get_soc_spec("SOC_VERSION")
-    assert_fits(operators.add, "Ascend910", tile=14336)  # Two tensors, twice over: 224 KiB.
-    with pytest.raises(AssertionError, match="On Ascend910B1: Tensor y_ub"):
-        assert_fits(operators.add, "Ascend910B1", tile=14336)
-    assert tik.get_soc_spec("SOC_VERSION") == chip
+    kernel = operators.add(tile=14336)  # Two tensors, twice over: 224 KiB.
+    x = like(10**6)
+    assert_fits(kernel, "Ascend310", x, x, 10**6, out=x)
+    with pytest.raises(AssertionError, match="229376 bytes of UB, but Ascend910B1") as caught:
+        assert_fits(kernel, "Ascend910B1", x, x, 10**6, out=x)
+    assert "y_ub = t.Tensor" in str(caught.value)
 
 
-def test_a_program_that_chooses_a_larger_chip_for_itself_does_not_pass():
-    def build():
-        t = tik.Tik(tik.Dprofile("v100", "cloud"))
-        t.Tensor("int8", (250_000,), name="large", scope=tik.scope_ubuf)
-        t.BuildCCE("pinned", [], [t.Tensor("int8", (32,), name="y", scope=tik.scope_gm)])
-
-    assert_fits(build, "Ascend910")
-    with pytest.raises(AssertionError, match="chooses Ascend910"):
-        assert_fits(build, "Ascend910B1")
+def test_tik_tensors_of_scopes_that_follow_one_another_share_their_space():
+    t = tik.Tik(tik.Dprofile("v100", "cloud"))
+    for name in ("first", "second"):
+        with t.new_stmt_scope():
+            t.Tensor("int8", (150_000,), name=name, scope=tik.scope_ubuf)
+    y = t.Tensor("int8", (32,), name="y", scope=tik.scope_gm)
+    assert_fits(t.BuildCCE("in_turn", [], [y]), "Ascend910B1")
 
 
 def test_misuse_is_an_error_not_a_verdict():
-    with pytest.raises(pypto.KernelError, match="pass its function"):
-        assert_fits(operators.add(), "Ascend310")
-    with pytest.raises(pypto.KernelError, match="built no TIK kernel"):
-        assert_fits(lambda: None, "Ascend310")
     with pytest.raises(pypto.KernelError, match="no figures"):
         assert_fits(library.axpy, "Ascend1", SQUARE, SQUARE)
+    with pytest.raises(pypto.KernelError, match="not a kernel"):
+        assert_fits(operators.add, "Ascend310")
     with pytest.raises(pypto.KernelError, match="not a kernel"):
         assert_in_place(jnp.add, SQUARE, SQUARE)

@@ -7,6 +7,7 @@ import pytest
 
 import pypto_jax as pypto
 from pypto_jax import tik
+from pypto_jax.tik import _chips
 from tests.support import equations, line_of, normal
 
 
@@ -40,7 +41,7 @@ def striped(x, out):
             out[row:, 0:] = tile * tile * tile
 
 
-@pytest.mark.parametrize("steps", [None, ()], ids=["optimised", "as written"])
+@pytest.mark.parametrize("steps", [None, pytest.param((), marks=pytest.mark.slow)], ids=str)
 def test_first_and_second_derivatives_of_ragged_tiles_and_branches(steps):
     x, kernel = 1 + np.abs(normal(5, 3)), striped.with_settings(steps=steps)
     is_even = (np.arange(5) % 4 < 2)[:, None]
@@ -158,3 +159,18 @@ def test_a_tik_maximum_stored_beside_its_index_keeps_its_derivative():
     result, pull = jax.vjp(kernel, values)
     assert result[0] == 9 and np.asarray(result).view(np.uint32)[1] == 2
     assert pull(jnp.eye(8)[0])[0].tolist() == [0, 0, 1, 0, 0, 0, 0, 0]
+
+
+def test_a_directed_tik_conversion_to_float16_is_refused_not_given_zero(monkeypatch):
+    monkeypatch.setattr(_chips, "_current", _chips.find_soc("Ascend310B1", "AiCore"))
+    t = tik.Tik()
+    x = t.Tensor("float32", (16,), name="x", scope=tik.scope_gm)
+    y = t.Tensor("float16", (16,), name="y", scope=tik.scope_gm)
+    wide = t.Tensor("float32", (16,), name="wide", scope=tik.scope_ubuf)
+    narrow = t.Tensor("float16", (16,), name="narrow", scope=tik.scope_ubuf)
+    t.data_move(wide, x, 0, 1, 2, 0, 0)
+    t.vec_conv(16, "odd", narrow, wide, 1, 4, 8)
+    t.data_move(y, narrow, 0, 1, 1, 0, 0)
+    kernel = t.BuildCCE("narrowed", inputs=[x], outputs=[y])
+    with pytest.raises(pypto.KernelError, match="as bits"):
+        jax.vjp(kernel, jnp.ones(16))

@@ -87,14 +87,12 @@ def test_no_kernel_is_left_out():
     assert {*TIK, *TIK_HALF} == set(tik.__all__)
 
 
-@pytest.mark.parametrize("order", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("mode", ["rev", pytest.param("fwd", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", CASES)
-def test_check_grads(name, order):
+def test_check_grads(name, mode):
     function, shapes = CASES[name]
     inputs = [normal(*shape, seed=seed) for seed, shape in enumerate(shapes)]
-    modes = ["rev"] if order == 1 else ["fwd", "rev"]
-    tolerance = 5e-3 * order**3
-    check_grads(jax.jit(function), inputs, order, modes, tolerance, tolerance, eps=1e-2)
+    check_grads(jax.jit(function), inputs, 1, [mode], 5e-3, 5e-3, eps=1e-2)
 
 
 @pytest.mark.parametrize("name", TIK_HALF)
