@@ -82,20 +82,26 @@ TIK_HALF = {
 CASES = PYPTO | {f"tik.{name}": case for name, case in TIK.items()}
 
 
+def marked(names):
+    """Those that take longest to compile are left to `-m slow`."""
+    slow = ("cached_attention", "flash_attention", "paged_decode_attention", "top_k")
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name in slow)) for name in names]
+
+
 def test_no_kernel_is_left_out():
     assert {*PYPTO, "likeliest"} == set(library.__all__)
     assert {*TIK, *TIK_HALF} == set(tik.__all__)
 
 
 @pytest.mark.parametrize("mode", ["rev", pytest.param("fwd", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", marked(CASES))
 def test_check_grads(name, mode):
     function, shapes = CASES[name]
     inputs = [normal(*shape, seed=seed) for seed, shape in enumerate(shapes)]
     check_grads(jax.jit(function), inputs, 1, [mode], 5e-3, 5e-3, eps=1e-2)
 
 
-@pytest.mark.parametrize("name", TIK_HALF)
+@pytest.mark.parametrize("name", marked(TIK_HALF))
 def test_check_grads_in_float16(name):
     function, shapes = TIK_HALF[name]
     rng = np.random.default_rng(0)
