@@ -7,6 +7,9 @@ from typing import Any
 import jax
 from jax.experimental import pallas as pl
 
+# Lowering any interpreted Pallas call imports these, which would triple a kernel's first call.
+from jax.experimental.pallas import mosaic_gpu, tpu  # noqa: F401
+
 from ..tracing.compat import dtypes_of, output_type
 from ..tracing.program import Program
 from ..tracing.replay import replay

@@ -5,7 +5,6 @@ from __future__ import annotations
 import abc
 import collections
 import copy
-import enum
 import functools
 import operator
 import threading
@@ -30,7 +29,8 @@ from ..tracing.widening import in_fp32
 from . import checking, offline
 from .checking import Checked, Outcome
 from .compiled import Compiled, platform_of
-from .sources import Fresh, Host, Immutable, Source, is_traced, source_of
+from .shortcuts import shortcut_key
+from .sources import Fresh, Host, Immutable, Source, source_of
 from .transforms import is_transformed
 
 GM = Scope("gm", Level.GLOBAL)
@@ -132,7 +132,7 @@ class Kernel(abc.ABC):
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], context: Hashable) -> Any:
         """`context` is whatever, beside the arguments, the recording depends on."""
         values = (*args, *kwargs.values()) if kwargs else args
-        key = _shortcut_key(values, context, kwargs)
+        key = shortcut_key(values, context, kwargs)
         shortcut = self._shortcuts.get(key)
         if shortcut is not None and not is_transformed():
             return shortcut(values)
@@ -353,36 +353,6 @@ class Kernel(abc.ABC):
         if len(self._shortcuts) >= MAX_CACHED_SIGNATURES:
             self._shortcuts.clear()
         self._shortcuts[key] = shortcut
-
-
-_PLAIN = frozenset({int, bool, str, type(None)})
-_CONCRETE_ARRAYS: set[type] = set()  # JAX does not export the class, so it is noted when met.
-
-
-def _shortcut_key(values: tuple[Any, ...], context: Hashable, names: Iterable[str]) -> Hashable:
-    """A cheap key for distinct JAX arrays and plain constants; None for anything else."""
-    key: list[Any] = [context, *names]
-    arrays: list[int] = []
-    for value in values:
-        kind: Any = type(value)
-        if kind in _CONCRETE_ARRAYS:
-            if id(value) in arrays:
-                return None
-            # The first array's sharding tells the platform; JAX refuses a mix of them.
-            key.append(value.aval if arrays else (value.aval, value.sharding))
-            arrays.append(id(value))
-        elif kind in _PLAIN:
-            key += (kind, value)
-        elif kind is float:
-            key += (kind, value or repr(value))  # 0.0 equals -0.0.
-        elif isinstance(value, enum.Enum):
-            key += (kind, value)
-        elif issubclass(kind, jax.Array) and not is_traced(value):
-            _CONCRETE_ARRAYS.add(kind)
-            return _shortcut_key(values, context, names)
-        else:
-            return None
-    return tuple(key)
 
 
 def _require_writable(signature: Signature, sources: list[Source]) -> None:

@@ -14,83 +14,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._call.kernel import Argument, Call, Kernel, Recording, Slot
-from .._call.sources import Fresh, Immutable, Mutable, Source, source_of
+from .._call.sources import Fresh, Immutable, Mutable, Source
 from ..tracing.eager import Eager
-from ..tracing.errors import KernelError, KernelTypeError, user_frame, warn
+from ..tracing.errors import KernelTypeError, warn
 from ..tracing.evaluate import width_for
 from ..tracing.numerics import is_float
 from ..tracing.recorder import Recorder
-from . import access, hooks, interop, options, rules
-from .arguments import Flattener
+from . import access, hooks, interop, options
+from .binding import Binding, tensor_annotations
 from .branches import unfinished
 from .contents import Memory, Storage
-from .enums import Size, TileOpFormat, data_type
+from .enums import data_type
+from .results import as_slot, is_run_time, scalar_tensor, valid_part
 from .state import Body, emitter, kernel_body, state, vec_tile
 from .symbolic import FloatScalar, SymbolicScalar, scalar_operand, symbolic
 from .tensor import Tensor, content_of, tensor_of
 from .trace_counts import trace_counter
-
-
-class Binding:
-    """One call's arguments, as arrays and the constants around them."""
-
-    def __init__(self, kernel: PyptoKernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        try:
-            self.bound = kernel.__signature__.bind(*args, **kwargs)
-        except TypeError as error:
-            raise KernelTypeError(
-                f"{kernel.name}(): {error}.",
-                f"It takes ({', '.join(kernel.__signature__.parameters)}).",
-            ) from None
-        self.bound.apply_defaults()
-        flattener = Flattener()
-        self.parts = {n: flattener.flatten(v, n) for n, v in self.bound.arguments.items()}
-        self.names = [name for name, _ in flattener.arrays]
-        self.values = [value for _, value in flattener.arrays]
-        self.annotations = [kernel.annotations.get(name) for name in self.names]
-        self.is_scalar = [
-            not isinstance(value, Tensor) and not value.shape and annotation is None
-            for value, annotation in zip(self.values, self.annotations, strict=True)
-        ]
-
-    def source(self, k: int) -> Source:
-        name, value = self.names[k], self.values[k]
-        if isinstance(value, Tensor):
-            return interop.source_of_tensor(name, value)
-        if self.is_scalar[k] and isinstance(value, np.ndarray) and value.dtype == np.float64:
-            value = value.astype(np.float32)
-        return source_of(name, value)
-
-    def traits(self, k: int) -> Any:
-        """What a Tensor argument brings, beyond its buffer."""
-        value = self.values[k]
-        if not isinstance(value, Tensor):
-            return None
-        content = content_of(value)
-        return content.shape, content.valid(), value.format, value._dynamic_axes
-
-    def annotate(self, k: int, tensor: Tensor) -> Tensor:
-        given, annotation = self.values[k], self.annotations[k]
-        tensor.name = self.names[k]
-        if isinstance(given, Tensor):
-            tensor.format, tensor._dynamic_axes = given.format, given._dynamic_axes
-        if annotation is not None:
-            rules.expect_as_annotated(tensor, annotation)
-            sizes = enumerate(annotation._dims)
-            tensor._dynamic_axes |= {axis for axis, size in sizes if size is Size.DYNAMIC}
-            if annotation.format != TileOpFormat.TILEOP_ND:
-                tensor.format = annotation.format
-        return tensor
-
-    def call(self, function: Callable[..., Any], items: Sequence[Any]) -> Any:
-        """Call the function with `items` in place of the arrays."""
-        remaining = iter(items)
-        arguments = {
-            name: self.bound.arguments[name] if rebuild is None else rebuild(remaining)
-            for name, (_, rebuild) in self.parts.items()
-        }
-        bound = inspect.BoundArguments(self.bound.signature, arguments)
-        return hooks.callee(function)(*bound.args, **bound.kwargs)
 
 
 def _run_time_scalar(tensor: Tensor) -> SymbolicScalar | FloatScalar:
@@ -116,7 +55,7 @@ class PyptoKernel(Kernel):
         self._function, self._groups = function, groups
         self._count_trace = trace_counter(function)
         self.__signature__ = inspect.signature(function)
-        self.annotations = _tensor_annotations(self.__signature__, function)
+        self.annotations = tensor_annotations(self.__signature__, function)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _BoundKernel(self, instance)
@@ -158,7 +97,7 @@ class PyptoKernel(Kernel):
                 tensors.append(binding.annotate(k, tensor_of(Storage(memory, shape, valid))))
             result = self._run_body(binding, tensors, body)
             own = dict(zip(tensors, slots, strict=True))
-            returned = jax.tree.map(lambda leaf: _as_slot(leaf, own), result)
+            returned = jax.tree.map(lambda leaf: as_slot(leaf, own), result)
             runs = not state.ambient.stops_early
         if not runs:
             warn(f"`compile_stage` stops {self.name} before it runs, so it writes nothing.")
@@ -204,8 +143,8 @@ class PyptoKernel(Kernel):
 
         def returned(leaf: Any) -> Any:
             if isinstance(leaf, Tensor):
-                return given[leaf] if leaf in given else _valid_part(leaf).to_jax()
-            return _scalar_tensor(leaf).to_jax() if _is_run_time(leaf) else leaf
+                return given[leaf] if leaf in given else valid_part(leaf).to_jax()
+            return scalar_tensor(leaf).to_jax() if is_run_time(leaf) else leaf
 
         return jax.tree.map(returned, result)
 
@@ -225,59 +164,6 @@ def _working_copies(binding: Binding, sources: Sequence[Source]) -> list[Tensor]
         memory = Memory(buffers[source.identity], None, is_parameter=True)
         tensors.append(binding.annotate(k, tensor_of(Storage(memory, shape, valid))))
     return tensors
-
-
-def _is_run_time(leaf: Any) -> bool:
-    return isinstance(leaf, SymbolicScalar | FloatScalar)
-
-
-def _scalar_tensor(scalar: SymbolicScalar | FloatScalar) -> Tensor:
-    operand = scalar._value if isinstance(scalar, FloatScalar) else scalar._index
-    return access.wrap(emitter().compute("scalar", jnp.asarray, operand))
-
-
-def _valid_part(tensor: Tensor) -> Tensor:
-    """Padding is never handed out: it is cut off, or zeroed if its extent is not constant."""
-    tile = access.read(tensor)
-    shape = [
-        n if isinstance(n, int) else size for n, size in zip(tile.valid, tile.shape, strict=True)
-    ]
-    zeroed = access.wrap(emitter().mask(tile.value, tile.valid, 0))
-    return access.view(zeroed, shape, [0] * len(shape))
-
-
-def _as_slot(leaf: Any, parameters: Mapping[Tensor, Slot]) -> Any:
-    if isinstance(leaf, Tensor) and leaf in parameters:
-        return parameters[leaf]
-    if not isinstance(leaf, Tensor) and not _is_run_time(leaf):
-        if any(isinstance(value, Tensor) for _, value in _arrays_in(leaf)):
-            raise KernelError(
-                f"The kernel returns Tensors inside a {type(leaf).__name__}.",
-                "Return them in a tuple, a list or a dict.",
-            )
-        return leaf
-    content = content_of(_valid_part(leaf) if isinstance(leaf, Tensor) else _scalar_tensor(leaf))
-    return Slot(content.memories[0].buffer, content.shape)
-
-
-def _arrays_in(value: Any) -> list[tuple[str, Any]]:
-    flattener = Flattener()
-    flattener.flatten(value, "result")
-    return flattener.arrays
-
-
-def _tensor_annotations(signature: inspect.Signature, function: Any) -> dict[str, Tensor]:
-    found = {}
-    for name, parameter in signature.parameters.items():
-        annotation = parameter.annotation
-        if isinstance(annotation, str):
-            # Postponed annotations may name a factory's variables, which exist only now.
-            namespace = getattr(inspect.unwrap(function), "__globals__", {})
-            with contextlib.suppress(NameError, SyntaxError):
-                annotation = eval(annotation, namespace, dict(user_frame().f_locals))
-        if annotation is Tensor or isinstance(annotation, Tensor):
-            found[name] = annotation if isinstance(annotation, Tensor) else Tensor()
-    return found
 
 
 class _BoundKernel:

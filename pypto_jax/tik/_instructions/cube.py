@@ -68,6 +68,24 @@ def _mmad(a: Any, b: Any, k: Any, *old: Any) -> Any:
     return sum(old, product.reshape(b.shape[1], len(a), -1, SIDE))
 
 
+def _by_convolution(image: Any, weight: Any, stride: Any, dilation: Any) -> Any:
+    layout, precision = ("NHWC", "HWIO", "NHWC"), lax.Precision.HIGHEST
+    return lax.conv_general_dilated(
+        image, weight, stride, "VALID", None, dilation, layout, precision=precision
+    )
+
+
+def _by_taps(image: Any, weight: Any, stride: Any, dilation: Any) -> Any:
+    """The same as a sum of products, since a GPU has no integer convolution."""
+    spans = [image.shape[k + 1] - (weight.shape[k] - 1) * dilation[k] for k in range(2)]
+    total = 0
+    for tap in np.ndindex(weight.shape[:2]):
+        starts = [tap[k] * dilation[k] for k in range(2)]
+        rows, columns = (slice(starts[k], starts[k] + spans[k], stride[k]) for k in range(2))
+        total += image[:, rows, columns] @ weight[tap]
+    return total
+
+
 def _convolved(
     image: Any, weight: Any, fill: Any, *addends: Any, stride: Any, pad: Any, dilation: Any
 ) -> Any:
@@ -76,15 +94,8 @@ def _convolved(
     image = lax.pad(image, fill, [(0, 0, 0), (top, bottom, 0), (left, right, 0), (0, 0, 0)])
     image = image.transpose(1, 2, 0, 3).reshape(1, *image.shape[1:3], -1)
     weight = weight.transpose(1, 2, 0, 4, 3).reshape(*weight.shape[1:3], -1, weight.shape[3])
-    sums = lax.conv_general_dilated(
-        _wide(image),
-        _wide(weight),
-        stride,
-        "VALID",
-        rhs_dilation=dilation,
-        dimension_numbers=("NHWC", "HWIO", "NHWC"),
-        precision=lax.Precision.HIGHEST,
-    )
+    convolve = _by_taps if image.dtype.kind in "iu" else _by_convolution
+    sums = convolve(_wide(image), _wide(weight), stride, dilation)
     channels = weight.shape[3]
     return sum(addends, _in_columns(sums.reshape(-1, channels), channels // SIDE))
 

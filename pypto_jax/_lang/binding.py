@@ -1,0 +1,93 @@
+"""Match a call's arguments to a kernel's parameters and their annotations."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._call.sources import Source, source_of
+from ..tracing.errors import KernelTypeError, user_frame
+from . import hooks, interop, rules
+from .arguments import Flattener
+from .enums import Size, TileOpFormat
+from .tensor import Tensor, content_of
+
+
+class Binding:
+    """One call's arguments, as arrays and the constants around them."""
+
+    def __init__(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        try:
+            self.bound = kernel.__signature__.bind(*args, **kwargs)
+        except TypeError as error:
+            raise KernelTypeError(
+                f"{kernel.name}(): {error}.",
+                f"It takes ({', '.join(kernel.__signature__.parameters)}).",
+            ) from None
+        self.bound.apply_defaults()
+        flattener = Flattener()
+        self.parts = {n: flattener.flatten(v, n) for n, v in self.bound.arguments.items()}
+        self.names = [name for name, _ in flattener.arrays]
+        self.values = [value for _, value in flattener.arrays]
+        self.annotations = [kernel.annotations.get(name) for name in self.names]
+        self.is_scalar = [
+            not isinstance(value, Tensor) and not value.shape and annotation is None
+            for value, annotation in zip(self.values, self.annotations, strict=True)
+        ]
+
+    def source(self, k: int) -> Source:
+        name, value = self.names[k], self.values[k]
+        if isinstance(value, Tensor):
+            return interop.source_of_tensor(name, value)
+        if self.is_scalar[k] and isinstance(value, np.ndarray) and value.dtype == np.float64:
+            value = value.astype(np.float32)
+        return source_of(name, value)
+
+    def traits(self, k: int) -> Any:
+        """What a Tensor argument brings, beyond its buffer."""
+        value = self.values[k]
+        if not isinstance(value, Tensor):
+            return None
+        content = content_of(value)
+        return content.shape, content.valid(), value.format, value._dynamic_axes
+
+    def annotate(self, k: int, tensor: Tensor) -> Tensor:
+        given, annotation = self.values[k], self.annotations[k]
+        tensor.name = self.names[k]
+        if isinstance(given, Tensor):
+            tensor.format, tensor._dynamic_axes = given.format, given._dynamic_axes
+        if annotation is not None:
+            rules.expect_as_annotated(tensor, annotation)
+            sizes = enumerate(annotation._dims)
+            tensor._dynamic_axes |= {axis for axis, size in sizes if size is Size.DYNAMIC}
+            if annotation.format != TileOpFormat.TILEOP_ND:
+                tensor.format = annotation.format
+        return tensor
+
+    def call(self, function: Callable[..., Any], items: Sequence[Any]) -> Any:
+        """Call the function with `items` in place of the arrays."""
+        remaining = iter(items)
+        arguments = {
+            name: self.bound.arguments[name] if rebuild is None else rebuild(remaining)
+            for name, (_, rebuild) in self.parts.items()
+        }
+        bound = inspect.BoundArguments(self.bound.signature, arguments)
+        return hooks.callee(function)(*bound.args, **bound.kwargs)
+
+
+def tensor_annotations(signature: inspect.Signature, function: Any) -> dict[str, Tensor]:
+    found = {}
+    for name, parameter in signature.parameters.items():
+        annotation = parameter.annotation
+        if isinstance(annotation, str):
+            # Postponed annotations may name a factory's variables, which exist only now.
+            namespace = getattr(inspect.unwrap(function), "__globals__", {})
+            with contextlib.suppress(NameError, SyntaxError):
+                annotation = eval(annotation, namespace, dict(user_frame().f_locals))
+        if annotation is Tensor or isinstance(annotation, Tensor):
+            found[name] = annotation if isinstance(annotation, Tensor) else Tensor()
+    return found

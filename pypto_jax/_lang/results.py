@@ -1,0 +1,55 @@
+"""Turn what a kernel's body returns into arrays for the caller."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+
+from .._call.kernel import Slot
+from ..tracing.errors import KernelError
+from . import access
+from .arguments import Flattener
+from .state import emitter
+from .symbolic import FloatScalar, SymbolicScalar
+from .tensor import Tensor, content_of
+
+
+def is_run_time(leaf: Any) -> bool:
+    return isinstance(leaf, SymbolicScalar | FloatScalar)
+
+
+def scalar_tensor(scalar: SymbolicScalar | FloatScalar) -> Tensor:
+    operand = scalar._value if isinstance(scalar, FloatScalar) else scalar._index
+    return access.wrap(emitter().compute("scalar", jnp.asarray, operand))
+
+
+def valid_part(tensor: Tensor) -> Tensor:
+    """Padding is never handed out: it is cut off, or zeroed if its extent is not constant."""
+    tile = access.read(tensor)
+    shape = [
+        n if isinstance(n, int) else size for n, size in zip(tile.valid, tile.shape, strict=True)
+    ]
+    zeroed = access.wrap(emitter().mask(tile.value, tile.valid, 0))
+    return access.view(zeroed, shape, [0] * len(shape))
+
+
+def as_slot(leaf: Any, parameters: Mapping[Tensor, Slot]) -> Any:
+    if isinstance(leaf, Tensor) and leaf in parameters:
+        return parameters[leaf]
+    if not isinstance(leaf, Tensor) and not is_run_time(leaf):
+        if any(isinstance(value, Tensor) for _, value in _arrays_in(leaf)):
+            raise KernelError(
+                f"The kernel returns Tensors inside a {type(leaf).__name__}.",
+                "Return them in a tuple, a list or a dict.",
+            )
+        return leaf
+    content = content_of(valid_part(leaf) if isinstance(leaf, Tensor) else scalar_tensor(leaf))
+    return Slot(content.memories[0].buffer, content.shape)
+
+
+def _arrays_in(value: Any) -> list[tuple[str, Any]]:
+    flattener = Flattener()
+    flattener.flatten(value, "result")
+    return flattener.arrays
