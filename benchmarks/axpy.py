@@ -33,10 +33,14 @@ def rivals(
     on_device = jnp.array(x)
     expected = y.astype(np.float32) + ALPHA * x.astype(np.float32)
     np.testing.assert_allclose(saxpy(jnp.array(y), on_device, ALPHA, *tile), expected, 1e-3, 1e-6)
-    calls = {
-        "ours": feeding_back(lambda y: saxpy(y, on_device, ALPHA, *tile), jnp.array(y)),
-        "jax.numpy": feeding_back(lambda y: plain(y, on_device), jnp.array(y)),
-    }
+    # One buffer for both, since where an array lies in memory shifts its time by a fifth.
+    held = [jnp.array(y)]
+
+    def update(function: Callable[..., Any], *constants: Any) -> Any:
+        held[0] = function(held[0], on_device, *constants)
+        return held[0]
+
+    calls = {"ours": lambda: update(saxpy, ALPHA, *tile), "jax.numpy": lambda: update(plain)}
     if importlib.util.find_spec("torch"):
         import torch
 
@@ -55,7 +59,7 @@ def bandwidth() -> None:
             ((4096, 4096), (256, 512)),
             ((4093, 4099), (32, 32)),
         ]:
-            times = best_of(rivals(shape, dtype, tile), rounds=25)
+            times = best_of(rivals(shape, dtype, tile), rounds=60)
             spec = jax.ShapeDtypeStruct(shape, dtype)
             jitted = jax.jit(lambda y, x, tile=tile: saxpy(y, x, ALPHA, *tile), donate_argnums=0)
             temporary = jitted.lower(spec, spec).compile().memory_analysis().temp_size_in_bytes

@@ -84,7 +84,8 @@ def calls_for(case: Case, wanted: list[str]) -> tuple[dict[str, Callable[[], Any
         require_close(f"{name} on {case.label}", call(), expected)
     if case.is_elementwise and "copy" in wanted:
         # A copy reads and writes, so half as many bytes give the same traffic.
-        source = jnp.ones(sum(x.nbytes for x in (*case.inputs, *expected)) // 8, np.int32)
+        rows = sum(x.nbytes for x in (*case.inputs, *expected)) // 8 // 2**14
+        source = jnp.ones((rows, 2**14), np.int32)
         copy = jax.jit(lambda _, x: x ^ 1, donate_argnums=0, keep_unused=True)
         calls["copy"] = feeding_back(lambda target: copy(target, source), source + 1)
     return calls, first_call, compiled.memory_analysis().temp_size_in_bytes

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import platform
+import random
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -18,10 +19,11 @@ def seconds(function: Callable[[], Any]) -> float:
 
 
 def best_of(rivals: Mapping[str, Callable[[], Any]], rounds: int = 7) -> dict[str, float]:
-    """Each rival's best time. They take turns, so that all meet the same noise."""
+    """Each rival's best time. They take turns in changing order, to meet the same noise."""
     best = dict.fromkeys(rivals, math.inf)
+    order = random.Random(0)
     for _ in range(rounds):
-        for name, function in rivals.items():
+        for name, function in order.sample(list(rivals.items()), len(rivals)):
             # The first call wakes this rival's threads, and lets the last one's go to sleep.
             slow = seconds(function)
             best[name] = min(best[name], slow, slow if slow > 0.1 else seconds(function))

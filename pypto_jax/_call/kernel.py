@@ -29,7 +29,7 @@ from ..tracing.widening import in_fp32
 from . import checking, offline
 from .checking import Checked, Outcome
 from .compiled import Compiled, platform_of
-from .shortcuts import shortcut_key
+from .shortcuts import same_call_as, shortcut_key
 from .sources import Fresh, Host, Immutable, Source, source_of
 from .transforms import is_transformed
 
@@ -121,6 +121,8 @@ class Kernel(abc.ABC):
     def _forget(self) -> None:
         self._signatures: collections.OrderedDict[Any, Signature] = collections.OrderedDict()
         self._shortcuts: dict[Hashable, Callable[..., Any]] = {}
+        # The newest shortcut: its context, the test of its arguments, and itself.
+        self._latest: tuple[Any, Any, Any] = (object(), None, None)
         self._lock = threading.Lock()
 
     @abc.abstractmethod
@@ -149,6 +151,8 @@ class Kernel(abc.ABC):
         )
         if key is not None and not checking.checks_every_call:
             self._add_shortcut(key, signature, sources, values)
+            if not kwargs and (added := self._shortcuts.get(key)):
+                self._latest = context, same_call_as(args), added
         return result
 
     def check(self, *args: Any, **kwargs: Any) -> Any:

@@ -66,7 +66,12 @@ class PyptoKernel(Kernel):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if state.in_kernel:
             return hooks.callee(self._function)(*args, **kwargs)
-        return self._call(args, kwargs, self._context() if self._groups else state.ambient)
+        context = self._context() if self._groups else state.ambient
+        # Here and not in `_call`, because JAX's dispatch costs more for each frame above it.
+        latest_context, is_same, shortcut = self._latest
+        if context is latest_context and not kwargs and is_same(args):
+            return shortcut(args)
+        return self._call(args, kwargs, context)
 
     def _launch(self, *args: Any) -> Any:
         """Call the compiled kernel, even from the eager body of another."""
