@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -14,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .cases import Case, all_cases
+from .model_cases import model_cases
 from .timing import best_of, feeding_back, print_machine, print_table
 
 RIVALS = ("jax.numpy", "torch", "torch.compile", "NumPy", "copy")
@@ -114,13 +116,15 @@ def plot(times: dict[str, dict[str, float]], path: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="run only the cases whose label holds this")
+    parser.add_argument("--model", action="store_true", help="run the kernels that GPT-2 adds")
     parser.add_argument("--rivals", nargs="*", default=RIVALS, choices=RIVALS)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--plot", default="library.png", help="where to draw; empty for nowhere")
     options = parser.parse_args()
     print_machine()
     times, rows = {}, []
-    for case in all_cases():
+    extra = itertools.chain(model_cases("float32"), model_cases("float16"))
+    for case in extra if options.model else all_cases():
         if options.only not in case.label:
             continue
         calls, first_call, temporary = calls_for(case, options.rivals)

@@ -18,7 +18,8 @@ _CONCRETE_ARRAYS: set[type] = set()  # JAX does not export the class, so it is n
 
 def same_call_as(values: tuple[Any, ...]) -> Callable[[tuple[Any, ...]], bool]:
     """A test, quicker still than a key, of whether an untransformed call is just like this."""
-    count, kind = len(values), next(iter(_CONCRETE_ARRAYS), None)
+    count = len(values)
+    kind: Any = next(iter(_CONCRETE_ARRAYS), None)
     arrays = [(k, value.aval) for k, value in enumerate(values) if type(value) is kind]
     constants = [(k, value) for k, value in enumerate(values) if type(value) is not kind]
     pairs = list(itertools.combinations([k for k, _ in arrays], 2))
