@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import importlib.util
 import itertools
 import statistics
@@ -57,7 +58,8 @@ def calls_for(case: Case, wanted: list[str]) -> tuple[dict[str, Callable[[], Any
         return call
 
     def blank() -> tuple[Any, ...]:
-        return tuple(jnp.array(x if k < updated else 0 * x) for k, x in enumerate(expected))
+        given = [case.inputs[k] for k in case.updates]
+        return tuple(map(jnp.array, [*given, *(0 * x for x in expected[updated:])]))
 
     ours = with_state(lambda arrays, outputs: case.kernel(*arrays, *outputs))
     state, start = jax.block_until_ready(blank()), time.perf_counter()
@@ -68,7 +70,7 @@ def calls_for(case: Case, wanted: list[str]) -> tuple[dict[str, Callable[[], Any
     formula = with_state(lambda arrays, _: case.formula(jnp, *arrays))
     jitted = jax.jit(formula, donate_argnums=0, keep_unused=True)
     calls = {
-        "ours": feeding_back(ours, state),
+        "ours": feeding_back(ours, blank()),
         "jax.numpy": feeding_back(lambda state: jitted(state, inputs), blank()),
         "NumPy": lambda: case.formula(np, *case.inputs),
     }
@@ -76,11 +78,9 @@ def calls_for(case: Case, wanted: list[str]) -> tuple[dict[str, Callable[[], Any
         import torch
 
         torch.compiler.reset()
-        tensors, fused = (
-            [to_torch(x) for x in case.inputs],
-            torch.compile(case.torch, dynamic=False),
-        )
-        calls |= {"torch": lambda: case.torch(*tensors), "torch.compile": lambda: fused(*tensors)}
+        fused = torch.compile(case.torch, dynamic=False)
+        for name, function in (("torch", case.torch), ("torch.compile", fused)):
+            calls[name] = functools.partial(function, *map(to_torch, case.inputs))
     calls = {name: call for name, call in calls.items() if name == "ours" or name in wanted}
     for name, call in calls.items():
         require_close(f"{name} on {case.label}", call(), expected)
