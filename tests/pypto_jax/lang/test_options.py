@@ -1,6 +1,8 @@
 """Options, tile shapes, enums and printing."""
 
 import inspect
+import io
+import pdb
 
 import jax
 import numpy as np
@@ -104,6 +106,21 @@ def test_printing_follows_the_run(run, capsys):
     jax.effects_barrier()
     lines = ["{tile} 0 [0 1]", "{tile} 2 [2 3]", "{tile} 4 [4]", "last"]
     assert capsys.readouterr().out.splitlines() == lines
+
+
+def test_eager_mode_stops_in_pdb_with_real_values():
+    shown = io.StringIO()
+    commands = io.StringIO("p np.asarray(doubled).tolist()\ncontinue\n")
+    debugger = pdb.Pdb(stdin=commands, stdout=shown, nosigint=True, readrc=False)
+
+    @pypto.jit
+    def kernel(x):
+        doubled = x * 2
+        debugger.set_trace()
+        x[:] = doubled
+
+    assert kernel.eager(counting(3)).tolist() == [0, 2, 4]
+    assert "[0.0, 2.0, 4.0]" in shown.getvalue()
 
 
 def test_a_missing_name_says_so():
