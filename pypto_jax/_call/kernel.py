@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 from .._pictures import display
-from ..kernels.plan import Plan
+from ..kernels.plan import PLATFORMS, Plan
 from ..tracing.checks.findings import Finding
 from ..tracing.checks.instrument import Checks
 from ..tracing.compat import without_mesh
@@ -35,7 +35,6 @@ from .transforms import is_transformed
 
 GM = Scope("gm", Level.GLOBAL)
 MAX_CACHED_SIGNATURES = 128
-PLATFORMS = ("cpu", "gpu", "tpu")
 
 
 class Argument(NamedTuple):
