@@ -15,6 +15,7 @@ MOST_INTERPRETED_ELEMENTS = 2**18
 _BACKENDS = {"gpu": "cuda,cpu", "tpu": "tpu,cpu"}
 # The compiler plugins may be installed. They must not look for hardware or a metadata server.
 OFFLINE = {
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
     "JAX_PLATFORMS": "cpu",
     "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1",
     "TPU_ACCELERATOR_TYPE": "v5litepod-4",

@@ -26,7 +26,9 @@ from ..tracing.optimise import Optimised
 from ..tracing.program import Program
 
 # Without these the plugins look for hardware, and libtpu asks a cloud metadata server.
+# A compiler opens no device, so it need not have libtpu to itself.
 PLUGIN_ENVIRONMENT = {
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
     "JAX_PLATFORMS": "cpu",
     "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1",
     "TPU_ACCELERATOR_TYPE": "v5litepod-4",
@@ -244,7 +246,7 @@ def _run_worker(topology: tuple[Any, ...], jobs: list[Any]) -> list[dict[str, An
         if not outcomes_file.exists():
             raise KernelError(
                 f"The compiler plugin did not start:\n{finished.stderr[-2000:]}",
-                "Install the plugin for this JAX. Only one process may load libtpu at a time.",
+                "Install the plugin for this JAX.",
             )
         outcomes = []
         with outcomes_file.open("rb") as stream:

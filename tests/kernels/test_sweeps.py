@@ -11,6 +11,7 @@ from pypto_jax._call import compiled, offline
 from pypto_jax.kernels.plan import plan
 from tests.kernels.cases import optimised
 from tests.kernels.compilers import compile_programs
+from tests.kernels.instruction_calls import PAIRS, one_call
 from tests.pypto_jax.ops.cases import CASES
 from tests.pypto_jax.ops.harness import Trial
 from tests.pypto_jax.ops.test_against_numpy import dtypes_of
@@ -51,6 +52,29 @@ def test_every_op_in_every_dtype(monkeypatch, platform, start):
     for number, case in enumerate(CASES[start : start + BATCH]):
         for k, dtype in enumerate(dtypes_of(case), number):
             run_alone(Trial(case, dtype, seed=1, is_tail=k % 2 == 0))
+    compile_where_installed(platform, programs)
+
+
+def is_alike(got, want):
+    """Equal, but for the last place of a float and the order of an fp32 sum."""
+    if got.dtype.kind != "f":
+        return np.array_equal(got, want)
+    return np.allclose(got, want, 2 * np.finfo(got.dtype).eps, 3e-5, equal_nan=True)
+
+
+@both_platforms
+@pytest.mark.parametrize("start", range(0, len(PAIRS), 2 * BATCH))
+def test_every_instruction_in_every_dtype(platform, start):
+    programs, failures = [], []
+    for name, dtype in PAIRS[start : start + 2 * BATCH]:
+        program, arrays = one_call(name, dtype)
+        programs.append(program)
+        with jax.enable_x64(any(b.dtype.itemsize == 8 for b in program.recorded.outputs)):
+            got, want = (jax.jit(plan(program, p, True).run)(*arrays) for p in (platform, "cpu"))
+        for a, b in zip(got, want, strict=True):
+            if not is_alike(np.asarray(a), np.asarray(b)):
+                failures.append(f"{name} in {dtype}")
+    assert not failures
     compile_where_installed(platform, programs)
 
 
