@@ -20,8 +20,9 @@ from ..tracing.replay import replay
 from . import cpu, forms
 from .fallback import for_xla
 from .report import FORWARDED, XLA, Launch, Placement, Plan, Run, Unsupported
-from .sealed import when_lowered
+from .sealed import Lowering, when_lowered
 from .stages import Stage, in_sequence, stages_of
+from .tpu_slabs import exportable
 
 PLATFORMS = ("cpu", "gpu", "tpu")
 
@@ -68,7 +69,11 @@ def dispatch(optimised: Optimised) -> Run:
 
     def later(platform: str) -> Run:
         # Every branch is traced, so one that is never lowered must cost nothing.
-        choose = functools.cache(lambda sharded: plan(optimised, platform, sharded=sharded).run)
+        @functools.cache
+        def choose(lowering: Lowering) -> Run:
+            run = plan(optimised, platform, sharded=lowering.is_sharded).run
+            return exportable(run) if lowering.is_exported else run
+
         return when_lowered(choose, types)
 
     gpu, tpu = later("gpu"), later("tpu")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,11 +19,15 @@ sealed_p = Primitive("pypto_kernel")
 sealed_p.multiple_results = True
 
 
-def when_lowered(choose: Callable[[bool], Run], types: Sequence[Any]) -> Run:
-    """`choose(sharded)` is called, and its function traced, only if this call is lowered.
+class Lowering(NamedTuple):
+    """Whether the compiler must partition a call over devices, and whether it is exported."""
 
-    `sharded` says whether the compiler will have to partition the call over devices.
-    """
+    is_sharded: bool = False
+    is_exported: bool = False
+
+
+def when_lowered(choose: Callable[[Lowering], Run], types: Sequence[Any]) -> Run:
+    """`choose` is called, and its function traced, only if this call is lowered."""
     results = tuple((kind.shape, kind.dtype) for kind in types)
     return lambda *arrays: tuple(sealed_p.bind(*arrays, choose=choose, results=results))
 
@@ -70,7 +74,7 @@ def _run(*arrays: Any, **params: Any) -> Any:
     return jax.jit(lambda *args: sealed_p.bind(*args, **params))(*arrays)
 
 
-def _lower(ctx: Any, *operands: Any, choose: Callable[[bool], Run], **_: Any) -> Any:
+def _lower(ctx: Any, *operands: Any, choose: Callable[[Lowering], Run], **_: Any) -> Any:
     avals_in, avals_out = (
         [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
         for avals in (ctx.avals_in, ctx.avals_out)
@@ -79,7 +83,7 @@ def _lower(ctx: Any, *operands: Any, choose: Callable[[bool], Run], **_: Any) ->
         compat.without_mesh(keep_device=True),
         width_for(*(aval.dtype for aval in avals_in + avals_out)),
     ):
-        function = choose(compat.is_partitioned(ctx))
+        function = choose(Lowering(compat.is_partitioned(ctx), compat.is_for_export(ctx)))
         lower = mlir.lower_fun(function, multiple_results=True)
         return lower(ctx.replace(avals_in=avals_in, avals_out=avals_out), *operands)
 
@@ -96,7 +100,9 @@ def _jvp(primals: Any, tangents: Any, choose: Any, results: Any) -> tuple[Any, A
     def derivative(*arrays: Any) -> tuple[Any, ...]:
         at, steps = arrays[: len(primals)], arrays[len(primals) :]
         _, slopes = jax.jvp(
-            lambda *xs: choose(False)(*_with(at, moving, xs)), tuple(at[k] for k in moving), steps
+            lambda *xs: choose(Lowering())(*_with(at, moving, xs)),
+            tuple(at[k] for k in moving),
+            steps,
         )
         return tuple(slopes[k] for k in floats)
 
@@ -115,7 +121,7 @@ def _transpose(cotangents: Any, *arrays: Any, choose: Any, **_: Any) -> list[Any
     def pulled_back(*given: Any) -> tuple[Any, ...]:
         fixed = _with(nothing, known, given[: len(known)])
         origin = (jnp.zeros(kind.shape, kind.dtype) for kind in types)
-        _, pull = jax.vjp(lambda *xs: choose(False)(*_with(fixed, linear, xs)), *origin)
+        _, pull = jax.vjp(lambda *xs: choose(Lowering())(*_with(fixed, linear, xs)), *origin)
         return pull(given[len(known) :])
 
     operands = [*(arrays[k] for k in known), *map(ad.instantiate_zeros, cotangents)]
@@ -123,7 +129,7 @@ def _transpose(cotangents: Any, *arrays: Any, choose: Any, **_: Any) -> list[Any
 
 
 def _batch(arrays: Any, dims: Any, choose: Any, results: Any) -> tuple[Any, Any]:
-    return _sealed(jax.vmap(choose(False), tuple(dims)), arrays), [0] * len(results)
+    return _sealed(jax.vmap(choose(Lowering()), tuple(dims)), arrays), [0] * len(results)
 
 
 mlir.register_lowering(sealed_p, _lower)

@@ -28,7 +28,7 @@ from .carriers import BOOL, I32, carrier
 from .dialect import without_units
 from .grid import Grid, accesses
 from .report import Launch, Placement, Shape, Unsupported
-from .tpu import MOST_ELEMENTS, SMEM_ELEMENTS, VMEM_BUDGET, VMEM_LIMIT
+from .tpu import MOST_ELEMENTS, VMEM_BUDGET, VMEM_LIMIT
 from .tpu_dialect import (
     LANES,
     TpuDialect,
@@ -42,6 +42,7 @@ from .tpu_dialect import (
     sublanes,
     to_stored,
 )
+from .tpu_operands import SMEM_ELEMENTS
 from .wide import Wide
 
 _SPACES = {Level.GLOBAL: "HBM", Level.LOCAL: "VMEM", Level.SCALAR: "SMEM"}

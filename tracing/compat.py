@@ -15,7 +15,13 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
 HAS_OLD_XLA = jax.__version_info__ < (0, 12)
 # Primitives that only call a jaxpr, with the parameter that holds it.
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
-TRITON_CALLS = ("__gpu$xla.gpu.triton", "triton_kernel_call", "triton_kernel_call_ffi")
+# Custom calls with no stable format, which `jax.export` refuses unless told not to.
+UNSTABLE_CALLS = (
+    "__gpu$xla.gpu.triton",
+    "triton_kernel_call",
+    "triton_kernel_call_ffi",
+    "LayoutConstraint",
+)
 
 
 def callee(eqn: JaxprEqn) -> ClosedJaxpr | None:
@@ -102,3 +108,7 @@ def is_partitioned(lowering: Any) -> bool:
             set(context.mesh.axis_names) - {*context.manual_axes, *context.mesh.manual_axes}
         )
     return bool(context.num_devices > 1)
+
+
+def is_for_export(lowering: Any) -> bool:
+    return bool(lowering.module_context.lowering_parameters.for_export)

@@ -192,8 +192,8 @@ def export(target: str, job: Job) -> jax.export.Exported:
     mesh = jax.sharding.AbstractMesh(
         mesh.axis_sizes, mesh.axis_names, automatic, abstract_device=device
     )
-    # Triton's call has no stable format, but only this very JAX will read it.
-    unchecked = [jax.export.DisabledSafetyCheck.custom_call(name) for name in compat.TRITON_CALLS]
+    # Only this very JAX will read it.
+    unchecked = [jax.export.DisabledSafetyCheck.custom_call(name) for name in compat.UNSTABLE_CALLS]
     function = jax.jit(job.function, keep_unused=True)
     with jax.sharding.use_abstract_mesh(mesh), width_for(*(kind.dtype for kind in job.types)):
         shardings = (jax.NamedSharding(mesh, jax.P(*axes)) for axes in _partitions(job))

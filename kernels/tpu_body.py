@@ -1,0 +1,119 @@
+"""The body of a TPU kernel whose operands are blocks in VMEM."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from ..tracing import scalars
+from ..tracing.passes.pieces import hull
+from ..tracing.program import Program, Window
+from ..tracing.scalars import Index
+from .body import Body, all_of
+from .carriers import BOOL
+from .grid import reaches_edge
+from .report import Shape
+from .tpu_dialect import (
+    TpuDialect,
+    aligned_slice,
+    decode,
+    encode,
+    read_wide,
+    rolled,
+)
+from .tpu_operands import (
+    Operand,
+    block_units,
+    round_up,
+)
+
+
+class BlockBody(Body):
+    """Reads and writes windows of the blocks in VMEM, by whole registers."""
+
+    def __init__(
+        self,
+        program: Program,
+        dialect: TpuDialect,
+        operands: dict[Window, Operand],
+        refs: dict[Operand, Any],
+    ) -> None:
+        super().__init__(program, dialect, (operand.buffer for operand in refs))
+        self.operands, self.refs = operands, refs
+
+    def _cover(self, window: Window) -> tuple[tuple[Any, ...], Shape, list[Index]]:
+        """The aligned part of the block around a window, its shape, and the window's place."""
+        operand = self.operands[window]
+        units = block_units(operand.frame, window.buffer.dtype)
+        slices, shape, shifts = [], [], []
+        for axis, (size, unit) in enumerate(zip(operand.block, units, strict=True)):
+            at = window.offsets[axis] - operand.index[axis] * size
+            start = at - at % unit
+            cover = min(round_up(window.span(axis) + scalars.bounds(at % unit)[1], unit), size)
+            start = scalars.minimum(start, size - cover)
+            slices.append(aligned_slice(self.number(start), cover, unit))
+            shape.append(cover)
+            shifts.append(at - start)
+        return tuple(slices), tuple(shape), shifts
+
+    def read(self, window: Window) -> Any:
+        operand, dtype = self.operands[window], window.buffer.dtype
+        _, extents, valid = hull(window)
+        if operand.in_smem:
+            flat: Index = 0
+            for at, length in zip(window.offsets, window.frame, strict=True):
+                flat = flat * length + scalars.clamp(at, 0, length - 1)
+            lanes = self.refs[operand][self.index(flat)]
+            lanes = self.dialect.spread(lanes != 0 if dtype == BOOL else lanes, window.shape)
+            inside = self.is_in_frame(window)
+            return lanes if inside is None else self.zero_outside(inside, lanes)
+        slices, _, shifts = self._cover(window)
+        lanes = read_wide(self.refs[operand], slices)
+        for axis, (shift, extent) in enumerate(zip(shifts, extents, strict=True)):
+            if not isinstance(shift, int):
+                lanes, shift = rolled(lanes, self.index(lanes.shape[axis] - shift), axis), 0
+            if extent != lanes.shape[axis]:
+                lanes = lax.slice_in_dim(lanes, shift, shift + extent, axis=axis)
+        edges = [
+            extent if scalars.proves_le(at + count, length) else length - at
+            for at, extent, count, length in zip(
+                window.offsets, extents, valid, window.frame, strict=True
+            )
+        ]
+        inside = self.within(extents, [0] * len(extents), edges)
+        lanes = lanes if inside is None else self.zero_outside(inside, lanes)
+        return decode(self.dialect.reshape(lanes, extents, window.shape), dtype)
+
+    def write(self, window: Window, lanes: Any, mask: Any) -> None:
+        ref = self.refs[self.operands[window]]
+        _, extents, valid = hull(window)
+        slices, shape, shifts = self._cover(window)
+
+        def placed(x: Any) -> Any:
+            x = self.dialect.reshape(x, window.shape, extents)
+            for axis, shift in enumerate(shifts):
+                before = shift if isinstance(shift, int) else 0
+                sizes = before, shape[axis] - before - extents[axis]
+                a, b = (
+                    [jnp.zeros((*x.shape[:axis], n, *x.shape[axis + 1 :]), x.dtype)] if n else []
+                    for n in sizes
+                )
+                x = lax.concatenate([*a, x, *b], axis) if a or b else x
+                x = x if isinstance(shift, int) else rolled(x, self.index(shift), axis)
+            return x
+
+        # Lanes past the array's edge are never copied back, so they need no mask.
+        ends = [
+            shift + (extent if reaches_edge(at, count, extent, length) else count)
+            for at, shift, extent, count, length in zip(
+                window.offsets, shifts, extents, valid, window.frame, strict=True
+            )
+        ]
+        chosen = None if mask is None else placed(encode(mask, BOOL)) != 0
+        chosen = all_of([chosen, self.within(shape, shifts, ends)])
+        lanes = placed(encode(lanes, window.buffer.dtype))
+        if chosen is not None:
+            lanes = jnp.where(chosen, lanes, read_wide(ref, slices))
+        ref[slices] = lanes.astype(ref.dtype)
