@@ -165,7 +165,7 @@ class Body(Replay):
             return self.read(window)
         array = self.contents(buffer)
         array = array != 0 if buffer.dtype == BOOL else array
-        if _spans_buffer(window):
+        if spans_buffer(window):
             return self.dialect.reshape(array, buffer.shape, window.shape)
         if scalars.values_in(*window.offsets) or window.indices:
             raise Unsupported("an on-chip tensor is indexed at run time")
@@ -192,7 +192,7 @@ class Body(Replay):
         if buffer in self.in_refs:
             self.write(window, lanes, mask)
             return
-        if not _spans_buffer(window):
+        if not spans_buffer(window):
             raise Unsupported("an on-chip tensor is written in part")
         lanes = as_number(lanes) if buffer.dtype == BOOL else lanes
         mask = all_of([mask, self.within(window.shape, [0] * len(window.dims), window.valid)])
@@ -220,6 +220,6 @@ def _fixed_load(array: Any, window: Window) -> Any:
     return memory.load(array, window, no_values.__getitem__)
 
 
-def _spans_buffer(window: Window) -> bool:
+def spans_buffer(window: Window) -> bool:
     dims = tuple(dim._replace(valid=dim.size) for dim in window.dims)
     return Window(window.buffer, window.frame, window.offsets, dims, window.indices).is_whole

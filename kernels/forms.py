@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,15 +12,21 @@ import jax
 
 from ..tracing.evaluate import width_for
 from ..tracing.program import Program
+from . import host_loops
 from .blocks import Tiling
 from .carriers import carrier
 from .frames import with_boxes
-from .grid import Grid, accesses, grids_of_loops
+from .gpu import is_wide_scalar
+from .grid import Grid, accesses
 from .jaxprs import trace_program
+from .loops import grids_of_loops, most_steps
 from .report import Launch, Unsupported, blamed_on
+from .stages import does_work
 
 # Each is a module with `grids_of_tiling` and `launch`. They are slow to import.
 _BACK_ENDS = {"tpu": ("tpu",), "gpu": ("mosaic_gpu", "triton")}
+# More kernels are worth their launches if they have this many times the steps.
+_WIDER = 8
 
 
 def _back_ends(platform: str) -> Iterator[Any]:
@@ -46,14 +54,30 @@ def build(program: Program, platform: str, interpret: Any) -> Launch:
         raise Unsupported("the kernel writes nothing")
     for move in accesses(program.body):
         with blamed_on(move.site):
-            carrier(move.window.buffer.dtype)
+            if platform != "gpu" or not is_wide_scalar(move, program):
+                carrier(move.window.buffer.dtype)
         if not move.window.buffer.size or 0 in move.window.shape:
             raise Unsupported("Pallas takes no empty array", move.site)
-    program = with_boxes(program)
+    launch = _one_kernel(with_boxes(program), platform, interpret)
+    possible = most_steps(program.body, frozenset(program.outputs)) if platform == "gpu" else 0
+    if possible >= _WIDER * math.prod(launch.grid):
+        if sum(map(does_work, program.body)) > 1:
+            raise Unsupported("a loop among other statements needs a kernel to itself")
+        with contextlib.suppress(Unsupported):
+            hosted = host_loops.launch(program, lambda part: build(part, platform, interpret))
+            return max(launch, hosted, key=lambda option: math.prod(option.grid))
+    return launch
+
+
+def _one_kernel(program: Program, platform: str, interpret: Any) -> Launch:
     tiling = None if any(statement.blocks for statement in program.body) else Tiling(program)
     refusal = Unsupported("this JAX has no Pallas back end for the platform")
     for back_end in _back_ends(platform):
-        grids = back_end.grids_of_tiling(tiling) if tiling else grids_of_loops(program)
+        grids = (
+            back_end.grids_of_tiling(tiling)
+            if tiling
+            else grids_of_loops(program, platform == "gpu")
+        )
         try:
             return _first_that_builds(back_end, grids, interpret)
         except Unsupported as latest:

@@ -13,16 +13,16 @@ import numpy as np
 
 from ..tracing import scalars
 from ..tracing.effects import live_into, writes
+from ..tracing.evaluate import width_for
 from ..tracing.passes.pieces import hull, is_box
-from ..tracing.passes.private import with_private_scratch
 from ..tracing.program import (
     Block,
     Buffer,
+    Declare,
     For,
     Load,
     Program,
     Site,
-    Statement,
     Store,
     Window,
     walk,
@@ -40,12 +40,16 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Grid:
-    """`program.body` is one step; it runs for each combination of `indices`, in any order."""
+    """`program.body` is one step; it runs for each combination of `indices`, in any order.
+
+    `is_proven` says that the steps are known to write different elements.
+    """
 
     program: Program
     indices: tuple[Value, ...] = ()
     block: Shape = ()
     reason: str = ""
+    is_proven: bool = False
 
     @property
     def shape(self) -> Shape:
@@ -62,7 +66,8 @@ class Grid:
 
     def contents(self, arrays: Sequence[Any]) -> Callable[[Buffer], Any]:
         """Each operand's array before the kernel runs, given those of the parameters."""
-        given = dict(zip(self.program.parameters, map(jnp.asarray, arrays), strict=True))
+        with width_for(*(buffer.dtype for buffer in self.program.parameters)):
+            given = dict(zip(self.program.parameters, map(jnp.asarray, arrays), strict=True))
         return lambda b: given[b] if b in given else jnp.zeros(b.shape, b.dtype)
 
     def windows(self, buffer: Buffer) -> list[Window]:
@@ -120,8 +125,9 @@ class Grid:
     def fills(self, buffer: Buffer) -> bool:
         """Whether the steps together replace the whole buffer without reading it."""
         windows = self.windows(buffer)
-        spans = self.spans(windows)
-        blocks = 1
+        if len({window.frame for window in windows}) > 1:
+            return False
+        spans, blocks = self.spans(windows), 1
         for span, length in zip(spans, windows[0].frame, strict=True):
             count = -(-length // span.size) if span else 1
             blocks *= count if not span or scalars.bounds(span.number) == (0, count - 1) else 0
@@ -129,7 +135,8 @@ class Grid:
 
     def merged(self, factors: Mapping[Value, int], site: Site) -> Grid:
         """Each step runs several of the old ones, in a loop."""
-        body, indices = self.program.body, []
+        # Scratch that one step found as zeros must be so for the next too.
+        body, indices = (*self._declarations(site), *self.program.body), []
         for index in reversed(self.indices):
             count = index.hi + 1
             factor = min(factors.get(index, 1), count)
@@ -143,6 +150,10 @@ class Grid:
             body = (For(site, inner, scalars.minimum(factor, count - first), body),)
             indices += [outer] if outer.hi else []
         return replace(self, program=replace(self.program, body=body), indices=tuple(indices[::-1]))
+
+    def _declarations(self, site: Site) -> Block:
+        zeroed = live_into(self.program.body, ()).difference(self.operands)
+        return tuple(Declare(site, b) for b in writes(self.program.body) if b in zeroed)
 
 
 def reaches_edge(at: Index, valid: Index, size: int, length: int) -> bool:
@@ -179,27 +190,3 @@ def substituted(block: Block, known: Mapping[Value, Index]) -> Block:
         return known.get(operand, operand) if isinstance(operand, Value) else operand
 
     return rewritten(block, lambda statement: [statement.map(change)])
-
-
-def grids_of_loops(program: Program) -> list[Grid]:
-    """The ways to turn a nest of outer loops into a grid, the one with most loops first."""
-    grids = [Grid(program, reason="the loops run in order inside one step")]
-    operands = set(grids[0].operands)
-    while grids[-1].program.body:
-        *before, loop = grids[-1].program.body
-        if not isinstance(loop, For) or loop.until is not None:
-            break
-        count = loop.count
-        if not isinstance(count, int) or count < 1:
-            break
-        loop = with_private_scratch(loop, frozenset(operands))
-        carried = set(writes(loop.body)) & live_into(loop.body, ())
-        # What comes before the loop is repeated in each step, so it must leave no trace.
-        if carried - operands or set(writes(tuple(before))) & operands:
-            break
-        index = Value((), np.int32, (0, count - 1), loop.index.name)
-        body: tuple[Statement, ...] = substituted(loop.body, {loop.index: scalars.symbol(index)})
-        indices = grids[-1].indices + (index,) * (count > 1)
-        step = replace(program, body=(*before, *body))
-        grids.append(Grid(step, indices, reason="independent loops are the grid"))
-    return grids[::-1]

@@ -23,7 +23,7 @@ from .body import Body, widened
 from .carriers import BOOL, I32
 from .dialect import FLOAT, Dialect, native, without_units
 from .grid import Grid
-from .report import Launch, Placement, Shape, Unsupported
+from .report import Launch, Shape, Unsupported
 
 THREADS = 128
 # Each thread moves this many neighbouring elements with one instruction.
@@ -84,7 +84,10 @@ class MosaicDialect(Dialect):
 
 
 def launch(grid: Grid, interpret: Any) -> Launch:
-    program, frames = grid.program, gpu.frames(grid)
+    program, largest = grid.program, gpu.largest_windows(grid)
+    frames = dict.fromkeys((b, w.frame) for b in grid.operands for w in grid.windows(b))
+    if len([buffer for buffer, _ in frames if buffer in program.outputs]) > len(program.outputs):
+        raise Unsupported("a buffer is written, and seen in several shapes")
     if any(statement.blocks for statement in program.body):
         raise Unsupported(f"{MosaicDialect.name} has no loops or branches in this form")
     outputs = [next(key for key in frames if key[0] is buffer) for buffer in program.outputs]
@@ -133,8 +136,7 @@ def launch(grid: Grid, interpret: Any) -> Launch:
         )
         return tuple(results[key].reshape(key[0].shape) for key in outputs)
 
-    places = tuple(Placement(key[0], "global memory", block) for key, block in frames.items())
-    block = grid.block or frames[outputs[0]] or ()
+    places, block = gpu.placements(largest), grid.block or largest[program.outputs[0]].shape
     return Launch(MosaicDialect.name, run, grid.shape, block, grid.reason, places, "registers")
 
 

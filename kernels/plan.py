@@ -13,7 +13,7 @@ from jax import lax
 
 from ..tracing.compat import without_mesh
 from ..tracing.effects import reads, writes
-from ..tracing.optimise import Note, Optimised, optimise
+from ..tracing.optimise import Note, Optimised, as_written, optimise
 from ..tracing.program import Buffer, Declare, Level, Print, Program, Statement, walk
 from ..tracing.recorder import TEMPORARY
 from ..tracing.replay import replay
@@ -96,10 +96,26 @@ def _accelerated(optimised: Optimised, platform: str, interpret: Any) -> list[St
         # Splitting off a ragged last tile keeps its loop out of the grid, where masks are cheap.
         unsplit = optimise(optimised.recorded, optimised.steps - {"split"}).tiled
         stages = max(stages, stages_of(unsplit, build), key=_parallelism)
-    return [
+    stages = [
         stage if stage.launch else stage._replace(program=for_xla(stage.program, optimised.steps))
         for stage in stages
     ]
+    if platform == "gpu" and _gains_as_written(optimised.recorded, stages):
+        written = stages_of(as_written(optimised.recorded), build)
+        return written if all(stage.launch for stage in written) else stages
+    return stages
+
+
+def _gains_as_written(recorded: Program, stages: Sequence[Stage]) -> bool:
+    """Whether forwarding left XLA what it does in many launches: a loop, or a few small steps."""
+    left = [stage.program for stage in stages if not stage.launch]
+    is_slow = any(map(_has_loops, left)) or (bool(left) and not _has_loops(recorded))
+    return is_slow and _names_scopes(recorded)
+
+
+def _names_scopes(program: Program) -> bool:
+    scopes = {buffer.scope for buffer in writes(program.body)} - {TEMPORARY}
+    return any(scope.level is Level.LOCAL for scope in scopes)
 
 
 def _has_loops(program: Program) -> bool:
@@ -115,15 +131,13 @@ def _parallelism(stages: Sequence[Stage]) -> int:
 def _runs_as_written(optimised: Optimised) -> bool:
     """Whether the kernel names its own on-chip buffers, and pipelined blocks would gain little."""
     recorded = optimised.recorded
-    scopes = {buffer.scope for buffer in writes(recorded.body)} - {TEMPORARY}
     is_large = sum(b.nbytes for b in {*recorded.parameters, *recorded.outputs}) >= _PIPELINED_BYTES
-    is_explicit = any(scope.level is Level.LOCAL for scope in scopes)
-    return is_explicit and (_has_loops(optimised.tiled) or not is_large)
+    return _names_scopes(recorded) and (_has_loops(optimised.tiled) or not is_large)
 
 
 def _described(optimised: Optimised, platform: str, stages: Sequence[Stage]) -> Plan:
     program = optimised.program
-    launches = tuple(stage.launch for stage in stages if stage.launch)
+    launches = tuple(k for stage in stages if stage.launch for k in stage.launch.kernels)
     as_xla = tuple(dict.fromkeys(n for stage in stages for r in stage.reasons for n in _notes(*r)))
     is_whole = len(stages) == 1 and stages[0].program in (program, optimised.recorded)
     if not launches:
@@ -133,8 +147,10 @@ def _described(optimised: Optimised, platform: str, stages: Sequence[Stage]) -> 
         backend = " and ".join(dict.fromkeys(launch.backend for launch in launches))
         path = "one-block Pallas call" if platform == "cpu" else "Pallas kernel"
         path = f"{len(launches)} Pallas kernels" if len(launches) > 1 else path
-        path += " and plain XLA" if len(launches) < len(stages) else ""
-        run = launches[0].run if is_whole else in_sequence(program, stages)
+        path += " and plain XLA" if any(not stage.launch for stage in stages) else ""
+        run = (
+            stages[0].launch.run if is_whole and stages[0].launch else in_sequence(program, stages)
+        )
     notes = optimised.notes if platform == "cpu" or not launches else optimised.tiled_notes
     if is_whole and stages[0].program is not program:
         notes = ()

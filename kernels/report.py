@@ -47,7 +47,10 @@ class Placement(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """One Pallas kernel. Buffers other than its operands are in the memory `scratch`."""
+    """One Pallas kernel, or several `parts` that a loop or branch on the host launches.
+
+    Buffers other than the operands are in the memory `scratch`.
+    """
 
     backend: str
     run: Run
@@ -56,6 +59,11 @@ class Launch(NamedTuple):
     block_reason: str
     buffers: tuple[Placement, ...]
     scratch: str
+    parts: tuple[Launch, ...] = ()
+
+    @property
+    def kernels(self) -> tuple[Launch, ...]:
+        return self.parts or (self,)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -55,6 +55,11 @@ def needed(block: Block) -> Block:
     return tuple(reversed(kept))
 
 
+def buffer_for(value: Value) -> Buffer:
+    """A buffer in which a Value passes from one kernel to another."""
+    return Buffer("intermediate", value.shape, value.dtype, TEMPORARY if value.shape else REGISTER)
+
+
 class Cutter:
     """Makes a Program of any range of another's statements."""
 
@@ -66,40 +71,51 @@ class Cutter:
         for k, statement in enumerate(body):
             for value in (v for s in walk((statement,)) for v in values_read(s)):
                 self.users.setdefault(value, []).append(k)
-        self.spills = {
-            value: Buffer(
-                "intermediate", value.shape, value.dtype, TEMPORARY if value.shape else REGISTER
-            )
-            for value in self.homes
-        }
+        self.spills = {value: buffer_for(value) for value in self.homes}
+        self.repeatable: set[Value] = set()
+        self._find_repeatable()
 
     def _last_use(self, value: Value) -> int:
         return self.users.get(value, [0])[-1]
 
-    def _can_reload(self, value: Value) -> bool:
-        """Whether each stage that needs a loaded Value can load it for itself."""
-        home = self.homes[value]
-        load = self.body[home]
-        if not isinstance(load, Load) or any(values_read(load)):
-            return False
-        return load.window.buffer not in writes(self.body[home : self._last_use(value)])
+    def _find_repeatable(self) -> None:
+        """Loads of what stays as it is, and arithmetic on such scalars, need no passing on."""
+        last_write = {b: k for k, s in enumerate(self.body) for b in writes((s,))}
+        lasting: set[Value] = set()  # These are right in every later stage.
+        for home, statement in enumerate(self.body):
+            if not lasting.issuperset(values_read(statement)):
+                continue
+            if isinstance(statement, Load):
+                value, buffer = statement.result, statement.window.buffer
+                if last_write.get(buffer, -1) < home:
+                    lasting.add(value)
+                elif buffer not in writes(self.body[home : self._last_use(value)]):
+                    self.repeatable.add(value)
+            elif is_scalar_step(statement):
+                lasting.update(statement.defines)
+        self.repeatable |= lasting
+
+    def _repeatable_before(self, position: int) -> list[Statement]:
+        return [s for s in self.body[:position] if self.repeatable.intersection(s.defines)]
 
     def part(self, start: int, stop: int) -> Program:
         program, body = self.program, self.body
-        imports, exports, spilled = [], [], []
+        exports, spilled = [], []
+        imports = self._repeatable_before(start)
         for value, home in self.homes.items():
             users, whole = self.users.get(value, []), Window.whole(self.spills[value])
+            if value in self.repeatable:
+                continue
             if home < start and any(start <= user < stop for user in users):
-                is_again = self._can_reload(value)
-                imports.append(body[home] if is_again else Load(body[home].site, value, whole))
-                spilled += [] if is_again else [value]
-            elif start <= home < stop <= self._last_use(value) and not self._can_reload(value):
+                imports.append(Load(body[home].site, value, whole))
+                spilled.append(value)
+            elif start <= home < stop <= self._last_use(value):
                 exports.append(Store(body[home].site, whole, value))
         block = needed((*imports, *body[start:stop], *exports))
 
         straddling = [v for v, home in self.homes.items() if home < stop <= self._last_use(v)]
         later = live_into(body[stop:], program.outputs) | {self.spills[v] for v in straddling}
-        later |= reads(tuple(body[self.homes[value]] for value in straddling))
+        later |= live_into(needed((*self._repeatable_before(stop), *body[stop:])), ())
         existing = self.existing(start) | dict.fromkeys(self.spills[v] for v in spilled)
         touched: set[Buffer] = set()
         kept = []
@@ -133,7 +149,7 @@ def stages_of(program: Program, build: Callable[[Program], Launch]) -> list[Stag
     pending: list[tuple[int, int, str]] = [(0, len(body), "")]
     while pending:
         start, stop, reason = pending.pop()
-        working = [k for k in range(start, stop) if _does_work(body[k])]
+        working = [k for k in range(start, stop) if does_work(body[k])]
         if not reason and not working and stop - start < len(body):
             reason = "it only moves data to or from a neighbouring stage"
         elif not reason and attempts == MAX_ATTEMPTS:
@@ -149,10 +165,17 @@ def stages_of(program: Program, build: Callable[[Program], Launch]) -> list[Stag
     return _merged(cutter, found)
 
 
-def _does_work(statement: Statement) -> bool:
+def is_scalar_step(statement: Statement) -> bool:
+    values = (*values_read(statement), *statement.defines)
+    return isinstance(statement, Compute) and not any(value.shape for value in values)
+
+
+def does_work(statement: Statement) -> bool:
     if not isinstance(statement, Compute):
         return bool(statement.blocks)
-    return any(eqn.primitive.name not in _FREE for eqn in statement.jaxpr.eqns)
+    return not is_scalar_step(statement) and any(
+        eqn.primitive.name not in _FREE for eqn in statement.jaxpr.eqns
+    )
 
 
 def _split(

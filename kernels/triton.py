@@ -12,22 +12,25 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
-from ..tracing import scalars
 from ..tracing.compat import output_type
+from ..tracing.evaluate import width_for
 from ..tracing.numerics import is_float
-from ..tracing.program import Buffer, For, Load, Window, walk
+from ..tracing.program import Buffer, For, Load, walk
 from . import arithmetic, gpu
 from .blocks import Tiling
-from .body import Body, all_of, widened
 from .carriers import F32, I32
 from .dialect import FLOAT, Dialect, native, without_units
 from .grid import Grid, accesses
 from .report import Launch, Placement, Shape, Unsupported
+from .triton_body import PointerBody, pitch, spilled_buffers
 
 FAST_ELEMENTS, LARGE_ELEMENTS, MOST_ELEMENTS = 2048, 8192, 32768
 # Of an H100's 227 KiB for each block, through which the operands of a matmul pass.
 SHARED_BYTES = 192 * 1024
 MATMUL_BLOCK = (128, 32)
+# Of an H100's 50 MiB of L2 cache.
+SCRATCH_BYTES = 16 * 2**20
+_SPILLED = "global memory, private to each step"
 _SMALLEST_MATMUL, _WARP = 16, 32
 
 _WORDS = {
@@ -131,15 +134,17 @@ class TritonDialect(Dialect):
 
 
 def launch(grid: Grid, interpret: Any) -> Launch:
-    program, frames = grid.program, gpu.frames(grid)
+    windows, spilled = gpu.largest_windows(grid), spilled_buffers(grid)
+    program = grid.program
     fresh = [b for b in program.outputs if b not in program.parameters and grid.fills(b)]
-    inputs = [key for key in frames if key[0] not in fresh]
-    outputs = [next(key for key in frames if key[0] is buffer) for buffer in program.outputs]
+    inputs = [buffer for buffer in grid.operands if buffer not in fresh]
+    block = grid.block or windows[program.outputs[0]].shape
+    grid = _with_room_for(grid, spilled)
+    steps = math.prod(grid.shape)
 
     def kernel(*refs: Any) -> None:
-        body = _Pointers(
-            grid, TritonDialect(interpret), dict(zip(inputs + outputs, refs, strict=True))
-        )
+        given = dict(zip((*inputs, *program.outputs, *spilled), refs, strict=True))
+        body = PointerBody(grid, TritonDialect(interpret), given, pl.program_id(0))
         body.run(gpu.unravel(grid, pl.program_id(0)))
 
     values = [value for statement in walk(program.body) for value in statement.defines]
@@ -150,14 +155,22 @@ def launch(grid: Grid, interpret: Any) -> Launch:
         for move in set(looped)
         if isinstance(move, Load) and move.window.buffer in grid.operands
     )
+    changed = {*program.outputs, *spilled}
+    # A load that is started a trip early could miss what the trip before it writes.
+    is_reread = any(isinstance(m, Load) and m.window.buffer in changed for m in looped)
     call = pl.pallas_call(
         kernel,
-        out_shape=[output_type(frame or (1,), buffer.dtype) for buffer, frame in outputs],
-        grid=(math.prod(grid.shape),),
-        input_output_aliases={inputs.index(o): k for k, o in enumerate(outputs) if o in inputs},
+        out_shape=[
+            *(output_type((buffer.size,), buffer.dtype) for buffer in program.outputs),
+            *(output_type((steps * pitch(buffer),), buffer.dtype) for buffer in spilled),
+        ],
+        grid=(steps,),
+        input_output_aliases={
+            inputs.index(b): k for k, b in enumerate(program.outputs) if b in inputs
+        },
         compiler_params=pltriton.CompilerParams(
             num_warps=4 << (largest >= LARGE_ELEMENTS) + (largest > 2 * LARGE_ELEMENTS),
-            num_stages=2 if 0 < staged <= SHARED_BYTES // 3 else 1,
+            num_stages=2 if 0 < staged <= SHARED_BYTES // 3 and not is_reread else 1,
         ),
         interpret=bool(interpret),
         name=grid.name,
@@ -165,69 +178,27 @@ def launch(grid: Grid, interpret: Any) -> Launch:
 
     def run(*arrays: Any) -> tuple[Any, ...]:
         contents = grid.contents(arrays)
-        results = call(*(contents(buffer).reshape(frame or (1,)) for buffer, frame in inputs))
-        return tuple(x.reshape(b.shape) for b, x in zip(program.outputs, results, strict=True))
+        results = call(*(_flat(contents(buffer)) for buffer in inputs))
+        return tuple(x.reshape(b.shape) for b, x in zip(program.outputs, results, strict=False))
 
-    places = tuple(Placement(key[0], "global memory", block) for key, block in frames.items())
-    block = grid.block or frames[outputs[0]] or ()
+    places = (*gpu.placements(windows), *(Placement(buffer, _SPILLED) for buffer in spilled))
     return Launch(TritonDialect.name, run, grid.shape, block, grid.reason, places, "registers")
 
 
-class _Pointers(Body):
-    def __init__(self, grid: Grid, dialect: Dialect, refs: dict[tuple[Buffer, Shape], Any]) -> None:
-        super().__init__(grid.program, dialect, grid.operands)
-        self.refs = refs
-        looped = {
-            m for s in walk(grid.program.body) if isinstance(s, For) for m in accesses(s.body)
-        }
-        revisited = {move.window.buffer for move in looped}
-        self.revisited = revisited | {b for b in grid.operands if len(grid.windows(b)) > 1}
+def _flat(array: Any) -> Any:
+    with width_for(array.dtype):
+        words = lax.bitcast_convert_type(array, I32) if array.dtype == np.int64 else array
+        return words.reshape(-1)
 
-    def _places(self, window: Window) -> tuple[list[Any], Any]:
-        """Each lane's place along each axis of the frame, and which lanes count."""
-        dialect, shape = self.dialect, window.shape
-        places, tests = [], []
-        for axis, (at, length) in enumerate(zip(window.offsets, window.frame, strict=True)):
-            moving = [(k, dim) for k, dim in enumerate(window.dims) if dim.axis == axis]
-            # A window that lies wholly outside stays there, and its places cannot wrap.
-            at = scalars.clamp(at, -window.span(axis), length)
-            self.index(at + window.span(axis) - 1)
-            place = dialect.spread(self.index(at), shape)
-            for k, dim in moving:
-                place += dialect.iota(shape, k) * dim.stride if dim.size > 1 else 0
-            index = window.indices[axis] if window.indices else None
-            if index is not None:
-                if index.dtype == np.uint32 or at != 0 or any(d.stride for _, d in moving):
-                    raise Unsupported("an index tensor plus an offset could wrap")
-                place += self.lookup(index)
-            last = at + sum((dim.valid - 1) * dim.stride for _, dim in moving)
-            if index is not None or not scalars.proves_le(0, at):
-                tests.append(place >= 0)
-            if index is not None or not scalars.proves_le(last, length - 1):
-                tests.append(place < length)
-            places.append(place)
-        for k, dim in enumerate(window.dims):
-            if dim.valid != dialect.held(shape)[k]:
-                tests.append(dialect.iota(shape, k) < self.index(dim.valid))
-        return places or [dialect.spread(np.int32(0), shape)], all_of(tests)
 
-    def read(self, window: Window) -> Any:
-        places, inside = self._places(window)
-        ref = self.refs[window.buffer, window.frame]
-        zero = None if inside is None else jnp.zeros(places[0].shape, ref.dtype)
-        return widened(pltriton.load(ref.at[tuple(places)], mask=inside, other=zero))
-
-    def write(self, window: Window, lanes: Any, mask: Any) -> None:
-        places, inside = self._places(window)
-        ref, mask = self.refs[window.buffer, window.frame], all_of([mask, inside])
-        if self.dialect.interpret and mask is not None and window.shape:
-            # The interpreter rewrites masked lanes, which could undo an active lane's write.
-            places[0] = jnp.where(mask, places[0], I32.type(ref.shape[0]))
-        self._synchronise(window.buffer)
-        pltriton.store(ref.at[tuple(places)], lanes.astype(ref.dtype), mask=mask)
-        self._synchronise(window.buffer)
-
-    def _synchronise(self, buffer: Buffer) -> None:
-        """Another thread of the block may be the one that reads or writes an element next."""
-        if buffer in self.revisited and not self.dialect.interpret:
-            pltriton.debug_barrier()
+def _with_room_for(grid: Grid, spilled: Sequence[Buffer]) -> Grid:
+    """The grid in few enough steps that all their scratch stays in the cache."""
+    each = sum(pitch(buffer) * buffer.dtype.itemsize for buffer in spilled)
+    if each > SCRATCH_BYTES:
+        raise Unsupported("the on-chip tensors that are accessed in part do not fit the cache")
+    room, factors = SCRATCH_BYTES // each if each else math.prod(grid.shape), {}
+    for index, count in zip(grid.indices, grid.shape, strict=True):
+        factors[index] = pl.cdiv(count, room)
+        room //= pl.cdiv(count, factors[index])
+    is_merged = any(factor > 1 for factor in factors.values())
+    return grid.merged(factors, grid.program.body[-1].site) if is_merged else grid

@@ -86,6 +86,13 @@ def optimise(
     )
 
 
+def as_written(program: Program) -> Program:
+    """The Program with its own tensors and loops, and only its scalars forwarded."""
+    zeroed = set(writes(program.body)) - set(program.parameters)
+    body = Forwarder(False, False, zeroed, through_registers=True).run(program.body)
+    return replace(program, body=without_dead_code(body, frozenset(program.outputs)))
+
+
 @dataclass
 class _Optimiser:
     program: Program

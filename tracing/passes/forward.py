@@ -44,14 +44,20 @@ def fresh(value: Value) -> Value:
 class Forwarder(Builder):
     """Rewrites a block into one with fresh Values, so it also serves to copy blocks.
 
-    Buffers in `zeroed` are known to start as zeros. Without `through_memory`, loads stay.
+    Buffers in `zeroed` are known to start as zeros. Without `through_memory`, loads stay,
+    or with `through_registers` all but those of scalars.
     """
 
     def __init__(
-        self, through_memory: bool, keeps_guards: bool, zeroed: Iterable[Buffer] = ()
+        self,
+        through_memory: bool,
+        keeps_guards: bool,
+        zeroed: Iterable[Buffer] = (),
+        through_registers: bool = False,
     ) -> None:
         super().__init__()
         self._through_memory, self._keeps_guards = through_memory, keeps_guards
+        self._through_registers = through_registers
         self._known: dict[Value, Operand] = {}
         self._symbols: dict[Value, Index] = {}
         self._pieces: dict[Buffer, Pieces] = dict.fromkeys(zeroed, (ZEROS,))
@@ -139,7 +145,8 @@ class Forwarder(Builder):
 
     def _load(self, load: Load) -> Operand:
         window, load = load.window, replace(load, used=())
-        pieces = self._pieces.get(window.buffer, ()) if self._through_memory else ()
+        is_open = self._through_memory or (self._through_registers and not window.buffer.shape)
+        pieces = self._pieces.get(window.buffer, ()) if is_open else ()
         value = self._resolver.resolve(window, pieces)
         if value is None or (
             isinstance(value, Expr) and scalars.depth(value) > _MAX_FORWARDED_DEPTH
