@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..tracing.exact import refine_quotient
 from .carriers import F32, I32, bits_of, float_of
 
 SIGN_BIT = np.int32(-(2**31))
@@ -17,8 +18,8 @@ _ZERO, _ONE = np.int32(0), np.int32(1)
 
 
 def _divide(a: Any, b: Any) -> Any:
-    quotient = lax.div(a, jnp.where((b == 0) | (b == -1), _ONE, b))
-    return jnp.where(b == 0, -_ONE, jnp.where(b == -1, _ZERO - a, quotient))
+    whole = lax.div(a, jnp.where((b == 0) | (b == -1), _ONE, b))
+    return jnp.where(b == 0, -_ONE, jnp.where(b == -1, _ZERO - a, whole))
 
 
 def _remainder(a: Any, b: Any) -> Any:
@@ -93,7 +94,13 @@ def power(x: Any, exponent: int) -> Any:
     return half * half * x if exponent % 2 else half * half
 
 
+def quotient(a: Any, b: Any, has_fma: bool = False) -> Any:
+    """The back ends' own division is not rounded correctly, so 41 / 41 could miss 1."""
+    return refine_quotient(lax.div(a, b), a, b, has_fma)
+
+
 FLOAT: dict[str, Callable[..., Any]] = {
+    "div": quotient,
     # The back ends negate as 0 - x, which loses the sign of zero.
     "neg": lambda x: x * np.float32(-1),
     "sign": lambda x: jnp.where(x > 0, np.float32(1), jnp.where(x < 0, np.float32(-1), x)),

@@ -17,9 +17,10 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from ..tracing.axis_rules import ELEMENTWISE
+from ..tracing.compat import interpret as interpret_jaxpr
 from ..tracing.numerics import is_float
 from ..tracing.scalars import INT32_MAX, INT32_MIN
-from . import arithmetic, carriers, jaxprs
+from . import arithmetic, carriers
 from .arithmetic import SIGN_BIT, as_number
 from .carriers import BOOL, F32, I32, carrier
 from .report import Shape, Unsupported
@@ -51,7 +52,7 @@ _BOOLEAN: Operations = {name: _MODULAR[name] for name in ("and", "or", "xor")} |
 FLOAT: Operations = (
     _MODULAR
     | _ORDERING
-    | native("abs", "cos", "div", "exp", "exp2", "log", "logistic", "rsqrt", "sin", "tanh")
+    | native("abs", "cos", "exp", "exp2", "log", "logistic", "rsqrt", "sin", "tanh")
     | arithmetic.FLOAT
 )
 # Their result is one of their operands, so it needs no rounding.
@@ -103,7 +104,7 @@ class Dialect:
         return self.spread(lax.optimization_barrier(number) if is_hidden else number, array.shape)
 
     def evaluate(self, jaxpr: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
-        return jaxprs.interpret(jaxpr, args, self._apply, self.constant)
+        return interpret_jaxpr(jaxpr, args, self._apply, self.constant)
 
     def _apply(self, eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
         name = eqn.primitive.name

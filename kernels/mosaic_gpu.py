@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -51,7 +52,11 @@ class MosaicDialect(Dialect):
     """An array is a scalar that every thread has, or a vector that the threads share."""
 
     name = "Mosaic GPU"
-    floats = FLOAT | native("erf") | {"sqrt": arithmetic.sqrt}
+    floats = (
+        FLOAT
+        | native("erf")
+        | {"div": functools.partial(arithmetic.quotient, has_fma=True), "sqrt": arithmetic.sqrt}
+    )
 
     def held(self, shape: Shape) -> Shape:
         vector = without_units(shape)

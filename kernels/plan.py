@@ -18,7 +18,6 @@ from ..tracing.program import Buffer, Declare, Level, Print, Program, Statement,
 from ..tracing.recorder import TEMPORARY
 from ..tracing.replay import replay
 from . import cpu, forms
-from .fallback import for_xla
 from .report import FORWARDED, XLA, Launch, Placement, Plan, Run, Unsupported
 from .sealed import Lowering, when_lowered
 from .stages import Stage, in_sequence, stages_of
@@ -97,13 +96,17 @@ def _accelerated(optimised: Optimised, platform: str, interpret: Any) -> list[St
         unsplit = optimise(optimised.recorded, optimised.steps - {"split"}).tiled
         stages = max(stages, stages_of(unsplit, build), key=_parallelism)
     stages = [
-        stage if stage.launch else stage._replace(program=for_xla(stage.program, optimised.steps))
+        stage if stage.launch else stage._replace(program=_batched(stage.program, optimised.steps))
         for stage in stages
     ]
     if platform == "gpu" and _gains_as_written(optimised.recorded, stages):
         written = stages_of(as_written(optimised.recorded), build)
         return written if all(stage.launch for stage in written) else stages
     return stages
+
+
+def _batched(program: Program, steps: frozenset[str]) -> Program:
+    return Optimised(program, program, steps).program
 
 
 def _gains_as_written(recorded: Program, stages: Sequence[Stage]) -> bool:
@@ -141,8 +144,7 @@ def _described(optimised: Optimised, platform: str, stages: Sequence[Stage]) -> 
     as_xla = tuple(dict.fromkeys(n for stage in stages for r in stage.reasons for n in _notes(*r)))
     is_whole = len(stages) == 1 and stages[0].program in (program, optimised.recorded)
     if not launches:
-        whole = program if platform == "cpu" else for_xla(optimised.tiled, optimised.steps)
-        path, backend, run = "plain XLA", XLA, replay(whole)
+        path, backend, run = "plain XLA", XLA, replay(program)
     else:
         backend = " and ".join(dict.fromkeys(launch.backend for launch in launches))
         path = "one-block Pallas call" if platform == "cpu" else "Pallas kernel"

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 # Before 0.12, XLA divides by multiplying, and widens a whole bf16 array to update part of it.
 HAS_OLD_XLA = jax.__version_info__ < (0, 12)
@@ -33,6 +33,33 @@ def rebind(eqn: JaxprEqn, args: Sequence[Any], **changes: Any) -> list[Any]:
     """Apply an equation's primitive to other arguments, with some parameters changed."""
     results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params | changes))
     return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def interpret(
+    jaxpr: ClosedJaxpr,
+    args: Sequence[Any],
+    apply: Callable[[JaxprEqn, list[Any]], Sequence[Any]],
+    constant: Callable[[Any, Any], Any] = lambda array, _dtype: array,
+    calls: Collection[str] = _CALLS,
+) -> list[Any]:
+    """Evaluate a jaxpr, its `calls` inlined, with one's own equations and constants."""
+    inner: Any = jaxpr.jaxpr
+    arrays = dict(zip(inner.invars, args, strict=True))
+    for var, const in zip(inner.constvars, jaxpr.consts, strict=True):
+        arrays[var] = constant(const, var.aval.dtype)
+
+    def read(atom: Any) -> Any:
+        aval = atom.aval
+        return constant(atom.val, aval.dtype) if isinstance(atom, Literal) else arrays[atom]
+
+    for eqn in inner.eqns:
+        operands = list(map(read, eqn.invars))
+        if eqn.primitive.name in calls and (called := callee(eqn)):
+            results: Sequence[Any] = interpret(called, operands, apply, constant, calls)
+        else:
+            results = apply(eqn, operands)
+        arrays.update(zip(eqn.outvars, results, strict=True))
+    return list(map(read, inner.outvars))
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:

@@ -10,12 +10,13 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr
 
 from . import memory, scalars
 from .emitter import Emitter
 from .errors import KernelError
 from .evaluate import evaluate, index_dtype, width_for
+from .exact import run_op
 from .program import (
     REGISTER,
     Buffer,
@@ -109,7 +110,7 @@ def _operand(operand: Operand, dtype: Any = None) -> Any:
 
 @functools.lru_cache(maxsize=2048)
 def _compiled(jaxpr: ClosedJaxpr) -> Callable[..., Any]:
-    return jax.jit(lambda *args: jaxpr_as_fun(jaxpr)(*args))
+    return jax.jit(lambda *args: run_op(jaxpr, args))
 
 
 @jax.jit

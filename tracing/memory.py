@@ -16,6 +16,7 @@ from jax import lax
 
 from . import indexed, scalars
 from .evaluate import evaluate, repeat
+from .exact import as_half
 from .numerics import round_to, widen
 from .program import Dim, StoreMode, Window
 from .scalars import Index, Value
@@ -213,7 +214,8 @@ def _write_box(
         old = _slice(array, at, sizes)
         if mode != "set":
             combine = jnp.add if mode == "add" else jnp.multiply
-            box = round_to(combine(widen(old), widen(box)), old.dtype)
+            total = combine(widen(old), widen(box))
+            box = as_half(total) if old.dtype == np.float16 else round_to(total, old.dtype)
         box = box if mask is None else lax.select(mask, box, old)
     if box.shape == array.shape:
         return box

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import jaxpr_as_fun
 
 from . import hazards, memory, scalars
 from .effects import with_liveness, writes
 from .evaluate import evaluate, repeat, width_for
+from .exact import run_op
 from .numerics import is_float
 from .program import (
     Block,
@@ -173,7 +173,7 @@ class Replay:
         pairs = zip(compute.args, compute.jaxpr.in_avals, strict=True)
         dtypes = [aval.dtype for aval in (*compute.jaxpr.in_avals, *compute.jaxpr.out_avals)]
         with width_for(*dtypes):
-            return jaxpr_as_fun(compute.jaxpr)(*(self.operand(x, aval.dtype) for x, aval in pairs))
+            return run_op(compute.jaxpr, [self.operand(x, aval.dtype) for x, aval in pairs])
 
     def mask(self, mask: Mask) -> Any:
         source = self.operand(mask.source)

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from pypto_jax.kernels import arithmetic, carriers
-from pypto_jax.kernels.fallback import round_to_half
 from pypto_jax.kernels.wide import Indices, Wide
 from pypto_jax.tracing import scalars
+from pypto_jax.tracing.exact import round_to_half
 from pypto_jax.tracing.scalars import Value
 
 HALVES = np.arange(2**16, dtype=np.uint16)

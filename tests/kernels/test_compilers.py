@@ -13,9 +13,10 @@ from pypto_jax import library
 from pypto_jax._call import offline
 from pypto_jax.kernels.plan import plan
 from tests.kernels import library_calls
-from tests.kernels.cases import BF16, F16, F32, Case, axpy, family, rotate, scan_between
+from tests.kernels.cases import BF16, F16, F32, Case, axpy, family, optimised, rotate, scan_between
 from tests.kernels.compilers import compile_programs, compiled, every_target, needing
 from tests.kernels.test_cpu import doubled
+from tests.kernels.test_gpu_loops import marked_rows, modes
 from tests.platforms import OFFLINE
 
 slow = pytest.mark.slow
@@ -59,21 +60,22 @@ def test_compile_for_refuses_a_kernel_that_prints(target):
 
 @every_target
 def test_in_place_kernels_show_their_alias_and_no_temporary(target):
-    sizes = [(4096, 4096), (1000, 3000)]
-    cases = [case for size in sizes for dtype in (F32, BF16, F16) for case in family(*size, dtype)]
+    # A smaller temporary could hide in VMEM. A TPU holds the last shape transposed.
+    even, ragged, turned = (16384, 8192), (10001, 12000), (12032, 10001)
+    cases = [*family(*even, F16), *family(*ragged, F32), *family(*turned, BF16)[1:3]]
     cases += [
-        Case(axpy, [(10**7 + 1,)] * 2, F32, ((1000,),)),
-        Case(axpy, [(7, 9, 104, 1000), (1, 9, 1, 1000)], F32, ((2, 3, 5, 7),)),
-        Case(rotate, [(4096, 128)] * 3, BF16),
+        *(family(*shape, dtype)[0] for shape in (ragged, turned) for dtype in (F32, F16)),
+        *(Case(axpy, [(10**8 + 1,)] * 2, dtype, ((1000,),)) for dtype in (F32, F16)),
+        Case(axpy, [(70, 19, 104, 1000), (1, 19, 1, 1000)], F16, ((2, 3, 5, 7),)),
+        Case(rotate, [(2**20, 128)] * 3, BF16),
     ]
     platform = target[:3]
     for case, result in zip(cases, compiled(target, [c.job(platform) for c in cases]), strict=True):
         chosen = case.plan(platform)
         assert chosen.is_pallas, chosen
         assert result.alias_bytes >= np.prod(case.shapes[0]) * np.dtype(case.dtype).itemsize
-        # XLA copies float16 to turn it into the uint16 that Mosaic takes.
-        assert result.temp_bytes == 0 or (platform, case.dtype) == ("tpu", F16), case
-        if platform == "gpu" and case.shapes[1] == sizes[0]:
+        assert result.temp_bytes == 0, case
+        if platform == "gpu" and case.shapes[1] == even:
             assert chosen.backend == "Mosaic GPU"
 
 
@@ -87,16 +89,19 @@ def test_in_place_kernels_show_their_alias_and_no_temporary(target):
 )
 def test_the_main_library_kernels_are_pallas_throughout(target, dtype, ragged):
     programs = library_calls.pallas_throughout(dtype, ragged)
-    if target.startswith("tpu") and dtype != BF16:
+    if dtype != BF16:
         programs.append(library_calls.tik_add(dtype, 100_003 if ragged else 2**20))
     for chosen in compile_programs(target, programs):
-        assert chosen.is_pallas and len(chosen.launches) == 1, chosen
+        has_tail = (chosen.name, chosen.platform) == ("add", "gpu")
+        assert chosen.is_pallas and len(chosen.launches) == 1 + has_tail, chosen
 
 
 @every_target
 def test_the_rest_of_the_library_compiles(target):
     programs = [*library_calls.the_rest(), library_calls.tik_add(F16, 100_003)]
     programs.append(Case(scan_between, [(1000, 3000)] * 2).optimised)
+    programs.append(optimised(modes(), np.zeros((30, 64), F32), np.zeros(4, np.int64)))
+    programs.append(optimised(marked_rows(), np.zeros((21, 8), np.int32)))
     names = {chosen.name for chosen in compile_programs(target, programs)}
     names |= {o.recorded.name for o in library_calls.pallas_throughout(BF16, False)}
     assert names >= {*library.__all__, *library_calls.tik.__all__}
@@ -123,19 +128,47 @@ def test_sharded_programs_compile_for_four_devices_with_no_gather(target):
     assert has_kernel == [False, True, False]
 
 
-@pypto.jit
-def rounded_chain(out, x):
-    out[:] = pypto.cast(pypto.cumsum(x, 0) + 1.0, pypto.DT_FP32) * 2.0
-
-
 @pytest.mark.parametrize("target", needing("gpu:h100"))
-def test_fp32_products_and_float16_rounding_survive_on_gpu(target):
-    a = jax.ShapeDtypeStruct((256, 256), F32)
-    program = library_calls.optimised(library.matmul, a, a, a)
-    text = str(jax.make_jaxpr(plan(program, "gpu").run)(a, a, a))
-    assert "Precision.HIGHEST" in text and "bf16" not in text
-    program = library_calls.optimised(rounded_chain, a, jax.ShapeDtypeStruct(a.shape, F16))
-    as_xla = plan(program, "gpu", sharded=True)
-    (result,) = compiled(target, [offline.job_of(program.recorded, as_xla)])
-    # XLA drops the conversion itself, so the rounding must be an operation of its own.
-    assert re.search(r"reduce-precision\(.*exponent_bits=5, mantissa_bits=10", result.text)
+def test_the_ptx_has_wide_accesses_and_fp32_stays_fp32(target, monkeypatch, tmp_path):
+    monkeypatch.setenv("XLA_FLAGS", f"--xla_dump_to={tmp_path}")
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTX", "1")
+
+    def ptx(kernel, *args):
+        for path in tmp_path.iterdir():
+            path.unlink()
+        kernel.compile_for(target, *args)
+        return "".join(path.read_text() for path in tmp_path.glob("*.ptx"))
+
+    single, half = (jax.ShapeDtypeStruct((256, 256), dtype) for dtype in (F32, F16))
+    assert "ld.global.v4" in ptx(axpy, single, single, (32, 32))
+    assert "wgmma" in ptx(library.matmul, half, half, half)
+    product = ptx(library.matmul, single, single, single)
+    assert "fma.rn.f32" in product and not re.search("tf32|bf16|wgmma", product)
+    # Mosaic GPU's quotient is exact only if its remainder is fused.
+    division = ptx(quotient, single, single)
+    assert "fma.rn.f32" in division and "sub." not in division
+
+
+@pypto.jit
+def quotient(a, b):
+    return a / b
+
+
+@pypto.jit
+def rounded_chain(x):
+    return pypto.exp(pypto.cast(x + 1.0, pypto.DT_FP32))
+
+
+@pytest.mark.parametrize("target", needing("tpu:v5e", "gpu:h100"))
+def test_float16_rounding_survives_xla_under_every_transformation(target):
+    def eager(x):
+        return pypto.cast(pypto.from_jax(x) + 1.0, pypto.DT_FP32).to_jax()
+
+    gradient = jax.grad(lambda x: rounded_chain(x).sum())
+    x = jax.ShapeDtypeStruct((8, 256), F16)
+    jobs = [offline.Job(function, [x]) for function in (jax.vmap(rounded_chain), gradient, eager)]
+    as_xla = plan(optimised(rounded_chain, x), target[:3], sharded=True)
+    for result in compiled(target, [*jobs, offline.Job(as_xla.run, [x])]):
+        # XLA drops the conversion itself, so the rounding must be an operation of its own.
+        assert re.search(r"reduce-precision\(.*exponent_bits=5, mantissa_bits=10", result.text)
