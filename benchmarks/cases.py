@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -30,6 +30,8 @@ class Case:
     torch: Callable[..., Any]
     is_elementwise: bool = False
     updates: tuple[int, ...] = ()  # Inputs that change in place; the formula returns them first.
+    # The most that the kernel's time should be, as a multiple of a rival's.
+    targets: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
     @property
     def label(self) -> str:

@@ -1,8 +1,6 @@
 import hypothesis
 import pytest
 
-from tests.platforms import other_platforms, pytest_addoption, pytest_configure  # noqa: F401
-
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,

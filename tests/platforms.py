@@ -33,10 +33,23 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     accelerator = config.getoption("accelerator")
-    os.environ.update({"JAX_PLATFORMS": _BACKENDS[accelerator]} if accelerator else OFFLINE)
+    # Workers and child processes share the device, so none may claim most of its memory.
+    on_device = {
+        "JAX_PLATFORMS": _BACKENDS.get(accelerator),
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    }
+    os.environ.update(on_device if accelerator else OFFLINE)
     import jax
 
     jax.config.update("jax_platforms", os.environ["JAX_PLATFORMS"])
+    if accelerator and jax.default_backend() != accelerator:
+        raise pytest.UsageError(f"JAX finds no {accelerator}.")
+
+
+def pytest_runtest_setup(item):
+    is_elsewhere = item.config.getoption("accelerator") or item.config.getoption("interpret")
+    if is_elsewhere and item.get_closest_marker("cpu_form"):
+        pytest.skip("asserts a fact about the CPU form")
 
 
 @pytest.fixture(autouse=True, scope="module")
