@@ -1,6 +1,13 @@
 import hypothesis
 import pytest
 
+from tests.platforms import (  # noqa: F401
+    other_platforms,
+    pytest_addoption,
+    pytest_configure,
+    pytest_runtest_setup,
+)
+
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,

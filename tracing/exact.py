@@ -45,7 +45,7 @@ def refine_quotient(near: Any, a: Any, b: Any, has_fma: bool = False) -> Any:
         rest -= x * y
     step = rest * (1 / b)
     # Zeros keep their signs, and where a product left fp32's range the step means nothing.
-    is_sound = (step != 0) & (lax.abs(step) < lax.abs(near) * np.float32(2**-21))
+    is_sound = lax.abs(step) < lax.abs(near) * np.float32(2**-21)
     return jnp.where(is_sound, near + step, near)
 
 
