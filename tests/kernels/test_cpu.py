@@ -22,6 +22,7 @@ FULL = (512, 512)
     ],
     ids=str,
 )
+@pytest.mark.cpu_form
 def test_one_aliased_block_with_no_more_temporaries_than_the_replay(case):
     chosen = case.check("cpu")
     (call,) = pallas_calls(chosen.run, *case.types)

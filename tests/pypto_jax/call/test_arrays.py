@@ -185,6 +185,7 @@ def test_explain_runs_and_donates_nothing():
         add_to.explain(y, y, platform="npu")
 
 
+@pytest.mark.cpu_form
 def test_warm_calls_on_host_arrays_reuse_their_staging_buffers(monkeypatch):
     raw = np.ones(2**16 + 32, np.float32)
     start = -raw.ctypes.data % 64 // 4

@@ -52,6 +52,7 @@ COLLAPSING = {
 
 
 @pytest.mark.parametrize("kernel, args, kwargs, core", COLLAPSING.values(), ids=COLLAPSING)
+@pytest.mark.cpu_form
 def test_ragged_tile_loops_become_one_expression(kernel, args, kwargs, core):
     found = primitives(kernel, *args, **kwargs)
     assert found.count(core) == 1 and not {"scan", "while", "dynamic_update_slice"} & set(found)
@@ -63,6 +64,7 @@ def test_a_collapsed_sum_of_products_is_right():
     assert_allclose(product_with_cases(a, b, spec(100, 100)), a @ b, atol=1e-4)
 
 
+@pytest.mark.cpu_form
 def test_explain_names_the_line_that_keeps_a_loop_in_order():
     @pypto.jit
     def running(x):
@@ -76,6 +78,7 @@ def test_explain_names_the_line_that_keeps_a_loop_in_order():
 
 
 @pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.cpu_form
 def test_flash_attention_never_holds_the_score_matrix(causal):
     def attend(out, q, k, v):
         return library.flash_attention(q, k, v, out, causal=causal)
@@ -83,6 +86,7 @@ def test_flash_attention_never_holds_the_score_matrix(causal):
     assert temporary_bytes(attend, *[spec(8, 4096, 64)] * 4) < 64 * 2**20
 
 
+@pytest.mark.cpu_form
 def test_collapsing_stops_short_of_a_huge_temporary():
     @pypto.jit
     def nearest(out, points):
@@ -96,6 +100,7 @@ def test_collapsing_stops_short_of_a_huge_temporary():
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.cpu_form
 def test_large_16_bit_rows_are_chunked_or_streamed_and_still_rounded(dtype):
     x = normal(2051, 2048).astype(jax.numpy.dtype(dtype))
     weights = np.exp(x.astype(np.float32))
@@ -105,6 +110,7 @@ def test_large_16_bit_rows_are_chunked_or_streamed_and_still_rounded(dtype):
     assert temporary_bytes(lambda out, x: library.softmax(x, out), x, x) < 2 * x.nbytes
 
 
+@pytest.mark.cpu_form
 def test_a_large_concatenation_needs_no_temporary():
     kernel = pypto.jit(lambda out, x: out.move(pypto.concat([x + 1, x[:, 0:24] * 2], 1)))
     x = normal(1024, 1000)

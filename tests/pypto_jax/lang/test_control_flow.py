@@ -330,6 +330,7 @@ def test_bad_control_flow_is_reported_at_its_line(function):
     assert_array_equal(x, [1, 2])
 
 
+@pytest.mark.cpu_form
 def test_the_jaxpr_does_not_grow_with_the_trip_count():
     @pypto.jit
     def sequential(x):
@@ -371,6 +372,7 @@ def reads_then_clears(cache, order, total):
 
 
 @pytest.mark.parametrize("function", [swaps_rows, writes_in_both_arms, reads_then_clears])
+@pytest.mark.cpu_form
 def test_an_update_in_a_loop_does_not_copy_its_buffer(function):
     shapes = ((65536, 1024), np.float32), ((8,), np.int32), ((1024,), np.float32)
     specs = [jax.ShapeDtypeStruct(*pair) for pair in shapes]

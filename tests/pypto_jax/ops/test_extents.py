@@ -146,6 +146,7 @@ UPDATES = {
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("name", UPDATES)
+@pytest.mark.cpu_form
 def test_a_one_row_update_needs_no_copy_of_the_cache(name, dtype):
     @pypto.jit
     def kernel(cache, at, row):
