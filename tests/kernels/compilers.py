@@ -31,3 +31,9 @@ def compile_programs(target, programs):
     errors = [f"{chosen}\n{str(result)[:1500]}" for chosen, result in results if result.error]
     assert not errors, "\n\n".join(errors)
     return plans
+
+
+def compile_where_installed(platform, programs):
+    for target in offline.TARGETS:
+        if target.startswith(platform) and offline.is_installed(target):
+            compile_programs(target, programs)

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import pypto_jax as pypto
-from pypto_jax._call import compiled, offline
+from pypto_jax._call import compiled
 from pypto_jax.kernels.plan import plan
 from tests.kernels.cases import optimised
-from tests.kernels.compilers import compile_programs
+from tests.kernels.compilers import compile_where_installed
 from tests.kernels.instruction_calls import PAIRS, one_call
 from tests.pypto_jax.ops.cases import CASES
 from tests.pypto_jax.ops.harness import Trial
@@ -19,12 +19,6 @@ from tests.pypto_jax.ops.test_against_numpy import dtypes_of
 pytestmark = pytest.mark.slow
 both_platforms = pytest.mark.parametrize("platform", ["tpu", "gpu"])
 BATCH = 20
-
-
-def compile_where_installed(platform, programs):
-    for target in offline.TARGETS:
-        if target.startswith(platform) and offline.is_installed(target):
-            compile_programs(target, programs)
 
 
 def run_alone(trial):
