@@ -20,6 +20,7 @@ from ..tracing.replay import replay
 from . import cpu, forms
 from .report import FORWARDED, XLA, Launch, Placement, Plan, Run, Unsupported
 from .sealed import Lowering, when_lowered
+from .sharding import partitionable
 from .stages import Stage, in_sequence, stages_of
 from .tpu_slabs import exportable
 
@@ -39,6 +40,7 @@ def plan(
     optimised: Optimised, platform: str, interpret: Any = False, sharded: bool = False
 ) -> Plan:
     """`interpret` is Pallas's option, for running a GPU or TPU form on CPU."""
+    optimised = partitionable(optimised) if sharded else optimised
     with without_mesh():
         return _described(optimised, platform, _stages(optimised, platform, interpret, sharded))
 
@@ -76,6 +78,7 @@ def dispatch(optimised: Optimised) -> Run:
         return when_lowered(choose, types)
 
     gpu, tpu = later("gpu"), later("tpu")
+    on_cpu = later("cpu") if jax.device_count() > 1 else on_cpu
     return lambda *arrays: lax.platform_dependent(
         *arrays, cuda=gpu, rocm=gpu, tpu=tpu, default=on_cpu
     )

@@ -57,14 +57,15 @@ class Optimised:
     steps: frozenset[str] = frozenset()
     differentiable: bool = False
     tiled_notes: tuple[Note, ...] = ()
+    is_sharded: bool = False
 
     @functools.cached_property
     def _batched(self) -> tuple[Program, tuple[Note, ...]]:
-        optimiser = _Optimiser(self.tiled, self.steps, self.differentiable)
+        optimiser = _Optimiser(self.tiled, self.steps, self.differentiable, self.is_sharded)
         outputs = frozenset(self.tiled.outputs)
         body = optimiser.batched(self.tiled.body, outputs)
         if "batch" in self.steps and not self.differentiable:
-            body = without_dead_code(without_large_temporaries(body), outputs)
+            body = without_dead_code(without_large_temporaries(body, not self.is_sharded), outputs)
         return replace(self.tiled, body=body), (*self.tiled_notes, *optimiser.notes)
 
     @property
@@ -98,6 +99,7 @@ class _Optimiser:
     program: Program
     steps: frozenset[str]
     differentiable: bool
+    is_sharded: bool = False
     notes: dict[Note, None] = field(default_factory=dict)
     definitions: dict[Value, Statement] = field(default_factory=dict)
     changes: int = 0
@@ -257,4 +259,4 @@ class _Optimiser:
             return boxes
         if not isinstance(loop.count, int):
             return Obstacle(loop.site.where, "its length is known only at run time")
-        return batch(summed, boxes, self.differentiable, self._max_bytes)
+        return batch(summed, boxes, self.differentiable, self._max_bytes, self.is_sharded)

@@ -11,7 +11,9 @@ from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import get_opaque_trace_state
 
+from ..kernels.sharding import partitionable
 from ..tracing.optimise import Optimised, optimise
+from ..tracing.program import Program
 from ..tracing.replay import replay
 from .reinterpreting import without_lost_derivatives
 
@@ -26,14 +28,20 @@ def is_transformed() -> bool:
     return get_opaque_trace_state() != _UNTRANSFORMED
 
 
+def _program_of(optimised: Optimised) -> Program:
+    """A transformation comes before shardings are known, so several devices must stand for them."""
+    return (partitionable(optimised) if jax.device_count() > 1 else optimised).program
+
+
 def transformable(kernel: Function, optimised: Optimised) -> Function:
     """`kernel`, except that `vmap`, `jvp` and `grad` transform a replay of its Program."""
 
     @functools.cache
     def guarded() -> Function:
         program = without_lost_derivatives(optimised.recorded)
-        return replay(optimise(program, optimised.steps, differentiable=True).program, True)
+        return replay(_program_of(optimise(program, optimised.steps, differentiable=True)), True)
 
+    plain = functools.cache(lambda: replay(_program_of(optimised)))
     batchable = custom_vmap(kernel)
     differentiable = jax.custom_jvp(lambda *arrays: batchable(*arrays))
 
@@ -41,7 +49,7 @@ def transformable(kernel: Function, optimised: Optimised) -> Function:
     @batchable.def_vmap
     def batched(size: int, is_batched: list[bool], *arrays: Any) -> tuple[Any, Any]:
         in_axes = [0 if flag else None for flag in is_batched]
-        results = jax.vmap(replay(optimised.program), in_axes, axis_size=size)(*arrays)
+        results = jax.vmap(plain(), in_axes, axis_size=size)(*arrays)
         return results, (True,) * len(results)
 
     def derivative(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, ...]:

@@ -72,3 +72,26 @@ def the_rest():
         tik.transpose(288, 160): _types(half, (288, 160)),
     }
     return [optimised(kernel, *args) for kernel, args in calls.items()]
+
+
+def sharded_calls(mesh):
+    """Functions, with arguments sharded along the parallel axis. The last one is written."""
+    half, by_tik = np.float16, tik.softmax(4096, 2048, "float32")
+
+    def spread(dtype, *shape):
+        return jax.ShapeDtypeStruct(
+            shape, dtype, sharding=jax.NamedSharding(mesh, jax.P(mesh.axis_names))
+        )
+
+    def slope(x, out):
+        return jax.grad(lambda q: (library.flash_attention(q, x, x, x) * out).sum())(x)
+
+    rows, heads = spread(half, 8200, 1024), spread(np.float32, 16, 1024, 64)
+    routing = [spread(half, 8192, 64), spread(half, 8192, 4), spread(np.int32, 8192, 4)]
+    return [
+        (lambda *arrays: library.softmax(*arrays), [rows, rows]),
+        (lambda *arrays: library.flash_attention(*arrays), [heads] * 4),
+        (lambda *arrays: library.route_experts(*arrays), routing),
+        (lambda x, y: by_tik(x, out=y), [spread(np.float32, 4096, 2048)] * 2),
+        (slope, [heads] * 2),
+    ]

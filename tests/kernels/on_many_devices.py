@@ -1,5 +1,6 @@
 """Checks that need a JAX with several devices, so `test_devices.py` runs them as a script."""
 
+import itertools
 import sys
 
 import jax
@@ -7,9 +8,11 @@ import numpy as np
 from jax import P
 from jax.sharding import AxisType
 
+import pypto_jax as pypto
 from pypto_jax import library
 from pypto_jax.library.tik import add
 from tests.kernels.cases import axpy, running_sum
+from tests.kernels.library_calls import sharded_calls
 
 X, Y = np.random.default_rng(0).standard_normal((2, 64, 256)).astype(np.float32)
 GAIN = X[0]
@@ -63,12 +66,49 @@ def works_in_shard_map(mesh):
     return mapped
 
 
+def large_kernels_gather_nothing(mesh):
+    """On one device these run in chunks, and a chunk of a sharded array would be gathered."""
+    for function, types in sharded_calls(mesh):
+        compiled = jax.jit(function, donate_argnums=len(types) - 1, keep_unused=True)
+        compiled = compiled.lower(*types).compile()
+        assert not any(name in compiled.as_text() for name in COLLECTIVES), types
+        assert compiled.memory_analysis().alias_size_in_bytes, types
+
+
+@pypto.jit
+def best(x, largest):
+    return tuple(pypto.topk(x, 5, -1, largest))
+
+
+def sorting_stands_in_for_top_k(mesh):
+    special = np.array([0, -0.0, 1, 1, -2, np.inf, -np.inf, np.nan], np.float32)
+    floats = np.random.default_rng(0).choice(special, (16, 9))
+    for x, largest in itertools.product((floats, (X[:16, :9] * 2).astype(np.int32)), (True, False)):
+        # NaN is the largest, and of equal elements the first wins.
+        key = np.nan_to_num(x.astype(np.float64), nan=1e9, posinf=1e8, neginf=-1e8)
+        order = np.argsort(-key if largest else key, -1, stable=True)[:, :5]
+        values, indices = best(placer(mesh)(x, "d"), largest)
+        np.testing.assert_array_equal(indices, order)
+        np.testing.assert_array_equal(values, np.take_along_axis(x, order, -1))
+
+
+def attention_by_heads(mesh):
+    q, k, v = np.random.default_rng(0).standard_normal((3, 8, 40, 16)).astype(np.float32)
+    arrays = (placer(mesh)(x, "d") for x in (q, k, v, q))
+    weights = np.tril(np.exp(q @ k.swapaxes(1, 2) / 4))
+    got = library.flash_attention(*arrays, tile_q=16, tile_k=16)
+    assert_shards(got, weights / weights.sum(-1, keepdims=True) @ v)
+
+
 def eight_devices():
     jax.config.update("jax_num_cpu_devices", 8)
     for kind in (AxisType.Auto, AxisType.Explicit):
         mesh = jax.make_mesh((8,), ("d",), (kind,))
         stays_sharded_and_in_place(mesh)
+        attention_by_heads(mesh)
+        large_kernels_gather_nothing(mesh)
         mapped, place = works_in_shard_map(mesh), placer(mesh)
+    sorting_stands_in_for_top_k(mesh)
 
     # The gain is shared, so its gradient must be summed over the devices.
     with jax.set_mesh(mesh):

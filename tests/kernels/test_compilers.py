@@ -126,6 +126,12 @@ def test_sharded_programs_compile_for_four_devices_with_no_gather(target):
         assert result.alias_bytes == 1024 * 512 * 4 and "all-gather" not in result.text
     has_kernel = [bool(re.search("tpu_custom_call|mosaic_gpu", r.text)) for r in results]
     assert has_kernel == [False, True, False]
+    jobs = [
+        offline.Job(f, types, (len(types) - 1,))
+        for f, types in library_calls.sharded_calls(mesh)[:-1]
+    ]
+    for result in compiled(target, jobs):
+        assert result.alias_bytes and not re.search("all-gather|all-to-all", result.text)
 
 
 @pytest.mark.parametrize("target", needing("gpu:h100"))

@@ -37,12 +37,21 @@ from .temporaries import reduces
 
 # What the iterations of one batch may hold at once. Larger batches fall out of the cache.
 BATCH_BYTES = 16 * 2**20
+# Each device holds only its share of a sharded batch.
+_SHARDED_GROWTH = 8
 
 
 def batch(
-    loop: For, boxes: Mapping[Buffer, Footprint], differentiable: bool, max_bytes: int
+    loop: For,
+    boxes: Mapping[Buffer, Footprint],
+    differentiable: bool,
+    max_bytes: int,
+    is_sharded: bool,
 ) -> tuple[Block, int] | Obstacle:
-    """The statements that replace the loop, and how many iterations they run at a time."""
+    """The statements that replace the loop, and how many iterations they run at a time.
+
+    XLA gathers a sharded array to take a chunk of it, so such a loop runs whole if it can.
+    """
     assert isinstance(loop.count, int)
     varying = _varying(loop, boxes)
     for statement in walk(loop.body):
@@ -59,7 +68,8 @@ def batch(
                 loop.site.where, f"its tiles of `{box.buffer.name}` lie backwards or diagonally"
             )
     largest, total = _bytes_per_iteration(loop, boxes, varying)
-    fits = _streams(loop, boxes) and largest * loop.count <= max_bytes
+    fits = largest * loop.count <= max_bytes * (_SHARDED_GROWTH if is_sharded else 1)
+    fits = fits and (is_sharded or _streams(loop, boxes))
     size = loop.count if fits else _batch_size(loop.count, BATCH_BYTES // max(total, 1))
     if size < 2:
         return Obstacle(loop.site.where, "one iteration is large enough by itself")

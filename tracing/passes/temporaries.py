@@ -23,13 +23,13 @@ _CHUNK_ELEMENTS = 2**20
 _MAX_SELECTED_PARTS = 4
 
 
-def without_large_temporaries(block: Block) -> Block:
+def without_large_temporaries(block: Block, may_chunk: bool) -> Block:
     definitions = {value: statement for statement in block for value in statement.defines}
     rewritten: list[Statement] = []
     for position, statement in enumerate(block):
         if isinstance(statement, Compute):
             rewritten.append(_rounded_late(_concat_as_select(statement)))
-        elif isinstance(statement, Store):
+        elif isinstance(statement, Store) and may_chunk:
             rewritten += _in_chunks(statement, block[:position], definitions) or [statement]
         else:
             rewritten.append(statement)
