@@ -7,7 +7,6 @@ import numpy as np
 from pypto_jax import tik
 from pypto_jax.tik._instructions.convert import CONVERSIONS
 from pypto_jax.tik._instructions.declare import INSTRUCTIONS
-from tests.kernels.cases import optimised
 from tests.pypto_jax.tik.bench import Bench, blocks, noise
 
 SIZE = 2048
@@ -76,7 +75,7 @@ class OneCall(Bench):
                 given[role] = self.tensor() if number is None else number
         return method(**given)
 
-    def finished(self):
+    def finished(self, name):
         for scalar in self.scalars:
             self.blank(scalar.dtype, size=32)[0].set_as(scalar)
         for tensor in self.held:
@@ -85,8 +84,7 @@ class OneCall(Bench):
                 self.fixpipe(self.outputs[-1], tensor, 1, blocks(tensor), 0, 0)
             else:
                 self.data_move(self.outputs[-1], tensor, 0, 1, blocks(tensor), 0, 0)
-        arrays = list(self.feed.values())
-        return optimised(self.BuildCCE("one_call", self.inputs, self.outputs), *arrays), arrays
+        return self.BuildCCE(name, self.inputs, self.outputs), list(self.feed.values())
 
 
 def _conversions(t, name):
@@ -196,11 +194,11 @@ SPECIAL = {
 
 
 def one_call(name, dtype):
-    """The kernel's optimised Program, and its arguments."""
+    """The kernel, and its arguments."""
     tik.set_current_compile_soc_info("Ascend310B")
     try:
         t = OneCall(dtype)
         next((f for starts, f in SPECIAL.items() if name.startswith(starts)), OneCall.call)(t, name)
-        return t.finished()
+        return t.finished(f"{name}_{dtype}")
     finally:
         tik.set_current_compile_soc_info("Ascend310")

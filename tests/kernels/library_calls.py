@@ -37,40 +37,50 @@ def tik_add(dtype, size):
     return optimised(tik.add(np.dtype(dtype).name), x, y, *_types(np.int32, ()), out=z)
 
 
-def the_rest():
+def the_rest(dtype):
     """Kernels of which some lines may run as plain XLA."""
-    half, new, cache = np.float16, (4, 2, 128), (64, 2, 16, 128)
+    new, cache = (4, 2, 128), (64, 2, 16, 128)
     calls = {
         library.quantised_matmul: [
-            *(*_types(np.int8, (500, 1024)), *_types(half, (500,))),
-            *(*_types(np.int8, (1024, 768)), *_types(half, (768,), (500, 768))),
+            *(*_types(np.int8, (500, 1024)), *_types(dtype, (500,))),
+            *(*_types(np.int8, (1024, 768)), *_types(dtype, (768,), (500, 768))),
         ],
         library.paged_decode_attention: [
-            *_types(half, (4, 8, 128), new, new, cache, cache),
-            *(*_types(np.int32, (4, 16), (4,)), *_types(half, (4, 8, 128))),
+            *_types(dtype, (4, 8, 128), new, new, cache, cache),
+            *(*_types(np.int32, (4, 16), (4,)), *_types(dtype, (4, 8, 128))),
         ],
-        library.route_experts: [*_types(half, (1000, 64), (1000, 4)), *_types(np.int32, (1000, 4))],
+        library.route_experts: [
+            *_types(dtype, (1000, 64), (1000, 4)),
+            *_types(np.int32, (1000, 4)),
+        ],
         library.cached_attention: [
-            *(*_types(half, *[(4, 16, 64)] * 3), *_types(np.int32, ())),
-            *_types(half, (4, 512, 64), (4, 512, 64), (4, 16, 64)),
+            *(*_types(dtype, *[(4, 16, 64)] * 3), *_types(np.int32, ())),
+            *_types(dtype, (4, 512, 64), (4, 512, 64), (4, 16, 64)),
         ],
         library.embed: [
-            *(*_types(np.int32, (100,)), *_types(half, (5000, 768), (1024, 768))),
-            *(*_types(np.int32, ()), *_types(half, (100, 768))),
+            *(*_types(np.int32, (100,)), *_types(dtype, (5000, 768), (1024, 768))),
+            *(*_types(np.int32, ()), *_types(dtype, (100, 768))),
         ],
-        library.likeliest: [*_types(half, (4, 50_257)), *_types(np.int32, (4,))],
+        library.likeliest: [*_types(dtype, (4, 50_257)), *_types(np.int32, (4,))],
         library.cross_entropy: [
-            *_types(half, (64, 5000)),
+            *_types(dtype, (64, 5000)),
             *_types(np.int32, (64,)),
-            *_types(half, (1,)),
+            *_types(dtype, (1,)),
         ],
-        tik.gather(500, 24, 603): [*_types(np.float32, (500, 24)), *_types(np.int32, (603,))],
-        tik.matmul(256, 512, 128): _types(half, (256, 512), (128, 512)),
-        tik.reduce_sum(50_003): _types(np.float32, (50_003,)),
-        tik.softmax(64, 1000, "float16"): _types(half, (64, 1000)),
-        tik.top_k(8, 203, 20): _types(half, (8, 203)),
-        tik.transpose(288, 160): _types(half, (288, 160)),
     }
+    half, name = np.float16, np.dtype(dtype).name
+    if dtype != BF16:  # TIK has none.
+        calls |= {
+            tik.gather(500, 48, 603, name): [*_types(dtype, (500, 48)), *_types(np.int32, (603,))],
+            tik.softmax(64, 1000, name): _types(dtype, (64, 1000)),
+        }
+    if dtype == half:
+        calls |= {
+            tik.matmul(256, 512, 128): _types(half, (256, 512), (128, 512)),
+            tik.reduce_sum(50_003): _types(np.float32, (50_003,)),
+            tik.top_k(8, 203, 20): _types(half, (8, 203)),
+            tik.transpose(288, 160): _types(half, (288, 160)),
+        }
     return [optimised(kernel, *args) for kernel, args in calls.items()]
 
 

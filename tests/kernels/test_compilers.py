@@ -98,13 +98,20 @@ def test_the_main_library_kernels_are_pallas_throughout(target, dtype, ragged):
 
 @every_target
 def test_the_rest_of_the_library_compiles(target):
-    programs = [*library_calls.the_rest(), library_calls.tik_add(F16, 100_003)]
+    programs = [*library_calls.the_rest(F16), library_calls.tik_add(F16, 100_003)]
     programs.append(Case(scan_between, [(1000, 3000)] * 2).optimised)
     programs.append(optimised(modes(), np.zeros((30, 64), F32), np.zeros(4, np.int64)))
     programs.append(optimised(marked_rows(), np.zeros((21, 8), np.int32)))
     names = {chosen.name for chosen in compile_programs(target, programs)}
     names |= {o.recorded.name for o in library_calls.pallas_throughout(BF16, False)}
     assert names >= {*library.__all__, *library_calls.tik.__all__}
+
+
+@slow
+@every_target
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_the_rest_of_the_library_compiles_in_other_dtypes(target, dtype):
+    assert compile_programs(target, library_calls.the_rest(dtype))
 
 
 @every_target

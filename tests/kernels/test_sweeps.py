@@ -1,5 +1,6 @@
 """Wide sweeps: each form equals the CPU path or NumPy, and its real compiler takes it."""
 
+import itertools
 import random
 
 import jax
@@ -8,12 +9,13 @@ import pytest
 
 import pypto_jax as pypto
 from pypto_jax._call import compiled
+from pypto_jax._ops.declare import OPS
 from pypto_jax.kernels.plan import plan
 from tests.kernels.cases import optimised
 from tests.kernels.compilers import compile_where_installed
 from tests.kernels.instruction_calls import PAIRS, one_call
 from tests.pypto_jax.ops.cases import CASES
-from tests.pypto_jax.ops.harness import Trial
+from tests.pypto_jax.ops.harness import Trial, is_float, wild
 from tests.pypto_jax.ops.test_against_numpy import dtypes_of
 
 pytestmark = pytest.mark.slow
@@ -51,24 +53,28 @@ def test_every_op_in_every_dtype(monkeypatch, platform, start):
 
 def is_alike(got, want):
     """Equal, but for the last place of a float and the order of an fp32 sum."""
-    if got.dtype.kind != "f":
+    if not is_float(got.dtype):
         return np.array_equal(got, want)
-    return np.allclose(got, want, 2 * np.finfo(got.dtype).eps, 3e-5, equal_nan=True)
+    step = float(jax.numpy.finfo(got.dtype).eps)
+    return np.allclose(got.astype(float), want.astype(float), 2 * step, 3e-5, equal_nan=True)
+
+
+def assert_like_cpu(platform, kernel, *args):
+    """The interpreted form equals the CPU's. Returns the optimised Program."""
+    program = optimised(kernel, *args)
+    arrays = [arg for arg in args if isinstance(arg, np.ndarray)]
+    buffers = (*program.recorded.parameters, *program.recorded.outputs)
+    with jax.enable_x64(any(buffer.dtype.itemsize == 8 for buffer in buffers)):
+        got, want = (jax.jit(plan(program, p, True).run)(*arrays) for p in (platform, "cpu"))
+    assert all(map(is_alike, map(np.asarray, got), map(np.asarray, want))), program.recorded.name
+    return program
 
 
 @both_platforms
 @pytest.mark.parametrize("start", range(0, len(PAIRS), 2 * BATCH))
 def test_every_instruction_in_every_dtype(platform, start):
-    programs, failures = [], []
-    for name, dtype in PAIRS[start : start + 2 * BATCH]:
-        program, arrays = one_call(name, dtype)
-        programs.append(program)
-        with jax.enable_x64(any(b.dtype.itemsize == 8 for b in program.recorded.outputs)):
-            got, want = (jax.jit(plan(program, p, True).run)(*arrays) for p in (platform, "cpu"))
-        for a, b in zip(got, want, strict=True):
-            if not is_alike(np.asarray(a), np.asarray(b)):
-                failures.append(f"{name} in {dtype}")
-    assert not failures
+    calls = (one_call(*pair) for pair in PAIRS[start : start + 2 * BATCH])
+    programs = [assert_like_cpu(platform, kernel, *arrays) for kernel, arrays in calls]
     compile_where_installed(platform, programs)
 
 
@@ -130,4 +136,45 @@ def test_generated_kernels(platform, start):
         programs.append(optimised(kernel, x))
         got, want = (jax.jit(plan(programs[-1], p, True).run)(x) for p in (platform, "cpu"))
         np.testing.assert_array_equal(got[0], want[0], f"seed {seed}", strict=True)
+    compile_where_installed(platform, programs)
+
+
+@pypto.jit
+def cast_to(x, dtype, mode, saturation):
+    return pypto.cast(x, dtype, mode, saturation)
+
+
+@both_platforms
+@pytest.mark.parametrize("source", OPS["cast"].dtypes, ids=str)
+def test_every_cast(platform, source):
+    x = wild(np.random.default_rng(0), (9, 40), source.dtype)
+    options = itertools.cycle(itertools.product(pypto.CastMode, pypto.SaturationMode))
+    programs = [
+        assert_like_cpu(platform, cast_to, x, target, *next(options))
+        for target in OPS["cast"].dtypes
+        for _ in range(1 + 2 * (source == pypto.DT_FP32))
+    ]
+    compile_where_installed(platform, programs)
+
+
+@pypto.jit
+def scaled_square(x, dtype):
+    elements, scales = pypto.quant_mx(x, dtype)
+    return pypto.scaled_mm(
+        elements, elements, x.dtype, scales, scales, b_trans=True, scale_b_trans=True
+    )
+
+
+@pypto.jit
+def noisy(x, draw):
+    return x + draw(x.shape, [7], [0, 1], [3], x.dtype)
+
+
+@both_platforms
+@pytest.mark.parametrize("dtype", OPS["quant_mx"].dtypes, ids=str)
+def test_the_ops_with_no_case(platform, dtype):
+    x = np.random.default_rng(0).integers(-4, 5, (16, 128)).astype(dtype.dtype)
+    calls = [(scaled_square, kind) for kind in (*OPS["scaled_mm"].dtypes, pypto.DT_FP4_E2M1X2)]
+    calls += [(noisy, pypto.uniform), (noisy, pypto.normal)]
+    programs = [assert_like_cpu(platform, kernel, x, option) for kernel, option in calls]
     compile_where_installed(platform, programs)
