@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,21 +11,18 @@ from jax import lax
 
 from ..tracing.compat import without_mesh
 from ..tracing.effects import reads, writes
-from ..tracing.optimise import Note, Optimised, as_written, optimise
+from ..tracing.optimise import Note, Optimised
 from ..tracing.program import Buffer, Declare, Level, Print, Program, Statement, walk
-from ..tracing.recorder import TEMPORARY
 from ..tracing.replay import replay
-from . import cpu, forms
+from . import cpu
+from .accelerators import accelerated
 from .report import FORWARDED, XLA, Launch, Placement, Plan, Run, Unsupported
 from .sealed import Lowering, when_lowered
 from .sharding import partitionable
-from .stages import Stage, in_sequence, stages_of
+from .stages import Stage, in_sequence
 from .tpu_slabs import exportable
 
 PLATFORMS = ("cpu", "gpu", "tpu")
-
-# From this size on, pipelined blocks are worth more than running a kernel as it was written.
-_PIPELINED_BYTES = 16 * 2**20
 
 _PRINTS = "printing calls the host, which a Pallas kernel cannot do"
 _SHARDED = (
@@ -55,7 +50,7 @@ def _stages(optimised: Optimised, platform: str, interpret: Any, sharded: bool) 
         elif sharded:
             raise Unsupported(_SHARDED)
         else:
-            stages = _accelerated(optimised, platform, interpret)
+            stages = accelerated(optimised, platform, interpret)
     except Unsupported as refusal:
         stages = [Stage(program, None, tuple((s, refusal.reason) for s in program.body))]
     return stages
@@ -86,59 +81,6 @@ def dispatch(optimised: Optimised) -> Run:
 
 def prints(program: Program) -> bool:
     return any(isinstance(statement, Print) for statement in walk(program.body))
-
-
-def _accelerated(optimised: Optimised, platform: str, interpret: Any) -> list[Stage]:
-    if platform == "tpu" and _runs_as_written(optimised):
-        with contextlib.suppress(Unsupported):
-            return [Stage(optimised.recorded, forms.with_scopes(optimised.recorded, interpret))]
-    build = functools.partial(forms.build, platform=platform, interpret=interpret)
-    stages = stages_of(optimised.tiled, build)
-    if "split" in optimised.steps and _has_loops(optimised.tiled):
-        # Splitting off a ragged last tile keeps its loop out of the grid, where masks are cheap.
-        unsplit = optimise(optimised.recorded, optimised.steps - {"split"}).tiled
-        stages = max(stages, stages_of(unsplit, build), key=_parallelism)
-    stages = [
-        stage if stage.launch else stage._replace(program=_batched(stage.program, optimised.steps))
-        for stage in stages
-    ]
-    if platform == "gpu" and _gains_as_written(optimised.recorded, stages):
-        written = stages_of(as_written(optimised.recorded), build)
-        return written if all(stage.launch for stage in written) else stages
-    return stages
-
-
-def _batched(program: Program, steps: frozenset[str]) -> Program:
-    return Optimised(program, program, steps).program
-
-
-def _gains_as_written(recorded: Program, stages: Sequence[Stage]) -> bool:
-    """Whether forwarding left XLA what it does in many launches: a loop, or a few small steps."""
-    left = [stage.program for stage in stages if not stage.launch]
-    is_slow = any(map(_has_loops, left)) or (bool(left) and not _has_loops(recorded))
-    return is_slow and _names_scopes(recorded)
-
-
-def _names_scopes(program: Program) -> bool:
-    scopes = {buffer.scope for buffer in writes(program.body)} - {TEMPORARY}
-    return any(scope.level is Level.LOCAL for scope in scopes)
-
-
-def _has_loops(program: Program) -> bool:
-    return any(statement.blocks for statement in program.body)
-
-
-def _parallelism(stages: Sequence[Stage]) -> int:
-    """The steps of the shortest grid around a loop; 0 if a loop is left to XLA."""
-    looped = (stage.launch for stage in stages if _has_loops(stage.program))
-    return min((math.prod(launch.grid) if launch else 0 for launch in looped), default=0)
-
-
-def _runs_as_written(optimised: Optimised) -> bool:
-    """Whether the kernel names its own on-chip buffers, and pipelined blocks would gain little."""
-    recorded = optimised.recorded
-    is_large = sum(b.nbytes for b in {*recorded.parameters, *recorded.outputs}) >= _PIPELINED_BYTES
-    return _names_scopes(recorded) and (_has_loops(optimised.tiled) or not is_large)
 
 
 def _described(optimised: Optimised, platform: str, stages: Sequence[Stage]) -> Plan:

@@ -65,6 +65,17 @@ def _type(buffer: Buffer) -> tuple[Shape, np.dtype]:
     return (buffer.size,), I32 if buffer.dtype == BOOL else carrier(buffer.dtype)
 
 
+def _copying(buffer: Buffer) -> str:
+    """What XLA must do to an array in HBM before the kernel can have it, for `explain`."""
+    shape, dtype = _type(buffer)
+    if _space(buffer) != "HBM":
+        return ""
+    if dtype != buffer.dtype:
+        return f" (copied as {dtype.name}, whole)"
+    is_kept = math.prod(shape) == buffer.size and buffer.shape[1:] in ((), (LANES,))
+    return "" if is_kept else " (copied to rows of 128, whole)"
+
+
 def _given(buffer: Buffer, array: Any) -> Any:
     shape, dtype = _type(buffer)
     if buffer.dtype == np.int64:
@@ -152,7 +163,7 @@ def launch(program: Program, interpret: Any) -> Launch:
             results = dict(zip(outputs, call(*operands), strict=True))
         return tuple(_returned(buffer, results[buffer]) for buffer in program.outputs)
 
-    places = tuple(Placement(buffer, _space(buffer)) for buffer in used)
+    places = tuple(Placement(buffer, _space(buffer) + _copying(buffer)) for buffer in used)
     reason = "the kernel copies between its own buffers, so it runs in order as written"
     return Launch(TpuDialect.name, run, (), (), reason, places, "VMEM")
 

@@ -8,7 +8,7 @@ import pypto_jax as pypto
 from pypto_jax import tik
 from pypto_jax.kernels import loops, triton
 from pypto_jax.kernels.plan import plan
-from pypto_jax.library.tik import add
+from pypto_jax.library.tik import add, reduce_sum
 from tests.kernels.cases import F32, optimised
 
 LENGTH = jax.ShapeDtypeStruct((), np.int32)
@@ -133,3 +133,13 @@ def test_each_step_has_its_own_scratch_within_a_bound(monkeypatch, room, grid):
     want = (np.arange(200) == places[:, :1]) * np.arange(1, 22)[:, None]
     assert chosen.grid == grid
     np.testing.assert_array_equal(run(places)[0], want)
+
+
+def test_a_long_sum_is_left_to_xla_and_a_short_one_is_not():
+    short, long = (np.random.default_rng(0).integers(-9, 9, n).astype(F32) for n in (9000, 300_000))
+    np.testing.assert_array_equal(
+        interpreted(reduce_sum(short.size), short)[1](short)[0], short.sum()
+    )
+    chosen = plan(optimised(reduce_sum(long.size), long), "gpu", True)
+    assert any("side by side" in note.text for note in chosen.as_xla)
+    np.testing.assert_array_equal(jax.jit(chosen.run)(long)[0], long.sum())

@@ -15,8 +15,8 @@ LENGTH = jax.ShapeDtypeStruct((), np.int32)
 
 
 def test_the_tpu_jaxpr_has_hbm_vmem_and_smem_refs_and_explain_lists_them():
-    x = jax.ShapeDtypeStruct((8192,), np.float16)
-    chosen = add("float16", 1024).explain(x, x, LENGTH, out=x, platform="tpu")
+    x = jax.ShapeDtypeStruct((8192,), np.float32)
+    chosen = add("float32", 1024).explain(x, x, LENGTH, out=x, platform="tpu")
     (call,) = pallas_calls(chosen.run, x, x, LENGTH, x)
     kernel = call.params["jaxpr"]
     assert {"hbm", "vmem", "smem"} <= {str(ref.aval.memory_space) for ref in kernel.invars}
@@ -67,3 +67,12 @@ def test_copies_at_any_run_time_offset_with_64_bit_scalars():
         want[to + 131] = data[start + 300]
         with jax.enable_x64(True):
             np.testing.assert_array_equal(run(data, np.int64(start), np.int64(to), -data)[0], want)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "copy"), [("float16", 8192, "as uint16"), ("float32", 8200, "to rows of 128")]
+)
+def test_explain_says_what_xla_copies(dtype, size, copy):
+    x = jax.ShapeDtypeStruct((size,), dtype)
+    chosen = add(dtype, 1024).explain(x, x, LENGTH, out=x, platform="tpu")
+    assert str(chosen).count(f"HBM (copied {copy}, whole)") == 3

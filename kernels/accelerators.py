@@ -1,0 +1,108 @@
+"""Choose among the ways to cut a Program into stages for a GPU or TPU."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ..tracing import scalars
+from ..tracing.effects import writes
+from ..tracing.optimise import Optimised, as_written, optimise
+from ..tracing.program import Block, For, Level, Program
+from ..tracing.recorder import TEMPORARY
+from . import forms
+from .report import Unsupported
+from .stages import Stage, stages_of
+
+# From this size on, pipelined blocks are worth more than running a kernel as it was written.
+_PIPELINED_BYTES = 16 * 2**20
+# Estimates, in trips of a loop inside a GPU kernel: one trip of XLA's, and a wait worth avoiding.
+_LAUNCH, _LONG = 16, 1024
+
+_IN_ORDER = "a kernel would run this long loop in order, and XLA runs its trips side by side"
+
+
+def accelerated(optimised: Optimised, platform: str, interpret: Any) -> list[Stage]:
+    if platform == "tpu" and _runs_as_written(optimised):
+        with contextlib.suppress(Unsupported):
+            return [Stage(optimised.recorded, forms.with_scopes(optimised.recorded, interpret))]
+    build = functools.partial(forms.build, platform=platform, interpret=interpret)
+    stages = stages_of(optimised.tiled, build)
+    if "split" in optimised.steps and _has_loops(optimised.tiled):
+        # Splitting off a ragged last tile keeps its loop out of the grid, where masks are cheap.
+        unsplit = optimise(optimised.recorded, optimised.steps - {"split"}).tiled
+        stages = max(stages, stages_of(unsplit, build), key=_parallelism)
+    if platform == "gpu":
+        stages = [_in_parallel(stage, optimised.steps) for stage in stages]
+    stages = [
+        stage if stage.launch else stage._replace(program=_batched(stage.program, optimised.steps))
+        for stage in stages
+    ]
+    if platform == "gpu" and _gains_as_written(optimised.recorded, stages):
+        written = stages_of(as_written(optimised.recorded), build)
+        if all(stage.launch for stage in written) and _delay(written) <= max(_delay(stages), _LONG):
+            return written
+    return stages
+
+
+def _trips(block: Block) -> int:
+    """The most trips of all its loops together."""
+    counts = (
+        (scalars.upper_bound(s.count) if isinstance(s, For) else 1, s.blocks)
+        for s in block
+        if s.blocks
+    )
+    return sum(max(count, 0) * max(1, *map(_trips, blocks)) for count, blocks in counts)
+
+
+def _delay(stages: Sequence[Stage]) -> int:
+    """The trips that run one after another, each of XLA's weighted for its launches."""
+    return sum(
+        _trips(part.body) // math.prod(launch.grid) if launch else _LAUNCH * (1 + _trips(part.body))
+        for part, launch, _ in stages
+    )
+
+
+def _in_parallel(stage: Stage, steps: frozenset[str]) -> Stage:
+    """The stage as plain XLA, if that batches a long loop which the kernel would run in order."""
+    if not stage.launch or _delay([stage]) <= _LONG:
+        return stage
+    if _delay([Stage(_batched(stage.program, steps), None)]) >= _delay([stage]):
+        return stage
+    return Stage(stage.program, None, tuple((s, _IN_ORDER) for s in stage.program.body))
+
+
+def _batched(program: Program, steps: frozenset[str]) -> Program:
+    return Optimised(program, program, steps).program
+
+
+def _gains_as_written(recorded: Program, stages: Sequence[Stage]) -> bool:
+    """Whether forwarding left XLA what it does in many launches: a loop, or a few small steps."""
+    left = [stage.program for stage in stages if not stage.launch]
+    is_slow = any(map(_has_loops, left)) or (bool(left) and not _has_loops(recorded))
+    return is_slow and _names_scopes(recorded)
+
+
+def _names_scopes(program: Program) -> bool:
+    scopes = {buffer.scope for buffer in writes(program.body)} - {TEMPORARY}
+    return any(scope.level is Level.LOCAL for scope in scopes)
+
+
+def _has_loops(program: Program) -> bool:
+    return any(statement.blocks for statement in program.body)
+
+
+def _parallelism(stages: Sequence[Stage]) -> int:
+    """The steps of the shortest grid around a loop; 0 if a loop is left to XLA."""
+    looped = (stage.launch for stage in stages if _has_loops(stage.program))
+    return min((math.prod(launch.grid) if launch else 0 for launch in looped), default=0)
+
+
+def _runs_as_written(optimised: Optimised) -> bool:
+    """Whether the kernel names its own on-chip buffers, and pipelined blocks would gain little."""
+    recorded = optimised.recorded
+    is_large = sum(b.nbytes for b in {*recorded.parameters, *recorded.outputs}) >= _PIPELINED_BYTES
+    return _names_scopes(recorded) and (_has_loops(optimised.tiled) or not is_large)
