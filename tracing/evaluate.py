@@ -15,6 +15,8 @@ from .compat import dtypes_of
 from .numerics import constant
 from .scalars import Apply, Atom, Index, Value, bounds, fits_int32, symbol
 
+Lookup = Callable[[Value], Any]
+
 
 def index_dtype(*indices: Index) -> np.dtype:
     return np.dtype(np.int32 if all(map(fits_int32, indices)) else np.int64)
@@ -39,9 +41,7 @@ def repeat(count: int, step: Callable[[Any, Any], Any], state: Any) -> Any:
     return lax.scan(advance, (np.int32(0), state), length=count)[0][1]
 
 
-def evaluate(
-    index: Index, lookup: Callable[[Value], Any], dtype: Any = None, memo: dict | None = None
-) -> Any:
+def evaluate(index: Index, lookup: Lookup, dtype: Any = None, memo: dict | None = None) -> Any:
     """`index` as a 0-d array, of `dtype` if given. `lookup` supplies each Value."""
     memo = {} if memo is None else memo
     exact = index_dtype(index)
@@ -68,7 +68,7 @@ def _convert(x: Any, dtype: np.dtype) -> Any:
         return lax.convert_element_type(x, dtype)
 
 
-def _atom(atom: Atom, lookup: Callable[[Value], Any], memo: dict) -> Any:
+def _atom(atom: Atom, lookup: Lookup, memo: dict) -> Any:
     if isinstance(atom, Value):
         return lookup(atom)
     if atom not in memo:

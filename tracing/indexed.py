@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,12 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .evaluate import evaluate, index_dtype, width_for
+from .evaluate import Lookup, evaluate, index_dtype, width_for
 from .numerics import round_to, widen
 from .program import StoreMode, Window
-from .scalars import Value
-
-Lookup = Callable[[Value], Any]
 
 
 def _trailing_slices(window: Window) -> list[slice]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,13 +15,11 @@ import numpy as np
 from jax import lax
 
 from . import indexed, scalars
-from .evaluate import evaluate, repeat
+from .evaluate import Lookup, evaluate, repeat
 from .exact import as_half
 from .numerics import round_to, widen
 from .program import Dim, StoreMode, Window
 from .scalars import Index, Value
-
-Lookup = Callable[[Value], Any]
 
 # A store rewrites the box around its lanes. Past this many untouched elements for each
 # row of lanes, storing row by row is cheaper.

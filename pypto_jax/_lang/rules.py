@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..tracing import scalars
+from ..tracing.checks.bounds import BLOCK_BYTES
 from ..tracing.checks.findings import Finding
 from ..tracing.errors import Location, user_location
 from ..tracing.scalars import Index
@@ -15,7 +16,6 @@ from .enums import Size, TileOpFormat
 from .state import emitter, recorder, state
 from .tensor import Tensor, content_of
 
-BLOCK_BYTES = 32
 # Of the Atlas A2, the smallest chip that runs PyPTO.
 UB_BYTES, L0_BYTES, L0C_BYTES, L1_BYTES = 192 * 1024, 64 * 1024, 128 * 1024, 512 * 1024
 MAX_REDUCTION_TILE_BYTES = 64 * 1024

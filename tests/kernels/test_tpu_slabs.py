@@ -8,6 +8,7 @@ import pypto_jax as pypto
 from pypto_jax.kernels import tpu, tpu_slabs
 from pypto_jax.kernels.plan import plan
 from tests.kernels.cases import BF16, F16, F32, Case, axpy, family, optimised, product
+from tests.kernels.compilers import compile_where_installed
 
 SLABS = "a slab at a time"
 
@@ -63,3 +64,12 @@ def test_a_kernel_in_slabs_can_be_exported():
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
         text = jax.export.export(function, platforms=["tpu"])(*case.types).mlir_module()
     assert "tpu_custom_call" in text and "LayoutConstraint" not in text
+
+
+@pytest.mark.slow
+def test_a_last_slab_of_any_size_compiles(small):
+    cases = [Case(axpy, [(2**16 + n,)] * 2, F16, ((1024,),)) for n in (1, 129, 513, 1024)]
+    cases += [case for n in (1, 3, 9) for case in family(160 + n, 384, F16)[::2]]
+    cases += [Case(axpy, [(40, 8192 + n)] * 2, F16, ((64, 128),)) for n in (1, 128)]
+    assert all(SLABS in str(case.plan("tpu")) for case in cases)
+    compile_where_installed("tpu", [case.optimised for case in cases])
