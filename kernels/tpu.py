@@ -17,8 +17,9 @@ from ..tracing.scalars import Value
 from .blocks import Blocks, Tiling
 from .grid import Grid, accesses
 from .report import Launch, Placement, Shape, Unsupported
-from .tpu_body import BlockBody
+from .tpu_body import BlockBody, FlatBody, is_flat
 from .tpu_dialect import (
+    FlatDialect,
     TpuDialect,
     retyped,
     stored_type,
@@ -86,9 +87,12 @@ def launch(grid: Grid, interpret: Any) -> Launch:
     # Any other output keeps its own memory by an alias.
     fresh = [o for o in filled if o.buffer not in program.parameters or o in slabs.axes]
     inputs = [operand for operand in operands if operand not in fresh]
-    needed = _vmem_bytes(program, [*(o for o in inputs if not o.is_overwritten), *outputs])
+    flat = is_flat(program, by_window)
+    needed = _vmem_bytes(program, [*(o for o in inputs if not o.is_overwritten), *outputs], flat)
     if needed > VMEM_BUDGET:
         raise Unsupported(f"a step would need about {needed // MIB} MiB of VMEM")
+
+    body_type, dialect_type = (FlatBody, FlatDialect) if flat else (BlockBody, TpuDialect)
 
     def kernel(*refs: Any) -> None:
         given = dict(zip(inputs, refs, strict=False))
@@ -100,7 +104,7 @@ def launch(grid: Grid, interpret: Any) -> Launch:
         steps = [pl.program_id(k) for k in range(len(grid.indices))]
         if slabs.axes:
             steps[slabs.along] += refs[len(inputs)][0]
-        body = BlockBody(program, TpuDialect(interpret), by_window, current)
+        body = body_type(program, dialect_type(interpret), by_window, current)
         body.run(zip(grid.indices, steps, strict=True))
 
     # An input that is only there to be aliased is not fetched. An interpreter must see its
@@ -153,7 +157,7 @@ def _space(operand: Operand, slabs: Slabs) -> str:
     return "SMEM" if operand.in_smem else f"HBM{copy}, through VMEM"
 
 
-def _vmem_bytes(program: Program, operands: list[Operand]) -> int:
+def _vmem_bytes(program: Program, operands: list[Operand], flat: bool) -> int:
     """Two copies of each block, the arrays that are alive at once, and room to compute."""
     blocks = sum(2 * padded(o.block, o.buffer.dtype) * o.buffer.dtype.itemsize for o in operands)
     statements = list(walk(program.body))
@@ -170,4 +174,9 @@ def _vmem_bytes(program: Program, operands: list[Operand]) -> int:
     if largest > MOST_ELEMENTS:
         raise Unsupported(f"a step would compute on {largest} elements at once")
     scratch = set(writes(program.body)) - set(program.outputs)
-    return blocks + 4 * (peak + 4 * largest + sum(padded(buffer.shape) for buffer in scratch))
+    values = peak + 4 * largest + sum(padded(buffer.shape) for buffer in scratch)
+    # Widening a vector of narrow elements may leave it in one row of each register.
+    is_sparse = not flat and any(
+        len(o.block) == 1 and o.buffer.dtype.itemsize < 4 for o in operands
+    )
+    return blocks + 4 * values * (8 if is_sparse else 1)

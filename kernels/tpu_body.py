@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,13 +10,15 @@ from jax import lax
 
 from ..tracing import scalars
 from ..tracing.passes.pieces import hull
-from ..tracing.program import Program, Window
+from ..tracing.program import Program, Window, walk
 from ..tracing.scalars import Index
-from .body import Body, all_of
+from .body import Body, all_of, widened
 from .carriers import BOOL
 from .grid import reaches_edge
 from .report import Shape
 from .tpu_dialect import (
+    LANES,
+    MOST_IN_A_RUN,
     TpuDialect,
     aligned_slice,
     decode,
@@ -117,3 +120,49 @@ class BlockBody(Body):
         if chosen is not None:
             lanes = jnp.where(chosen, lanes, read_wide(ref, slices))
         ref[slices] = lanes.astype(ref.dtype)
+
+
+def is_flat(program: Program, operands: Mapping[Window, Operand]) -> bool:
+    """Whether every array of a step is a scalar, or one vector block of whole registers."""
+    vectors = {window: operand for window, operand in operands.items() if not operand.in_smem}
+    if any(
+        w.shape != o.block or w.offsets != (o.index[0] * o.block[0],) for w, o in vectors.items()
+    ):
+        return False
+    blocks = {operand.block for operand in vectors.values()}
+    values = (value for statement in walk(program.body) for value in statement.defines)
+    shapes = blocks | {value.shape for value in values if value.shape}
+    (size, *rest), *others = shapes
+    return not (rest or others or size % (8 * LANES) or size > MOST_IN_A_RUN)
+
+
+class FlatBody(BlockBody):
+    """Holds vectors as rows of 128 lanes. Mosaic would use an eighth of each register for them."""
+
+    def _block(self, window: Window) -> Any:
+        return widened(self.refs[self.operands[window]][...].reshape(-1, LANES))
+
+    def read(self, window: Window) -> Any:
+        if self.operands[window].in_smem:
+            return super().read(window)
+        (at,), (valid,), (length,) = window.offsets, window.valid, window.frame
+        end = window.shape[0] if scalars.proves_le(at + valid, length) else length - at
+        lanes, inside = self._block(window), self.within(window.shape, [0], [end])
+        lanes = lanes if inside is None else self.zero_outside(inside, lanes)
+        return decode(lanes, window.buffer.dtype)
+
+    def write(self, window: Window, lanes: Any, mask: Any) -> None:
+        (at,), (valid,), (length,), (size,) = (
+            window.offsets,
+            window.valid,
+            window.frame,
+            window.shape,
+        )
+        end = size if reaches_edge(at, valid, size, length) else valid
+        ref, chosen = (
+            self.refs[self.operands[window]],
+            all_of([mask, self.within((size,), [0], [end])]),
+        )
+        lanes = encode(lanes, window.buffer.dtype)
+        lanes = lanes if chosen is None else jnp.where(chosen, lanes, self._block(window))
+        ref[...] = lanes.astype(ref.dtype).reshape(size)

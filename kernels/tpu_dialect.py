@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from .dialect import FLOAT, Dialect, native, without_units
 from .report import Shape
 
 LANES = 128
+MOST_IN_A_RUN = 256 * 1024
 # Mosaic has no float16, and no booleans in memory.
 _STORED: dict[np.dtype, np.dtype] = {
     np.dtype(np.float16): np.dtype(np.uint16),
@@ -108,3 +110,39 @@ class TpuDialect(Dialect):
 
     def join(self, parts: Sequence[Any], shapes: Sequence[Shape], axis: int) -> Any:
         return lax.concatenate(parts, axis)
+
+
+def rows_for(size: int, unit: int = 8) -> int:
+    return pl.cdiv(size, LANES * unit) * unit
+
+
+class FlatDialect(TpuDialect):
+    """Every array is a scalar, or a run of elements in rows of 128."""
+
+    def held(self, shape: Shape) -> Shape:
+        run = without_units(shape)
+        if len(run) > 1 or math.prod(run) > MOST_IN_A_RUN:
+            raise self.refuse(f"flat layout for an array of shape {shape}")
+        return (rows_for(*run), LANES) if run else ()
+
+    def iota(self, shape: Shape, axis: int) -> Any:
+        return (
+            _positions(self.held(shape)[0]) if shape[axis] > 1 else self.spread(np.int32(0), shape)
+        )
+
+    def reduce(self, kind: str, x: Any, shape: Shape, axis: int) -> Any:
+        return getattr(jnp, kind)(self.without_padding(x, shape, axis, kind))
+
+    def matmul(self, *_: Any) -> Any:
+        raise self.refuse("matmul of flat arrays")
+
+    def cut(self, *_: Any) -> Any:
+        raise self.refuse("slices of flat arrays")
+
+    def join(self, *_: Any) -> Any:
+        raise self.refuse("concatenation of flat arrays")
+
+
+def _positions(rows: int) -> Any:
+    row, lane = (lax.broadcasted_iota(I32, (rows, LANES), axis) for axis in range(2))
+    return row * LANES + lane

@@ -71,8 +71,7 @@ class Operand:
             return ""
         if stored_type(dtype) != dtype:
             return f"as {stored_type(dtype).name}"
-        long = [axis for axis in order_in_hbm(shape, dtype) if shape[axis] > 1]
-        if long != sorted(long):
+        if order_in_hbm(shape, dtype) != tuple(range(len(shape))):
             return "to row-major order"
         is_kept = without_units(shape) == without_units(self.frame) and len(shape) > 1
         return "" if is_kept or shape == self.frame else f"to the shape {self.frame}"

@@ -25,12 +25,12 @@ from ..tracing.program import Buffer, Declare, Level, Program, Statement, Window
 from ..tracing.scalars import Index
 from .body import Body, all_of
 from .carriers import BOOL, I32, carrier
-from .dialect import without_units
 from .grid import Grid, accesses
 from .report import Launch, Placement, Shape, Unsupported
-from .tpu import MOST_ELEMENTS, VMEM_BUDGET, VMEM_LIMIT
+from .tpu import VMEM_BUDGET, VMEM_LIMIT
 from .tpu_dialect import (
     LANES,
+    FlatDialect,
     TpuDialect,
     aligned_slice,
     decode,
@@ -38,6 +38,7 @@ from .tpu_dialect import (
     read_wide,
     retyped,
     rolled,
+    rows_for,
     stored_type,
     sublanes,
     to_stored,
@@ -48,10 +49,6 @@ from .wide import Wide
 _SPACES = {Level.GLOBAL: "HBM", Level.LOCAL: "VMEM", Level.SCALAR: "SMEM"}
 
 
-def _rows(size: int, unit: int = 8) -> int:
-    return pl.cdiv(size, LANES * unit) * unit
-
-
 def _space(buffer: Buffer) -> str:
     return _SPACES[buffer.scope.level] if buffer.shape else "SMEM"
 
@@ -59,7 +56,7 @@ def _space(buffer: Buffer) -> str:
 def _type(buffer: Buffer) -> tuple[Shape, np.dtype]:
     if _space(buffer) != "SMEM":
         carrier(buffer.dtype)
-        return (_rows(buffer.size, sublanes(buffer.dtype)), LANES), stored_type(buffer.dtype)
+        return (rows_for(buffer.size, sublanes(buffer.dtype)), LANES), stored_type(buffer.dtype)
     if buffer.dtype == np.int64:
         return (2 * buffer.size,), I32
     return (buffer.size,), I32 if buffer.dtype == BOOL else carrier(buffer.dtype)
@@ -109,7 +106,7 @@ def launch(program: Program, interpret: Any) -> Launch:
     for window in (move.window for move in accesses(program.body)):
         if _space(window.buffer) == "HBM":
             dtype = stored_type(window.buffer.dtype)
-            rows = _rows(math.prod(window.shape), sublanes(dtype)) + 2 * sublanes(dtype)
+            rows = rows_for(math.prod(window.shape), sublanes(dtype)) + 2 * sublanes(dtype)
             covers[dtype] = max(covers.get(dtype, 0), rows)
     on_chip = [_type(b) for b in used if _space(b) == "VMEM"]
     on_chip += [((rows, LANES), dtype) for dtype, rows in covers.items()]
@@ -124,9 +121,7 @@ def launch(program: Program, interpret: Any) -> Launch:
             dict(zip(buffers, remaining, strict=False)) for buffers in (inputs, outputs, scratch)
         )
         stages = dict(zip(covers, remaining, strict=False))
-        body = _Scopes(
-            program, _FlatDialect(interpret), given | made | own, stages, next(remaining)
-        )
+        body = _Scopes(program, FlatDialect(interpret), given | made | own, stages, next(remaining))
         for buffer in outputs:
             for k in range(made[buffer].shape[0] if _space(buffer) == "SMEM" else 0):
                 made[buffer][k] = given[buffer][k]
@@ -166,38 +161,6 @@ def launch(program: Program, interpret: Any) -> Launch:
     places = tuple(Placement(buffer, _space(buffer) + _copying(buffer)) for buffer in used)
     reason = "the kernel copies between its own buffers, so it runs in order as written"
     return Launch(TpuDialect.name, run, (), (), reason, places, "VMEM")
-
-
-class _FlatDialect(TpuDialect):
-    """Every array is a scalar, or a run of elements in rows of 128."""
-
-    def held(self, shape: Shape) -> Shape:
-        run = without_units(shape)
-        if len(run) > 1 or math.prod(run) > MOST_ELEMENTS // 4:
-            raise self.refuse(f"flat layout for an array of shape {shape}")
-        return (_rows(*run), LANES) if run else ()
-
-    def iota(self, shape: Shape, axis: int) -> Any:
-        return (
-            _positions(self.held(shape)[0]) if shape[axis] > 1 else self.spread(np.int32(0), shape)
-        )
-
-    def reduce(self, kind: str, x: Any, shape: Shape, axis: int) -> Any:
-        return getattr(jnp, kind)(self.without_padding(x, shape, axis, kind))
-
-    def matmul(self, *_: Any) -> Any:
-        raise self.refuse("matmul of flat arrays")
-
-    def cut(self, *_: Any) -> Any:
-        raise self.refuse("slices of flat arrays")
-
-    def join(self, *_: Any) -> Any:
-        raise self.refuse("concatenation of flat arrays")
-
-
-def _positions(rows: int) -> Any:
-    row, lane = (lax.broadcasted_iota(I32, (rows, LANES), axis) for axis in range(2))
-    return row * LANES + lane
 
 
 def _with_rows(x: Any, rows: int) -> Any:
@@ -265,10 +228,10 @@ class _Scopes(Body):
         total, unit = self.refs[buffer].shape[0], sublanes(buffer.dtype)
         row, lane = at // LANES, at % LANES
         reach = scalars.bounds(row % unit)[1] * LANES + scalars.bounds(lane)[1] + size
-        rows = min(_rows(reach, unit), total)
+        rows = min(rows_for(reach, unit), total)
         start = scalars.clamp(row - row % unit, 0, total - rows)
         view = self.refs[buffer].at[aligned_slice(self.number(start), rows, unit)]
-        return view, rows, scalars.clamp(row - start, -_rows(size) - 1, rows), lane
+        return view, rows, scalars.clamp(row - start, -rows_for(size) - 1, rows), lane
 
     def _rotated(self, x: Any, rows: Index, lanes: Index) -> Any:
         """Element `k` moves to `k + rows * 128 + lanes`, around the end."""
@@ -307,11 +270,11 @@ class _Scopes(Body):
             stage = self.stages[view.dtype].at[:rows]
             self._copy(view, stage)
             view = stage
-        lanes = _with_rows(read_wide(view), max(rows, _rows(size)))
+        lanes = _with_rows(read_wide(view), max(rows, rows_for(size)))
         lanes = self._rotated(
             lanes, -row if lane == 0 else -row - 1, 0 if lane == 0 else LANES - lane
         )
-        lanes = lanes[: _rows(size)] if size > 1 else lanes[0, 0]
+        lanes = lanes[: rows_for(size)] if size > 1 else lanes[0, 0]
         end = size if scalars.proves_le(at + valid, buffer.size) else buffer.size - at
         inside = self.within((size,), [-at], [end])
         return decode(lanes if inside is None else self.zero_outside(inside, lanes), buffer.dtype)
@@ -330,8 +293,8 @@ class _Scopes(Body):
         view, rows, row, lane = self._cover(buffer, at, size)
 
         def placed(x: Any) -> Any:
-            x = jnp.broadcast_to(x, (_rows(size), LANES))
-            return self._rotated(_with_rows(x, max(rows, _rows(size))), row, lane)[:rows]
+            x = jnp.broadcast_to(x, (rows_for(size), LANES))
+            return self._rotated(_with_rows(x, max(rows, rows_for(size))), row, lane)[:rows]
 
         first = row * LANES + lane
         last = first + scalars.clamp(scalars.minimum(valid, buffer.size - at), 0, size)

@@ -13,7 +13,18 @@ from pypto_jax import library
 from pypto_jax._call import offline
 from pypto_jax.kernels.plan import plan
 from tests.kernels import library_calls
-from tests.kernels.cases import BF16, F16, F32, Case, axpy, family, optimised, rotate, scan_between
+from tests.kernels.cases import (
+    BF16,
+    F16,
+    F32,
+    Case,
+    axpy,
+    family,
+    optimised,
+    rotate,
+    row_max,
+    scan_between,
+)
 from tests.kernels.compilers import compile_programs, compiled, every_target, needing
 from tests.kernels.test_cpu import doubled
 from tests.kernels.test_gpu_loops import marked_rows, modes
@@ -65,9 +76,10 @@ def test_in_place_kernels_show_their_alias_and_no_temporary(target):
     cases = [*family(*even, F16), *family(*ragged, F32), *family(*turned, BF16)[1:3]]
     cases += [
         *(family(*shape, dtype)[0] for shape in (ragged, turned) for dtype in (F32, F16)),
-        *(Case(axpy, [(10**8 + 1,)] * 2, dtype, ((1000,),)) for dtype in (F32, F16)),
+        *(Case(axpy, [(10**8 + 1,)] * 2, dtype, ((1024,),)) for dtype in (F32, F16)),
+        Case(row_max, [(4096, 128, 1), (4096, 128, 128)], BF16),
         Case(axpy, [(70, 19, 104, 1000), (1, 19, 1, 1000)], F16, ((2, 3, 5, 7),)),
-        Case(rotate, [(2**20, 128)] * 3, BF16),
+        Case(rotate, row_max, [(2**20, 128)] * 3, BF16),
     ]
     platform = target[:3]
     for case, result in zip(cases, compiled(target, [c.job(platform) for c in cases]), strict=True):

@@ -24,6 +24,7 @@ from tests.kernels.cases import (
     running_sum,
     scan_between,
 )
+from tests.kernels.compilers import compile_where_installed
 
 both_platforms = pytest.mark.parametrize("platform", ["tpu", "gpu"])
 
@@ -122,6 +123,26 @@ def test_axpy_on_every_float16(platform):
     with np.errstate(all="ignore"):
         want = (y.astype(F32) + F32(2.5) * x.astype(F32)).astype(F16)
     np.testing.assert_array_equal(interpreted(axpy, platform, y, x, (64, 256))[1], want)
+
+
+@pypto.jit
+def most_of(y, flags, x, count: int):
+    part = pypto.view(x, x.shape, [0], valid_shape=[count])
+    pypto.assemble(part + part, [0], y)
+    flags[:] = pypto.cast(x, pypto.DT_FP32) > 0.0
+
+
+@pytest.mark.parametrize("dtype", [F32, F16, np.int16, np.int8])
+@pytest.mark.parametrize("size", [1024, 3072, 5001])
+def test_a_tpu_holds_vectors_as_rows(dtype, size):
+    y, x = np.random.default_rng(0).integers(-9, 9, (2, size)).astype(dtype)
+    args = y, y > 0, x, np.array(size - 30, np.int32)
+    chosen, got, flags = interpreted(most_of, "tpu", *args)
+    np.testing.assert_array_equal(got, np.where(np.arange(size) < size - 30, 2 * x, y))
+    np.testing.assert_array_equal(flags, x > 0)
+    assert chosen.is_pallas
+    assert not chosen.grid or "[8,128]" in str(jax.make_jaxpr(chosen.run)(*args))
+    compile_where_installed("tpu", [optimised(most_of, *args)])
 
 
 @pypto.jit
