@@ -79,7 +79,7 @@ def test_in_place_kernels_show_their_alias_and_no_temporary(target):
         *(Case(axpy, [(10**8 + 1,)] * 2, dtype, ((1024,),)) for dtype in (F32, F16)),
         Case(row_max, [(4096, 128, 1), (4096, 128, 128)], BF16),
         Case(axpy, [(70, 19, 104, 1000), (1, 19, 1, 1000)], F16, ((2, 3, 5, 7),)),
-        Case(rotate, row_max, [(2**20, 128)] * 3, BF16),
+        Case(rotate, [(2**20, 128)] * 3, BF16),
     ]
     platform = target[:3]
     for case, result in zip(cases, compiled(target, [c.job(platform) for c in cases]), strict=True):
