@@ -16,6 +16,7 @@ from ..tracing.program import Buffer, Declare, Level, Print, Program, Statement,
 from ..tracing.replay import replay
 from . import cpu
 from .accelerators import accelerated
+from .jaxprs import trace_program
 from .report import FORWARDED, XLA, Launch, Placement, Plan, Run, Unsupported
 from .sealed import Lowering, when_lowered
 from .sharding import partitionable
@@ -63,17 +64,18 @@ def dispatch(optimised: Optimised) -> Run:
         return on_cpu
     types = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in program.outputs]
 
-    def later(platform: str) -> Run:
+    def later(platform: str, **shown: Any) -> Run:
         # Every branch is traced, so one that is never lowered must cost nothing.
         @functools.cache
         def choose(lowering: Lowering) -> Run:
             run = plan(optimised, platform, sharded=lowering.is_sharded).run
             return exportable(run) if lowering.is_exported else run
 
-        return when_lowered(choose, types)
+        return when_lowered(choose, types, **shown)
 
     gpu, tpu = later("gpu"), later("tpu")
-    on_cpu = later("cpu") if jax.device_count() > 1 else on_cpu
+    if jax.device_count() > 1:
+        on_cpu = later("cpu", unless_sharded=trace_program(on_cpu, program))
     return lambda *arrays: lax.platform_dependent(
         *arrays, cuda=gpu, rocm=gpu, tpu=tpu, default=on_cpu
     )

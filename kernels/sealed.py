@@ -26,10 +26,13 @@ class Lowering(NamedTuple):
     is_exported: bool = False
 
 
-def when_lowered(choose: Callable[[Lowering], Run], types: Sequence[Any]) -> Run:
-    """`choose` is called, and its function traced, only if this call is lowered."""
+def when_lowered(choose: Callable[[Lowering], Run], types: Sequence[Any], **shown: Any) -> Run:
+    """`choose` is called, and its function traced, only if this call is lowered.
+
+    `shown` is only for whoever reads the jaxpr.
+    """
     results = tuple((kind.shape, kind.dtype) for kind in types)
-    return lambda *arrays: tuple(sealed_p.bind(*arrays, choose=choose, results=results))
+    return lambda *arrays: tuple(sealed_p.bind(*arrays, choose=choose, results=results, **shown))
 
 
 def on_any_mesh(function: Run) -> Run:
@@ -93,7 +96,7 @@ def _with(arrays: Sequence[Any], positions: Sequence[int], others: Sequence[Any]
     return [changed.get(k, array) for k, array in enumerate(arrays)]
 
 
-def _jvp(primals: Any, tangents: Any, choose: Any, results: Any) -> tuple[Any, Any]:
+def _jvp(primals: Any, tangents: Any, choose: Any, results: Any, **shown: Any) -> tuple[Any, Any]:
     moving = [k for k, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
     floats = [k for k, (_, dtype) in enumerate(results) if is_float(dtype)]
 
@@ -106,7 +109,7 @@ def _jvp(primals: Any, tangents: Any, choose: Any, results: Any) -> tuple[Any, A
         )
         return tuple(slopes[k] for k in floats)
 
-    outputs = sealed_p.bind(*primals, choose=choose, results=results)
+    outputs = sealed_p.bind(*primals, choose=choose, results=results, **shown)
     slopes = _sealed(derivative, [*primals, *(tangents[k] for k in moving)])
     zeros = [ad.Zero(jax.typeof(output).to_tangent_aval()) for output in outputs]
     return outputs, _with(zeros, floats, slopes)
@@ -128,7 +131,7 @@ def _transpose(cotangents: Any, *arrays: Any, choose: Any, **_: Any) -> list[Any
     return _with(nothing, linear, _sealed(pulled_back, operands))
 
 
-def _batch(arrays: Any, dims: Any, choose: Any, results: Any) -> tuple[Any, Any]:
+def _batch(arrays: Any, dims: Any, choose: Any, results: Any, **_: Any) -> tuple[Any, Any]:
     return _sealed(jax.vmap(choose(Lowering()), tuple(dims)), arrays), [0] * len(results)
 
 

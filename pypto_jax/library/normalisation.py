@@ -21,7 +21,7 @@ def softmax(x: Tensor, out: Tensor, tile_rows: int = 8) -> None:
     for row in pypto.loop(0, size["rows"], tile_rows, parallel=True):
         tile = load(x, [tile_rows, size["width"]], [row, 0])
         weights = pypto.exp(tile - pypto.amax(tile, -1, keepdim=True))
-        store(weights * pypto.reciprocal(pypto.sum(weights, -1, keepdim=True)), [row, 0], out)
+        store(weights / pypto.sum(weights, -1, keepdim=True), [row, 0], out)
 
 
 @pypto.jit

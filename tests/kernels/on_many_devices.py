@@ -11,7 +11,7 @@ from jax.sharding import AxisType
 import pypto_jax as pypto
 from pypto_jax import library
 from pypto_jax.library.tik import add
-from tests.kernels.cases import axpy, running_sum
+from tests.kernels.cases import axpy, pallas_calls, running_sum
 from tests.kernels.library_calls import sharded_calls
 
 X, Y = np.random.default_rng(0).standard_normal((2, 64, 256)).astype(np.float32)
@@ -109,6 +109,13 @@ def eight_devices():
         large_kernels_gather_nothing(mesh)
         mapped, place = works_in_shard_map(mesh), placer(mesh)
     sorting_stands_in_for_top_k(mesh)
+    assert pallas_calls(normalise, X, GAIN, Y)
+
+    # Here only the compiler learns of the shardings.
+    rows = jax.NamedSharding(jax.make_mesh((8,), ("d",), (AxisType.Auto,)), P("d"))
+    by_rows = jax.jit(lambda x, y: library.softmax(x, y), in_shardings=(rows, rows))
+    half = jax.ShapeDtypeStruct((8200, 1024), np.float16)
+    assert "all-gather" not in by_rows.lower(half, half).compile().as_text()
 
     # The gain is shared, so its gradient must be summed over the devices.
     with jax.set_mesh(mesh):

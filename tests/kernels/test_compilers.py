@@ -155,12 +155,12 @@ def test_sharded_programs_compile_for_four_devices_with_no_gather(target):
 
 @pytest.mark.parametrize("target", needing("gpu:h100"))
 def test_the_ptx_has_wide_accesses_and_fp32_stays_fp32(target, monkeypatch, tmp_path):
-    monkeypatch.setenv("XLA_FLAGS", f"--xla_dump_to={tmp_path}")
+    monkeypatch.setenv("XLA_FLAGS", f"--xla_dump_to={tmp_path} --xla_dump_emitter_re=.*")
     monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTX", "1")
 
     def ptx(kernel, *args):
-        for path in tmp_path.iterdir():
+        for path in tmp_path.glob("*.ptx"):
             path.unlink()
         kernel.compile_for(target, *args)
         return "".join(path.read_text() for path in tmp_path.glob("*.ptx"))
