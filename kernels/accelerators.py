@@ -68,9 +68,8 @@ def _delay(stages: Sequence[Stage]) -> int:
 
 def _in_parallel(stage: Stage, steps: frozenset[str]) -> Stage:
     """The stage as plain XLA, if that batches a long loop which the kernel would run in order."""
-    if not stage.launch or _delay([stage]) <= _LONG:
-        return stage
-    if _delay([Stage(_batched(stage.program, steps), None)]) >= _delay([stage]):
+    delay = _delay([stage]) if stage.launch else 0
+    if delay <= _LONG or _delay([Stage(_batched(stage.program, steps), None)]) >= delay:
         return stage
     return Stage(stage.program, None, tuple((s, _IN_ORDER) for s in stage.program.body))
 

@@ -10,8 +10,9 @@ import numpy as np
 from ..tracing import scalars
 from ..tracing.effects import live_into, reads, with_liveness, writes
 from ..tracing.independence import Obstacle, footprints
+from ..tracing.optimise import Live
 from ..tracing.passes.private import with_private_scratch
-from ..tracing.program import Block, Buffer, For, Program
+from ..tracing.program import Block, For, Program
 from ..tracing.scalars import Value
 from .grid import Grid, substituted
 
@@ -21,8 +22,6 @@ BUSY_STEPS = 1056
 MOST_HOST_TRIPS = 64
 
 _SHARED = "the steps share out the trips of an independent loop, however many it has at run time"
-
-Live = frozenset[Buffer]
 
 
 def grids_of_loops(program: Program, by_element: bool) -> list[Grid]:

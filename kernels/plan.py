@@ -59,16 +59,16 @@ def _stages(optimised: Optimised, platform: str, interpret: Any, sharded: bool) 
 
 def dispatch(optimised: Optimised) -> Run:
     """The Program as a traceable function that takes the form of the platform it is lowered for."""
-    program, on_cpu = optimised.recorded, plan(optimised, "cpu").run
+    planned = functools.cache(lambda where, sharded: plan(optimised, where, sharded=sharded).run)
+    program, on_cpu = optimised.recorded, planned("cpu", False)
     if prints(optimised.program):
         return on_cpu
     types = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in program.outputs]
 
     def later(platform: str, **shown: Any) -> Run:
         # Every branch is traced, so one that is never lowered must cost nothing.
-        @functools.cache
         def choose(lowering: Lowering) -> Run:
-            run = plan(optimised, platform, sharded=lowering.is_sharded).run
+            run = planned(platform, lowering.is_sharded)
             return exportable(run) if lowering.is_exported else run
 
         return when_lowered(choose, types, **shown)

@@ -152,17 +152,10 @@ class FlatBody(BlockBody):
         return decode(lanes, window.buffer.dtype)
 
     def write(self, window: Window, lanes: Any, mask: Any) -> None:
-        (at,), (valid,), (length,), (size,) = (
-            window.offsets,
-            window.valid,
-            window.frame,
-            window.shape,
-        )
+        (at,), (valid,), (length,) = window.offsets, window.valid, window.frame
+        ref, (size,) = self.refs[self.operands[window]], window.shape
         end = size if reaches_edge(at, valid, size, length) else valid
-        ref, chosen = (
-            self.refs[self.operands[window]],
-            all_of([mask, self.within((size,), [0], [end])]),
-        )
+        chosen = all_of([mask, self.within((size,), [0], [end])])
         lanes = encode(lanes, window.buffer.dtype)
         lanes = lanes if chosen is None else jnp.where(chosen, lanes, self._block(window))
         ref[...] = lanes.astype(ref.dtype).reshape(size)
