@@ -9,7 +9,11 @@ from pypto_jax import tik
 from pypto_jax.kernels import loops, triton
 from pypto_jax.kernels.plan import plan
 from pypto_jax.library.tik import add, reduce_sum
+from pypto_jax.tracing.optimise import optimise
+from pypto_jax.tracing.program import Buffer, Window
+from pypto_jax.tracing.recorder import Recorder
 from tests.kernels.cases import F32, optimised
+from tests.tracing.generated import GLOBAL, INT, LOCAL
 
 LENGTH = jax.ShapeDtypeStruct((), np.int32)
 
@@ -143,3 +147,28 @@ def test_a_long_sum_is_left_to_xla_and_a_short_one_is_not():
     chosen = plan(optimised(reduce_sum(long.size), long), "gpu", True)
     assert any("side by side" in note.text for note in chosen.as_xla)
     np.testing.assert_array_equal(jax.jit(chosen.run)(long)[0], long.sum())
+
+
+def test_merged_steps_each_find_their_scratch_as_zeros(monkeypatch):
+    monkeypatch.setattr(triton, "SCRATCH_BYTES", 1024)
+    x, y = Buffer("x", (1, 4), INT, GLOBAL), Buffer("y", (12, 4), INT, GLOBAL)
+    part, recorder = Window.box(Buffer("held", (1, 8), INT, LOCAL), (0, 0), (1, 4)), Recorder()
+    recorder.store(part, recorder.load(Window.whole(x)), mode="add")
+    with recorder.loop(12) as i:
+        recorder.store(Window.box(y, (i, 0), (1, 4)), recorder.load(part))
+    chosen = plan(optimise(recorder.finish("rows", [x], [y]), frozenset()), "gpu", True)
+    row = np.array([[1, 2, 3, 4]], INT)
+    assert chosen.is_pallas and chosen.grid == (2,)
+    np.testing.assert_array_equal(jax.jit(chosen.run)(row)[0], row.repeat(12, 0))
+
+
+def test_a_mask_with_gaps_between_repeats_runs_as_written():
+    t = tik.Tik()
+    x, y = (t.Tensor("float32", (256,), tik.scope_gm, name) for name in "xy")
+    held = t.Tensor("float32", (256,), tik.scope_ubuf, "held")
+    t.data_move(held, x, 0, 1, 32, 0, 0)
+    t.vec_adds(27, held, held, 5, 2, 8, 8)
+    t.data_move(y, held, 0, 1, 32, 0, 0)
+    data = np.arange(256, dtype=F32)
+    _, run = interpreted(t.BuildCCE("gaps", [x], [y]), data)
+    np.testing.assert_array_equal(run(data)[0], data + 5 * ((data % 64 < 27) & (data < 128)))
