@@ -91,7 +91,7 @@ _ON_DEMAND = ("experimental", "library", "models", "operation", "pypto_impl", "t
 
 def alias_imports() -> None:
     """Let unchanged programs `import pypto`, `from tbe import tik` and the like."""
-    from ._aliases import alias_imports
+    from ._standins.aliases import alias_imports
 
     alias_imports()
 

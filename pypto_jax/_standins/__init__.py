@@ -1,0 +1,1 @@
+"""What unchanged programs import in place of the Ascend toolkit."""
