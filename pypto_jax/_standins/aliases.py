@@ -30,7 +30,7 @@ class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             own = _PACKAGE + dot + rest
             source: Any = own if own in sys.modules or importlib.util.find_spec(own) else None
         else:
-            from .._companions import MODULES
+            from .toolkit import MODULES
 
             source = MODULES.get(fullname)
         if source is None:
@@ -44,7 +44,7 @@ class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             # The import system hands out whatever it then finds in sys.modules.
             sys.modules[module.__name__] = importlib.import_module(source)
         else:
-            from .._companions import fill
+            from .toolkit import fill
 
             fill(module, source)
 
