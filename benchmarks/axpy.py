@@ -12,7 +12,7 @@ import numpy as np
 
 import pypto_jax as pypto
 
-from .timing import best_of, feeding_back, print_machine, print_table, seconds
+from .timing import begin, best_of, feeding_back, print_table, seconds
 
 ALPHA = 0.5
 
@@ -100,7 +100,7 @@ def overhead() -> None:
 
 
 if __name__ == "__main__":
-    print_machine()
+    begin()
     overhead()
     bandwidth()
     growth()

@@ -8,7 +8,7 @@ import torch
 
 from pypto_jax.models import gpt2
 
-from .timing import best_of, print_machine, print_table, seconds
+from .timing import begin, best_of, print_table, seconds
 
 NAME, PROMPT, COUNT = "distilbert/distilgpt2", "The meaning of life is", 50
 
@@ -18,7 +18,7 @@ def main() -> None:
     sys.modules["kernels"] = None  # type: ignore[assignment]
     import transformers
 
-    print_machine()
+    begin()
     prompt = gpt2.load_tokenizer(NAME).encode(PROMPT).ids
     model = gpt2.load(NAME)
     peer = transformers.GPT2LMHeadModel.from_pretrained(NAME, use_kernels=False).eval()

@@ -14,8 +14,8 @@ import pypto_jax as pypto
 from pypto_jax import library
 from pypto_jax.library import tik
 
-from .cases import normal
-from .timing import best_of, feeding_back, print_machine, print_table, seconds
+from .case import normal
+from .timing import begin, best_of, feeding_back, print_table, seconds
 
 
 def writing(kernel: Callable[..., Any], *inputs: Any, **options: Any) -> Callable[[], Any]:
@@ -90,26 +90,6 @@ def growth() -> None:
     print_table(["ten times the data", "times the time"], rows)
 
 
-def cache_updates() -> None:
-    @pypto.jit
-    def update(cache: Any, index: Any, row: Any) -> None:
-        pypto.scatter_update(cache, -2, index, row)
-
-    rows = []
-    for dtype in ("float32", "float16", "bfloat16"):
-        index, row = jnp.full((1, 1), 3), jnp.ones((1, 128), dtype)
-        calls = {
-            str(size): feeding_back(
-                lambda c, i=index, r=row: update(c, i, r),
-                jnp.zeros((size // row.nbytes, 128), dtype),
-            )
-            for size in (2**20, 2**30)
-        }
-        small, large = best_of(calls, rounds=2 if dtype == "bfloat16" else 100).values()
-        rows.append([dtype, f"{small * 1e6:.0f}", f"{large / small:.2f}"])
-    print_table(["one row of a cache", "µs for 1 MiB", "1 GiB ÷ 1 MiB"], rows)
-
-
 def host_arrays() -> None:
     saxpy = pypto.jit(lambda y, x: y.axpy_(x, 0.5))
     y, x = normal(4096, 4096), normal(4096, 4096, seed=1)
@@ -161,6 +141,6 @@ def checks() -> None:
 
 
 if __name__ == "__main__":
-    print_machine()
-    for benchmark in (first_calls, tile_sizes, growth, cache_updates, host_arrays, checks):
+    begin()
+    for benchmark in (first_calls, tile_sizes, growth, host_arrays, checks):
         benchmark()

@@ -13,7 +13,7 @@ import numpy as np
 from pypto_jax import Kernel, tik
 from pypto_jax.library import tik as operators
 
-from .timing import best_of, feeding_back, print_machine, print_table, seconds
+from .timing import begin, best_of, feeding_back, print_table, seconds
 
 SIZE, TILE = 2**24, 4096
 
@@ -98,42 +98,14 @@ def against_jax(
     return [name, *times, f"{best['ours'] / best['jax.numpy']:.2f}", f"{first:.2f}"]
 
 
-def _top_k(x: Any) -> Any:
-    values, indices = jax.lax.top_k(x, 32)
-    return values, indices.astype(np.uint16)
-
-
 def run_times() -> list[list[str]]:
     rng = np.random.default_rng(0)
     x, y = jnp.asarray(rng.standard_normal((2, SIZE), np.float32))
-    square, rows = x.reshape(4096, 4096), jnp.asarray(rng.integers(0, 65536, 65536, np.int32))
-    half = square.astype(np.float16)
-    a, b = half[:1024, :1024], half[1024:2048, :1024]
     as_written = lambda: tile_loop().with_settings(steps=())  # noqa: E731
-    part = functools.partial
     cases: list[tuple[Any, ...]] = [
         ("tile loop, 2^24 fp32", tile_loop, lambda x, y: 2 * x + y, x, y),
         ("the same, not optimised", as_written, lambda x, y: 2 * x + y, x, y),
-        ("add, 2^24 - 5 fp32", operators.add, jnp.add, x[5:], y[5:], SIZE - 5),
         ("add, length traced", operators.add, lambda x, y, _: x + y, x, y, jnp.int32(SIZE)),
-        ("softmax, 4096 x 4096", part(operators.softmax, 4096, 4096), jax.nn.softmax, square),
-        ("reduce_sum, 2^24", part(operators.reduce_sum, SIZE), lambda x: x.sum()[None], abs(x)),
-        (
-            "gather, 65536 rows of 256",
-            part(operators.gather, 65536, 256, 65536),
-            lambda table, rows: table[rows],
-            x.reshape(65536, 256),
-            rows,
-        ),
-        ("transpose, 4096 x 4096 fp16", part(operators.transpose, 4096, 4096), jnp.transpose, half),
-        ("top 32 of 1024 x 1024 fp16", part(operators.top_k, 1024, 1024, 32), _top_k, a),
-        (
-            "matmul, 1024^3 fp16",
-            part(operators.matmul, 1024, 1024, 1024),
-            lambda a, b: jnp.matmul(a, b.T, preferred_element_type=np.float32),
-            a,
-            b,
-        ),
     ]
     return [against_jax(*case) for case in cases]
 
@@ -155,7 +127,7 @@ def compile_times() -> list[list[str]]:
 
 
 def main() -> None:
-    print_machine()
+    begin()
     first_call(lambda: chain(3), jnp.ones(4096))  # The first kernel of a process imports Pallas.
     print_table(["Kernel", "ms", "jax.numpy, ms", "Ratio", "First call, s"], run_times())
     print_table(["Instructions", "Record, compile and run, s"], compile_times())

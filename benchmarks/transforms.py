@@ -12,7 +12,7 @@ import numpy as np
 
 from pypto_jax import library
 
-from .timing import best_of, print_machine, print_table
+from .timing import begin, best_of, print_table
 
 Function = Callable[..., Any]
 
@@ -73,7 +73,7 @@ def gradient(function: Function, inputs: list[Any], cotangent: Any) -> Callable[
 
 
 def main() -> None:
-    print_machine()
+    begin()
     rng, rows = np.random.default_rng(0), []
     for name, (kernel, formula, shapes, mapped) in CASES.items():
         cotangent, *inputs = (

@@ -7,7 +7,7 @@ from typing import Any
 
 import pypto_jax as pypto
 from pypto_jax import Tensor
-from pypto_jax.tracing.errors import KernelValueError
+from pypto_jax.tracing.errors import KernelTypeError, KernelValueError
 
 
 def match_shapes(**patterns: tuple[Tensor | None, str]) -> dict[str, int]:
@@ -36,3 +36,16 @@ def load(tensor: Tensor, shape: Sequence[Any], offsets: Sequence[Any]) -> Tensor
 def store(tile: Tensor, offsets: Sequence[Any], out: Tensor) -> None:
     """Write a tile's valid part in the dtype of `out`."""
     pypto.assemble(pypto.cast(tile, out.dtype), offsets, out)
+
+
+def positions(*shape: int) -> Tensor:
+    """0, 1, 2... along the one axis that is longer than 1. In FP32: the chip compares no INT32."""
+    return pypto.reshape(pypto.cast(pypto.arange(max(shape)), pypto.DT_FP32), shape)
+
+
+def require_dtype(dtype: pypto.DataType, **tensors: Tensor) -> None:
+    for what, tensor in tensors.items():
+        if tensor.dtype != dtype:
+            raise KernelTypeError(
+                f"`{what}` must be {dtype.name}, not {tensor.dtype.name}.", "Convert the argument."
+            )

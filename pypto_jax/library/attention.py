@@ -1,34 +1,15 @@
-"""Attention by a running softmax, which never holds more than one tile of scores."""
+"""Attention over whole sequences."""
 
 from __future__ import annotations
 
 import math
 
 import pypto_jax as pypto
-from pypto_jax import Tensor
+from pypto_jax import SymInt, Tensor
 from pypto_jax.tracing.errors import KernelValueError
 
-from ._tiles import match_shapes, store
-
-
-class _RunningSoftmax:
-    """A weighted sum of values, to which tiles of scores are added one at a time."""
-
-    def __init__(self, rows: list[int], width: int) -> None:
-        self.peak = pypto.full([*rows, 1], -math.inf, pypto.DT_FP32)
-        self.total = pypto.zeros(*rows, 1)
-        self.weighted = pypto.zeros(*rows, width)
-
-    def add(self, scores: Tensor, values: Tensor) -> None:
-        peak = pypto.maximum(self.peak, pypto.amax(scores, -1, keepdim=True))
-        decay, weights = pypto.exp(self.peak - peak), pypto.exp(scores - peak)
-        update = pypto.matmul(pypto.cast(weights, values.dtype), values, pypto.DT_FP32)
-        self.total[:] = self.total * decay + pypto.sum(weights, -1, keepdim=True)
-        self.weighted[:] = self.weighted * decay + update
-        self.peak[:] = peak
-
-    def result(self) -> Tensor:
-        return self.weighted / self.total
+from ._softmax import RunningSoftmax, heads_per_key
+from ._tiles import match_shapes, positions, require_dtype, store
 
 
 @pypto.jit
@@ -64,12 +45,12 @@ def flash_attention(
     pypto.set_cube_tile_shapes([tile_q, tile_q], [width, width], [tile_k, tile_k])
     pypto.set_vec_tile_shapes(1, tile_q, tile_k)
     # How far each key of a tile lies ahead of each query, if both tiles start at 0.
-    ahead = _positions(tile_k, axis=2) - _positions(tile_q, axis=1)
+    ahead = positions(1, 1, tile_k) - positions(1, tile_q, 1)
     for head in pypto.loop(size["heads"], parallel=True):
         for row in pypto.loop(0, queries, tile_q, parallel=True):
             query = pypto.view(q, [1, tile_q, width], [head, row, 0])
             position = row + keys - queries
-            state = _RunningSoftmax([1, tile_q], size["value_width"])
+            state = RunningSoftmax([1, tile_q], size["value_width"])
             seen = pypto.min(position + tile_q, keys) if causal else keys
             for column in pypto.loop(0, seen, tile_k):
                 key = pypto.view(k, [1, tile_k, width], [head, column, 0])
@@ -82,74 +63,56 @@ def flash_attention(
             store(state.result(), [head, row, 0], out)
 
 
-def _positions(count: int, axis: int) -> Tensor:
-    return pypto.reshape(pypto.arange(count), [count if k == axis else 1 for k in range(3)])
-
-
 @pypto.jit
-def paged_decode_attention(
+def prefill_attention(
     q: Tensor,
-    k_new: Tensor,
-    v_new: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    page_table: Tensor,
-    lengths: Tensor,
+    k: Tensor,
+    v: Tensor,
+    starts: Tensor,
     out: Tensor,
+    causal: bool = True,
     scale: float | None = None,
+    tile_q: int = 64,
+    tile_k: int = 128,
 ) -> None:
-    """One decoding step: append each sequence's new key and value, and attend to all it has.
+    """Attention within each of several sequences, which are packed end to end.
 
-    `q` and `out` are `[batch, heads, width]`, and `k_new` and `v_new` `[batch, kv_heads, width]`,
-    where `kv_heads` divides `heads`. The caches, `[pages, kv_heads, page_size, width]`, are
-    updated in place. The INT32 `lengths`, `[batch]`, counts the tokens cached before this step,
-    and `page_table`, `[batch, max_pages]`, lists each sequence's pages. A sequence whose length
-    is negative, or whose table has no page for the new token, is skipped: its output is NaN.
+    `q` and `out` are `[tokens, heads, width]`, and `k` and `v` `[tokens, kv_heads, width]`, where
+    `kv_heads` divides `heads`. Sequence `i` is the tokens from `starts[i]` up to `starts[i + 1]`
+    (INT32, often called `cu_seqlens`). Rows of `out` that are in no sequence are not written.
     """
-    cache, new = "pages kv_heads page_size width", "batch kv_heads width"
+    queries, keys = "tokens heads width", "tokens kv_heads width"
     size = match_shapes(
-        q=(q, "batch heads width"),
-        k_new=(k_new, new),
-        v_new=(v_new, new),
-        k_cache=(k_cache, cache),
-        v_cache=(v_cache, cache),
-        page_table=(page_table, "batch max_pages"),
-        lengths=(lengths, "batch"),
-        out=(out, "batch heads width"),
+        q=(q, queries), k=(k, keys), v=(v, keys), starts=(starts, "bounds"), out=(out, queries)
     )
-    heads, kv_heads, page_size, width = (
-        size[n] for n in ("heads", "kv_heads", "page_size", "width")
-    )
-    if heads % kv_heads:
-        raise KernelValueError(
-            f"{heads} query heads cannot share {kv_heads} key heads evenly.",
-            "Use a number of key heads that divides the number of query heads.",
-        )
-    group, factor = heads // kv_heads, width**-0.5 if scale is None else scale
-    pypto.set_cube_tile_shapes([group, group], [width, width], [page_size, page_size])
-    pypto.set_vec_tile_shapes(1, kv_heads, group, page_size)
+    require_dtype(pypto.DT_INT32, starts=starts)
+    tokens, width = size["tokens"], size["width"]
+    group = heads_per_key(size["heads"], size["kv_heads"])
+    factor = width**-0.5 if scale is None else scale
+    tile_q, tile_k = min(tile_q, tokens), min(tile_k, tokens)
+    pypto.set_cube_tile_shapes([tile_q, tile_q], [width, width], [tile_k, tile_k])
+    pypto.set_vec_tile_shapes(tile_q, tile_k)
+    ahead = positions(1, tile_k) - positions(tile_q, 1)
 
-    def last_page(b: pypto.SymbolicScalar) -> tuple[pypto.SymbolicScalar, pypto.SymbolicScalar]:
-        """The page of the new token, and 1 if there is one."""
-        page = page_table[b, lengths[b] // page_size]
-        is_listed = (lengths[b] >= 0) * (lengths[b] < size["max_pages"] * page_size)
-        return page, is_listed * (page >= 0) * (page < size["pages"])
+    def rows(tensor: Tensor, count: int, head: SymInt, start: SymInt, end: SymInt) -> Tensor:
+        valid = pypto.min(end - start, count)
+        tile = pypto.view(tensor, [count, 1, width], [start, head, 0], [valid, 1, width])
+        return pypto.reshape(tile, [count, width], valid_shape=[valid, width])
 
-    for b in pypto.loop(size["batch"]):
-        page, has_room = last_page(b)
-        for tokens, target in ((k_new, k_cache), (v_new, v_cache)):
-            token = pypto.view(tokens, [1, kv_heads, width], [b, 0, 0], [has_room, kv_heads, width])
-            store(pypto.unsqueeze(token, 2), [page, 0, lengths[b] % page_size, 0], target)
-
-    for b in pypto.loop(size["batch"], parallel=True):
-        # The bound lets the loop below be differentiated.
-        count = pypto.min((lengths[b] + 1) * last_page(b)[1], size["max_pages"] * page_size)
-        query = pypto.cast(pypto.reshape(q[b], [1, kv_heads, group, width]), k_cache.dtype)
-        state = _RunningSoftmax([1, kv_heads, group], width)
-        for start in pypto.loop(0, count, page_size):
-            at = [page_table[b, start // page_size], 0, 0, 0]
-            shape, valid = [1, kv_heads, page_size, width], [1, kv_heads, count - start, width]
-            keys = pypto.view(k_cache, shape, at, valid_shape=valid)
-            scores = pypto.matmul(query, keys, pypto.DT_FP32, b_trans=True) * factor
-            state.add(scores, pypto.view(v_cache, shape, at, valid_shape=valid))
-        store(pypto.reshape(state.result(), [1, heads, width]), [b, 0, 0], out)
+    for head in pypto.loop(size["heads"], parallel=True):
+        for b in pypto.loop(size["bounds"] - 1):
+            first, end = pypto.max(starts[b], 0), pypto.min(starts[b + 1], tokens)
+            for row in pypto.loop(first, end, tile_q):
+                query, state = rows(q, tile_q, head, row, end), RunningSoftmax([tile_q], width)
+                seen = pypto.min(row + tile_q, end) if causal else end
+                for column in pypto.loop(first, seen, tile_k):
+                    key, value = (rows(x, tile_k, head // group, column, seen) for x in (k, v))
+                    scores = pypto.matmul(query, key, pypto.DT_FP32, b_trans=True) * factor
+                    if causal:
+                        scores = pypto.where(pypto.le(ahead, row - column), scores, -math.inf)
+                    state.add(scores, value)
+                result = pypto.cast(state.result(), out.dtype)
+                valid = [pypto.min(end - row, tile_q), 1, width]
+                pypto.assemble(
+                    pypto.reshape(result, [tile_q, 1, width], valid), [row, head, 0], out
+                )

@@ -7,8 +7,8 @@ import math
 import pypto_jax as pypto
 from pypto_jax import Tensor
 
-from ._tiles import match_shapes, store
-from .attention import _positions, _RunningSoftmax
+from ._softmax import RunningSoftmax
+from ._tiles import match_shapes, positions, store
 
 
 @pypto.jit
@@ -44,15 +44,15 @@ def cached_attention(
     store(k, [0, start, 0], k_cache)
     store(v, [0, start, 0], v_cache)
 
-    places = _positions(tokens, axis=1) + start
-    last_seen = pypto.where(pypto.lt(places, capacity), places, -1)
-    ahead = _positions(tile_k, axis=2) - last_seen
+    places = positions(1, tokens, 1)
+    last_seen = pypto.where(pypto.lt(places, capacity - start), places, -math.inf)
+    ahead = positions(1, 1, tile_k) - last_seen
     filled = pypto.min(start + tokens, capacity)
-    query, state = pypto.cast(q, k_cache.dtype), _RunningSoftmax([heads, tokens], width)
+    query, state = pypto.cast(q, k_cache.dtype), RunningSoftmax([heads, tokens], width)
     for column in pypto.loop(0, filled, tile_k):
         shape, valid = [heads, tile_k, width], [heads, filled - column, width]
         keys = pypto.view(k_cache, shape, [0, column, 0], valid_shape=valid)
         scores = pypto.matmul(query, keys, pypto.DT_FP32, b_trans=True)
-        scores = pypto.where(pypto.le(ahead, -column), scores * width**-0.5, -math.inf)
+        scores = pypto.where(pypto.le(ahead, start - column), scores * width**-0.5, -math.inf)
         state.add(scores, pypto.view(v_cache, shape, [0, column, 0], valid_shape=valid))
     store(state.result(), [0, 0, 0], out)

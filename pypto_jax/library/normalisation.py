@@ -5,7 +5,9 @@ from __future__ import annotations
 import pypto_jax as pypto
 from pypto_jax import Tensor
 
-from ._tiles import load, match_shapes, store
+from ._tiles import load, match_shapes, require_dtype, store
+
+_SMALLEST_PEAK = 1e-30  # A row of zeros must not divide by zero.
 
 
 def _as_row(vector: Tensor) -> Tensor:
@@ -51,3 +53,44 @@ def layer_norm(
         centred = tile - pypto.sum(tile, -1, keepdim=True) / width
         variance = pypto.sum(centred * centred, -1, keepdim=True) / width
         store(centred * pypto.rsqrt(variance + eps) * gains + biases, [row, 0], out)
+
+
+@pypto.jit
+def add_rms_norm_quantise(
+    x: Tensor,
+    gain: Tensor,
+    residual: Tensor,
+    out: Tensor,
+    out_scale: Tensor,
+    eps: float = 1e-6,
+    tile_rows: int = 8,
+) -> None:
+    """Add `x` to `residual` in place, and write the `rms_norm` of that sum as INT8.
+
+    `out[i] * out_scale[i]` is row `i` of the norm, whose largest magnitude becomes 127. The two
+    are the first arguments of `quantised_matmul`.
+    """
+    rows = "rows width"
+    size = match_shapes(
+        x=(x, rows),
+        gain=(gain, "width"),
+        residual=(residual, rows),
+        out=(out, rows),
+        out_scale=(out_scale, "rows"),
+    )
+    require_dtype(pypto.DT_INT8, out=out)
+    width, gains = size["width"], _as_row(gain)
+    shape = [tile_rows, width]
+    pypto.set_vec_tile_shapes(*shape)
+    for row in pypto.loop(0, size["rows"], tile_rows, parallel=True):
+        at = [row, 0]
+        total = pypto.cast(load(x, shape, at) + load(residual, shape, at), residual.dtype)
+        pypto.assemble(total, at, residual)
+        tile = pypto.cast(total, pypto.DT_FP32)
+        mean_square = pypto.sum(tile * tile, -1, keepdim=True) / width
+        normed = tile * pypto.rsqrt(mean_square + eps) * gains
+        peak = pypto.maximum(pypto.amax(pypto.abs(normed), -1, keepdim=True), _SMALLEST_PEAK)
+        levels = pypto.quantize(normed, pypto.reciprocal(peak) * 127.0, pypto.DT_INT8, -1)
+        pypto.assemble(levels, at, out)
+        scales = pypto.cast(peak / 127.0, out_scale.dtype)
+        pypto.assemble(pypto.reshape(scales, [tile_rows]), [row], out_scale)

@@ -7,7 +7,7 @@ from typing import Any
 import pypto_jax as pypto
 from pypto_jax import Tensor
 
-from ._tiles import load, match_shapes, store
+from ._tiles import load, match_shapes, require_dtype, store
 
 
 def _tile_of_product(
@@ -80,3 +80,51 @@ def quantised_matmul(
             total = _tile_of_product(a, b, [row, column], tile, pypto.DT_INT32, b_trans=False)
             scaled = pypto.cast(total, pypto.DT_FP32) * load(row_scales, [tile[0], 1], [row, 0])
             store(scaled * load(column_scales, [1, tile[2]], [0, column]), [row, column], out)
+
+
+@pypto.jit
+def grouped_matmul(
+    a: Tensor,
+    b: Tensor,
+    counts: Tensor,
+    out: Tensor,
+    b_trans: bool = False,
+    tile_m: int = 64,
+    tile_k: int = 256,
+    tile_n: int = 128,
+) -> None:
+    """The first `counts[0]` rows of `a` times `b[0]`, the next `counts[1]` times `b[1]`, and so on.
+
+    `a` is `[m, k]`, sorted by expert, and `counts` is INT32 `[experts]`. `b` is `[experts, k, n]`,
+    or with `b_trans` `[experts, n, k]`; an expert with no rows is not read. Rows of `out` past the
+    last group are not written.
+    """
+    size = match_shapes(
+        a=(a, "m k"),
+        b=(b, "experts n k" if b_trans else "experts k n"),
+        counts=(counts, "experts"),
+        out=(out, "m n"),
+    )
+    require_dtype(pypto.DT_INT32, counts=counts)
+    m, k, n = min(tile_m, size["m"]), min(tile_k, size["k"]), min(tile_n, size["n"])
+    pypto.set_vec_tile_shapes(size["experts"])
+    sizes = pypto.clip(counts, 0, size["m"])
+    ends = pypto.cumsum(sizes, 0)
+    pypto.set_cube_tile_shapes([m, m], [k, k], [n, n])
+    pypto.set_vec_tile_shapes(m, n)
+    for column in pypto.loop(0, size["n"], n, parallel=True):
+        for expert in pypto.loop(size["experts"]):
+            first = pypto.max(ends[expert] - sizes[expert], 0)
+            end = pypto.min(ends[expert], size["m"])
+            for row in pypto.loop(first, end, m):
+                rows, total = pypto.min(end - row, m), pypto.zeros(m, n)
+                for depth in pypto.loop(0, size["k"], k):
+                    left = pypto.view(a, [m, k], [row, depth], [rows, size["k"] - depth])
+                    shape, at = ([n, k], [column, depth]) if b_trans else ([k, n], [depth, column])
+                    right = pypto.reshape(pypto.view(b, [1, *shape], [expert, *at]), shape)
+                    total[:] = total + pypto.matmul(left, right, pypto.DT_FP32, b_trans=b_trans)
+                store(
+                    pypto.view(total, [m, n], [0, 0], [rows, size["n"] - column]),
+                    [row, column],
+                    out,
+                )

@@ -61,6 +61,23 @@ def the_rest(dtype):
             *(*_types(np.int32, (100,)), *_types(dtype, (5000, 768), (1024, 768))),
             *(*_types(np.int32, ()), *_types(dtype, (100, 768))),
         ],
+        library.write_cache: [*_types(dtype, new), *_types(np.int32, (4,)), *_types(dtype, cache)],
+        library.prefill_attention: [
+            *_types(dtype, (500, 8, 128), (500, 2, 128), (500, 2, 128)),
+            *(*_types(np.int32, (5,)), *_types(dtype, (500, 8, 128))),
+        ],
+        library.grouped_matmul: [
+            *(*_types(dtype, (500, 512), (8, 512, 256)), *_types(np.int32, (8,))),
+            *_types(dtype, (500, 256)),
+        ],
+        library.gated_delta_rule: [
+            *_types(dtype, *[(4, 100, 64)] * 3),
+            *(*_types(np.float32, (4, 100), (4, 100), (4, 64, 64)), *_types(dtype, (4, 100, 64))),
+        ],
+        library.add_rms_norm_quantise: [
+            *_types(dtype, (100, 768), (768,), (100, 768)),
+            *(*_types(np.int8, (100, 768)), *_types(np.float32, (100,))),
+        ],
         library.likeliest: [*_types(dtype, (4, 50_257)), *_types(np.int32, (4,))],
         library.cross_entropy: [
             *_types(dtype, (64, 5000)),

@@ -29,8 +29,30 @@ def quantised(a_scale, b_scale):
     return library.quantised_matmul(a, a_scale, b, b_scale, out(3, 2), tile_m=2)
 
 
+def delta_rule(q, k, v, gate, beta, state):
+    gates = -jax.nn.softplus(gate), jax.nn.sigmoid(beta)
+    return library.gated_delta_rule(q, k / 2, v, *gates, state, out(*HEADS), tile_tokens=3)
+
+
 ROWS, HEADS, CACHE = (5, 6), (2, 5, 4), (2, 9, 4)
 PYPTO = {
+    "add_rms_norm_quantise": (
+        lambda *xs: library.add_rms_norm_quantise(*xs, out(*ROWS, dtype=np.int8), out(5))[::2],
+        [ROWS, (6,), ROWS],
+    ),
+    "gated_delta_rule": (delta_rule, [HEADS] * 3 + [(2, 5), (2, 5), (2, 4, 4)]),
+    "grouped_matmul": (
+        lambda a, b: library.grouped_matmul(a, b, ints(3, 0, 2), out(5, 3), False, 2, 4, 2),
+        [ROWS, (3, 6, 3)],
+    ),
+    "prefill_attention": (
+        lambda *qkv: library.prefill_attention(*qkv, ints(0, 3, 5), out(5, 2, 4), True, None, 2, 2),
+        [(5, 2, 4), (5, 1, 4), (5, 1, 4)],
+    ),
+    "write_cache": (
+        lambda new, cache: library.write_cache(new, ints(4, -1), cache),
+        [(2, 1, 4), (2, 1, 3, 4)],
+    ),
     "axpy": (lambda x, y: library.axpy(x, y, 0.5), [ROWS] * 2),
     "cached_attention": (
         lambda q, k, v, *caches: library.cached_attention(
@@ -85,6 +107,7 @@ CASES = PYPTO | {f"tik.{name}": case for name, case in TIK.items()}
 def marked(names):
     """Those that take longest to compile are left to `-m slow`."""
     slow = ("cached_attention", "flash_attention", "paged_decode_attention", "top_k")
+    slow += ("gated_delta_rule", "grouped_matmul", "prefill_attention")
     return [pytest.param(name, marks=[pytest.mark.slow] * (name in slow)) for name in names]
 
 

@@ -1,0 +1,51 @@
+"""How fast each kind of work should be."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+MET, MISSED, NOT_RUN = "met", "missed", "not run"
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    work: str
+    limits: Mapping[str, float]  # The most that our time may be, as a multiple of a rival's.
+    is_either: bool = False  # Whether one limit is enough.
+
+    def __str__(self) -> str:
+        limits = (f"{most:.2f}× {rival}" for rival, most in self.limits.items())
+        return "time within " + (" or " if self.is_either else " and ").join(limits)
+
+    def verdict(self, times: Mapping[str, float]) -> str:
+        verdicts = {
+            verdict(times["ours"] <= most * times[rival]) if rival in times else NOT_RUN
+            for rival, most in self.limits.items()
+        }
+        precedence = (MET, NOT_RUN, MISSED) if self.is_either else (MISSED, NOT_RUN, MET)
+        return min(verdicts, key=precedence.index)
+
+
+def verdict(is_met: bool) -> str:
+    return MET if is_met else MISSED
+
+
+CAUSAL = Target("Causal flash attention", {"torch": 1 / 2})
+NOT_CAUSAL = Target("Flash attention, not causal", {"torch": 1 / 1.5})
+SERVING = Target("Paged decoding, prefill, experts, delta rule", {"torch": 1 / 1.5})
+STREAMING = Target(
+    "Element-wise, norms, softmax, RoPE, cross entropy", {"copy": 1.5, "torch.compile": 1}, True
+)
+PRODUCT = Target("Products", {"jax.numpy": 1.1, "torch": 1.1})
+TIK = Target("TIK softmax, reduce_sum, gather, transpose, matmul", {"jax.numpy": 1.3})
+TIK_TOP_K = Target("TIK top_k", {"jax.numpy": 1})
+ANY_ROW = Target("Any row", {"xla": 1.1})
+MEAN_SPEEDS = {"torch": 1.5, "torch.compile": 1.25}
+FIRST_CALL_SECONDS = 1.0
+LARGE_CACHE_SLOWDOWN = 2.0
+TWO_THREAD_SPEED = 1.8
+
+H100_STREAMING = Target("Element-wise, on an H100", {"copy": 1 / 0.9, "torch": 1})
+H100_REDUCING = Target("Softmax and norms, on an H100", {"jax.numpy": 1})
+H100_ATTENDING = Target("Flash attention, on an H100", {"jax.numpy": 0.5})
