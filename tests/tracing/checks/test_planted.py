@@ -61,7 +61,7 @@ KERNELS = {
         "attention",
         lambda m: m.flash_attention.findings(*(normal(2, 140, 8, seed=s) for s in range(4))),
     ),
-    "decode": ("attention", lambda m: m.paged_decode_attention.findings(*decode_arguments())),
+    "decode": ("paging", lambda m: m.paged_decode_attention.findings(*decode_arguments())),
     "router": (
         "routing",
         lambda m: m.route_experts.findings(
@@ -109,11 +109,11 @@ FAULTS = [
     ("matmul", "pypto.zeros(m, n, dtype=dtype)", "pypto.tensor([m, n], dtype)", "unwritten", "total[:] = total"),
     ("matmul", "[k, n], [depth, column]", "[k, n], [column, depth]", "bounds", "[column, depth])"),
     ("quantised", "pypto.zeros(m, n, dtype=dtype)", "pypto.tensor([m, n], dtype)", "unwritten", "total[:] = total"),
-    ("flash", "pypto.zeros(*rows, 1)", "pypto.tensor([*rows, 1])", "unwritten", "self.total[:] ="),
+    ("flash", 'size["value_width"])\n', 'size["value_width"]); state.total = pypto.tensor([1, tile_q, 1])\n', "unwritten", "self.total[:] ="),
     ("flash", "pypto.min(position + tile_q, keys) if", "position + 2 * tile_q if", "bounds", "key = pypto.view(k"),
     ("flash", "[head, row, 0], out", "[0, row, 0], out", "race", "pypto.assemble("),
     ("decode", "[page_table[b, start // page_size], 0", "[page_table[b, start // page_size] + 2, 0", "bounds", "keys = pypto.view(k_cache"),
-    ("decode", "pypto.zeros(*rows, width)", "pypto.tensor([*rows, width])", "unwritten", "self.weighted[:] ="),
+    ("decode", "group], width)", "group], width); state.weighted = pypto.tensor(query.shape)", "unwritten", "self.weighted[:] ="),
     ("router", "chosen, [token, 0]", "chosen, [token // 2, 0]", "race", "pypto.assemble("),
     ("tik add", "z[start], x_ub", "z[start // 2], x_ub", "race", "t.data_move(z[start"),
     ("tik add", "y_ub, y[start], 0, 1, burst", "y_ub, y[start + 64], 0, 1, burst", "bounds", "y[start + 64]"),
