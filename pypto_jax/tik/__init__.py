@@ -13,6 +13,7 @@ from ._chips import (
     set_current_compile_soc_info,
 )
 from ._kernel import last_kernel
+from ._record.addresses import TensorAddrList
 from ._record.expr import Expr, negate
 from ._record.expr import all_of as all
 from ._record.expr import any_of as any
@@ -27,6 +28,7 @@ __all__ = [
     "Scalar",
     "ScalarArray",
     "Tensor",
+    "TensorAddrList",
     "Tik",
     "all",
     "any",

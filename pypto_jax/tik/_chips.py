@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 from typing import NamedTuple
 
 from ..tracing.errors import KernelValueError
@@ -63,6 +64,8 @@ GENERATIONS = ("310", "910", "310P", "310B")
 
 
 class Chip(NamedTuple):
+    """A name may be a pattern. `also` are instructions that the chip's generation lacks."""
+
     family: str
     names: tuple[str, ...]
     core_type: str
@@ -73,12 +76,24 @@ class Chip(NamedTuple):
     l1: int
     l0c: int
     l0ab: int
+    saturates: bool = True  # float16 overflow gives 65504, and an invalid result gives 0.
+    has_float32: bool = True
+    fills_masked_blocks: bool = False  # In vcgadd, vcgmax and vcgmin.
+    also: tuple[str, ...] = ()
 
     def has(self, generation: str) -> bool:
         return GENERATIONS.index(self.generation) >= GENERATIONS.index(generation)
 
 
-_310P = ("Ascend310P3", "Ascend310P", "Ascend310P1", "Ascend710")
+def _split_cores(
+    family: str, names: tuple[str, ...], cubes: int, ub: int = 196608, l0c: int = 131072
+) -> tuple[Chip, Chip]:
+    """A chip that has two vector cores for each cube core."""
+    cube = Chip(family, names, "AiCore", "cloud", "310B", cubes, ub, 524288, l0c, 65536, False)
+    return cube, cube._replace(core_type="VectorCore", cores=2 * cubes)
+
+
+_310P = ("Ascend310P3", "Ascend310P", "Ascend310P1", "Ascend710", "Ascend610", "BS9SX1AA")
 _A2 = "Atlas A2 training, 800I A2"
 # fmt: off
 CHIPS = (
@@ -88,16 +103,21 @@ CHIPS = (
          "AiCore", "cloud", "910", 32, 262144, 1048576, 262144, 65536),
     Chip("Atlas inference", _310P, "AiCore", "aic", "310P", 8, 262144, 1048576, 262144, 65536),
     Chip("Atlas inference", _310P, "VectorCore", "vec", "310P", 7, 262144, 0, 0, 0),
-    Chip(_A2, ("Ascend910B1", "Ascend910B2"),
-         "AiCore", "cloud", "310B", 24, 196608, 524288, 131072, 65536),
-    Chip(_A2, ("Ascend910B1", "Ascend910B2"),
-         "VectorCore", "cloud", "310B", 48, 196608, 524288, 131072, 65536),
-    Chip(_A2, ("Ascend910B3", "Ascend910B4"),
-         "AiCore", "cloud", "310B", 20, 196608, 524288, 131072, 65536),
-    Chip(_A2, ("Ascend910B3", "Ascend910B4"),
-         "VectorCore", "cloud", "310B", 40, 196608, 524288, 131072, 65536),
+    *_split_cores(_A2, ("Ascend910B1", "Ascend910B2"), 24),
+    *_split_cores(_A2, ("Ascend910B3", "Ascend910B4"), 20),
     Chip("Atlas 200/500 A2 inference", ("Ascend310B1", "Ascend310B"),
-         "AiCore", "mini", "310B", 1, 253952, 1048576, 131072, 65536),
+         "AiCore", "mini", "310B", 1, 253952, 1048576, 131072, 65536, fills_masked_blocks=True),
+    *_split_cores("Atlas A3", ("Ascend910_9362", "Ascend910_9372"), 20),
+    *_split_cores("Atlas A3", ("Ascend910_9381", "Ascend910_9382", "Ascend910_9391",
+                               "Ascend910_9392", "Ascend910_93"), 24),
+    *_split_cores("Ascend 950", ("Ascend950PR_9589",), 32, 253952, 262144),
+    *_split_cores("Ascend 950", ("Ascend950PR_957b", "Ascend950", "Ascend950PR_*", "Ascend950DT_*"),
+                  28, 253952, 262144),
+    Chip("Embedded", ("Hi3796CV300ES",),
+         "AiCore", "hisi-es", "310", 1, 196608, 1048576, 262144, 65536, has_float32=False),
+    Chip("Embedded", ("Hi3796CV300CS", "SD3403", "OPTG", "TsnsC"),
+         "AiCore", "hisi-cs", "310", 1, 196608, 1048576, 262144, 65536, has_float32=False,
+         also=("vbi",)),
 )
 # fmt: on
 _PROFILES = {
@@ -135,12 +155,13 @@ class Soc(NamedTuple):
 
 def find_soc(name: str, core_type: str) -> Soc:
     for chip in CHIPS:
-        if name in chip.names and chip.core_type == core_type:
+        is_named = any(fnmatch.fnmatchcase(str(name), pattern) for pattern in chip.names)
+        if is_named and chip.core_type == core_type:
             return Soc(name, chip)
     known = ", ".join(dict.fromkeys(name for chip in CHIPS for name in chip.names))
     raise KernelValueError(
         f"There are no figures for the SoC {name!r} with the core type {core_type!r}.",
-        f"Choose from {known}. Only the 310P and the 910B have a 'VectorCore'.",
+        f"Choose from {known}. The 310P, the A2 and later chips have a 'VectorCore'.",
     )
 
 

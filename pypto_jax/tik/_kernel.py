@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import math
 import numbers
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from .._call import checking
@@ -18,8 +21,12 @@ from ._chips import GM
 from ._elaborate.arguments import GlobalArrays, checked_number, loaded_number
 from ._elaborate.cores import separate_cores
 from ._elaborate.jumps import without_jumps
+from ._elaborate.listed import ListedArrays
 from ._elaborate.machine import Machine, views_of
 from ._elaborate.rolling import rolled
+from ._elaborate.unset import with_unset_checks
+from ._instructions.status import with_overflow_marks
+from ._record.addresses import TensorAddrList
 from ._record.builder import Builder
 from ._record.expr import Expr, number
 from ._record.scalar import InputScalar, Scalar
@@ -71,7 +78,7 @@ def build(
             raise builder.error(
                 f"the InputScalar {variable.name} is in neither inputs nor flowtable."
             )
-    _last_built = TikKernel(name, body, inputs, outputs, initial)
+    _last_built = TikKernel(name, builder, body, inputs, outputs, initial)
     return _last_built
 
 
@@ -79,7 +86,8 @@ def _check_arguments(builder: Builder, role: str, given: list[Any]) -> None:
     if len(given) > MAX_ARGUMENTS:
         raise builder.error(f"there are {len(given)} {role}; the most is {MAX_ARGUMENTS}.")
     seen: set[str] = set()
-    for value in given:
+    for argument in given:
+        value = argument._table if isinstance(argument, TensorAddrList) else argument
         is_gm = isinstance(value, Tensor) and value._storage.memory is GM
         if not is_gm and not (role == "inputs" and isinstance(value, InputScalar)):
             kinds = "GM tensors or InputScalars" if role == "inputs" else "GM tensors"
@@ -98,6 +106,20 @@ def _check_arguments(builder: Builder, role: str, given: list[Any]) -> None:
         seen.add(value.name)
 
 
+def _arguments(declared: Any, value: Any, private: bool = False) -> list[Argument]:
+    """The arrays that were given for one input or output."""
+    if not isinstance(declared, TensorAddrList):
+        value = np.asarray(value) if isinstance(value, np.generic) else value
+        return [Argument(declared.name, value, private)] * (private or value is not None)
+    most = declared.size if isinstance(declared.size, int) else math.inf
+    if not isinstance(value, list | tuple) or len(value) > most:
+        raise KernelTypeError(
+            f"`{declared.name}` is a TensorAddrList, so it takes a list of at most {most} arrays.",
+            "For an output, give arrays or ShapeDtypeStructs in out=, or feed them under its name.",
+        )
+    return [Argument(f"{declared.name}[{k}]", each, private) for k, each in enumerate(value)]
+
+
 class TikKernel(Kernel):
     """Call it with the inputs, then the flowtable; it returns the outputs.
 
@@ -110,18 +132,28 @@ class TikKernel(Kernel):
     def __init__(
         self,
         name: str,
+        builder: Builder,
         body: tree.Nodes,
         inputs: list[Any],
-        outputs: list[Tensor],
+        outputs: list[Any],
         initial: dict[Variable, Any],
     ) -> None:
         super().__init__(name)
         self._as_written = body
+        self._chip, self._pointed_at = builder.chip, builder.pointed_at
+        self._overflow_flag = builder.registers["overflow"] if builder.reads_overflow else None
+        if self._overflow_flag:
+            body = with_overflow_marks(body, self._overflow_flag)
+        body = with_unset_checks(
+            body, {v: at for v, at in builder.unset.items() if v not in initial}
+        )
         body = separate_cores(without_jumps(rolled(body, frozenset(initial))))
         self._body, self._inputs, self._outputs, self._initial = body, inputs, outputs, initial
         self._where = user_location()
         self._views = views_of(body)
         listed = {x._storage for x in (*inputs, *outputs) if isinstance(x, Tensor)}
+        listed |= {x._table._storage for x in (*inputs, *outputs) if isinstance(x, TensorAddrList)}
+        listed.add(self._pointed_at)
         self._scratch = {s.name: s for s in self._views if s.memory is GM and s not in listed}
 
     def __repr__(self) -> str:
@@ -143,6 +175,9 @@ class TikKernel(Kernel):
                 "Pass the inputs, then the flowtable. Outputs are returned, or go in out=.",
             )
         outs = [None] * len(self._outputs) if outs is None else _listed(outs)
+        is_one_list = [type(x) for x in self._outputs] == [TensorAddrList]
+        if is_one_list and outs and not isinstance(outs[0], list | tuple | None):
+            outs = [outs]
         if len(outs) != len(self._outputs):
             raise KernelValueError(
                 f"{self.name} has {len(self._outputs)} outputs, but out= gives {len(outs)}."
@@ -153,54 +188,57 @@ class TikKernel(Kernel):
                     f"workspace= gives {name!r} the size {size!r}.",
                     f"Map names among {[*self._scratch]} to numbers of elements.",
                 )
-        constants, arguments, owners = {}, [], []
+        constants, inputs = {}, list[list[Argument]]()
         for declared in self._inputs:
             value = given[declared.name]
             if isinstance(declared, InputScalar) and type(value) in (int, float, bool):
                 constants[declared._place] = checked_number(declared, value)
+                inputs.append([])
             else:
-                value = np.asarray(value) if isinstance(value, np.generic) else value
-                arguments.append(Argument(declared.name, value, private=True))
-                owners.append(declared)
-        for declared, value in zip(self._outputs, outs, strict=True):
-            if value is not None:
-                arguments.append(Argument(declared.name, value))
-                owners.append(declared)
-        given_outs = tuple(out is not None for out in outs)
-        key = repr([*constants.values()]), tuple(map(id, owners)), given_outs, *workspace.items()
-        record = functools.partial(self._elaborate, owners, constants, outs, dict(workspace))
-        return Call(arguments, key, record)
+                inputs.append(_arguments(declared, value, private=True))
+        outputs = [_arguments(*pair) for pair in zip(self._outputs, outs, strict=True)]
+        counts = tuple(map(len, inputs + outputs))
+        key = repr([*constants.values()]), counts, *workspace.items()
+        record = functools.partial(self._elaborate, counts, constants, dict(workspace))
+        return Call([x for group in inputs + outputs for x in group], key, record)
 
     def _elaborate(
         self,
-        owners: list[Any],
+        counts: tuple[int, ...],
         constants: dict[Any, Any],
-        outs: list[Any],
         workspace: dict[str, int],
         slots: Sequence[Slot],
     ) -> Recording:
-        machine = Machine(self._views, self._initial)
+        """`counts` says how many of the slots belong to each input, then to each output."""
+        machine = Machine(self._chip, self._views, self._initial)
         machine.recorder.where = self._where
         machine.sizes = {self._scratch[name]: int(size) for name, size in workspace.items()}
-        arrays = GlobalArrays(machine)
-        given_outs = sum(out is not None for out in outs)
-        input_slots, out_slots = (
-            slots[: len(slots) - given_outs],
-            iter(slots[len(slots) - given_outs :]),
-        )
-        for declared, slot in zip(owners, input_slots, strict=False):
-            if isinstance(declared, InputScalar):
-                constants = constants | {declared._place: loaded_number(machine, declared, slot)}
-            else:
-                arrays.add(declared, slot)
+        machine.saturates &= not self._settings.fp32
+        machine.finds_nans, machine.overflow_flag = self._settings.find_nans, self._overflow_flag
+        arrays, remaining = GlobalArrays(machine), iter(slots)
+        groups = [list(itertools.islice(remaining, count)) for count in counts]
+        given = list(zip(self._inputs + self._outputs, groups, strict=True))
+        inputs, outputs = given[: len(self._inputs)], given[len(self._inputs) :]
+        for declared, group in inputs:
+            if isinstance(declared, Tensor):
+                arrays.add(declared, *group)
+            elif isinstance(declared, InputScalar) and group:
+                constants = constants | {declared._place: loaded_number(machine, declared, *group)}
         for variable, value in (constants | self._initial).items():
             machine.variables.set(variable, value)
-        for declared, out in zip(self._outputs, outs, strict=True):
-            arrays.add_output(declared, None if out is None else next(out_slots))
+        for declared, group in outputs:
+            if isinstance(declared, Tensor):
+                arrays.add_output(declared, group[0] if group else None)
         arrays.enter()
+        lists = [pair for pair in given if isinstance(pair[0], TensorAddrList)]
+        listed = ListedArrays(machine, self._pointed_at, lists)
         machine.block(self._body)
         machine.recorder.where = self._where
-        returned = arrays.leave()
+        tensors, returned = iter(arrays.leave()), list[Slot | list[Slot]]()
+        for declared, group in outputs:
+            if isinstance(declared, TensorAddrList):
+                listed.copy_back(group)
+            returned.append(next(tensors) if isinstance(declared, Tensor) else group)
         return Recording(machine.recorder, returned[0] if len(returned) == 1 else tuple(returned))
 
     def _run_feed(self, feed: Mapping[str, Any]) -> list[np.ndarray]:
@@ -217,11 +255,10 @@ class TikKernel(Kernel):
             warn(f"feed_dict has entries that {self.name} does not take: {unknown}.")
         # The feed is left alone, but one array fed as an input and an output stays one.
         fed = [feed.get(x.name) for x in self._outputs]
-        copies = {id(array): np.array(array) for array in fed if array is not None}
-        outs = [copies.get(id(array)) for array in fed]
-        inputs = [copies.get(id(feed[name]), feed[name]) for name in names]
+        copies = {id(array): np.array(array) for array in jax.tree.leaves(fed)}
+        inputs, outs = jax.tree.map(lambda x: copies.get(id(x), x), ([feed[n] for n in names], fed))
         sizes = {name: np.size(feed[name]) for name in self._scratch if name in feed}
         call = self._bind(tuple(inputs), {"out": outs, "workspace": sizes})
         results = self._run_checked(*self._prepare(call), raises=checking.checks_every_call)
         results = [results] if len(outs) == 1 else results
-        return [np.array(result) for result in results] if outs else [np.zeros(1, np.int64)]
+        return jax.tree.map(np.array, list(results)) if outs else [np.zeros(1, np.int64)]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fnmatch
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,7 +16,7 @@ from ._instructions import INSTRUCTIONS, UNIMPLEMENTED
 from ._instructions.declare import Instruction
 from ._instructions.printing import debug_print
 from ._kernel import TikKernel, build
-from ._record import scalar, tensor
+from ._record import addresses, scalar, tensor
 from ._record.allocation import checked_name, declare_tensor
 from ._record.builder import Builder, Reach, size_term
 from ._record.expr import Expr, dtype_name, is_same, term_of, whole
@@ -34,7 +33,8 @@ class Tik:
     ) -> None:
         if profiling is not None and not isinstance(profiling, Dprofile):
             raise KernelTypeError(f"profiling must be a tik.Dprofile or None, not {profiling!r}.")
-        self._builder = Builder(profiling or Dprofile())
+        self.d_profiling = profiling or Dprofile()
+        self._builder = Builder(self.d_profiling)
         self._kernel: TikKernel | None = None
         self.tikdb = Tikdb(self)
 
@@ -43,7 +43,7 @@ class Tik:
         return self._builder
 
     def __getattr__(self, name: str) -> Any:
-        if not any(fnmatch.fnmatchcase(name, pattern) for pattern in UNIMPLEMENTED):
+        if name not in UNIMPLEMENTED:
             raise AttributeError(f"Tik has no instruction {name!r}", name=name, obj=self)
 
         def unimplemented(*args: Any, **kwargs: Any) -> None:
@@ -75,6 +75,10 @@ class Tik:
             is_atomic_add=is_atomic_add,
         )
 
+    def TensorAddrList(self, size: int, scope: str, name: str) -> addresses.TensorAddrList:
+        """Declare `size` GM addresses. As a kernel's argument, it takes a list of arrays."""
+        return addresses.TensorAddrList(self.Tensor("int64", (size,), scope, name))
+
     def Scalar(
         self, dtype: str = "int64", name: str = "reg_buf", init_value: Any = None
     ) -> scalar.Scalar:
@@ -101,6 +105,10 @@ class Tik:
         builder.frame.otherwise = None
         with builder.scope(Reach.ALWAYS, builder.frame.nodes):
             yield
+
+    def new_scope(self) -> contextlib.AbstractContextManager[None]:
+        """`new_stmt_scope`, under another name."""
+        return self.new_stmt_scope()
 
     @contextlib.contextmanager
     def for_range(

@@ -43,6 +43,7 @@ class Storage:
     is_atomic_add: bool = False
     # How far into it, in bytes, the program is certain to reach, and on which line.
     furthest: tuple[int, Location] | None = field(default=None, repr=False)
+    furthest_write: tuple[int, Location] | None = field(default=None, repr=False)
     # On chip: how many times over it takes space, its memory's size, and the scopes around it.
     copies: int = 1
     capacity: int = 0

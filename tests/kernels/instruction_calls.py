@@ -10,7 +10,7 @@ from pypto_jax.tik._instructions.declare import INSTRUCTIONS
 from tests.pypto_jax.tik.bench import Bench, blocks, noise
 
 SIZE = 2048
-CONVERTING = ("vec_conv", "vconv", "h_cast")
+CONVERTING = ("vec_conv", "vconv", "h_cast", "scatter_vconv")
 # `printf` calls the host, so it compiles only where the device is.
 PAIRS = [
     (name, dtype)
@@ -94,7 +94,44 @@ def _conversions(t, name):
             if not (is_scaled and name == "h_cast"):
                 scale = {"deqscale": 2.0**-18} if is_scaled else {}
                 dst, src = t.tensor(target, size=512), t.held[0]
-                t.call(name, round_mode=mode, dst=dst, src=src[:512], **scale)
+                given = {"dst": dst, "src": src[:512]}
+                if name == "scatter_vconv":
+                    given = {f"{role}_list": _blocks(x) for role, x in given.items()}
+                t.call(name, round_mode=mode, **given, **scale)
+
+
+def _blocks(x):
+    return [x[k * 32 // np.dtype(x.dtype).itemsize] for k in range(8)]
+
+
+def _listed(t, name):
+    roles = inspect.signature(getattr(t, name)).parameters
+    t.call(name, **{role: _blocks(t.tensor()) for role in roles if role.endswith("_list")})
+
+
+def _windows(t, name):
+    geometry = [1, 0, 1, 0], 5, 5, *[0] * (name == "load3dv1"), 1, 0, -1, -1, 1, 1, 2, 2, 1, 1
+    if name == "col2img":
+        return t.col2img(t.tensor(), t.tensor(), *geometry, 2)
+    return t.load3dv1(
+        t.tensor(), t.put(noise(0, SIZE, t.dtype), tik.scope_cbuf), *geometry, 1, 1, 2
+    )
+
+
+def _interpolation(t, _):
+    offsets = t.tensor(data=np.arange(32, 0, -1, np.int32) * 64)
+    t.vbi(100, t.tensor(), t.tensor(), t.tensor(), offsets, 1, 2, 2, 1, 128)
+
+
+def _overflow(t, _):
+    t.set_overflow_status(0)
+    t.vec_ln(64, t.tensor("float32"), t.tensor("float32"), 1, 8, 8)
+    t.get_overflow_status(t.scalar("uint64"))
+
+
+def _box_offset(t, _):
+    t.set_rpn_offset(0.0)
+    t.call("vrpac")
 
 
 def _product(t, name):
@@ -115,9 +152,9 @@ def _product(t, name):
 
 
 def _fixpipe(t, name):
-    sums, t.dtype = t.dtype, "float16" if t.dtype == "float32" else "int8"
-    _product(t, "matmul")
-    t.call(name, dst=t.tensor(sums), src=t.held[0])
+    sums = t.blank(t.dtype, tik.scope_cc)
+    t.broadcast_ub_to_l0c(sums, t.tensor(), 2, 3, 1, 1)
+    t.call("fixpipe", dst=t.tensor(), src=sums)
 
 
 def _atomic(t, name):
@@ -172,7 +209,12 @@ def _words(t):
 SPECIAL = {
     CONVERTING: lambda t, name: (t.tensor(), _conversions(t, name)),
     ("matmul", "mmad", "conv2d", "load2d"): _product,
-    ("fixpipe",): _fixpipe,
+    ("fixpipe", "broadcast_ub_to_l0c"): _fixpipe,
+    ("scatter_v",): _listed,
+    ("load3dv1", "col2img"): _windows,
+    ("vbi",): _interpolation,
+    ("get_overflow", "set_overflow"): _overflow,
+    ("set_rpn_offset",): _box_offset,
     ("set_atomic_add",): _atomic,
     ("scalar_",): _scalars,
     ("set_rpn_cor_ir", "rpn_cor"): _suppression,

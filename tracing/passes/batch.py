@@ -53,6 +53,8 @@ def batch(
     XLA gathers a sharded array to take a chunk of it, so such a loop runs whole if it can.
     """
     assert isinstance(loop.count, int)
+    if not any(box.is_written for box in boxes.values()):
+        return (), loop.count  # Its work only feeds itself, which dead code removal cannot see.
     varying = _varying(loop, boxes)
     for statement in walk(loop.body):
         if isinstance(statement, For) and not varying.isdisjoint(

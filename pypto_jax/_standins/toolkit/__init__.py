@@ -6,7 +6,7 @@ import importlib
 from types import ModuleType
 from typing import Any
 
-from . import checks, platform, registry
+from . import checks, platform, registry, schedule
 
 _TIK = f"{__name__.partition('.')[0]}.tik"
 _EMPTY = ()
@@ -15,35 +15,41 @@ _EMPTY = ()
 MODULES: dict[str, str | tuple[ModuleType, ...]] = {
     "tbe": _EMPTY,
     "tbe.tik": _TIK,
-    "tbe.tvm": _EMPTY,
+    "tbe.tvm": (schedule,),
+    "tbe.dsl": _EMPTY,
     "tbe.common": _EMPTY,
     "tbe.common.platform": (platform,),
     "tbe.common.platform.platform_info": (platform,),
     "tbe.common.register": (registry,),
     "tbe.common.utils": (checks,),
     "tbe.common.utils.para_check": (checks,),
+    "tbe.common.utils.shape_util": (checks,),
     "te": _EMPTY,
     "te.tik": _TIK,
-    "te.tvm": _EMPTY,
+    "te.tvm": (schedule,),
     "te.lang": _EMPTY,
     "te.lang.cce": _EMPTY,
     "te.lang.dynamic": _EMPTY,
     "te.op": (registry,),
     "te.platform": (platform,),
+    "te.platform.cce_build": (schedule,),
     "te.platform.cce_conf": (platform,),
     "te.platform.cce_intrin": (platform,),
     "te.platform.cce_params": (platform,),
     "te.platform.fusion_manager": (registry,),
+    "te.platform.insn_cmd": (schedule,),
     "te.utils": _EMPTY,
+    "te.utils.check_para": (checks,),
     "te.utils.op_utils": (checks,),
     "te.utils.para_check": (checks,),
+    "te.utils.shape_util": (checks,),
     "te.utils.error_manager": _EMPTY,
     "te.utils.error_manager.error_manager_vector": f"{__name__}.errors",
     "topi": _EMPTY,
     "topi.generic": _EMPTY,
     "topi.cce": _EMPTY,
     "topi.cce.util": (checks, platform),
-    "tvm": _EMPTY,
+    "tvm": (schedule,),
     "mindspore": _EMPTY,
     "mindspore.ops": _EMPTY,
     "mindspore.ops.op_info_register": (registry,),

@@ -29,10 +29,15 @@ for _what, _types in {"INPUT": dict, "OUTPUT": dict}.items():
     _KINDS |= {f"REQUIRED_{_what}": _types, f"OPTION_{_what}": (_types, type(None))}
 for _what, _each in _ATTRIBUTES.items():
     _KINDS |= {f"REQUIRED_ATTR_{_what}": _each, f"OPTION_ATTR_{_what}": (_each, type(None))}
-globals().update({kind: kind for kind in _KINDS})
+MAX_KERNEL_NAEM_LEN = 200  # The toolkit's spelling.
+_CONSTANTS = {kind: kind for kind in _KINDS}
+_CONSTANTS |= {f"OP_ERROR_CODE_{n:03}": f"E80{n:03}" for n in range(28)}
+globals().update(_CONSTANTS)
 
 __all__ = [
+    "MAX_KERNEL_NAEM_LEN",
     "axis_check",
+    "axis_transfrom_5d",
     "check_dtype",
     "check_dtype_rule",
     "check_input_type",
@@ -42,9 +47,12 @@ __all__ = [
     "check_shape_rule",
     "check_shape_size",
     "check_tensor_shape_size",
+    "compare_tensor_dict_key",
+    "math",
+    "scalar2tensor_one",
     "shape_to_list",
 ]
-__all__ += _KINDS
+__all__ += _CONSTANTS
 
 
 def _checking(expected: Sequence[tuple[Any, str]]) -> Callable[[Any], Any]:
@@ -130,6 +138,27 @@ def check_kernel_name(kernel_name: Any) -> None:
         raise KernelValueError(
             f"{kernel_name!r} is not a valid kernel name.", "Use letters, digits and underscores."
         )
+    if len(kernel_name) > MAX_KERNEL_NAEM_LEN:
+        raise KernelValueError(f"A kernel name has at most {MAX_KERNEL_NAEM_LEN} characters.")
+
+
+def compare_tensor_dict_key(dict1: dict[str, Any], dict2: dict[str, Any], dict_key: str) -> None:
+    if dict_key not in dict1 or dict_key not in dict2:
+        raise KernelValueError(f"Both tensors must have a {dict_key!r}.")
+    a, b = (each[dict_key] for each in (dict1, dict2))
+    if (list(a) != list(b)) if isinstance(a, _LISTS) and isinstance(b, _LISTS) else a != b:
+        raise KernelValueError(f"The tensors must have one {dict_key}, but have {a!r} and {b!r}.")
+
+
+def axis_transfrom_5d(axis: int, data_format: str) -> int:
+    """Where an axis of NCHW or NHWC lies in NC1HWC0."""
+    if data_format not in ("NCHW", "NHWC"):
+        raise KernelValueError(f"The format {data_format!r} is neither NCHW nor NHWC.")
+    return "NCHW".index(data_format[axis_check(4, axis)])
+
+
+def scalar2tensor_one(shape: Sequence[int]) -> Sequence[int]:
+    return shape if len(shape) else [1]
 
 
 def axis_check(shape_len: int, axis: Any) -> Any:

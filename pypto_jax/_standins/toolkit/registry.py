@@ -12,6 +12,7 @@ __all__ = [
     "fusion_manager",
     "get_compile_info",
     "op_info_register",
+    "register_op_compute",
     "register_operator",
 ]
 
@@ -23,7 +24,7 @@ def register_operator(*args: Any, **kwargs: Any) -> Callable[[Any], Any]:
     return lambda function: function
 
 
-op_info_register = register_operator
+op_info_register = register_op_compute = register_operator
 
 
 def add_compile_info(key: str, value: Any) -> None:

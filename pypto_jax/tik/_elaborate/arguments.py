@@ -23,6 +23,11 @@ from .arithmetic import Number, fits
 from .machine import UNSIZED, Machine
 from .memory import storage_dtype
 
+_GIVE_SIZE = (
+    "Pass out=jax.ShapeDtypeStruct(shape, dtype) or an array; for start_debug, feed an array under "
+    "the output's name."
+)
+
 
 def checked_number(declared: InputScalar, value: int | float) -> int | float:
     if declared.dtype in FLOATS:
@@ -97,10 +102,8 @@ class GlobalArrays:
         given = f"`{storage.name}` was given an array of {buffer.nbytes // itemsize} elements"
         if not isinstance(size, int) or size >= UNSIZED:
             return
-        if buffer.nbytes > size * itemsize and storage.size is not None:
-            raise KernelValueError(
-                f"{given}, but is declared with {size}.", "Pass an array of the declared size."
-            )
+        if buffer.nbytes >= size * itemsize:
+            self._check_writes(storage, buffer)
         if buffer.nbytes < size * itemsize:
             cause = (
                 f"{given}, but is declared with {size}, and the kernel goes past the array's end."
@@ -111,18 +114,43 @@ class GlobalArrays:
                 raise error
             self._machine.memory.short[storage] = error
 
+    def _check_writes(self, storage: Storage, buffer: Buffer) -> None:
+        end, where = storage.furthest_write or (0, storage.where)
+        if end > end_of(storage, buffer.nbytes):
+            itemsize = ITEMSIZE[storage.dtype]
+            raise KernelValueError(
+                f"This writes up to element {end // itemsize - 1} of `{storage.name}`, which has "
+                f"{buffer.nbytes // itemsize}.",
+                f"Correct the offset or the count, unless its size is a placeholder. {_GIVE_SIZE}",
+                where,
+            )
+
+    def _check_use(self, storage: Storage, buffer: Buffer) -> None:
+        """An array may be larger than its tensor if the declared size is a placeholder."""
+        declared = (storage.size or UNSIZED) * ITEMSIZE[storage.dtype]
+        may_go_on = self._machine.memory.furthest.get(storage, 0) > end_of(storage, declared)
+        if buffer.nbytes > declared and storage.size not in (None, 1) and not may_go_on:
+            raise KernelValueError(
+                f"`{storage.name}` was given an array of {buffer.size} elements, but is declared "
+                f"with {storage.size}, and the kernel goes no further.",
+                "Pass an array of the declared size.",
+            )
+
     def _make(self, tensor: Tensor, size: Index) -> None:
         storage, machine = tensor._storage, self._machine
         shape: list[Any] = [machine.value(term_of(dim)) for dim in tensor._dims]
         if not all(isinstance(dim, int) for dim in shape) or math.prod(shape) >= UNSIZED:
             raise KernelError(
                 f"The size of the output `{storage.name}` is not known before the run.",
-                "Pass out=jax.ShapeDtypeStruct(shape, dtype) or an array; for start_debug, feed an "
-                "array under the output's name.",
+                _GIVE_SIZE,
                 storage.where,
             )
         shape = [scalars.maximum(dim, 0) for dim in shape]
         buffer = Buffer(storage.name, tuple(shape), np.dtype(tensor.dtype), GM.scope)
+        self._check_writes(storage, buffer)
+        if storage.size == 1:
+            cause = f"The output `{storage.name}` is declared with one element, but gets more."
+            machine.memory.short[storage] = KernelError(cause, _GIVE_SIZE, storage.where)
         self._slots[storage] = Slot(machine.recorder.declare(buffer), buffer.shape)
         if storage.size is None:
             self._place(storage)
@@ -146,6 +174,8 @@ class GlobalArrays:
 
     def leave(self) -> list[Slot]:
         """The outputs."""
+        for storage, given in self._slots.items():
+            self._check_use(storage, given.buffer)
         for storage, _ in self._outputs:
             if storage not in self._slots:
                 raise KernelError(

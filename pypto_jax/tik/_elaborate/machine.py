@@ -16,7 +16,7 @@ from ...tracing.program import Buffer, Window
 from ...tracing.recorder import Recorder
 from ...tracing.scalars import INT32_MAX, Expr, Index
 from .. import _tree as tree
-from .._chips import BLOCK_BYTES, GM, ITEMSIZE
+from .._chips import BLOCK_BYTES, GM, ITEMSIZE, Chip
 from .._record.allocation import out_of_space
 from .._record.builder import end_of, misaligned
 from .._tree import Const, Nodes, Storage, Variable
@@ -60,7 +60,12 @@ def views_of(body: Nodes) -> dict[Storage, set[str]]:
 class Machine:
     """One elaboration. An instruction's `run` function is handed it, and evaluated operands."""
 
-    def __init__(self, views: dict[Storage, set[str]], initial: dict[Variable, Number]) -> None:
+    def __init__(
+        self, chip: Chip, views: dict[Storage, set[str]], initial: dict[Variable, Number]
+    ) -> None:
+        self.chip, self.saturates = chip, chip.saturates
+        self.finds_nans = False
+        self.overflow_flag: Storage | None = None  # Kept only for a kernel that reads it.
         self.recorder = Recorder()
         self.memory = Memory(self.recorder)
         self.scalars = Arithmetic(self.recorder)
@@ -104,8 +109,9 @@ class Machine:
             value = self.value(term.term)
             holds = scalars.minimum(*map(scalars.less_equal, (term.lo, value), (value, term.hi)))
             describe = functools.partial(_out_of_range, self.name, term)
-            self._rules.append(_Rule(holds, describe, value, scalars.less_equal(0, value)))
-            return scalars.maximum(value, 0)
+            least = min(term.lo, 0)
+            self._rules.append(_Rule(holds, describe, value, scalars.less_equal(least, value)))
+            return scalars.maximum(value, least)
         assert isinstance(term, tree.Table)
         lo, hi = min(term.values), max(term.values)
         if isinstance(lo, float):
@@ -193,7 +199,8 @@ class Machine:
             if storage not in self.views:
                 return
             most = self.sizes.get(storage, 0) * itemsize or most
-            if storage not in self.sizes and most >= UNSIZED * itemsize:
+            is_placeholder = storage.size == 1 and (storage.furthest or (0,))[0] > BLOCK_BYTES
+            if storage not in self.sizes and (is_placeholder or most >= UNSIZED * itemsize):
                 raise KernelError(
                     f"The size of the GM scratch tensor {storage.name} is not known.",
                     f"Pass workspace={{'{storage.name}': elements}} in the call, or declare a "

@@ -71,6 +71,9 @@ def reach(axes: Sequence[Axis]) -> Index:
 
 def recast(x: Any, shape: tuple[int, ...], dtype: np.dtype) -> Any:
     """The same bytes in another shape and dtype."""
+    if dtype.itemsize != x.dtype.itemsize:
+        # XLA joins two changes of width into one of the wrong shape, which it then refuses.
+        x = lax.optimization_barrier(x)
     if dtype.itemsize > x.dtype.itemsize:
         x = x.reshape(*shape, dtype.itemsize // x.dtype.itemsize)
     return lax.bitcast_convert_type(x, dtype).reshape(shape)
@@ -103,6 +106,8 @@ class Memory:
         self.buffers: dict[Storage, Buffer] = {}
         # Arrays that are smaller than their tensors, and the error if the run passes their end.
         self.short: dict[Storage, KernelError] = {}
+        # For each GM tensor, the most bytes into it that any access may reach.
+        self.furthest: dict[Storage, int] = {}
 
     def capacity(self, region: Region) -> int:
         """The elements of the region's dtype that its buffer holds. A block may overhang GM."""
@@ -117,15 +122,20 @@ class Memory:
         return self.recast(value, region.shape if shape is None else shape, region.dtype)
 
     def write(
-        self, region: Region, value: Operand, mask: Operand | None = None, mode: StoreMode = "set"
+        self,
+        region: Region,
+        value: Operand,
+        mask: Operand | None = None,
+        mode: StoreMode = "set",
+        index: Value | None = None,
     ) -> None:
         """Store as many values as there are lanes, or one for all. `mask` broadcasts to them."""
-        window, shape = self._window(region), type_of(value)[0]
+        window, shape = self._window(region, index), type_of(value)[0]
         if not shape and region.shape:
             shape = region.merged().shape if mask is None else region.shape
             value = self.spread(value, shape, shape)
         if mode != "set" and window.buffer.dtype != region.dtype:
-            old = self.read(region, shape)
+            old = self.read(region, shape, index)
             value, mode = self._recorder.compute("add", jnp.add, old, value), "set"
         if mask is not None and window.shape != shape:
             parts = math.prod(window.shape) // math.prod(shape)
@@ -169,9 +179,13 @@ class Memory:
         return Window(buffer, (buffer.size,), (region.offset,), dims, (index,) if index else ())
 
     def _require_fed(self, region: Region, buffer: Buffer) -> None:
-        if region.storage not in self.short:
+        storage = region.storage
+        if storage.memory is not GM:
             return
         end = (region.offset + reach(region.axes)) * ITEMSIZE[region.dtype]
+        self.furthest[storage] = max(self.furthest.get(storage, 0), scalars.bounds(end)[1])
+        if storage not in self.short:
+            return
         holds = scalars.less(end, buffer.nbytes + BLOCK_BYTES)
         for count in region.counts:
             holds = scalars.maximum(holds, scalars.equal(count, 0))

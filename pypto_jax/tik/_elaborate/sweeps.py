@@ -14,6 +14,7 @@ from ...tracing.scalars import Index, proves_le
 from .._chips import ITEMSIZE
 from .machine import Machine
 from .memory import Axis, Region, reach
+from .overflow import write_result
 
 # A run-time amount with no useful bound moves in pieces of this size, so that the cost
 # follows the amount.
@@ -163,5 +164,4 @@ def _computed(
 ) -> None:
     loaded = map(machine.memory.read, sources)
     args = [next(loaded) if isinstance(x, Region) else x for x in operands[1:]]
-    result = machine.recorder.compute(machine.name, function, *args, **dict(options))
-    machine.memory.write(target, result)
+    write_result(machine, target, function, args, dict(options))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,8 +11,10 @@ from jax import lax
 
 from ...tracing.errors import KernelTypeError
 from .._chips import ITEMSIZE
+from .._elaborate.overflow import HALF_MAX, Overflow, may_overflow
 from .._record.builder import Builder
-from .._record.tensor import require_dtype, require_tensor
+from .._record.tensor import Tensor, require_dtype, require_tensor
+from .._tree import Typed
 from .declare import instruction, scalar_operand, since
 from .vector import apply_lanes, repeats
 
@@ -55,7 +58,6 @@ CONVERSIONS = {
     ("int32", "int64"): since("310B", ["none"]),
     ("int64", "int32"): since("310B", ["none"]),
 }
-_HALF_MAX = 65504
 
 
 def _is_even(x: Any) -> Any:
@@ -85,8 +87,10 @@ def _power_of_two(exponent: Any) -> Any:
     return lax.bitcast_convert_type((exponent.astype(np.int32) + 127) << 23, np.float32)
 
 
-def _to_half(x: Any, mode: str) -> Any:
-    x = jnp.clip(x, -_HALF_MAX, _HALF_MAX)
+def _to_half(x: Any, mode: str, overflow: Overflow) -> Any:
+    if overflow == "reveal":
+        return x.astype(np.float16)
+    x = jnp.clip(jnp.where(x == x, x, 0) if overflow == "saturate" else x, -HALF_MAX, HALF_MAX)
     if mode in ("none", "round"):
         return x.astype(np.float16)
     exponent = (lax.bitcast_convert_type(x, np.int32) >> 23 & 0xFF) - 127
@@ -126,18 +130,20 @@ def _saturated(x: Any, dtype: np.dtype) -> Any:
     return jnp.where(x >= top, dtype.type(limits.max), inside.astype(dtype))
 
 
-def convert(x: Any, mode: str, dtype: np.dtype) -> Any:
+@may_overflow
+def convert(x: Any, mode: str, dtype: np.dtype, overflow: Overflow = "ieee") -> Any:
     """`x` in `dtype`, rounded by `mode` and saturated."""
     if dtype.kind != "f":
         return _saturated(to_whole(x.astype(np.float32), mode) if x.dtype.kind == "f" else x, dtype)
     if x.dtype == dtype:
         return to_whole(x, mode)
     single = x.astype(np.float32) if x.dtype.kind == "f" else _to_single(x, mode)
-    return _to_half(single, mode) if dtype == np.float16 else single
+    return _to_half(single, mode, overflow) if dtype == np.float16 else single
 
 
-def dequantised(x: Any, scale: Any) -> Any:
-    return _to_half(x.astype(np.float32) * scale.astype(np.float32), "none")
+@may_overflow
+def dequantised(x: Any, scale: Any, overflow: Overflow) -> Any:
+    return _to_half(x.astype(np.float32) * scale.astype(np.float32), "none", overflow)
 
 
 def checked_mode(t: Builder, round_mode: Any, source: str, target: str) -> str:
@@ -154,6 +160,23 @@ def checked_mode(t: Builder, round_mode: Any, source: str, target: str) -> str:
     return mode
 
 
+def conversion(
+    t: Builder, round_mode: str, dst: Tensor, src: Tensor, deqscale: Any
+) -> tuple[Callable[..., Any], list[Typed], dict[str, Any]]:
+    """The function that converts, its further operands, and its options."""
+    pair = require_tensor(t, "src", src).dtype, require_tensor(t, "dst", dst).dtype
+    mode = checked_mode(t, round_mode, *pair)
+    if (deqscale is not None) != (pair == ("int32", "float16")):
+        raise t.error(
+            "deqscale goes with int32 to float16, and with no other conversion.",
+            "For the plain value, pass deqscale=1.0.",
+            KernelTypeError,
+        )
+    if deqscale is None:
+        return convert, [], {"mode": mode, "dtype": np.dtype(dst.dtype)}
+    return dequantised, [scalar_operand(t, "deqscale", deqscale, "float32", "float16")], {}
+
+
 def _record(
     t: Builder, function: Any, dst: Any, src: Any, strides: Any, run: Any, *rest: Any, **fixed: Any
 ) -> None:
@@ -164,7 +187,7 @@ def _record(
         apply_lanes(each, function, target, source, *rest, **fixed)
 
 
-_SOURCES = [*dict.fromkeys(source for source, _ in CONVERSIONS)]
+SOURCES = [*dict.fromkeys(source for source, _ in CONVERSIONS)]
 _UNCONFIRMED = (
     'Conversions to integers saturate, `"none"` rounds half to even, and `ldst_high_half` '
     "matters only for int16 to 8 bits, which is not implemented."
@@ -172,7 +195,7 @@ _UNCONFIRMED = (
 
 
 # fmt: off
-@instruction(GROUP, _SOURCES, unconfirmed=_UNCONFIRMED)
+@instruction(GROUP, SOURCES, unconfirmed=_UNCONFIRMED)
 def vec_conv(t: Builder, mask: Any, round_mode: str, dst: Any, src: Any, repeat_times: Any,
              dst_rep_stride: Any, src_rep_stride: Any,
              deqscale: Any = None, ldst_high_half: bool = False) -> None:
@@ -182,24 +205,16 @@ def vec_conv(t: Builder, mask: Any, round_mode: str, dst: Any, src: Any, repeat_
           deqscale, ldst_high_half)
 
 
-@instruction(GROUP, _SOURCES, unconfirmed=_UNCONFIRMED)
+@instruction(GROUP, SOURCES, unconfirmed=_UNCONFIRMED)
 def vconv(t: Builder, mask: Any, round_mode: str, dst: Any, src: Any, repeat_times: Any,
           dst_blk_stride: Any, src_blk_stride: Any, dst_rep_stride: Any, src_rep_stride: Any,
           deqscale: Any = None, ldst_high_half: bool = False,
           stride_unit: int = 0, mask_mode: str = "normal") -> None:
     """`vec_conv`, with block strides."""
-    pair = require_tensor(t, "src", src).dtype, require_tensor(t, "dst", dst).dtype
-    mode = checked_mode(t, round_mode, *pair)
-    if (deqscale is not None) != (pair == ("int32", "float16")):
-        raise t.error("deqscale goes with int32 to float16, and with no other conversion.",
-                      "For the plain value, pass deqscale=1.0.", KernelTypeError)
+    function, scale, fixed = conversion(t, round_mode, dst, src, deqscale)
     strides = dst_blk_stride, src_blk_stride, dst_rep_stride, src_rep_stride
     run = mask, repeat_times, stride_unit, mask_mode
-    if deqscale is None:
-        _record(t, convert, dst, src, strides, run, mode=mode, dtype=np.dtype(dst.dtype))
-    else:
-        scale = scalar_operand(t, "deqscale", deqscale, "float32", "float16")
-        _record(t, dequantised, dst, src, strides, run, scale)
+    _record(t, function, dst, src, strides, run, *scale, **fixed)
 
 
 _INTEGERS = ("uint8", "int16", "uint16", "int32", "uint32")

@@ -10,22 +10,25 @@ import numpy as np
 from jax import lax
 
 from ...tracing.errors import KernelTypeError
+from ...tracing.numerics import widen
 from .._chips import FRACTAL_BYTES, GM, L0A, L0B, L1, L1OUT, UB
 from .._elaborate.machine import Machine
 from .._elaborate.memory import Region
+from .._elaborate.overflow import Overflow, may_overflow, narrow
 from .._elaborate.sweeps import fit, run_function, run_whole
 from .._record.builder import Builder, size_term
 from .._record.expr import Integer, ceil_div, condition, round_up
 from .._record.tensor import lanes, require_dtype, row_major
 from .._tree import Lanes
 from .convert import convert, dequantised
-from .declare import apply, instruction, scalar_operand
+from .declare import CUBE, apply, instruction, scalar_operand, since
 from .elementwise import identity, relu
 from .transposes import SIDE, transposed
 from .vector import LONG_STRIDE, MAX_REPEATS, per_block
 
-GROUP = "Matrix unit"
+GROUP = CUBE
 _BYTES = ("int8", "uint8")
+_SUMS = ("float32", "int32", "float16")
 _INPUTS = ("float16", *_BYTES)
 
 
@@ -34,7 +37,9 @@ def _depth(t: Builder, dst: Any, **inputs: Any) -> int:
     (first, a), (second, b) = inputs.items()
     is_half = require_dtype(t, _INPUTS, **{first: a}) == "float16"
     require_dtype(t, ["float16"] if is_half else _BYTES, **{second: b})
-    require_dtype(t, ["float32" if is_half else "int32"], dst=dst)
+    # A chip without float32 keeps its sums in float16.
+    floats = ["float32"] if t.chip.has_float32 else ["float32", "float16"]
+    require_dtype(t, floats if is_half else ["int32"], dst=dst)
     return per_block(a.dtype)
 
 
@@ -100,11 +105,18 @@ def _convolved(
     return sum(addends, _in_columns(sums.reshape(-1, channels), channels // SIDE))
 
 
+@may_overflow
+def _in_half(*operands: Any, product: Any, overflow: Overflow, **options: Any) -> Any:
+    return narrow(product(*operands, **options), np.dtype(np.float16), overflow)
+
+
 def _accumulate(
     t: Builder, adds: Any, function: Any, dst: Lanes, *sources: Any, **fixed: Any
 ) -> None:
     """Record the product, added to what `dst` holds if `adds`."""
     options = tuple(fixed.items())
+    if dst.dtype == "float16":
+        function, options = _in_half, (("product", function), *options)
     with t.when(adds):
         t.call(run_whole, function, options, dst, *sources, dst._replace(is_target=False))
     with t.when(True, follows=True, is_last=True):
@@ -229,12 +241,16 @@ def conv2d(
     _accumulate(t, adds, _convolved, target, *sources, stride=stride, pad=pad, dilation=dilation)
 
 
-def _fixed_up(x: Any, *extras: Any, has_bias: bool, dtype: np.dtype, rectifies: bool) -> Any:
+@may_overflow
+def _fixed_up(
+    x: Any, *extras: Any, has_bias: bool, dtype: np.dtype, rectifies: bool, overflow: Overflow
+) -> Any:
     if has_bias:
         bias, *extras = extras  # type: ignore[assignment]
-        x = x + jnp.tile(bias[:, 0], (1, -(-x.shape[1] // SIDE)))[:, : x.shape[1]]
+        columns = jnp.tile(bias[:, 0], (1, -(-x.shape[1] // SIDE)))[:, : x.shape[1]]
+        x = narrow(widen(x) + widen(columns), x.dtype, overflow)
     if x.dtype != dtype:
-        x = dequantised(x, *extras) if extras else convert(x, "none", dtype)
+        x = dequantised(x, extras[0], overflow) if extras else convert(x, "none", dtype, overflow)
     return relu(x) if rectifies else x
 
 
@@ -249,7 +265,7 @@ _QUANTISED = {"fp322fp16": "float32", "int322fp16": "int32"}
 
 @instruction(
     GROUP,
-    ("float32", "int32"),
+    _SUMS,
     unconfirmed='The unit of `src_stride`, the mode `"int322fp16"`, `"bias"`, and the order: '
     "bias, quantise, relu.",
 )
@@ -268,7 +284,7 @@ def fixpipe(
     params = {key: value for key, value in (extend_params or {}).items() if value is not None}
     for key in params:
         t.choice("a key of extend_params", key, ("quantize_params", "bias", "relu"))
-    dtype, scale = require_dtype(t, ("float32", "int32"), src=src), []
+    dtype, scale = require_dtype(t, _SUMS, src=src), []
     if quantise := params.get("quantize_params"):
         mode = t.choice("the quantize mode", quantise.get("mode"), [*_QUANTISED])
         require_dtype(t, [_QUANTISED[mode]], src=src)
@@ -334,3 +350,31 @@ def load2dv2(
     target = lanes(t, "dst", dst, ((count, dst_step), *rows), (L0A, L0B, L1), True, FRACTAL_BYTES)
     source = lanes(t, "src", src, ((count, src_step), *rows), (L1, GM), skip=skip)
     apply(t, transposed if if_transpose else identity, target, source)
+
+
+def _in_every_row(runs: Any) -> Any:
+    return jnp.broadcast_to(runs[:, :, None], (*runs.shape[:2], SIDE, SIDE))
+
+
+@instruction(
+    GROUP,
+    since("310P", _SUMS),
+    unconfirmed="The parameters' names, and the order of the gaps.",
+    last="310P",
+)
+def broadcast_ub_to_l0c(
+    t: Builder, dst: Any, src: Any, nburst: Any, burst_len: Any, src_gap: Any, dst_gap: Any
+) -> None:
+    """Each run of 16 elements fills all 16 rows of a fractal. `burst_len` counts runs, `src_gap`
+    blocks and `dst_gap` fractals."""
+    dtype, fractal = require_dtype(t, _SUMS, dst=dst, src=src), SIDE * SIDE
+    count, length = (
+        t.parameter("nburst", nburst, 1, 255),
+        t.parameter("burst_len", burst_len, 1, 255),
+    )
+    dst_step = (length + t.parameter("dst_gap", dst_gap, 0, 255)) * fractal
+    src_step = length * SIDE + t.parameter("src_gap", src_gap, 0, 255) * per_block(dtype)
+    axes = (count, dst_step), (length, fractal), (SIDE, SIDE), (SIDE, 1)
+    target = lanes(t, "dst", dst, axes, (L1OUT,), True, L1OUT.alignment_for(dtype))
+    source = lanes(t, "src", src, ((count, src_step), (length, SIDE), (SIDE, 1)))
+    t.call(run_whole, _in_every_row, (), target, source)

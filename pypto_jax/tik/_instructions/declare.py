@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from ...tracing.errors import KernelTypeError
-from .._chips import ITEMSIZE
+from .._chips import GENERATIONS, ITEMSIZE, Chip
 from .._elaborate.sweeps import run_function
 from .._record.builder import Builder
 from .._record.expr import number, term_of
@@ -15,13 +15,16 @@ from .._tree import Lanes, Typed
 
 ALL = tuple(ITEMSIZE)
 UNSIGNED = ("uint8", "uint16", "uint32", "uint64")
+CUBE = "Matrix unit"
+_NEED_L1 = ("load3dv1", "vbi")
 Record = TypeVar("Record", bound=Callable[..., Any])
 
 
 class Instruction(NamedTuple):
     """`record(builder, ...)` checks one call and records it.
 
-    `support` gives, for each dtype, the first chip generation that has the instruction.
+    `support` gives, for each dtype, the first chip generation that has the instruction, and
+    `last` is the last that has it.
     """
 
     name: str
@@ -30,22 +33,18 @@ class Instruction(NamedTuple):
     summary: str
     support: dict[str, str]
     unconfirmed: str
+    last: str
+
+    def is_on(self, chip: Chip) -> bool:
+        """Whether the chip has the unit that runs it, and has not dropped it."""
+        is_dropped = GENERATIONS.index(chip.generation) > GENERATIONS.index(self.last)
+        return not is_dropped and bool(chip.l1 or not (self.group == CUBE or self.name in _NEED_L1))
 
 
 INSTRUCTIONS: dict[str, Instruction] = {}
 
 # Real programs call these, but no published description is enough to implement them from.
-UNIMPLEMENTED = (
-    "TensorAddrList",
-    "broadcast_ub_to_l0c",
-    "call_module",
-    "col2img",
-    "get_overflow_status",
-    "load3dv1",
-    "scatter_v*",
-    "vbi",
-    "vmrgch",
-)
+UNIMPLEMENTED = ("call_module", "emit", "scope_attr")
 
 
 def since(generation: str, dtypes: Sequence[str]) -> dict[str, str]:
@@ -58,14 +57,15 @@ def instruction(
     name: str = "",
     summary: str = "",
     unconfirmed: str = "",
+    last: str = GENERATIONS[-1],
 ) -> Callable[[Record], Record]:
     """Declare an instruction. Its name and summary default to the function's own."""
 
     def declare(record: Record) -> Record:
         text = summary or " ".join((record.__doc__ or "").split())
         first = support if isinstance(support, dict) else since("310", support)
-        declared = Instruction(name or record.__name__, group, record, text, first, unconfirmed)
-        INSTRUCTIONS[declared.name] = declared
+        own = name or record.__name__
+        INSTRUCTIONS[own] = Instruction(own, group, record, text, first, unconfirmed, last)
         return record
 
     return declare

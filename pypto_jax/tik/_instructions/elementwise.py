@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...tracing.numerics import divide, round_to, widen
+from ...tracing.numerics import divide, widen
 from .._chips import FLOATS
+from .._elaborate.overflow import Overflow, may_overflow, narrow
 from .._record.builder import Builder
 from .._record.expr import round_up
 from .._record.tensor import require_dtype, require_tensor
@@ -23,13 +24,16 @@ _F16_FIRST = {"float16": "310", "float32": "910"}
 _BITS = since("310", ("int16", "uint16"))
 _NUMBERS = _F | {"int32": "310", "int16": "310P"}
 _WITH_SCALAR = _F | since("310P", ("int32", "int16"))
-_FILLS = since("310", (*FLOATS, "int16", "uint16", "int32", "uint32"))
+FILLS = since("310", (*FLOATS, "int16", "uint16", "int32", "uint32"))
 _COARSE = "The chip's result is a coarse approximation; ours is exact."
 
 
-def rounded(*operands: Any, formula: Callable[..., Any], dtype: np.dtype) -> Any:
+@may_overflow
+def rounded(
+    *operands: Any, formula: Callable[..., Any], dtype: np.dtype, overflow: Overflow
+) -> Any:
     """float16 is computed in float32, and rounded once."""
-    return round_to(formula(*map(widen, operands)), dtype)
+    return narrow(formula(*map(widen, operands)), dtype, overflow)
 
 
 def identity(x: Any) -> Any:
@@ -98,7 +102,7 @@ WITH_SCALAR = {
     ),
     "axpy": Operation(lambda x, s, y: x * s + y, "src * scalar + dst", _F, accumulates=True),
 }
-_FILL = Operation(identity, "scalar", _FILLS)
+_FILL = Operation(identity, "scalar", FILLS)
 
 
 def _record(
@@ -183,14 +187,14 @@ def _with_scalar(name: str, op: Operation) -> None:
     _declare(name, op, vec, v)
 
 
-@instruction(GROUP, _FILLS)
+@instruction(GROUP, FILLS)
 def vec_dup(t: Builder, mask: Any, dst: Any, scalar: Any, repeat_times: Any,
             dst_rep_stride: Any) -> None:
     """`dst = scalar`"""
     vector_dup(t, mask, dst, scalar, repeat_times, 1, dst_rep_stride)
 
 
-@instruction(GROUP, _FILLS, unconfirmed="The parameters' names.")
+@instruction(GROUP, FILLS, unconfirmed="The parameters' names.")
 def vector_dup(t: Builder, mask: Any, dst: Any, scalar: Any, repeat_times: Any,
                dst_blk_stride: Any, dst_rep_stride: Any,
                stride_unit: int = 0, mask_mode: str = "normal") -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,12 +13,14 @@ from ...tracing.errors import KernelError, KernelTypeError, user_location
 from ...tracing.scalars import Index
 from .._chips import BLOCK_BYTES, GM, ITEMSIZE, L1, L1OUT, UB, Memory
 from .._elaborate.machine import Machine
-from .._elaborate.memory import Axis, Region
+from .._elaborate.memory import Axis, Region, reach
+from .._elaborate.overflow import write_result
 from .._elaborate.sweeps import fit, is_recurrent, sweep
-from .._record.builder import Builder
-from .._record.expr import Integer, is_same, round_up, term_of
-from .._record.tensor import lanes, require_dtype, require_tensor
-from .._tree import ZERO, Assign, Lanes
+from .._record.addresses import PointedAt, resolved
+from .._record.builder import Builder, offset_term
+from .._record.expr import Expr, Integer, all_of, ceil_div, is_same, round_up, term_of
+from .._record.tensor import Tensor, lanes, require_dtype, require_tensor
+from .._tree import ZERO, Assign, Element, Lanes, Typed
 from .convert import convert, dequantised
 from .declare import ALL, instruction, scalar_operand, since
 from .vector import per_block
@@ -81,10 +84,7 @@ def run_converting_move(machine: Machine, dst: Region, src: Region, *scale: Any)
     def body(dst: Region, src: Region) -> None:
         value = machine.memory.read(src, dst.merged().shape)
         fixed = {} if scale else {"mode": "none", "dtype": np.dtype(dst.dtype)}
-        function: Any = dequantised if scale else convert
-        machine.memory.write(
-            dst, machine.recorder.compute("convert", function, value, *scale, **fixed)
-        )
+        write_result(machine, dst, dequantised if scale else convert, (value, *scale), fixed)
 
     sweep_bursts(machine, dst, src, body)
 
@@ -108,7 +108,36 @@ def _bursts(
 ) -> Lanes:
     memories = (tensor._storage.memory,)
     axes = (count, length + gap), (length, 1)
-    return lanes(t, role, tensor, axes, memories, is_target=role == "dst", **rest)
+    operand = lanes(t, role, tensor, axes, memories, is_target=role == "dst", **rest)
+    if isinstance(tensor, PointedAt):
+        t.call(_require_inside, operand, term_of(tensor._end))
+    return operand
+
+
+def _leaves_array(name: str, verb: str) -> tuple[str, str]:
+    cause = f"{name} {verb} outside the array that this entry of the TensorAddrList points at."
+    return cause, "Pass a larger array, or check that the entry is among those passed."
+
+
+def _require_inside(machine: Machine, region: Region, end: Index) -> None:
+    """The listed arrays lie side by side, so a write past one must not go unnoticed."""
+    last = (region.offset + reach(region.axes)) * ITEMSIZE[region.dtype]
+    holds = scalars.minimum(scalars.less(last, end + BLOCK_BYTES), scalars.nonzero(end))
+    for count in region.counts:
+        holds = scalars.maximum(holds, scalars.equal(count, 0))
+    if region.is_target:
+        error = KernelError(*_leaves_array(machine.name, "writes"), machine.recorder.where)
+        machine.require(holds, error)
+    else:
+        machine.recorder.expect(holds, functools.partial(_leaves_array, machine.name, "reads"))
+
+
+def _in_one_dtype(dst: Tensor, src: Tensor) -> tuple[Tensor, Tensor]:
+    """A move between dtypes copies the bytes."""
+    dtype = min(dst.dtype, src.dtype, key=ITEMSIZE.__getitem__)
+    return (
+        (dst, src) if dst.dtype == src.dtype else (dst._as_address(dtype), src._as_address(dtype))
+    )
 
 
 def _copy(t: Builder, dst: Lanes, src: Lanes) -> None:
@@ -132,7 +161,10 @@ def tensor_mov(
     deqscale: Any = None,
 ) -> None:
     """`data_move`, with the destination's gap first."""
+    dst, src = resolved(t, dst, src)
     source, _ = _route(t, dst, src)
+    if source is not L1OUT:
+        dst, src = _in_one_dtype(dst, src)
     t.choice("block_mode", block_mode, [*_L1OUT_UNITS])
     count = t.parameter("nburst", nburst, 1, MAX_BURSTS)
     burst = t.parameter("burst", burst, 1, MAX_BLOCKS)
@@ -173,9 +205,9 @@ def data_move(
     *args: Any,
     **argv: Any,
 ) -> None:
-    """Copy `nburst` bursts of `burst` blocks; the strides are the gaps between bursts. Out of
-    L1OUT, `burst` and `src_stride` count 16x16 fractals, and a float16 `dst` converts from
-    float32, or from int32 times `deqscale=`."""
+    """Copy `nburst` bursts of `burst` blocks; the strides are the gaps between bursts. Bytes are
+    not converted, whatever the dtypes. Out of L1OUT, `burst` and `src_stride` count 16x16
+    fractals, and a float16 `dst` converts from float32, or from int32 times `deqscale=`."""
     t.parameter("sid", sid, 0, 15)
     if argv.get("relu"):
         raise t.error("no description of relu= is published.", "Use vec_relu, or fixpipe.")
@@ -185,7 +217,6 @@ def data_move(
 @instruction(
     GROUP,
     since("310B", ALL),
-    unconfirmed="The units of the gaps and paddings, and the rounding of bursts in UB.",
 )
 def data_move_pad(
     t: Builder,
@@ -200,7 +231,10 @@ def data_move_pad(
     padding_value: Any = None,
 ) -> None:
     """Copy `nburst` bursts of `burst` bytes between GM and UB. The gap in GM counts bytes and
-    the gap in UB blocks. Paddings count elements of `padding_value`, added on the way in."""
+    the gap in UB blocks. Paddings count elements of `padding_value`, added on the way in.
+    Filler then completes each burst's last block: `padding_value`, or with no paddings the burst's
+    first element."""
+    dst, src = resolved(t, dst, src)
     is_inward = _route(t, dst, src, _ROUTES[:2])[0] is GM
     dtype = require_dtype(t, ALL, dst=dst, src=src)
     count, size = t.parameter("nburst", nburst, 1, MAX_BURSTS), ITEMSIZE[dtype]
@@ -212,13 +246,28 @@ def data_move_pad(
     if not is_inward and not (is_same(left, 0) and is_same(right, 0)):
         raise t.error("padding is added only on the way from GM to UB.")
     pitch = round_up(burst + (left + right) * size, BLOCK_BYTES) + ub_gap * BLOCK_BYTES
-    if padding_value is not None:
-        fill = scalar_operand(t, "padding_value", padding_value, dtype)
-        for width, skip in ((left, 0), (right, left + burst // size)):
-            if not is_same(width, 0):
-                axes = (count, pitch // size), (width, 1)
-                edge = lanes(t, "dst", dst, axes, is_target=True, alignment=1, skip=skip)
-                t.call(_run_fill, edge, fill)
+    if size == 8 and not isinstance(padding_value, Expr) and padding_value:
+        raise t.error(f"for {dtype}, padding_value can only be 0.")
+
+    def rows(tensor: Tensor, width: Integer, skip: Integer, is_target: bool = True) -> Lanes:
+        axes = (count, pitch // ITEMSIZE[tensor.dtype]), (width, 1)
+        return lanes(t, "dst", tensor, axes, is_target=is_target, alignment=1, skip=skip)
+
+    def fill(width: Integer, skip: Integer, value: Lanes | Typed) -> None:
+        if not is_same(width, 0):
+            t.call(_run_fill, rows(dst, width, skip), value)
+
+    def to_boundary(elements: Integer) -> Integer:
+        return (per_block(dtype) - elements % per_block(dtype)) % per_block(dtype)
+
+    if is_inward:
+        with t.when(left + right != 0):
+            value = _padding(t, padding_value, dtype)
+            end = left + ceil_div(burst, size) + right
+            fill(left, 0, value)
+            fill(
+                right + to_boundary(end) + ceil_div(burst % size, size), left + burst // size, value
+            )
 
     def copy(dst: Any, src: Any, unit: int) -> None:
         length, skip = burst // unit, left * (size // unit)
@@ -231,11 +280,35 @@ def data_move_pad(
     with t.when(burst % size + (0 if is_same(count, 1) else gm_gap % size) == 0):
         copy(dst, src, size)
     with t.when(True, follows=True, is_last=True):
-        copy(dst[0].reinterpret_cast_to("uint8"), src[0].reinterpret_cast_to("uint8"), 1)
+        copy(dst._as_address("uint8"), src._as_address("uint8"), 1)
+        if is_inward:
+            with t.when(all_of(left + right == 0, burst % size != 0, burst > size)):
+                part, data = burst % size, dst._as_address("uint8")
+                width = (size - part) % size
+                _copy(t, rows(data, width, burst), rows(data, width, part, False))
+    if is_inward:
+        with t.when(left + right == 0):
+            end = ceil_div(burst, size)
+            fill(to_boundary(end), end, rows(dst, 1, 0, False))
+
+
+def _padding(t: Builder, value: Any, dtype: str) -> Typed:
+    if value is not None:
+        return scalar_operand(t, "padding_value", value, dtype)
+    # The chip pads with anything. A checked run reports a use of what was never written.
+    junk = t.register(f"{dtype} padding without a padding_value", dtype, 1)
+    return Typed(Element(Lanes(junk, dtype, offset_term(0))), dtype)
 
 
 def _run_fill(machine: Machine, dst: Region, value: Any) -> None:
-    sweep(machine, fit(machine, [dst]), lambda rows: machine.memory.write(rows, value))
+    """`value` is a number, or a region with an element for each row."""
+
+    def body(rows: Region, *first: Region) -> None:
+        filler = machine.memory.read(first[0]) if first else value
+        machine.memory.write(rows, machine.memory.spread(filler, rows.shape, rows.shape))
+
+    if 0 not in dst.counts:
+        sweep(machine, fit(machine, [dst, *[value] * isinstance(value, Region)]), body)
 
 
 @instruction(

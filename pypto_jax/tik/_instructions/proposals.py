@@ -13,19 +13,20 @@ import numpy as np
 from jax import lax
 
 from ...tracing import scalars
-from ...tracing.errors import KernelTypeError
+from ...tracing.errors import KernelTypeError, user_location
 from ...tracing.numerics import widen
 from ...tracing.program import Buffer, Window
 from .._chips import FLOATS, ITEMSIZE, SCALARS
 from .._elaborate.machine import Machine
 from .._elaborate.memory import Axis, Region
+from .._elaborate.overflow import Overflow, may_overflow, narrow
 from .._elaborate.sweeps import fit, sweep
 from .._record.builder import Builder, offset_term, size_term
-from .._record.expr import Integer
+from .._record.expr import Integer, number, term_of
 from .._record.scalar import ScalarArray, require_scalar
 from .._record.tensor import lanes, require_dtype
-from .._tree import Lanes
-from .declare import apply, instruction, scalar_operand
+from .._tree import Assign, Lanes, Typed
+from .declare import apply, instruction, scalar_operand, since
 from .elementwise import identity
 from .vector import LONG_STRIDE, MAX_REPEATS
 
@@ -74,26 +75,42 @@ def _sorted(proposals: Any) -> Any:
     return jnp.take_along_axis(proposals, order[..., None], axis=1, mode="clip")
 
 
-def _areas(proposals: Any) -> Any:
+@may_overflow
+def _areas(proposals: Any, offset: Any, overflow: Overflow) -> Any:
     boxes = widen(proposals)
-    return jnp.prod(boxes[..., 2:4] - boxes[..., :2] + 1, axis=2).astype(proposals.dtype)
+    areas = jnp.prod(boxes[..., 2:4] - boxes[..., :2] + offset, axis=2)
+    return narrow(areas, proposals.dtype, overflow)
 
 
-def _intersections(first: Any, second: Any) -> Any:
+@may_overflow
+def _intersections(first: Any, second: Any, offset: Any, overflow: Overflow) -> Any:
     a, b = widen(first)[:, :, None], widen(second)[:, None]
-    sides = jnp.minimum(a[..., 2:4], b[..., 2:4]) - jnp.maximum(a[..., :2], b[..., :2]) + 1
-    return jnp.prod(jnp.maximum(sides, 0), axis=3).astype(first.dtype)
+    sides = jnp.minimum(a[..., 2:4], b[..., 2:4]) - jnp.maximum(a[..., :2], b[..., :2]) + offset
+    return narrow(jnp.prod(jnp.maximum(sides, 0), axis=3), first.dtype, overflow)
 
 
-def _outer_sums(a: Any, b: Any) -> Any:
-    return (widen(a) + widen(b).swapaxes(1, 2)).astype(a.dtype)
+@may_overflow
+def _outer_sums(a: Any, b: Any, overflow: Overflow) -> Any:
+    return narrow(widen(a) + widen(b).swapaxes(1, 2), a.dtype, overflow)
+
+
+def _side_offset(t: Builder, function: Callable[..., Any]) -> list[Typed]:
+    return [Typed(t.rpn_offset, "float32")] * (function in (_areas, _intersections))
+
+
+@instruction(GROUP, since("910", FLOATS), unconfirmed="The offset is 1 when a kernel starts.")
+def set_rpn_offset(t: Builder, offset: Any) -> None:
+    """Replace the `+ 1` in the sides of boxes, for later calls of `vrpac` and `viou`."""
+    value = term_of(number(offset, "set_rpn_offset: offset"), "float32")
+    t.add(Assign(user_location(), t.rpn_offset, value))
 
 
 def _of_each(name: str, function: Callable[..., Any], width: int, *notes: str) -> None:
     @instruction(GROUP, _SUPPORT, name, *notes)
     def record(t: Builder, dst: Any, src: Any, repeat_times: Any) -> None:
         count = _repeats(t, repeat_times, dst=dst, src=src)
-        apply(t, function, _rows(t, "dst", dst, count, width), _rows(t, "src", src, count, FIELDS))
+        operands = _rows(t, "dst", dst, count, width), _rows(t, "src", src, count, FIELDS)
+        apply(t, function, *operands, *_side_offset(t, function))
 
 
 def _of_pairs(name: str, function: Callable[..., Any], width: int, *notes: str) -> None:
@@ -101,7 +118,7 @@ def _of_pairs(name: str, function: Callable[..., Any], width: int, *notes: str) 
     def record(t: Builder, dst: Any, src0: Any, src1: Any, repeat_times: Any) -> None:
         count = _repeats(t, repeat_times, dst=dst, src0=src0, src1=src1)
         sources = _rows(t, "src0", src0, count, width), _rows(t, "src1", src1, count, width, False)
-        apply(t, function, _rows(t, "dst", dst, count, COUNT), *sources)
+        apply(t, function, _rows(t, "dst", dst, count, COUNT), *sources, *_side_offset(t, function))
 
 
 _of_each("vrpsort16", _sorted, FIELDS, "Sort each 16 by descending score.", "The sort is stable.")

@@ -15,6 +15,7 @@ from ...tracing.scalars import Index
 from .._chips import BLOCK_BYTES, FLOATS, ITEMSIZE
 from .._elaborate.machine import Machine
 from .._elaborate.memory import Axis, Region
+from .._elaborate.overflow import Overflow, may_overflow, narrow, write_result
 from .._elaborate.sweeps import fit, sweep
 from .._record.builder import Builder
 from .._record.expr import ceil_div
@@ -34,50 +35,75 @@ class Kind(NamedTuple):
 KINDS = {"add": Kind(jnp.sum, 0), "max": Kind(jnp.max, -np.inf), "min": Kind(jnp.min, np.inf)}
 
 
-def _reduced(x: Any, kind: str) -> Any:
-    return KINDS[kind].reduce(widen(x), axis=-1).astype(x.dtype)
-
-
-def _pair_sums(x: Any) -> Any:
+def _pair_sums(x: Any, overflow: Overflow) -> Any:
     x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, x.shape[-1] % 2)])
-    return (widen(x[..., 0::2]) + widen(x[..., 1::2])).astype(x.dtype)
+    return narrow(widen(x[..., 0::2]) + widen(x[..., 1::2]), x.dtype, overflow)
 
 
-def _tree_sum(x: Any) -> Any:
+def _tree_sum(x: Any, overflow: Overflow) -> Any:
     """Neighbours are added in the data's own dtype, as on the chip."""
+    if x.shape[-1] == 1:
+        return narrow(widen(x[..., 0]), x.dtype, overflow)
     while x.shape[-1] > 1:
-        x = _pair_sums(x)
+        x = _pair_sums(x, overflow)
     return x[..., 0]
 
 
-def _with_place(x: Any, on: Any, kind: str, place: Callable[[Any], Any]) -> Any:
+def reduced(x: Any, kind: str, overflow: Overflow) -> Any:
+    """Along the last axis. A float32 sum is one operation, in any order."""
+    if kind == "add" and x.dtype == np.float16:
+        return _tree_sum(x, overflow)
+    if kind != "add" and overflow == "reveal":
+        return jnp.zeros(x.shape[:-1], x.dtype)  # Choosing a value never overflows.
+    return narrow(KINDS[kind].reduce(widen(x), axis=-1), x.dtype, overflow)
+
+
+def _with_place(x: Any, on: Any, kind: str, place: Callable[[Any], Any], overflow: Overflow) -> Any:
     """The extreme of each row, then the bits of the place of its first active occurrence."""
-    best = _reduced(x, kind)
-    lane = lax.argmax(on & ((x == best[:, None]) | (x != x)), 1, np.int32)
+    if overflow == "reveal":
+        return jnp.zeros((len(x), 2), x.dtype)
+    best = KINDS[kind].reduce(widen(x), axis=-1)
+    lane = lax.argmax(on & ((widen(x) == best[:, None]) | (x != x)), 1, np.int32)
     bits = np.dtype(f"u{x.dtype.itemsize}")
-    pair = lax.bitcast_convert_type(best, bits), place(lane).astype(bits)
+    pair = lax.bitcast_convert_type(narrow(best, x.dtype, overflow), bits), place(lane).astype(bits)
     return lax.bitcast_convert_type(jnp.stack(pair, axis=1), x.dtype)
 
 
-def _of_repeats(x: Any, on: Any, kind: str) -> Any:
-    return _reduced(x, kind)[:, None] if kind == "add" else _with_place(x, on, kind, lambda j: j)
+def _whole_repeats(x: Any, kind: str) -> Any:
+    missing = per_repeat(x.dtype.name) - x.shape[1]
+    return lax.pad(x, np.array(KINDS[kind].neutral, x.dtype), ((0, 0, 0), (0, missing, 0)))
 
 
-def _of_blocks(x: Any, on: Any, kind: str) -> Any:
-    return _reduced(x.reshape(len(x), -1, per_block(x.dtype.name)), kind)
-
-
-def _of_pairs(x: Any, on: Any, kind: str) -> Any:
-    return _pair_sums(jnp.pad(x, ((0, 0), (0, per_repeat(x.dtype.name) - x.shape[1]))))
-
-
-def _of_all(x: Any, on: Any, pitch: Any, kind: str, with_place: bool) -> Any:
+@may_overflow
+def _of_repeats(x: Any, on: Any, kind: str, overflow: Overflow) -> Any:
     if kind == "add":
-        return _tree_sum(_tree_sum(x))[None]
+        return reduced(x, kind, overflow)[:, None]
+    return _with_place(x, on, kind, lambda j: j, overflow)
+
+
+@may_overflow
+def _of_blocks(x: Any, on: Any, kind: str, overflow: Overflow, fills: bool = False) -> Any:
+    x = _whole_repeats(x, kind) if fills else x
+    return reduced(x.reshape(len(x), -1, per_block(x.dtype.name)), kind, overflow)
+
+
+@may_overflow
+def _of_pairs(x: Any, on: Any, kind: str, overflow: Overflow) -> Any:
+    return _pair_sums(_whole_repeats(x, kind), overflow)
+
+
+@may_overflow
+def _of_all(x: Any, on: Any, pitch: Any, kind: str, with_place: bool, overflow: Overflow) -> Any:
+    if kind == "add":
+        return _tree_sum(_tree_sum(x, overflow), overflow)[None]
     if not with_place:
-        return _reduced(x.reshape(1, -1), kind)
+        return reduced(x.reshape(1, -1), kind, overflow)
     width, on = x.shape[1], jnp.broadcast_to(on, x.shape).reshape(1, -1)
-    return _with_place(x.reshape(1, -1), on, kind, lambda k: k // width * pitch + k % width)[0]
+
+    def place(lane: Any) -> Any:
+        return lane // width * pitch + lane % width
+
+    return _with_place(x.reshape(1, -1), on, kind, place, overflow)[0]
 
 
 def _any_in_block(on: Any, block: int) -> Any:
@@ -99,8 +125,10 @@ def _run_each(
     machine: Machine, function: Any, kind: str, mask: tuple[Index, ...], dst: Region, src: Region
 ) -> None:
     active, (src,) = narrowed(machine, mask, [src], in_blocks=function is _of_blocks)
-    written = None
-    if function is _of_blocks:
+    written, options = None, dict[str, Any](kind=kind)
+    if function is _of_blocks and machine.chip.fills_masked_blocks:
+        options["fills"] = True
+    elif function is _of_blocks:
         block = per_block(src.dtype)
         dst = dst.having(dst.axes[0], Axis(active.count // block, 1))
         if len(mask) == 2 and active.bits is not None:
@@ -108,8 +136,7 @@ def _run_each(
 
     def body(dst: Region, src: Region) -> None:
         operands = _active_lanes(machine, src, active, kind)
-        result = machine.recorder.compute(machine.name, function, *operands, kind=kind)
-        machine.memory.write(dst, result, written)
+        write_result(machine, dst, function, operands, options, written)
 
     if active.width:
         sweep(machine, (dst, src), body)
@@ -124,9 +151,8 @@ def _run_all(
     (src,) = fit(machine, [src], MAX_REPEATS)
     operands = *_active_lanes(machine, src, active, kind), src.axes[0].stride
     fixed = {"kind": kind, "with_place": dst.shape[0] == 2}
-    result = machine.recorder.compute(machine.name, _of_all, *operands, **fixed)
     runs = scalars.less(0, src.counts[0])
-    machine.memory.write(dst.having(Axis(runs * dst.shape[0], 1)), result)
+    write_result(machine, dst.having(Axis(runs * dst.shape[0], 1)), _of_all, operands, fixed)
 
 
 def _reduce_all(t: Builder, kind: str, mask: Any, tensors: Any, *rest: Any) -> None:
@@ -179,7 +205,8 @@ def _declare_each(name: str, function: Any, kind: str, unit: Callable[[str], int
             t.call(_run_each, function, kind, run.mask, target, source)
 
 
-_declare_each("vcadd", _of_repeats, "add", lambda _: 1, "Each repeat writes its sum.")
+_declare_each("vcadd", _of_repeats, "add", lambda _: 1,
+              "Each repeat writes its sum. float16 is added as a tree of neighbours.")
 for _kind in ("max", "min"):
     _declare_extreme(_kind)
     _declare_each(f"vc{_kind}", _of_repeats, _kind, lambda _: 2,
@@ -187,8 +214,9 @@ for _kind in ("max", "min"):
                   "The first lane wins a tie.")
 for _kind, _noun in (("add", "sum"), ("max", "maximum"), ("min", "minimum")):
     _declare_each(f"vcg{_kind}", _of_blocks, _kind, lambda _: 8,
-                  f"Each repeat writes the {_noun} of each of its 8 blocks.",
-                  "A wholly masked block writes nothing.")
+                  f"Each repeat writes the {_noun} of each of its 8 blocks. A wholly masked block "
+                  "writes nothing; on the 310B it gives 0, or the lowest or highest value.",
+                  "A wholly masked block on the 310, the 910 and the 310P.")
 _declare_each("vcpadd", _of_pairs, "add", lambda dtype: per_repeat(dtype) // 2,
               "Each repeat writes the sums of neighbouring lanes.", "Masked lanes count as 0.")
 # fmt: on

@@ -15,10 +15,11 @@ from jax import lax
 
 from ...tracing import scalars
 from ...tracing.program import Operand
-from ...tracing.scalars import Index
+from ...tracing.scalars import Index, Value
 from .._chips import BLOCK_BYTES, ITEMSIZE, REPEAT_BYTES
 from .._elaborate.machine import Machine
 from .._elaborate.memory import Axis, Region, recast
+from .._elaborate.overflow import write_result
 from .._elaborate.sweeps import sweep
 from .._record.builder import Builder, Reach, size_term
 from .._record.expr import Expr, Integer, is_same, number, whole
@@ -183,6 +184,18 @@ def _evaluated(machine: Machine, mask: tuple[Index, ...], width: int) -> Active:
     return Active(flags.size, None if flags.all() else flags)
 
 
+def lane_flags(machine: Machine, mask: tuple[Index, ...], width: int) -> Operand:
+    """A mask as one row of `width` booleans."""
+    count, bits = _evaluated(machine, mask, width)
+    if not isinstance(count, int):
+        return machine.recorder.compute("mask", _first_lanes, count, width=width)
+    if isinstance(bits, Value):
+        return bits
+    flags = np.zeros((1, width), bool)
+    flags[:, :count] = True if bits is None else bits
+    return flags
+
+
 def _in_whole_blocks(machine: Machine, active: Active, block: int) -> Active:
     count = scalars.ceildiv(active.count, block) * block
     if count == active.count:
@@ -225,10 +238,7 @@ def run_lanes(
 
         loaded = map(read, sources, is_packed[1:])
         args = [next(loaded) if isinstance(x, Region) else x for x in operands[1:]]
-        result = machine.recorder.compute(machine.name, function, *args, **dict(options))
-        if not result.shape and active.bits is not None:
-            result = memory.spread(result, shape, shape)
-        memory.write(target, result, active.bits)
+        write_result(machine, target, function, args, dict(options), active.bits)
 
     if active.width:
         sweep(machine, [r if len(r.axes) == 2 else next(remaining) for r in regions], body)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from ...tracing.numerics import widen
 from .._chips import FLOATS, GM, UB
 from .._elaborate.machine import Machine
 from .._elaborate.memory import Region
+from .._elaborate.overflow import Overflow, may_overflow, narrow, write_result
 from .._elaborate.sweeps import fit, run_whole
 from .._record.builder import Builder
 from .._record.expr import COMPARISONS, is_same
@@ -142,15 +143,17 @@ def h_sel(t: Builder, dst: Any, src0: Any, src1: Any, mask_tensor: Any) -> None:
     _record(t, _selected, dst, sources | {"mask_tensor": mask_tensor}, dtype)
 
 
-def _along(x: Any, reduce: Callable[..., Any], axes: tuple[int, ...]) -> Any:
-    return reduce(widen(x), axis=axes).astype(x.dtype)
+@may_overflow
+def _along(x: Any, kind: str, axes: tuple[int, ...], overflow: Overflow) -> Any:
+    if kind != "add" and overflow == "reveal":
+        x = jnp.zeros_like(x)
+    return narrow(KINDS[kind].reduce(widen(x), axis=axes), x.dtype, overflow)
 
 
 def _run_reduce(machine: Machine, kind: str, axes: tuple[int, ...], *regions: Region) -> None:
     dst, src = fit(machine, regions)
     x = machine.recorder.mask(machine.memory.read(src), src.counts, KINDS[kind].neutral)
-    result = machine.recorder.compute(machine.name, _along, x, reduce=KINDS[kind].reduce, axes=axes)
-    machine.memory.write(dst, machine.memory.recast(result, dst.shape, dst.dtype))
+    write_result(machine, dst, _along, [x], {"kind": kind, "axes": axes})
 
 
 def _reduction(name: str, kind: str) -> None:

@@ -16,7 +16,7 @@ from ...tracing.errors import (
     user_location,
     warn,
 )
-from .._chips import GM, ITEMSIZE, MEMORIES, capacity
+from .._chips import GM, ITEMSIZE, MEMORIES, UB, capacity
 from .._tree import Assign, Declare, Storage, Variable
 from .builder import Builder
 from .expr import Expr, Integer, dtype_name, round_up, term_of, whole
@@ -57,6 +57,8 @@ def declare_tensor(
     init_value: Any,
     **flags: Any,
 ) -> Tensor:
+    # The flags of h_cmpv and h_sel are declared as "bool", and take a byte each.
+    dtype = "uint8" if (str(dtype), scope) == ("bool", UB.tik_scope) else dtype
     dtype, dims, name = dtype_name(dtype), checked_shape(shape), checked_name(name)
     if not isinstance(scope, str) or scope not in MEMORIES:
         raise KernelValueError(
@@ -123,18 +125,15 @@ def _claim_name(builder: Builder, storage: Storage) -> None:
     live = (frame.tensors[name] for frame in builder.frames if name in frame.tensors)
     other = builder.gm.get(name) or next(live, None)
     cause = f"The name {name} is still in use by the tensor declared at {other and other.where}."
-    if storage.memory is not GM:
-        if other and name not in builder.repeated_names:
-            builder.repeated_names.add(name)
-            warn(f"{cause} This is a new tensor; give it a name of its own.")
-    elif name == "__fake_tensor":
+    if storage.memory is GM and name == "__fake_tensor":
         raise KernelValueError("A GM tensor may not be named __fake_tensor.", "Rename it.")
-    elif builder.frame.loops:
+    if storage.memory is GM and builder.frame.loops:
         raise KernelValueError(
             f"The GM tensor {name} is declared inside a for_range.", "Declare it before the loop."
         )
-    elif other:
-        raise KernelValueError(cause, "GM tensors are fed by name, so give each its own.")
+    if other and name not in builder.repeated_names:
+        builder.repeated_names.add(name)
+        warn(f"{cause} This is a new tensor; give it a name of its own.")
 
 
 def _allocate(builder: Builder, storage: Storage, size: Integer) -> None:

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...tracing.errors import KernelError, KernelValueError, user_location
-from .._chips import BLOCK_BYTES, FLAGS, ITEMSIZE, Dprofile, Memory
+from ...tracing.errors import KernelError, KernelValueError, Location, user_location
+from .._chips import BLOCK_BYTES, FLAGS, GM, ITEMSIZE, Chip, Dprofile, Memory
 from .._tree import (
     ZERO,
     Assign,
@@ -96,13 +96,23 @@ class Builder:
         self.repeated_names: set[str] = set()
         self.input_scalars: list[Variable] = []
         self.prologue: list[Node] = []
-        self._registers: dict[str, Storage] = {}
+        self.registers: dict[str, Storage] = {}
+        self.reads_overflow = False
+        self.unset: dict[Variable, Location] = {}  # Scalars declared without a value.
+        # Whatever the entries of TensorAddrLists point at.
+        self.pointed_at = Storage("listed arrays", "uint64", GM, None, user_location())
+        self.rpn_offset = Variable("rpn_offset", "float32")
+        self.prologue.append(Assign(user_location(), self.rpn_offset, Const(1.0, "float"), True))
         self.atomic_mode = Variable("atomic_add", "int32")
         self.prologue.append(Assign(user_location(), self.atomic_mode, ZERO, declares=True))
 
     @property
     def frame(self) -> Frame:
         return self.frames[-1]
+
+    @property
+    def chip(self) -> Chip:
+        return self.profile._chip()
 
     def error(self, cause: str, fix: str = "", kind: type = KernelValueError) -> KernelError:
         return kind(f"{self.name}: {cause}", fix)
@@ -139,10 +149,10 @@ class Builder:
 
     def register(self, name: str, dtype: str, size: int) -> Storage:
         """One of a core's flag registers, which lives as long as the program."""
-        if name not in self._registers:
-            storage = self._registers[name] = Storage(name, dtype, FLAGS, size, user_location())
+        if name not in self.registers:
+            storage = self.registers[name] = Storage(name, dtype, FLAGS, size, user_location())
             self.prologue.append(Declare(storage.where, storage, size))
-        return self._registers[name]
+        return self.registers[name]
 
     @contextlib.contextmanager
     def scope(
@@ -233,7 +243,11 @@ class Builder:
         end = (last + reach) * itemsize
         if storage.furthest is None or end > storage.furthest[0]:
             storage.furthest = end, user_location()
-        size = None if storage.size is None else storage.size * ITEMSIZE[storage.dtype]
+        if lanes.is_target and end > (storage.furthest_write or (0,))[0]:
+            storage.furthest_write = end, user_location()
+        # A GM tensor's declared size may be a placeholder, so only the call's array bounds it.
+        is_bounded = storage.size is not None and storage.memory is not GM
+        size = (storage.size or 0) * ITEMSIZE[storage.dtype] if is_bounded else None
         if first < 0 or (size is not None and end > end_of(storage, size)):
             at = first if first < 0 else last
             holds = "" if size is None else f", which has {size // itemsize}"

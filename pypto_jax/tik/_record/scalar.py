@@ -106,6 +106,8 @@ def declare_scalar(builder: Builder, dtype: str, name: str, init_value: Any) -> 
     builder.add(Assign(user_location(), variable, value, declares=True, is_initial=True))
     scalar = Scalar(builder, variable, variable.dtype, name)
     scalar._has_value = init_value is not None
+    if init_value is None:
+        builder.unset[variable] = user_location()
     return scalar
 
 

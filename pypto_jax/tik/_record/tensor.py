@@ -128,14 +128,18 @@ class Tensor(Operand):
 
         given = index.start if isinstance(index, slice) else index
         start = 0 if given is None and isinstance(index, slice) else position(given)
-        is_stray = isinstance(start, int) and isinstance(dim, int) and not 0 <= start < dim
+        # A GM tensor's declared size may be a placeholder, which bounds nothing.
+        is_global = self._storage.memory is GM
+        is_stray = isinstance(start, int) and isinstance(dim, int)
+        is_stray = is_stray and (start < 0 or (start >= dim and not is_global))
         stray = f"the index {given} of {self.name} is outside [-{dim}, {dim})" if is_stray else ""
         if not isinstance(index, slice):
             return start, 1, stray
         if index.step is not None and not is_same(index.step, 1):
             raise KernelValueError(f"A slice of {self.name} must have a step of 1.")
         stop = dim if index.stop is None else position(index.stop)
-        if isinstance(stop, int) and isinstance(dim, int):
+        is_placeholder = is_global and self._storage.size == 1
+        if isinstance(stop, int) and isinstance(dim, int) and not is_placeholder:
             stop = min(stop, dim)
         count = whole(stop - start, "A slice's length")
         return start, max(count, 0) if isinstance(count, int) else count, stray
@@ -191,6 +195,11 @@ class Tensor(Operand):
             return self._view((max(old // new, 1),), scaled(offset), dtype=dtype)
         shape, strides = (*self._dims[:-1], scaled(last)), (*map(scaled, outer), 1)
         return self._view(shape, scaled(offset), dtype=dtype, strides=strides)
+
+    def _as_address(self, dtype: str) -> Tensor:
+        """The view's start, in a dtype that is no wider."""
+        ratio = ITEMSIZE[self.dtype] // ITEMSIZE[dtype]
+        return self._view((ratio,), self._offset * ratio, dtype=dtype)
 
     def set_as(self, value: Any, dst_offset: int = 0, src_offset: Any = None) -> None:
         """Write the view's first element."""

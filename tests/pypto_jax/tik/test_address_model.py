@@ -7,7 +7,7 @@ import random
 import numpy as np
 import pytest
 
-from tests.pypto_jax.tik.bench import Bench
+from tests.pypto_jax.tik.bench import Bench, blocks
 
 SIZE = 4096
 # `base + sum(step * loop variable)`, as an immediate, a Scalar, or a Scalar loaded from data.
@@ -60,6 +60,10 @@ class Generator:
 
     def statement(self, depth):
         kind = self.random.random()
+        if kind < 0.2 and not depth and self.random.random() < 0.5:
+            last = ("move", self.address(1, ["gm"]), self.address(1), self.move(1)[3])
+            body = [self.vector(1), self.move(1), self.vector(1), last]
+            return "cores", Number(3, [], "immediate"), body
         if kind < 0.2 and depth < 2:
             return "loop", self.number([0, 2, 3]), self.statements(3, depth + 1)
         if kind > 0.9 and not depth:
@@ -81,7 +85,11 @@ def interpret(program, memory, loops=()):
     for name, *args in program:
         if name in ("break", "continue"):
             return name
-        if name in ("loop", "unrolled"):
+        if name == "cores":
+            for core in range(value(args[0])):
+                own = {key: x if key == "gm" else x.copy() for key, x in memory.items()}
+                interpret(args[1], own, (core,))
+        elif name in ("loop", "unrolled"):
             for i in range(value(args[0])):
                 if interpret(args[1], memory, (*loops, i)) == "break":
                     break
@@ -130,6 +138,12 @@ def record(t, program, tensors, zero, loops=()):
         elif name == "unrolled":
             for i in range(value(args[0])):
                 record(t, args[1], tensors, zero, (*loops, i))
+        elif name == "cores":
+            with t.for_range(0, value(args[0]), block_num=value(args[0])) as core:
+                own = {key: t.new(tensors[key].dtype, SIZE) for key in "ab"}
+                for key, x in own.items():
+                    t.data_move(x, tensors[key], 0, 1, blocks(x), 0, 0)
+                record(t, args[1], tensors | own, zero, (core,))
         elif name == "loop":
             with t.for_range(0, value(args[0])) as i:
                 record(t, args[1], tensors, zero, (*loops, i))
@@ -160,8 +174,9 @@ def check(seed):
     tensors = {name: (t.gm if name == "gm" else t.put)(x.copy()) for name, x in memory.items()}
     record(t, program, tensors, t.unknown(0))
     interpret(program, memory)
-    for name, tensor in tensors.items():
-        t.expect(tensor, memory[name])
+    # What is not returned leaves work whose result is unused.
+    for name in (tensors, ["gm"], ["gm", "a"])[seed % 3]:
+        t.expect(tensors[name], memory[name])
     t.verify()
 
 

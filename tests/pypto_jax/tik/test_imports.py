@@ -1,5 +1,6 @@
 """The module names that unchanged programs import."""
 
+import itertools
 import subprocess
 import sys
 import textwrap
@@ -7,7 +8,7 @@ import textwrap
 import pytest
 
 import pypto_jax
-from pypto_jax import KernelError
+from pypto_jax import KernelError, KernelWarning
 
 
 @pytest.fixture(autouse=True)
@@ -58,7 +59,7 @@ def test_platform_queries():
     assert (params.VECTOR_INST_BLOCK_WIDTH, params.VECTOR_INST_MAX_REPEAT_TIMES) == (256, 255)
     assert util.get_product_version() == util.VERSION_MINI
     queries = [("tik.vexp", "float16"), ("tik.vdiv", "float32"), ("tik.vconv", "s322f32")]
-    queries += [("tik.vconv", "f322s32r"), ("tik.vmaxs",), ("tik.data_move_pad",), ("tik.vbi",)]
+    queries += [("tik.vconv", "f322s32r"), ("tik.vmaxs",), ("tik.data_move_pad",)]
     for soc, supported in (
         ("Ascend310", 1),
         ("Ascend910", 4),
@@ -67,17 +68,78 @@ def test_platform_queries():
     ):
         set_current_compile_soc_info(soc)
         answers = [platform_info.api_check_support(*query) for query in queries]
-        assert answers == [True] * supported + [False] * (7 - supported)
+        assert answers == [True] * supported + [False] * (6 - supported)
     assert platform.intrinsic_check_support("Intrinsic_vexp", "float32")
     cloud = tik.Dprofile("v100", "cloud")
     assert (cloud.get_aicore_num(), cloud.get_product_name()) == (32, "cloud")
     assert tik.Dprofile().get_unified_buffer_size() == 196608
     for unknown in (
-        lambda: set_current_compile_soc_info("BS9SX1AA"),
+        lambda: set_current_compile_soc_info("Ascend9000"),
         lambda: platform.get_soc_spec("L2_SIZE"),
     ):
         with pytest.raises(KernelError, match="no figure"):
             unknown()
+
+
+def test_every_spelling_of_a_query_gets_one_answer():
+    from te import platform
+
+    spellings = {"vdiv": "vdiv", "vlog": "vln", "vsubs": "vadds", "sum": "vcadd", "vcmpsel": "vsel"}
+    for soc, dtype in itertools.product(("Ascend310", "Ascend910"), ("float32", "int32")):
+        platform.set_current_compile_soc_info(soc)
+        for theirs, ours in spellings.items():
+            answer = platform.api_check_support(f"tik.{ours}", dtype)
+            assert platform.api_check_support(f"te.lang.cce.{theirs}", dtype) == answer
+    assert platform.api_check_support("te.lang.cce.vdiv", "float32")
+    for query in (("te.lang.cce.vnothing", "float32"), ("tik.vadd", "bfloat16")):
+        with pytest.warns(KernelWarning, match="may answer True"):
+            assert not platform.api_check_support(*query)
+
+
+@pytest.mark.parametrize(
+    ("soc", "core_type", "cores", "ub", "has"),
+    [
+        ("Ascend910", "AiCore", 32, 262144, {"load3dv1", "mmad", "vadd"}),
+        ("Ascend610", "AiCore", 8, 262144, {"load3dv1", "mmad", "vadd", "vbi"}),
+        ("BS9SX1AA", "VectorCore", 7, 262144, {"vadd"}),
+        ("Ascend910_9372", "VectorCore", 40, 196608, {"mmad", "vadd"}),
+        ("Ascend910_9391", "AiCore", 24, 196608, {"mmad", "vadd"}),
+        ("Ascend950PR_9589", "AiCore", 32, 253952, {"mmad", "vadd"}),
+        ("Ascend950DT_950x", "AiCore", 28, 253952, {"mmad", "vadd"}),
+        ("Hi3796CV300ES", "AiCore", 1, 196608, {"load3dv1", "mmad", "vadd"}),
+        ("SD3403", "AiCore", 1, 196608, {"load3dv1", "mmad", "vadd", "vbi"}),
+    ],
+)
+def test_each_chip_has_its_figures_and_instructions(soc, core_type, cores, ub, has):
+    from tbe import tik
+    from tbe.common import platform
+
+    platform.set_current_compile_soc_info(soc, core_type)
+    profile = tik.Tik().d_profiling
+    assert (profile.get_aicore_num(), profile.get_unified_buffer_size()) == (cores, ub)
+    assert platform.get_soc_spec("SOC_VERSION") == soc
+    names = ("load3dv1", "mmad", "vadd", "vbi")
+    assert {name for name in names if platform.api_check_support(f"tik.{name}", "float16")} == has
+    assert platform.api_check_support("tik.vadd", "float32") == (cores > 1)
+
+
+def test_names_that_operators_import_beside_tik():
+    from te.platform import cce_params, insn_cmd
+    from te.platform.cce_build import build_config, build_config_update
+    from te.utils import check_para
+    from topi.cce import util
+
+    names = {}
+    exec("from te.utils.op_utils import *", names)
+    assert names["math"].ceil(1.5) == 2 and names["OP_ERROR_CODE_009"] != names["OP_ERROR_CODE_000"]
+    assert (cce_params.BLOCK_IN, cce_params.BLOCK_REDUCE, cce_params.BLOCK_VECTOR) == (16, 16, 1)
+    assert insn_cmd.DMA_COPY != insn_cmd.ADD and build_config_update(build_config, "key", 1)
+    assert [util.axis_transfrom_5d(axis, "NHWC") for axis in (0, 1, 2, 3, -1)] == [0, 2, 3, 1, 1]
+    util.compare_tensor_dict_key({"shape": (2,)}, {"shape": [2]}, "shape")
+    with pytest.raises(KernelError, match="one dtype"):
+        util.compare_tensor_dict_key({"dtype": "int8"}, {"dtype": "int32"}, "dtype")
+    with pytest.raises(KernelError, match="at most 200"):
+        check_para.check_kernel_name("k" * (util.MAX_KERNEL_NAEM_LEN + 1))
 
 
 def test_registration_leaves_the_function_working():

@@ -31,12 +31,48 @@ def test_padded_moves_count_bytes(is_run_time):
     ub, out = t.put(np.full(32, -1, F32)), t.gm(np.full(16, -1, F32))
     t.data_move_pad(ub, t.gm(x)[1], 2, twelve, 1, four, 2, 1, 0.5)
     first, second = [0.5, 2, 3, 4, 0.5, 0.5], [0.5, 6, 7, 8, 0.5, 0.5]
-    t.expect(ub, first + [-1] * 10 + second + [-1] * 10)
+    t.expect(ub, first + [0.5] * 2 + [-1] * 8 + second + [0.5] * 2 + [-1] * 8)
     t.data_move_pad(out[1], ub, 2, twelve, four, 1)
     t.data_move_pad(out[12], ub, 1, five, 0, 0)
     expected = np.array([-1, *first[:3], -1, *second[:3]] + [-1] * 8, F32)
     expected[12:].view(np.uint8)[:5] = np.array(first, F32).view(np.uint8)[:5]
     t.expect(out, expected)
+    t.verify()
+
+
+@pytest.mark.parametrize("is_run_time", [False, True])
+def test_without_paddings_the_filler_is_each_bursts_first_element(is_run_time):
+    t, x = Bench(), np.array([5, 2, 3, 9, 7, 1, 4, 8], np.float16)
+    six, five, none = t.unknown(6, 5, 0) if is_run_time else (6, 5, 0)
+    ub, total = t.put(np.full(48, -1, np.float16)), t.put(np.zeros(16, np.float16))
+    t.data_move_pad(ub, t.gm(x), 2, six, 0, 2, none, none, padding_value=100)
+    t.expect(ub, [5, 2, 3] + [5] * 13 + [7, 1, 4] + [7] * 13 + [-1] * 16)
+    t.vcadd(16, total, ub, 1, 1, 1, 8)
+    t.expect(total, [75] + [0] * 15)
+    words, odd = np.array([0x0102, 0x0304, 0x0506], np.int16), t.new("int16", 16)
+    t.data_move_pad(odd, t.gm(words), 1, five, 0, 0)
+    t.expect(odd, [0x0102, 0x0304, 0x0106] + [0x0102] * 13)
+    t.verify()
+
+
+def test_padding_without_a_value_is_reported_when_it_is_used():
+    for mask, kinds in ((2, []), (3, ["unwritten"])):
+        t = Bench()
+        ub, out = t.new(F32, 8), t.new(F32, 1, tik.scope_gm)
+        t.data_move_pad(ub, t.gm(np.ones(2, F32)), 1, 8, 0, 0, right_padding=1)
+        t.vcadd(mask, ub, ub, 1, 1, 1, 8)
+        t.data_move_pad(out, ub, 1, 4, 0, 0)
+        kernel = t.BuildCCE("padded", t.inputs, [out])
+        assert [finding.kind for finding in kernel.findings(*t.feed.values())] == kinds
+
+
+def test_a_move_between_dtypes_copies_the_bytes():
+    t, x = Bench(), noise(0, 64, "int32")
+    source = t.gm(x)
+    for dtype in ("float32", "float16", "uint8", "int64"):
+        ub = t.put(np.zeros(16, np.int32).view(dtype))
+        t.data_move(ub, source[3], 0, 2, 1, 1, 0)
+        t.expect(ub, np.concatenate([x[3:11], x[19:27]]).view(dtype))
     t.verify()
 
 

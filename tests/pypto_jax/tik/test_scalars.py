@@ -158,3 +158,45 @@ def test_printing_in_order(t, capsys):
         f"pass 1: -1 {2**40 - 1} | 0.5 ff 100%",
         f"('sum', {2**40 - 1})",
     ]
+
+
+def _unset_findings(program, *args):
+    t = tik.Tik()
+    n, total = t.InputScalar("int32", "n"), t.Scalar("int32", "total")
+    out, ub = (
+        t.Tensor("int32", (8,), tik.scope_gm, "out"),
+        t.Tensor("int32", (8,), tik.scope_ubuf, "ub"),
+    )
+    program(t, n, total)
+    t.vec_dup(8, ub, total, 1, 8)
+    t.data_move(out, ub, 0, 1, 1, 0, 0)
+    kernel = t.BuildCCE("unset", [n], [out])
+    return [[(f.kind, f.tensor) for f in kernel.findings(np.int32(arg))] for arg in args]
+
+
+def test_a_checked_run_reports_a_scalar_that_is_read_before_it_is_set():
+    def in_one_arm(t, n, total):
+        with t.if_scope(n > 0):
+            t.scalar_abs(total, n)
+
+    def in_a_loop(t, n, total):
+        with t.for_range(0, n):
+            total.set_as(1)
+
+    def from_the_last_pass(t, n, total):
+        with t.for_range(0, n + 1) as i:
+            inner = t.Scalar("int32", "total")
+            with t.if_scope(i == 0):
+                inner.set_as(1)
+            total.set_as(inner)
+
+    def in_an_array(t, n, total):
+        entries = t.ScalarArray("int32", 2, "total")
+        entries[1].set_as(3)
+        total.set_as(entries[n])
+
+    found = [("unwritten", "total")]
+    assert _unset_findings(lambda t, n, total: total.set_as(total + 1), 0) == [found]
+    for program in (in_one_arm, in_a_loop, in_an_array):
+        assert _unset_findings(program, 0, 1) == [found, []]
+    assert _unset_findings(from_the_last_pass, 0, 1) == [[], found]

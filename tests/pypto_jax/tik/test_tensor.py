@@ -133,9 +133,10 @@ def test_no_gm_tensor_inside_a_loop(t):
         assert "inside a for_range" in message(lambda: t.Tensor("int8", (8,), GM, "x"))
 
 
-def test_a_name_in_use_is_an_error_in_gm_and_a_warning_on_chip(t):
+def test_a_name_in_use_is_a_warning(t):
     t.Tensor("int8", (8,), GM, "x")
-    assert "still in use" in message(lambda: t.Tensor("int8", (8,), GM, "x"))
+    with pytest.warns(KernelWarning, match="still in use"):
+        t.Tensor("int8", (8,), GM, "x")
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         for _ in range(2):
