@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import pypto_jax as pypto
 from pypto_jax import _ops
+from pypto_jax._lang.signatures import spelling
 from pypto_jax._ops import declare
 
 FAMILIES = {
@@ -79,12 +80,12 @@ def _family(module: str) -> Iterator[str]:
     yield HEAD
     for op in declare.OPS.values():
         if op.function.__module__.rpartition(".")[2] == module:
-            call = "experimental." * op.is_experimental + declare.spelling(op.function)
+            call = "experimental." * op.is_experimental + spelling(op.function)
             marks = " ★" * op.is_method + (f", `{SYMBOLS[op.operator]}`" if op.operator else "")
             yield _row(call, op.function, _dtypes(op.dtypes), marks)
     if module == "binary":
         pairs = "`(y, x)`: (FP32, FP32), (FP16, FP16), (FP32, FP16), here too"
-        yield _row(declare.spelling(pypto.axpy_), pypto.axpy_, pairs, " ★")
+        yield _row(spelling(pypto.axpy_), pypto.axpy_, pairs, " ★")
     yield ""
 
 

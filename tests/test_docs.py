@@ -4,10 +4,11 @@ import re
 
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+SCRIPT = re.compile(r'^```python title="(\w+\.py)"\n(.*?)^```', re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.parametrize(
@@ -19,6 +20,17 @@ def test_samples_run(page, tmp_path, monkeypatch):
     script.write_text("\n".join(BLOCK.findall(page.read_text("utf-8"))), "utf-8")
     monkeypatch.chdir(tmp_path)
     exec(compile(script.read_text("utf-8"), str(script), "exec"), {"__name__": "page"})
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if SCRIPT.search(p.read_text("utf-8"))], ids=lambda p: p.name
+)
+def test_scripts_for_the_chip_run(page, tmp_path):
+    pytest.importorskip("torch")
+    for name, text in SCRIPT.findall(page.read_text("utf-8")):
+        (tmp_path / name).write_text(text, "utf-8")
+        result = python("-m", "pypto_jax", "run", "--check", tmp_path / name)
+        assert result.returncode == 0 and "KernelWarning" not in result.stderr, result.stderr
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 # Frames of these packages stand between the user's line and ours.
-_PLUMBING = frozenset({"pypto_jax", "jax", "chex", "contextlib", "functools"})
+_PLUMBING = frozenset({"pypto_jax", "jax", "torch", "chex", "contextlib", "functools"})
 # Our example kernels are reported like anybody else's.
 _AS_USER_CODE = ("pypto_jax.library", "pypto_jax.models")
 

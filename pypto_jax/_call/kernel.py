@@ -7,6 +7,7 @@ import collections
 import copy
 import functools
 import operator
+import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -30,7 +31,15 @@ from . import checking, offline
 from .checking import Checked, Outcome
 from .compiled import Compiled, platform_of
 from .shortcuts import same_call_as, shortcut_key
-from .sources import Fresh, Host, Immutable, Source, source_of
+from .sources import (
+    Fresh,
+    Host,
+    Immutable,
+    Source,
+    is_in_torch_compile,
+    result_converter,
+    source_of,
+)
 from .transforms import is_transformed
 
 GM = Scope("gm", Level.GLOBAL)
@@ -91,6 +100,7 @@ class Signature:
 
     def deliver(self, sources: Sequence[Source], outputs: Sequence[Any]) -> Any:
         delivered = {k: sources[k].deliver(outputs[out]) for k, out in self.updated.items()}
+        convert = result_converter(sources)
 
         def returned(leaf: Any) -> Any:
             if not isinstance(leaf, Slot):
@@ -98,7 +108,7 @@ class Signature:
             if leaf in self.slots and not isinstance(sources[k := self.slots.index(leaf)], Fresh):
                 return delivered.get(k, sources[k].original)
             array = outputs[self.compiled.program.outputs.index(leaf.buffer)]
-            return array if array.shape == leaf.shape else array.reshape(leaf.shape)
+            return convert(array if array.shape == leaf.shape else array.reshape(leaf.shape))
 
         return self.tree.unflatten(map(returned, self.leaves))
 
@@ -132,6 +142,8 @@ class Kernel(abc.ABC):
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], context: Hashable) -> Any:
         """`context` is whatever, beside the arguments, the recording depends on."""
+        if is_in_torch_compile():
+            return sys.modules["torch"].compiler.disable(self._call)(args, kwargs, context)
         values = (*args, *kwargs.values()) if kwargs else args
         key = shortcut_key(values, context, kwargs)
         shortcut = self._shortcuts.get(key)

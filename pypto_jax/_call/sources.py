@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -18,6 +18,11 @@ def is_torch(value: Any) -> bool:
     # Nobody holds a torch tensor before torch is imported.
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_in_torch_compile() -> bool:
+    """Whether `torch.compile` is reading this very code, which it cannot follow into JAX."""
+    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
 
 
 def is_array(value: Any) -> bool:
@@ -44,6 +49,28 @@ def host_view(name: str, value: Any) -> np.ndarray:
         bits = value.view(torch.int16 if value.element_size() == 2 else torch.uint8)
         return bits.numpy().view(getattr(jnp, dtype_name))
     return value.numpy()
+
+
+def to_torch(array: jax.Array | np.ndarray) -> Any:
+    """A torch tensor with a copy of the data."""
+    torch = sys.modules["torch"]
+    dtype = getattr(torch, array.dtype.name, None)
+    if dtype is None or jax.dtypes.itemsize_bits(array.dtype) < 8:
+        raise KernelTypeError(
+            f"The kernel's result has dtype {array.dtype}, which torch tensors cannot hold.",
+            "Cast it in the kernel, or pass NumPy arrays.",
+        )
+    tensor = torch.empty(array.shape, dtype=dtype, device="cpu")
+    np.copyto(host_view("result", tensor), array)
+    return tensor
+
+
+def result_converter(sources: Sequence[Source]) -> Callable[[Any], Any]:
+    """What a call does to the arrays that it made: given torch tensors, it returns such."""
+    given = [source.original for source in sources]
+    if not any(map(is_torch, given)) or any(isinstance(x, jax.Array | jax.Ref) for x in given):
+        return lambda array: array
+    return lambda array: array if is_traced(array) else to_torch(array)
 
 
 def require_supported(name: str, dtype: Any) -> None:

@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import torch
 
 from ..tracing.errors import KernelTypeError
 from ..tracing.evaluate import width_for
 from ..tracing.numerics import is_float
-from .sources import host_view, is_array, is_torch, source_of
+from .sources import host_view, is_array, is_torch, source_of, to_torch
 
 if TYPE_CHECKING:
     from .kernel import Kernel
@@ -58,15 +57,6 @@ def _require_plain(name: str, value: Any, is_reached: bool) -> None:
         )
 
 
-def _to_torch(array: Any) -> Any:
-    # torch takes no bfloat16 or float8 from NumPy, so the data goes as bytes.
-    data = np.array(array)
-    if not data.size:
-        return torch.zeros(data.shape, dtype=getattr(torch, data.dtype.name))
-    as_bytes = torch.from_numpy(data.reshape(-1).view(np.uint8))
-    return as_bytes.view(getattr(torch, data.dtype.name)).reshape(data.shape).clone()
-
-
 def _pulled_back(function: Function, count: int, moving: list[int], *arrays: Any) -> Sequence[Any]:
     """The gradients of the inputs in `moving`, from `count` inputs and the float results' own."""
 
@@ -88,7 +78,7 @@ class _InJax(torch.autograd.Function):
             results = function(*map(jnp.array, views))
         context.function, context.are_floats = function, [is_float(x.dtype) for x in results]
         context.save_for_backward(*tensors)
-        return tuple(map(_to_torch, results))
+        return tuple(map(to_torch, results))
 
     @staticmethod
     def backward(context: Any, *gradients: Any) -> tuple[Any, ...]:

@@ -16,6 +16,7 @@ from ..tracing.scalars import Index, Value
 from . import rules
 from .contents import Content
 from .enums import data_type
+from .signatures import public
 from .state import emitter, recorder, state
 from .symbolic import SymInt, index_of, is_scalar, scalar_operand
 from .tensor import Tensor, content_of, new_storage, tensor_of, window_of
@@ -217,4 +218,4 @@ def _replace_storage(tensor: Tensor, tile: Tile) -> None:
     tensor._problem, tensor._parent, tensor._dynamic_axes = None, None, frozenset()
 
 
-Tensor.move = move  # type: ignore[attr-defined]
+Tensor.move = public(move)  # type: ignore[attr-defined]

@@ -15,6 +15,7 @@ from ..tracing.scalars import INT32_MAX, Value
 from . import access, rules
 from .enums import DataType, TileOpFormat
 from .kernel import jit
+from .signatures import public
 from .state import emitter, recorder, vec_tile
 from .symbolic import is_scalar, scalar_operand
 from .tensor import Tensor, content_of, window_of
@@ -23,6 +24,7 @@ _FP32, _FP16 = DataType.DT_FP32, DataType.DT_FP16
 _DTYPE_PAIRS = ((_FP32, _FP32), (_FP16, _FP16), (_FP32, _FP16))
 
 
+@public
 def axpy_(y: Tensor, x: Tensor, alpha: int | float = 1.0) -> Tensor:
     """Add `alpha * x` to `y` in place, and return `y`. `x` may broadcast to `y`.
 

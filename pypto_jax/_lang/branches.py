@@ -14,6 +14,7 @@ from ..tracing.errors import KernelError, Location, user_location
 from ..tracing.scalars import Index
 from .containers import containers, items_of, refill
 from .contents import Choice, Content
+from .signatures import public
 from .state import emitter, recorder, state
 from .symbolic import (
     Element,
@@ -32,6 +33,7 @@ from .tensor import Tensor, tensor_of
 NO_RESULT = object()
 
 
+@public
 def cond(scalar: SymInt) -> Any:
     """Mark a run-time condition, as in `if pypto.cond(i < n):`. A plain `if` does the same."""
     index_of(scalar, "scalar")

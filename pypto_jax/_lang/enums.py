@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..tracing.errors import KernelError, KernelTypeError
+from .signatures import public
 
 
 class _Named(enum.Enum):
@@ -68,6 +69,7 @@ def data_type(dtype: Any, what: str = "dtype") -> DataType:
         ) from None
 
 
+@public
 def bytes_of(dtype: DataType) -> int:
     """The size of one element. Types narrower than a byte give 1."""
     dtype = data_type(dtype)

@@ -16,6 +16,7 @@ from ..tracing.evaluate import width_for
 from . import access
 from .contents import Storage
 from .enums import DataType, TileOpFormat, data_type
+from .signatures import public
 from .state import emitter, recorder
 from .tensor import Tensor, content_of, new_storage, tensor_of
 
@@ -66,18 +67,21 @@ def _require(is_right: bool, value: Any, kind: str) -> None:
         )
 
 
+@public
 def from_numpy(array: np.ndarray, name: str = "") -> Tensor:
     """A Tensor on the array's own memory: in-place ops change the array."""
     _require(isinstance(array, np.ndarray), array, "a NumPy array")
     return wrap_source(source_of(name or "array", array), name)
 
 
+@public
 def from_jax(array: jax.Array, name: str = "") -> Tensor:
     """A Tensor that takes over a JAX array or tracer: `axpy_` and kernels may donate it."""
     _require(isinstance(array, jax.Array), array, "a JAX array")
     return wrap_source(source_of(name or "array", array), name)
 
 
+@public
 def from_torch(
     tensor: Any,
     name: str = "",

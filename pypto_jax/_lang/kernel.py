@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._call.kernel import Argument, Call, Kernel, Recording, Slot
-from .._call.sources import Fresh, Immutable, Mutable, Source
+from .._call.sources import Fresh, Immutable, Mutable, Source, result_converter
 from ..tracing.eager import Eager
 from ..tracing.errors import KernelTypeError, warn
 from ..tracing.evaluate import width_for
@@ -26,6 +26,7 @@ from .branches import unfinished
 from .contents import Memory, Storage
 from .enums import data_type
 from .results import as_slot, is_run_time, scalar_tensor, valid_part
+from .signatures import public
 from .state import Body, emitter, kernel_body, state, vec_tile
 from .symbolic import FloatScalar, SymbolicScalar, scalar_operand, symbolic
 from .tensor import Tensor, content_of, tensor_of
@@ -146,10 +147,13 @@ class PyptoKernel(Kernel):
             with width_for(source.dtype):
                 given[tensor] = source.deliver(tensor.to_jax())
 
+        convert = result_converter(sources)
+
         def returned(leaf: Any) -> Any:
             if isinstance(leaf, Tensor):
-                return given[leaf] if leaf in given else valid_part(leaf).to_jax()
-            return scalar_tensor(leaf).to_jax() if is_run_time(leaf) else leaf
+                is_given = leaf in given and not isinstance(sources[tensors.index(leaf)], Fresh)
+                return given[leaf] if is_given else convert(valid_part(leaf).to_jax())
+            return convert(scalar_tensor(leaf).to_jax()) if is_run_time(leaf) else leaf
 
         return jax.tree.map(returned, result)
 
@@ -189,8 +193,9 @@ class _BoundKernel:
         return functools.partial(attribute, self._instance) if is_method else attribute
 
 
+@public
 def jit(
-    function: Callable[..., Any] | None = None,
+    function: Callable[..., Any] | types.EllipsisType | None = None,
     *,
     donate: bool = True,
     new_ir: bool | None = None,
@@ -201,17 +206,21 @@ def jit(
     A call returns the arguments that the kernel wrote. Written JAX arrays are donated,
     unless `donate=False`; every other kind of array is changed in place.
     """
+    # Guides write `...` for options that do not matter.
+    option_groups = {name: keys for name, keys in option_groups.items() if keys is not ...}
     options.require_option_groups(option_groups)
-    if function is None:
+    if function is None or function is ...:
         return functools.partial(PyptoKernel, donate=donate, groups=option_groups)
     return PyptoKernel(function, donate, option_groups)
 
 
+@public
 def subroutine(function: Callable[..., Any] | None = None) -> Any:
     """Mark a function that kernels call. Any Python function is inlined, marked or not."""
     return subroutine if function is None else function
 
 
+@public
 @contextlib.contextmanager
 def function(name: str, *tensors: Any, **keywords: Any) -> Iterator[None]:
     """A named graph. Outside a kernel, its body runs in eager mode."""

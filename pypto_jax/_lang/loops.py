@@ -14,8 +14,9 @@ from ..tracing.scalars import INT32_MAX, Index
 from .branches import conflicted, unfinished
 from .contents import Content
 from .options import restore_loop_options
+from .signatures import public
 from .state import recorder, state
-from .symbolic import SymbolicScalar, SymInt, index_of, symbolic
+from .symbolic import SymbolicScalar, SymInt, index_of, static_int, symbolic
 from .tensor import Tensor
 
 
@@ -40,13 +41,14 @@ def loop(*bounds: SymInt, **options: Any) -> Iterator[SymbolicScalar]:
     return _iterate(_Range.of(bounds, options), [1], options, with_factor=False)
 
 
+@public
 def loop_unroll(*bounds: SymInt, **options: Any) -> Iterator[tuple[SymbolicScalar, int]]:
     """Like `loop`, but yields `(index, k)`, and the body must do `k` steps at once.
 
     Each `k` in `unroll_list`, and 1, gets a loop of its own, largest first.
     """
     given: Iterable[Any] = options.get("unroll_list") or ()
-    factors = sorted({1, *(int(k) for k in given)}, reverse=True)
+    factors = sorted({1, *(static_int(k, "unroll_list") for k in given)}, reverse=True)
     if factors[-1] < 1:
         raise KernelValueError(f"`unroll_list` holds {factors[-1]}.", "Use factors of 1 or more.")
     return _iterate(_Range.of(bounds, options), factors, options, with_factor=True)
@@ -162,11 +164,13 @@ def _loop_end(index: Any, which: int, name: str) -> SymbolicScalar:
     return symbolic(index._loop_ends[which])
 
 
+@public
 def is_loop_begin(scalar: SymbolicScalar) -> SymbolicScalar:
     """Whether this is the first iteration of the loop that gave this index."""
     return _loop_end(scalar, 0, "is_loop_begin")
 
 
+@public
 def is_loop_end(scalar: SymbolicScalar) -> SymbolicScalar:
     """Whether this is the last iteration of the loop that gave this index."""
     return _loop_end(scalar, 1, "is_loop_end")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ..tracing.errors import KernelTypeError, KernelValueError
 from .enums import CompStage, PassConfigKey, RunMode
+from .signatures import public, public_methods
 from .state import state
 from .symbolic import static_int
 
@@ -84,7 +85,7 @@ def _accessors(group: str) -> tuple[Callable[..., None], Callable[[], dict[str, 
     setter.__name__, getter.__name__ = f"set_{group}_options", f"get_{group}_options"
     setter.__doc__ = f"Store {group} options. Any key is accepted, and None leaves one alone."
     getter.__doc__ = f"The {group} options in force."
-    return setter, getter
+    return public(setter), public(getter)
 
 
 set_runtime_options, get_runtime_options = _accessors("runtime")
@@ -96,6 +97,7 @@ set_verify_options, get_verify_options = _accessors("verify")
 set_operation_options, get_operation_options = _accessors("operation")
 
 
+@public
 def reset_options() -> None:
     """Restore every option, and the tile shapes, to their defaults."""
     state.options, state.ambient = {}, type(state.ambient)()
@@ -110,6 +112,7 @@ def require_option_groups(groups: Mapping[str, Any]) -> None:
             )
 
 
+@public
 @contextlib.contextmanager
 def options(**groups: Mapping[str, Any] | None) -> Iterator[None]:
     """Apply `pass_options={...}` and the like, as a decorator or in a `with` block."""
@@ -135,6 +138,7 @@ def _tile(sizes: Sequence[Any], what: str) -> tuple[int, ...]:
     return tile
 
 
+@public
 def set_vec_tile_shapes(*sizes: int) -> None:
     """Set the TileShape of later vector ops: one size for each axis of their output."""
     if not 1 <= len(sizes) <= MAX_TILE_RANK:
@@ -145,14 +149,33 @@ def set_vec_tile_shapes(*sizes: int) -> None:
     state.ambient = state.ambient._replace(vec_tile=_tile(sizes, "TileShape"))
 
 
+@public
 def get_vec_tile_shapes() -> list[int]:
     return list(state.ambient.vec_tile)
 
 
+@public
 def set_cube_tile_shapes(
-    m: Sequence[int], k: Sequence[int], n: Sequence[int], enable_split_k: bool = False
+    m: Sequence[int],
+    k: Sequence[int],
+    n: Sequence[int],
+    *flags: bool,
+    enable_split_k: bool | None = None,
+    enable_multi_data_load: bool | None = None,
 ) -> None:
-    """Set the [L0, L1] tile sizes of later matrix products; `k` may have a third entry."""
+    """Set the [L0, L1] tile sizes of later matrix products; `k` may have a third entry.
+
+    A fourth argument is `enable_split_k`. In the dialect of early 2026 that is the fifth, and the
+    fourth is `enable_multi_data_load`, a hint about loads into L1.
+    """
+    is_split_named = enable_split_k is not None
+    if len(flags) + is_split_named + (enable_multi_data_load is not None) > 2:
+        raise KernelTypeError(
+            "set_cube_tile_shapes takes two flags at most.",
+            "Call it as set_cube_tile_shapes(m, k, n, enable_split_k=False).",
+        )
+    if flags and not is_split_named:
+        enable_split_k = flags[-1]
     for name, sizes, lengths in (("m", m, (2,)), ("k", k, (2, 3)), ("n", n, (2,))):
         if not isinstance(sizes, list | tuple) or len(sizes) not in lengths:
             raise KernelValueError(f"`{name}` must be [L0, L1], not {sizes!r}.", "Give two sizes.")
@@ -160,11 +183,13 @@ def set_cube_tile_shapes(
     state.ambient = state.ambient._replace(cube_tile=(*tiles, bool(enable_split_k)))
 
 
+@public
 def get_cube_tile_shapes() -> list[Any]:
     *tiles, split = state.ambient.cube_tile or ((0, 0), (0, 0, 0), (0, 0), False)
     return [*map(list, tiles), split]
 
 
+@public_methods
 class TileL1Info(NamedTuple):
     tileHin: int = 0
     tileHout: int = 0
@@ -176,6 +201,7 @@ class TileL1Info(NamedTuple):
     tileBatch: int = 0
 
 
+@public_methods
 class TileL0Info(NamedTuple):
     tileH: int = 0
     tileW: int = 0
@@ -183,43 +209,53 @@ class TileL0Info(NamedTuple):
     tileN: int = 0
 
 
+@public
 def set_conv_tile_shapes(tile_l1_info: TileL1Info, tile_l0_info: TileL0Info | None = None) -> None:
     tiles = tile_l1_info, tile_l0_info or TileL0Info(), tile_l0_info is not None
     state.ambient = state.ambient._replace(conv_tile=tiles)
 
 
+@public
 def get_conv_tile_shapes() -> tuple[Any, ...]:
     return state.ambient.conv_tile or (TileL1Info(), TileL0Info(), False)
 
 
+@public
 def set_semantic_label(label: str) -> None:
     _update("labels", {"semantic": label})
 
 
+@public
 def set_matrix_size(size: Sequence[int]) -> None:
     _update("labels", {"matrix_size": size})
 
 
+@public
 def set_global_config(key: str, value: Any) -> None:
     _update("global", {key: value})
 
 
+@public
 def set_pass_config(strategy: str, identifier: str, key: Any, value: Any) -> None:
     _update("pass_config", {(strategy, identifier, key): value})
 
 
+@public
 def get_pass_config(strategy: str, identifier: str, key: Any, default_value: Any) -> Any:
     return state.options.get("pass_config", {}).get((strategy, identifier, key), default_value)
 
 
+@public
 def set_pass_default_config(key: Any, value: Any) -> None:
     _update("pass_config", {key: value})
 
 
+@public
 def get_pass_default_config(key: Any, default_value: Any) -> Any:
     return state.options.get("pass_config", {}).get(key, default_value)
 
 
+@public
 def get_pass_configs(strategy: str, identifier: str) -> types.SimpleNamespace:
     key = PassConfigKey.KEY_DUMP_GRAPH
     dumps = get_pass_config(strategy, identifier, key, get_pass_default_config(key, False))

@@ -11,6 +11,7 @@ import numpy as np
 from ..tracing.program import Operand
 from . import access
 from .branches import BranchScope, truth
+from .signatures import public
 from .state import emitter
 from .symbolic import FloatScalar, SymbolicScalar, SymInt
 from .tensor import Tensor
@@ -55,6 +56,7 @@ def _when(test: SymInt) -> Iterator[bool]:
     scope.join()
 
 
+@public
 def debug_print(*values: Any, cond: SymInt = 1) -> None:
     """Like `print`, but each time the running kernel gets here, with run-time values."""
     with _when(cond) as may_run:
@@ -62,14 +64,17 @@ def debug_print(*values: Any, cond: SymInt = 1) -> None:
             _on_host(lambda *items: print(*items, flush=True), values)
 
 
+@public
 def pass_verify_print(*values: Any, cond: SymInt = 1) -> None:
     """PyPTO's name for `debug_print`."""
     debug_print(*values, cond=cond)
 
 
+@public
 def pass_verify_save(tensor: Tensor, fname: str, cond: SymInt = 1, **kwargs: Any) -> None:
     """Accepted, and does nothing: it serves the Ascend compiler's own verifier."""
 
 
+@public
 def set_verify_golden_data(in_out_tensors: Any = None, goldens: Any = None) -> None:
     """Accepted, and does nothing: it serves the Ascend compiler's own verifier."""

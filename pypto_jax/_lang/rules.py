@@ -91,6 +91,8 @@ def expect_vector_tile(name: str, tensor: Tensor, max_rank: int | None = 4) -> N
     if not tile:
         _warn("On Ascend, vector ops need a TileShape.", "Call pypto.set_vec_tile_shapes first.")
         return
+    if len(tile) > rank and (name == "cast" or tensor.size == 1):
+        return  # Published kernels do this. Which of the sizes then count is not documented.
     if len(tile) != rank:
         _warn(
             f"On Ascend, the TileShape {list(tile)} must have the rank of {name}'s tensor, {rank}.",
@@ -139,6 +141,10 @@ def expect_cube_tile(tensor: Tensor) -> None:
                 f"On Ascend, these cube tiles take {size} bytes of {buffer}, which has {capacity}.",
                 fix,
             )
+
+
+def expect_same_rank_in_view() -> None:
+    _warn("On Ascend, a view keeps the rank of its input.", "Use pypto.reshape.")
 
 
 def expect_conv_tile() -> None:

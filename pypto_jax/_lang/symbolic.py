@@ -17,6 +17,7 @@ from ..tracing.numerics import constant, round_to
 from ..tracing.program import Operand
 from ..tracing.scalars import Index, Value
 from .enums import DataType, data_type
+from .signatures import public, public_methods
 from .state import emitter
 
 _UNKNOWN = "This value is known only when the kernel runs"
@@ -36,6 +37,7 @@ class _RunTimeScalar:
             )
 
 
+@public_methods
 class SymbolicScalar(_RunTimeScalar):
     """A run-time integer: a loop index, a dynamic size, an extent or an element of a tensor."""
 
@@ -266,6 +268,7 @@ def _add_operators() -> None:
 _add_operators()
 
 
+@public_methods
 @dataclass(frozen=True, init=False)
 class Element:
     """A constant with a data type."""
@@ -322,16 +325,19 @@ def _on_integers(function: Callable[[Index, Index], Index], a: SymInt, b: SymInt
     return index if is_plain else symbolic(index, a, b)
 
 
+@public
 def minimum(a: SymInt, b: SymInt) -> Any:
     """The smaller of two integers; an int if both are ints."""
     return _on_integers(scalars.minimum, a, b)
 
 
+@public
 def maximum(a: SymInt, b: SymInt) -> Any:
     """The larger of two integers; an int if both are ints."""
     return _on_integers(scalars.maximum, a, b)
 
 
+@public
 def ceildiv(a: SymInt, b: SymInt) -> Any:
     """`(a + b - 1) // b`; an int if both are ints."""
     return _on_integers(lambda a, b: _INTEGER_OPERATIONS["floordiv"](a + b - 1, b), a, b)

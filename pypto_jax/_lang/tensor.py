@@ -6,6 +6,7 @@ import itertools
 import math
 import sys
 from collections.abc import Sequence
+from types import EllipsisType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import jax
@@ -20,6 +21,7 @@ from ..tracing.recorder import TEMPORARY
 from ..tracing.scalars import Index
 from .contents import Content, Memory, Storage
 from .enums import CachePolicy, DataType, Size, TileOpFormat, data_type
+from .signatures import public_methods
 from .state import emitter, recorder, state
 from .symbolic import SymbolicScalar, SymInt, static_int, symbolic
 
@@ -64,6 +66,7 @@ def new_storage(
     return Storage(memory, shape, shape if valid is None else valid)
 
 
+@public_methods
 class Tensor:
     """Zeroed storage of the given shape, or the annotation of a kernel's parameter.
 
@@ -81,7 +84,7 @@ class Tensor:
     def __init__(
         self,
         shape: Sequence[Any] | None = None,
-        dtype: DataType | None = None,
+        dtype: DataType | EllipsisType | None = None,
         name: str = "",
         format: TileOpFormat = TileOpFormat.TILEOP_ND,
         data_ptr: int | None = None,
@@ -90,7 +93,7 @@ class Tensor:
     ) -> None:
         self.name, self.format, self.id = name, format, next(_ids)
         self._cache_policies: dict[CachePolicy, bool] = {}
-        self._dtype = None if dtype is None else data_type(dtype)
+        self._dtype = None if dtype is None or dtype is ... else data_type(dtype)
         if data_ptr:
             raise KernelError(
                 "A Tensor cannot be made from a raw address.",

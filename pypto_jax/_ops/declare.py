@@ -5,16 +5,16 @@ from __future__ import annotations
 import contextvars
 import enum
 import functools
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, cast
 
 from .._lang import rules
 from .._lang.enums import DataType
+from .._lang.signatures import wrong_call
 from .._lang.state import emitter
 from .._lang.tensor import Tensor
-from ..tracing.errors import KernelError, KernelTypeError
+from ..tracing.errors import KernelError
 from ..tracing.program import Operand
 from ..tracing.scalars import Value
 
@@ -109,9 +109,8 @@ def named(function: Function) -> Function:
             return result
         except KernelError as error:
             raise type(error)(f"{name}: {error.cause}", error.fix, error.where) from None
-        except TypeError:
-            _require_signature(function, args, kwargs)
-            raise
+        except TypeError as error:
+            raise wrong_call(function, error) from error
         finally:
             _running.reset(token)
 
@@ -127,21 +126,6 @@ def _expect_chip_limits(declared: Op, args: tuple[Any, ...], result: Any) -> Non
         rules.expect_cube_tile(next(x for x in args if isinstance(x, Tensor)))
     elif declared.unit is Unit.CONV:
         rules.expect_conv_tile()
-
-
-def _require_signature(function: Callable[..., Any], args: Any, kwargs: Any) -> None:
-    try:
-        inspect.signature(function).bind(*args, **kwargs)
-    except TypeError as error:
-        name = function.__name__
-        raise KernelTypeError(f"{name}: {error}.", f"Call it as {spelling(function)}.") from None
-
-
-def spelling(function: Callable[..., Any]) -> str:
-    """The function's name and parameters, without annotations."""
-    parameters = inspect.signature(function).parameters.values()
-    bare = [parameter.replace(annotation=parameter.empty) for parameter in parameters]
-    return f"{function.__name__}{inspect.Signature(bare)}"
 
 
 def compute(function: Callable[..., Any], /, *operands: Operand, **static: Any) -> Value:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._lang.access import Tile, reshape_value, wrap
+from .._lang.signatures import public
 from .._lang.symbolic import Element, is_scalar
 from .._lang.tensor import Tensor
 from .checks import (
@@ -102,7 +103,7 @@ def _where_method(self: Tensor, condition: Tensor, y: Any) -> Tensor:
     return where(condition, self, y)
 
 
-Tensor.where = _where_method  # type: ignore[attr-defined]
+Tensor.where = public(_where_method)  # type: ignore[attr-defined]
 
 
 def _clip(x: jax.Array, *bounds: jax.Array, steps: tuple[Any, ...]) -> jax.Array:

@@ -12,6 +12,7 @@ from jax import lax
 
 from .._lang import access
 from .._lang.access import Tile, wrap
+from .._lang.signatures import public
 from .._lang.state import emitter
 from .._lang.symbolic import SymInt, index_of, is_float_scalar, is_integer, static_int
 from .._lang.tensor import MAX_RANK, Tensor
@@ -115,7 +116,7 @@ def _in_place(function: Any) -> Any:
         access.move(self, function(self, diagonal))
         return self
 
-    return method
+    return public(method)
 
 
 Tensor.tril_, Tensor.triu_ = _in_place(tril), _in_place(triu)  # type: ignore[attr-defined]

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
-from .._lang import access
+from .._lang import access, rules
 from .._lang.access import extents_of, indices_of
 from .._lang.enums import DataType, data_type
+from .._lang.signatures import public
 from .._lang.symbolic import SymInt
 from .._lang.tensor import Tensor
 from ..tracing.program import StoreMode
 from .casting import reinterpret
 from .checks import new_shape, require, require_type, shape_of, tile_of
 from .declare import ANY, FLOATS, I8, I16, I32, Unit, op
+from .layout import reshape
 
 
 @op(ANY, method=True, unit=Unit.NONE, max_rank=None)
@@ -33,6 +36,14 @@ def view(
     """
     whole = shape_of(input)
     sizes = new_shape(whole if shape is None else shape, "shape")
+    is_whole = math.prod(sizes) == math.prod(whole) and valid_shape is None and dtype is None
+    if (
+        len(sizes) != len(whole)
+        and is_whole
+        and all(isinstance(at, int) and not at for at in offsets or ())
+    ):
+        rules.expect_same_rank_in_view()  # Published programs flatten a tensor this way.
+        return reshape(input, sizes)
     require(
         len(sizes) == len(whole),
         f"`shape` {list(sizes)} must have the rank of `input`, whose shape is {list(whole)}.",
@@ -82,7 +93,7 @@ def _assemble_method(self: Tensor, input: Tensor, offsets: Sequence[SymInt]) -> 
     assemble(input, offsets, self)
 
 
-Tensor.assemble = _assemble_method  # type: ignore[attr-defined]
+Tensor.assemble = public(_assemble_method)  # type: ignore[attr-defined]
 
 
 @op(FLOATS + I8 + I16 + I32, unit=Unit.NONE, max_rank=None)
