@@ -145,9 +145,9 @@ class Emitter(abc.ABC):
             self.compute("reshape", jax.numpy.reshape, self.load(window), shape=())
         )
 
-    def shallow(self, index: Index) -> Index:
+    def shallow(self, index: Index, max_depth: int = MAX_EXPR_DEPTH) -> Index:
         """The same number, in a form that further arithmetic can safely build on."""
-        if scalars.depth(index) <= MAX_EXPR_DEPTH:
+        if scalars.depth(index) <= max_depth:
             return index
         value = self.compute("scalar", _same, index)
         value.lo, value.hi = scalars.bounds(index)

@@ -22,7 +22,7 @@ from ..tracing.checks.findings import Finding
 from ..tracing.checks.instrument import Checks
 from ..tracing.compat import without_mesh
 from ..tracing.effects import writes
-from ..tracing.errors import KernelError, KernelValueError, warn
+from ..tracing.errors import KernelValueError, warn
 from ..tracing.optimise import STEPS
 from ..tracing.program import Buffer, Declare, Level, Scope
 from ..tracing.recorder import Recorder
@@ -33,10 +33,12 @@ from .compiled import Compiled, platform_of
 from .shortcuts import same_call_as, shortcut_key
 from .sources import (
     Fresh,
-    Host,
     Immutable,
     Source,
     is_in_torch_compile,
+    lost_write,
+    note_donation,
+    require_writable,
     result_converter,
     source_of,
 )
@@ -118,6 +120,8 @@ class Kernel(abc.ABC):
 
     # Whether a window must lie inside its tensor, or the language lets tiles overhang.
     _has_exact_windows = False
+    # Whether the arguments as given decide the recording; a default value may be changed in place.
+    _takes_shortcuts = True
 
     def __init__(self, name: str, donate: bool = True) -> None:
         self.name = name
@@ -160,7 +164,8 @@ class Kernel(abc.ABC):
             self._settings.donate,
             functools.partial(signature.deliver, sources),
         )
-        if key is not None and not checking.checks_every_call:
+        note_donation([sources[k].array for k in signature.updated], self.name)
+        if key is not None and self._takes_shortcuts and not checking.checks_every_call:
             self._add_shortcut(key, signature, sources, values)
             if not kwargs and (added := self._shortcuts.get(key)):
                 self._latest = context, same_call_as(args), added
@@ -318,11 +323,7 @@ class Kernel(abc.ABC):
         changed = [k for k in public if slots[k].buffer in written]
         for k in changed:
             if kinds[k] is Immutable and slots[k].buffer not in handed_back:
-                raise KernelError(
-                    f"The kernel writes `{sources[k].name}`, but returns something else. A JAX "
-                    "array cannot change in place, so that write would be lost.",
-                    f"Return `{sources[k].name}` too, or pass a NumPy array or a jax.Ref.",
-                )
+                raise lost_write(sources[k].name)
         made = [buffer for buffer in handed_back if buffer not in parameters]
         outputs = tuple(dict.fromkeys([slots[k].buffer for k in changed] + made))
         zeroed = tuple(Declare(recorder.site(), buffers[k]) for k in buffers if k not in supplied)
@@ -354,6 +355,7 @@ class Kernel(abc.ABC):
         names, unflatten = [source.name for source in sources], signature.tree.unflatten
 
         pick = operator.itemgetter(*picks) if len(picks) > 1 else lambda v: [v[k] for k in picks]
+        taken = [picks[k] for k in compiled.donated(self._settings.donate)]
         only = results[0] if signature.tree == jax.tree.structure(0) else None
 
         def shortcut(values: tuple[Any, ...]) -> Any:
@@ -363,6 +365,8 @@ class Kernel(abc.ABC):
                 for name, k in zip(names, picks, strict=True):
                     source_of(name, values[k])  # Names an array that was already donated.
                 raise
+            for k in taken:
+                values[k].donated_to = self.name
             return unflatten([arrays[k] for k in results]) if only is None else arrays[only]
 
         if len(self._shortcuts) >= MAX_CACHED_SIGNATURES:
@@ -371,10 +375,4 @@ class Kernel(abc.ABC):
 
 
 def _require_writable(signature: Signature, sources: list[Source]) -> None:
-    for k in signature.updated:
-        written = sources[k]
-        written.require_writable()
-        for slot, other in zip(signature.slots, sources, strict=True):
-            is_another = slot.buffer is not signature.slots[k].buffer
-            if is_another and isinstance(written, Host) and isinstance(other, Host):
-                written.require_apart_from(other)
+    require_writable([sources[k] for k in signature.updated], sources)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -119,8 +119,10 @@ class Immutable(Source):
     def __init__(self, name: str, original: Any, array: Any) -> None:
         super().__init__(name, original, array)
         if not is_traced(array) and array.is_deleted():
+            kernel = getattr(array, "donated_to", None)
+            taker = f"of the kernel `{kernel}`" if kernel else "of a jitted function, or deleted"
             raise KernelValueError(
-                f"`{name}` was donated to an earlier call, so its data is gone.",
+                f"`{name}` was donated to an earlier call {taker}, so its data is gone.",
                 f"Use what that call returned, as in `{name} = kernel({name}, ...)`, "
                 "or keep arguments alive with `donate=False`.",
             )
@@ -165,7 +167,7 @@ class Host(Source):
             )
 
     def require_apart_from(self, other: Host) -> None:
-        if np.shares_memory(self.array, other.array):
+        if np.shares_memory(self.array, other.array) and self.identity != other.identity:
             raise KernelError(
                 f"The kernel writes `{self.name}`, which overlaps `{other.name}` in part.",
                 f"Pass a copy of `{other.name}`, or the very same array for both.",
@@ -177,6 +179,29 @@ class Host(Source):
             # Autograd must learn that what it saved from this tensor is out of date.
             sys.modules["torch"].autograd.graph.increment_version(self.original)
         return self.original
+
+
+def note_donation(arrays: Iterable[Any], kernel: str) -> None:
+    """Leave the kernel's name on the arrays that it took, for the error of their next use."""
+    for array in arrays:
+        if isinstance(array, jax.Array) and not is_traced(array) and array.is_deleted():
+            array.donated_to = kernel  # type: ignore[attr-defined]
+
+
+def require_writable(written: Iterable[Source], sources: Sequence[Source]) -> None:
+    for source in written:
+        source.require_writable()
+        for other in sources:
+            if isinstance(source, Host) and isinstance(other, Host) and other is not source:
+                source.require_apart_from(other)
+
+
+def lost_write(name: str) -> KernelError:
+    return KernelError(
+        f"The kernel writes `{name}`, but returns something else. A JAX array cannot change in "
+        "place, so that write would be lost.",
+        f"Return `{name}` too, or pass a NumPy array or a jax.Ref.",
+    )
 
 
 def source_of(name: str, value: Any) -> Source:

@@ -5,15 +5,18 @@ from __future__ import annotations
 import copy
 import enum
 import functools
+import inspect
+import sys
 import types
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import numpy as np
 
-from .._call.sources import is_array
+from .._call.sources import host_view, is_array, is_torch
 from ..tracing.errors import KernelValueError
-from .containers import is_library
+from .libraries import is_library
+from .snapshot import attributes_of
 from .tensor import Tensor
 
 MAX_ARGUMENT_DEPTH = 32
@@ -22,7 +25,6 @@ MAX_ARGUMENT_DEPTH = 32
 Rebuild = Callable[[Iterator[Any]], Any]
 
 _BY_VALUE = (int, str, bytes, type(None), enum.Enum, range, np.dtype)
-_BY_IDENTITY = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 
 
 class Flattener:
@@ -38,7 +40,7 @@ class Flattener:
             return Tensor, next
         if isinstance(value, float | complex | np.generic):
             return (kind, repr(value)), None  # Tells -0.0 from 0.0, and lets NaN equal itself.
-        if isinstance(value, _BY_VALUE + _BY_IDENTITY):
+        if isinstance(value, _BY_VALUE):
             return (kind, value), None
         if id(value) in self._open:
             return ("cycle", self._open.index(id(value))), None
@@ -63,6 +65,14 @@ class Flattener:
             return self._assembled(value, parts, attributes, _with_items)
         if isinstance(value, set | frozenset):
             return (kind, frozenset(map(self._constants, value))), None
+        if isinstance(value, types.ModuleType) and is_library(value.__name__):
+            return value, None
+        if isinstance(value, types.ModuleType | types.FunctionType):
+            settings = {name: x for name, x in vars(value).items() if _is_setting(name, x)}
+            members = [x for x in vars(value).values() if isinstance(x, types.FunctionType)]
+            return (value, self._constants(settings), *members), None
+        if _is_torch_module(value) and is_library(kind.__module__):
+            return (value, self._constants(vars(value))), None
         if isinstance(value, types.MethodType):
             return (value.__func__, self._constants(value.__self__)), None
         if isinstance(value, functools.partial):
@@ -71,7 +81,7 @@ class Flattener:
             return (value, self._class_settings(value)), None
         if is_library(kind.__module__) and isinstance(value, Hashable) and not _is_ours(kind):
             return (kind, value), None
-        fields = _fields(value)
+        fields = attributes_of(value)
         if not fields and is_library(kind.__module__):
             return object(), None  # Its contents cannot be seen, so it never matches.
         parts = {name: self.flatten(item, f"{path}.{name}") for name, item in fields.items()}
@@ -93,7 +103,7 @@ class Flattener:
         start = len(self.arrays)
         key, _ = self.flatten(value, "")
         held, self.arrays[start:] = self.arrays[start:], []
-        return (key, *(np.asarray(a).tobytes() for _, a in held))
+        return (key, *(_contents(a) for _, a in held))
 
     def _class_settings(self, kind: type) -> Hashable:
         """Class attributes, since a config class may keep its values there."""
@@ -113,19 +123,32 @@ class Flattener:
             self._open.pop()
 
 
+def is_constant(default: object) -> bool:
+    """Whether a parameter's default value can never change."""
+    if isinstance(default, tuple | frozenset):
+        return all(map(is_constant, default))
+    return default is inspect.Parameter.empty or isinstance(
+        default, (*_BY_VALUE, float, np.generic)
+    )
+
+
 def _is_ours(kind: type) -> bool:
     return kind.__name__ in ("Element", "SymbolicScalar")
 
 
-def _fields(value: Any) -> dict[str, Any]:
-    slots = (
-        name
-        for base in type(value).__mro__
-        for name, item in vars(base).items()
-        if isinstance(item, types.MemberDescriptorType) and not name.startswith("__")
-    )
-    filled = {name: getattr(value, name) for name in slots if hasattr(value, name)}
-    return filled | getattr(value, "__dict__", {})
+def _is_torch_module(value: object) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module)
+
+
+def _is_setting(name: str, value: object) -> bool:
+    return not (name.startswith("__") or callable(value) or isinstance(value, types.ModuleType))
+
+
+def _contents(array: Any) -> Hashable:
+    if is_torch(array) and not array.is_inference():
+        # A model's weights are too large to read at each call.
+        return id(array), array.data_ptr(), array._version
+    return (host_view("constant", array) if is_torch(array) else np.asarray(array)).tobytes()
 
 
 def _with_items(value: Any, changes: dict[Any, Any]) -> Any:

@@ -60,6 +60,9 @@ def _eager_axpy(y: Tensor, x: Tensor, alpha: Any) -> None:
     axpy_(y, x, alpha)
 
 
+_eager_axpy.name = "axpy_"
+
+
 def _require_operands(y: Tensor, x: Tensor) -> None:
     for name, tensor in (("y", y), ("x", x)):
         shape = list(content_of(access.require_tensor(tensor, name)).shape)

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Iterable
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from ..tracing import scalars
-from ..tracing.errors import KernelError, Location, user_location
+from ..tracing.errors import KernelError, Location, user_location, warn
 from ..tracing.scalars import Index
-from .containers import containers, items_of, refill
-from .contents import Choice, Content
+from .contents import Content, choice
 from .signatures import public
+from .snapshot import Snapshot, Watch, describe, is_log
 from .state import emitter, recorder, state
 from .symbolic import (
     Element,
@@ -76,7 +75,7 @@ def merge(condition: Index, a: Any, b: Any, name: str, where: Location) -> Any:
         if a._problem or b._problem:
             return a if a._problem else b
         if a._content and b._content and _agree(a._content, b._content):
-            return tensor_of(Choice(condition, a._content, b._content), a.format)
+            return tensor_of(choice(condition, a._content, b._content), a.format)
     elif isinstance(a, numbers.Real | str | Element) and type(a) is type(b) and repr(a) == repr(b):
         return a
     elif is_integer(a) and is_integer(b):
@@ -108,14 +107,13 @@ class BranchScope:
 
     repeats = False
 
-    def __init__(self, condition: Index, reachable: Iterable[Any] = ()) -> None:
+    def __init__(self, condition: Index, snapshot: Snapshot | None = None) -> None:
         active = recorder()
         if active is None:
             raise unknown_truth()
         self.condition, self.where = condition, user_location()
         self.retyped: dict[Tensor, Content] = {}
-        self._containers = containers(reachable)
-        self._before = [items_of(container) for container in self._containers]
+        self._snapshot = snapshot or Snapshot()
         self._ambient = state.ambient
         self._arms = active.branch(condition)
         self._arms[0].__enter__()
@@ -128,9 +126,9 @@ class BranchScope:
 
     def switch(self) -> None:
         self._leave(self._arms[0])
-        self._then_items = [items_of(container) for container in self._containers]
-        for container, items in zip(self._containers, self._before, strict=True):
-            refill(container, items)
+        self._then_items = {watch: watch.read() for watch in self._editable_changes()}
+        for watch in self._then_items:
+            watch.restore(watch.before)
         self._then_contents = {tensor: tensor._content for tensor in self.retyped}
         for tensor, old in self.retyped.items():
             tensor._content = old
@@ -148,10 +146,24 @@ class BranchScope:
             a, b = (tensor_of(content) if content else tensor for content in pair)
             merged = self.merge(a, b, "A tensor")
             tensor._content, tensor._problem = merged._content, merged._problem
-        for container, before, then in zip(
-            self._containers, self._before, self._then_items, strict=True
-        ):
-            refill(container, self._merge_items(before, then, items_of(container)))
+        for watch in dict.fromkeys([*self._then_items, *self._editable_changes()]):
+            then = self._then_items.get(watch, watch.before)
+            watch.restore(self._merge_items(watch.before, then, watch.read()))
+
+    def _editable_changes(self) -> list[Watch]:
+        """What the arm changed and can be merged. It warns of the rest."""
+        changed = self._snapshot.changed()
+        for watch in changed:
+            if watch.write is None:
+                if watch.is_opaque or not is_log(watch.before, watch.read()):
+                    warn(
+                        f"This run-time branch changes {describe(watch)} while it is recorded, so "
+                        "the change holds whichever arm runs. Keep the value in a local variable, "
+                        "or in a list, dict or attribute that the kernel made.",
+                        self.where,
+                    )
+                watch.before = watch.read()
+        return [watch for watch in changed if watch.write is not None]
 
     def merge(self, a: Any, b: Any, name: str) -> Any:
         return merge(self.condition, a, b, name, self.where)

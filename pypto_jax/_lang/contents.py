@@ -1,10 +1,11 @@
-"""What a Tensor holds: a buffer with valid extents, or one of two, chosen at run time."""
+"""What a Tensor holds: a buffer with valid extents, or one of several, chosen at run time."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,7 +18,9 @@ from ..tracing.recorder import Cell
 from ..tracing.scalars import Index, Value
 from .state import emitter, recorder, state
 
-MAX_CHOICE_DEPTH = 64
+MAX_REBINDINGS = 64
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -43,8 +46,6 @@ class Storage:
         if active is not None and not memory.is_parameter:
             pairs = zip(valid, shape, strict=True)
             self._cells = [Cell(active, count, (0, size)) for count, size in pairs]
-
-    depth = 0
 
     @property
     def memories(self) -> list[Memory]:
@@ -97,54 +98,85 @@ def _pick(condition: Any, a: Any, b: Any) -> Any:
 
 
 class Choice:
-    """What a name holds after a run-time branch bound it to a different tensor in each arm.
+    """What a name holds after run-time branches bound it to different tensors.
 
-    It is no copy: reads and writes reach whichever tensor the condition picks.
+    It is no copy: reads and writes reach whichever storage the branches picked. `options` gives
+    the condition for each, and exactly one holds.
     """
 
-    def __init__(self, condition: Index, a: Content, b: Content) -> None:
-        self.condition, self.a, self.b = condition, a, b
-        self.shape: tuple[int, ...] = a.shape
-        self.dtype: np.dtype = a.dtype
-        self.depth: int = 1 + max(a.depth, b.depth)
-        if self.depth > MAX_CHOICE_DEPTH:
+    def __init__(self, options: dict[Storage, Index]) -> None:
+        self.options = options
+        first = next(iter(options))
+        self.shape: tuple[int, ...] = first.shape
+        self.dtype: np.dtype = first.dtype
+        if len(options) > MAX_REBINDINGS + 1:
             raise KernelError(
-                f"One name is rebound in more than {MAX_CHOICE_DEPTH} run-time branches in a row.",
+                f"One name is rebound in more than {MAX_REBINDINGS} run-time branches in a row.",
                 "Update the tensor with `name[:] = ...` instead.",
             )
 
     @property
     def memories(self) -> list[Memory]:
-        return self.a.memories + self.b.memories
+        return [storage.memory for storage in self.options]
 
-    def _arms(self) -> Any:
+    def _arms(self) -> Iterator[tuple[Any, Storage]]:
         active = recorder()
         assert active is not None
-        return zip(active.branch(self.condition), (self.a, self.b), strict=True)
+        if len(self.options) == 2:
+            condition = next(iter(self.options.values()))
+            yield from zip(active.branch(condition), self.options, strict=True)
+        else:
+            for storage, condition in self.options.items():
+                yield active.branch(condition)[0], storage
+
+    def _picked(self, read: Callable[[Storage], T], pick: Callable[[Index, T, T], T]) -> T:
+        *others, (_, result) = [(when, read(storage)) for storage, when in self.options.items()]
+        for condition, value in reversed(others):
+            result = pick(condition, value, result)
+        return result
 
     def valid(self) -> tuple[Index, ...]:
-        pairs = zip(self.a.valid(), self.b.valid(), strict=True)
-        return tuple(emitter().shallow(scalars.select(self.condition, *pair)) for pair in pairs)
+        return self._picked(
+            Storage.valid, lambda when, a, b: tuple(map(functools.partial(_select, when), a, b))
+        )
 
     def set_valid(self, valid: Sequence[Index]) -> None:
-        for arm, content in self._arms():
+        for arm, storage in self._arms():
             with arm:
-                content.set_valid(valid)
+                storage.set_valid(valid)
 
     def load(self, window: Window, used: Sequence[Index] = ()) -> Value:
-        both = self.a.load(window, used), self.b.load(window, used)
-        return emitter().compute("if", _pick, self.condition, *both)
+        pick = functools.partial(emitter().compute, "if", _pick)
+        return self._picked(lambda storage: storage.load(window, used), pick)
 
     def element(self, window: Window) -> Index:
-        return scalars.select(self.condition, self.a.element(window), self.b.element(window))
+        return self._picked(lambda storage: storage.element(window), _select)
 
     def store(self, window: Window, value: Operand, mask: Operand | None, mode: StoreMode) -> None:
-        for arm, content in self._arms():
+        for arm, storage in self._arms():
             with arm:
-                content.store(window, value, mask, mode)
+                storage.store(window, value, mask, mode)
 
     def reshaped(self, shape: Sequence[int], valid: Sequence[Index]) -> Choice:
-        return Choice(self.condition, self.a.reshaped(shape, valid), self.b.reshaped(shape, valid))
+        return Choice({s.reshaped(shape, valid): when for s, when in self.options.items()})
 
 
 Content = Storage | Choice
+
+
+def _select(condition: Index, a: Index, b: Index) -> Index:
+    return emitter().shallow(scalars.select(condition, a, b))
+
+
+def choice(condition: Index, a: Content, b: Content) -> Choice:
+    """`a` where the condition, which is 0 or 1, holds, and `b` elsewhere."""
+    then, otherwise = (x.options if isinstance(x, Choice) else {x: 1} for x in (a, b))
+
+    def when(storage: Storage) -> Index:
+        pair = then.get(storage, 0), otherwise.get(storage, 0)
+        if pair in ((1, 0), (0, 1)):
+            return condition if pair[0] else 1 - condition
+        # Every use of the name repeats the condition, so it must stay short.
+        return emitter().shallow(scalars.select(condition, *pair), max_depth=2)
+
+    return Choice({storage: when(storage) for storage in then | otherwise})

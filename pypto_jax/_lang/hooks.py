@@ -4,26 +4,32 @@ from __future__ import annotations
 
 import builtins
 import functools
-import numbers
 import operator
 import sys
 import types
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 from ..tracing import scalars
-from ..tracing.errors import Location, user_location, warn
-from . import branches, rewrite
+from ..tracing.errors import Location, user_location
+from ..tracing.scalars import Index
+from . import carried, rewrite
 from .branches import NO_RESULT, BranchScope, conflicted, truth
-from .containers import containers, is_library, items_of, reachable_from
+from .libraries import is_library
 from .loops import LoopScope
-from .state import recorder, state
+from .snapshot import Snapshot, reachable_from
+from .state import emitter, recorder, state
 from .symbolic import FloatScalar, SymbolicScalar, index_of, is_integer, symbolic
 from .tensor import Tensor
 
 __all__ = ["NO_RESULT"]
 
 _UNBOUND = object()
+
+_KEYED_METHODS = ("get", "setdefault", "pop")
+_WRITING_METHODS = ("__setitem__", "update", "append", "extend", "clear")
+
+T = TypeVar("T")
 
 
 def _bindings(frame: types.FrameType, names: Sequence[str]) -> list[Any]:
@@ -46,7 +52,7 @@ class If:
             frame = sys._getframe(1)
             self._names, self._then_exits = names, then_exits
             self._before = _bindings(frame, names)
-            self._scope = BranchScope(condition, reachable_from(frame))
+            self._scope = BranchScope(condition, Snapshot(reachable_from(frame), names))
 
     def switch(self) -> bool:
         """End the first arm. True if `bindings` must now be assigned to the names."""
@@ -93,15 +99,23 @@ class If:
 class For:
     """One execution of a `for` statement, which matters only if it is over a pypto.loop.
 
-    `carried` maps the names that the body reads before it assigns them to that line.
+    `reads` maps the names that the body reads before it assigns them to that line. `tested` are
+    those that a later comparison reads.
     """
 
-    def __init__(self, names: Sequence[str], carried: dict[str, int]) -> None:
-        self._names, self._carried = names, carried
+    def __init__(self, names: Sequence[str], reads: dict[str, int], tested: Sequence[str]) -> None:
+        self._names, self._reads, self._tested = names, reads, tested
         self._depth = len(state.body.scopes)
         self._scope: LoopScope | None = None
         self._before: list[Any] = []
-        self._held: list[tuple[Any, Any]] | None = None
+        self._snapshot: Snapshot | None = None
+        self._is_first = True
+        self._counter = ""  # The iterator around the loop, if it has state of its own.
+
+    def over(self, iterable: Iterable[T]) -> Iterator[T]:
+        iterator = iter(iterable)
+        self._counter = type(iterator).__name__ if carried.counts_in_python(iterator) else ""
+        return iterator
 
     def step(self, goes_on: bool) -> bool:
         """Called before each pass and after the last. True if `bindings` must be assigned."""
@@ -111,15 +125,11 @@ class For:
         frame = sys._getframe(1)
         now = _bindings(frame, self._names)
         if ended is not None:
-            self._warn_of_carried(ended, frame.f_code.co_filename, now)
-            now = [
-                self._after(ended, *entry)
-                for entry in zip(self._names, self._before, now, strict=True)
-            ]
+            now = self._end(ended, frame.f_code.co_filename, now)
         is_ours = goes_on and len(scopes) > self._depth and isinstance(scopes[-1], LoopScope)
         self._scope, self._before = scopes[-1] if is_ours else None, now
-        if self._held is None and self._scope is not None and self._scope.repeats:
-            self._held = [(c, items_of(c)) for c in containers(reachable_from(frame))]
+        if self._scope is not None:
+            self._begin(self._scope, frame)
         if ended is None or scalars.bounds(ended.count)[0] > 0:
             return False
         unset = f"is not set by the loop at {ended.where}"
@@ -127,57 +137,80 @@ class For:
         self.bindings = [conflicted(f"`{n}`", unset) if v is _UNBOUND else v for n, v in pairs]
         return True
 
-    def _after(self, loop: LoopScope, name: str, before: Any, now: Any) -> Any:
-        """A name keeps its old meaning if the loop turns out not to run."""
-        ran = scalars.less(0, loop.count)
-        if ran == 1 or before is _UNBOUND or now is _UNBOUND or _is_reshape_of(now, before):
-            return now
-        if ran == 0:
-            return before
-        merged = branches.merge(ran, now, before, f"`{name}`", loop.where)
-        # With no common type, the old value was a dead temporary of the same name.
-        return now if isinstance(merged, Tensor) and merged._problem else merged
+    def _begin(self, loop: LoopScope, frame: types.FrameType) -> None:
+        if self._counter and loop.repeats:
+            carried.warn_of_once(f"The step of `{self._counter}`", loop.where)
+            self._counter = ""
+        # In eager mode, the first iteration shows all that there is to report.
+        if recorder() is not None or self._is_first:
+            self._snapshot = Snapshot(reachable_from(frame), self._names)
+            loop.snapshots.append(self._snapshot)
+        self._is_first = False
 
-    def _warn_of_carried(self, loop: LoopScope, file: str, now: list[Any]) -> None:
+    def _end(self, loop: LoopScope, file: str, now: list[Any]) -> list[Any]:
+        if self._snapshot is not None:
+            carried.settle_objects(loop, self._snapshot)
+            self._snapshot = None
+        settled = []
         for name, before, after in zip(self._names, self._before, now, strict=True):
-            is_state = isinstance(before, Tensor | SymbolicScalar | FloatScalar | numbers.Real)
-            if not (loop.repeats and is_state and name in self._carried) or after is before:
-                continue
-            if _is_reshape_of(after, before) or getattr(after, "_is_valueless", False):
-                continue
-            _warn_of_state(name, before, Location(file, self._carried.pop(name)))
-        for container, items in self._held or ():
-            current = container if isinstance(container, dict) else dict(enumerate(container))
-            for key, before in items.items() if isinstance(items, dict) else enumerate(items):
-                after = current.get(key)
-                if after is not before and _was_read_in(loop, before) and isinstance(after, Tensor):
-                    _warn_of_state(
-                        key if isinstance(key, str) else f"item {key}", before, loop.where
-                    )
-        self._held = self._held and []
+            if before is not _UNBOUND and after is not _UNBOUND:
+                if loop.repeats and name in self._reads and carried.is_carried(before, after):
+                    carried.warn_of_state(name, before, Location(file, self._reads.pop(name)))
+                after = carried.after_loop(loop, name, before, after, name in self._tested)
+            settled.append(after)
+        return settled
 
 
-def _was_read_in(loop: LoopScope, value: Any) -> bool:
-    memories = value._content.memories if isinstance(value, Tensor) and value._content else ()
-    return any(loop in (memory.read_in or ()) for memory in memories)
+def reading(owner: T, key: object, is_attribute: bool) -> T:
+    """Called on the object whose attribute or item is about to be read. None stands for any key."""
+    for scope in state.body.scopes:
+        for snapshot in scope.snapshots if isinstance(scope, LoopScope) else ():
+            if is_attribute and (watch := snapshot.attributes.get(id(owner))):
+                watch.note_read(key)
+            if watch := snapshot.items.get(id(owner)):
+                if not is_attribute:
+                    watch.note_read(key)
+                elif key not in _KEYED_METHODS + _WRITING_METHODS:
+                    watch.note_read(None)
+    return owner
 
 
-def _warn_of_state(name: str, before: Any, where: Location) -> None:
-    fix = f"`{name}[:] = ...`" if isinstance(before, Tensor) else "an INT32 tensor"
-    message = (
-        f"`{name} = ...` in a pypto.loop carries nothing to the next iteration: the body is "
-        f"recorded once, so each iteration reads `{name}` from before the loop. To accumulate, "
-        f"use {fix}."
-    )
-    if recorder() is None:
-        message += " Eager mode does accumulate here, so its result differs."
-    warn(message, where)
+def _keyed(function: Callable[..., T], is_attribute: bool) -> Callable[..., T]:
+    """`getattr(owner, key)` or `owner.get(key)`, with the read noted."""
+
+    def call(*args: Any, **kwargs: Any) -> T:
+        owner, key, *_ = *(args if is_attribute else (function.__self__, *args)), None, None  # type: ignore[attr-defined]
+        reading(owner, key, is_attribute)
+        return function(*args, **kwargs)
+
+    return call
 
 
-def _is_reshape_of(new: Any, old: Any) -> bool:
-    if not (isinstance(new, Tensor) and isinstance(old, Tensor) and new._content and old._content):
-        return False
-    return new._content.memories == old._content.memories
+def collecting(iterable: Iterable[T]) -> Iterator[T]:
+    """The source of a list, set or dict comprehension."""
+    depth = len(state.body.scopes)
+    for item in iterable:
+        for scope in state.body.scopes[depth:]:
+            if scope.repeats and recorder() is not None:
+                carried.warn_of_once("Collecting items", scope.where)
+        yield item
+
+
+def contains(item: object, container: Any) -> Any:
+    """`item in container`."""
+    if not isinstance(item, SymbolicScalar | FloatScalar) or not isinstance(container, Collection):
+        return item in reading(container, item, is_attribute=False)
+    if isinstance(container, range) and isinstance(item, SymbolicScalar):
+        steps = container if container.step > 0 else container[::-1]
+        at = item._index - steps.start
+        is_inside = scalars.minimum(
+            scalars.less_equal(0, at), scalars.less(item._index, steps.stop)
+        )
+        return symbolic(scalars.minimum(is_inside, scalars.equal(at % steps.step, 0)))
+    found: Index = 0
+    for member in container:
+        found = emitter().shallow(scalars.maximum(found, truth(item == member)))
+    return bool(found) if isinstance(found, int) else symbolic(found)
 
 
 def rebinding(name: str) -> None:
@@ -192,7 +225,7 @@ def choose(test: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> 
     condition = truth(test)
     if isinstance(condition, int):
         return then() if condition else otherwise()
-    scope = BranchScope(condition)
+    scope = BranchScope(condition, Snapshot([then, otherwise]))
     a = then()
     scope.switch()
     b = otherwise()
@@ -208,7 +241,7 @@ def _short_circuit(left: Any, right: Callable[[], Any], is_and: bool) -> Any:
     condition = truth(left)
     if isinstance(condition, int):
         return right() if condition == is_and else left
-    scope = BranchScope(condition if is_and else 1 - condition)
+    scope = BranchScope(condition if is_and else 1 - condition, Snapshot([right]))
     value = right()
     scope.switch()
     scope.join()
@@ -257,6 +290,10 @@ def callee(function: Any) -> Any:
     """What to call in place of `function`: its rewritten form, if it is the user's."""
     if function is builtins.min or function is builtins.max:
         return _MIN if function is builtins.min else _MAX
+    if function is builtins.getattr or function is builtins.hasattr:
+        return _keyed(function, is_attribute=True)
+    if isinstance(function, types.BuiltinMethodType) and function.__name__ in _KEYED_METHODS:
+        return _keyed(function, is_attribute=False)
     if isinstance(function, types.FunctionType):
         # A library's decorator must be rewritten too, to reach the function inside it.
         inner = getattr(function, "__wrapped__", function)

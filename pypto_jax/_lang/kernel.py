@@ -14,13 +14,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._call.kernel import Argument, Call, Kernel, Recording, Slot
-from .._call.sources import Fresh, Immutable, Mutable, Source, result_converter
+from .._call.sources import (
+    Fresh,
+    Immutable,
+    Mutable,
+    Source,
+    lost_write,
+    require_writable,
+    result_converter,
+)
 from ..tracing.eager import Eager
 from ..tracing.errors import KernelTypeError, warn
 from ..tracing.evaluate import width_for
 from ..tracing.numerics import is_float
+from ..tracing.program import Buffer
 from ..tracing.recorder import Recorder
 from . import access, hooks, interop, options
+from .arguments import is_constant
 from .binding import Binding, tensor_annotations
 from .branches import unfinished
 from .contents import Memory, Storage
@@ -45,6 +55,10 @@ def _was_written(tensor: Tensor) -> bool:
     return any(memory.was_written for memory in content_of(tensor).memories)
 
 
+def _buffer(tensor: Tensor) -> Buffer:
+    return content_of(tensor).memories[0].buffer
+
+
 class PyptoKernel(Kernel):
     def __init__(self, function: Callable[..., Any], donate: bool, groups: dict[str, Any]) -> None:
         if not callable(function):
@@ -56,6 +70,8 @@ class PyptoKernel(Kernel):
         self._function, self._groups = function, groups
         self._count_trace = trace_counter(function)
         self.__signature__ = inspect.signature(function)
+        defaults = [p.default for p in self.__signature__.parameters.values()]
+        self._takes_shortcuts = all(map(is_constant, defaults))
         self.annotations = tensor_annotations(self.__signature__, function)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -140,8 +156,11 @@ class PyptoKernel(Kernel):
             tensors = _working_copies(binding, sources)
             result = self._run_body(binding, tensors, body)
         pairs = [(t, s) for t, s in zip(tensors, sources, strict=True) if _was_written(t)]
-        for _, source in pairs:
-            source.require_writable()
+        require_writable([source for _, source in pairs], sources)
+        handed_back = [_buffer(x) for x in jax.tree.leaves(result) if isinstance(x, Tensor)]
+        for tensor, source in pairs:
+            if type(source) is Immutable and _buffer(tensor) not in handed_back:
+                raise lost_write(source.name)
         given = {tensor: source.original for tensor, source in zip(tensors, sources, strict=True)}
         for tensor, source in pairs:
             with width_for(source.dtype):
@@ -168,7 +187,7 @@ def _working_copies(binding: Binding, sources: Sequence[Source]) -> list[Tensor]
                 data = source.array[...] if isinstance(source, Mutable) else source.array
                 data = jnp.zeros_like(data) if isinstance(source, Fresh) else jnp.array(data)
             copy = interop.wrap_source(Immutable(source.name, data, data))
-            buffers[source.identity] = content_of(copy).memories[0].buffer
+            buffers[source.identity] = _buffer(copy)
         shape, valid, *_ = binding.traits(k) or (source.shape, source.shape)
         memory = Memory(buffers[source.identity], None, is_parameter=True)
         tensors.append(binding.annotate(k, tensor_of(Storage(memory, shape, valid))))

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import dis
+import inspect
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
 from ..tracing import scalars
-from ..tracing.errors import KernelError, KernelValueError, Location, user_location
+from ..tracing.errors import KernelError, KernelValueError, Location, user_location, warn
 from ..tracing.scalars import INT32_MAX, Index
 from .branches import conflicted, unfinished
 from .contents import Content
+from .libraries import is_library
 from .options import restore_loop_options
 from .signatures import public
+from .snapshot import Snapshot
 from .state import recorder, state
 from .symbolic import SymbolicScalar, SymInt, index_of, static_int, symbolic
 from .tensor import Tensor
@@ -27,6 +31,7 @@ class LoopScope:
     where: Location
     count: Index
     retyped: dict[Tensor, Content] = field(default_factory=dict)
+    snapshots: list[Snapshot] = field(default_factory=list)
 
     @property
     def repeats(self) -> bool:
@@ -108,7 +113,7 @@ def _iterate(
             if innermost is not scope:
                 raise unfinished(innermost.where, "loop or run-time branch")
             if active is not None:
-                _require_for_statement(sys._getframe(1), active.region.items, whole.where)
+                _require_for_statement(sys._getframe(1), active.region.items, scope)
             restore_loop_options(saved)
             _settle_retyped(scope)
         done += count * factor
@@ -135,15 +140,31 @@ def _positions(
         yield done + active.region.counter * factor
 
 
-def _require_for_statement(consumer: Any, recorded: list[Any], where: Location) -> None:
+def _require_for_statement(consumer: FrameType, recorded: list[Any], scope: LoopScope) -> None:
     """`list(loop(n))` and `itertools.product` end the loop before its body begins."""
-    opname = dis.opname[consumer.f_code.co_code[consumer.f_lasti]]
-    if not recorded and ("CALL" in opname or opname in ("LIST_EXTEND", "UNPACK_SEQUENCE")):
+    direct = consumer
+    while consumer.f_code.co_flags & inspect.CO_GENERATOR and not _is_collecting(consumer):
+        assert consumer.f_back is not None
+        consumer = consumer.f_back
+    if not _is_collecting(consumer):
+        return
+    if not recorded and consumer is direct:
         raise KernelError(
             "A pypto.loop has one symbolic index, so it cannot be turned into a list of indices.",
             "Iterate over it directly with `for`, and nest one `for` in another for a product.",
-            where,
+            scope.where,
         )
+    if scope.repeats and not is_library(consumer.f_globals.get("__name__")):
+        warn(
+            "Collecting items in a pypto.loop carries nothing to the next iteration: the body is "
+            "recorded once, so there is one item. Accumulate in a tensor, or loop with `range`.",
+            scope.where,
+        )
+
+
+def _is_collecting(frame: FrameType) -> bool:
+    opname = dis.opname[frame.f_code.co_code[frame.f_lasti]]
+    return "CALL" in opname or opname in ("LIST_EXTEND", "UNPACK_SEQUENCE")
 
 
 def _settle_retyped(scope: LoopScope) -> None:

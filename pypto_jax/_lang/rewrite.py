@@ -1,12 +1,14 @@
 """Rewrite a function so that both arms of a branch on a run-time value can be recorded.
 
-Only `if`, `for`, `return`, calls and the boolean operators change, each into calls of
-`hooks`, at the same line. On concrete values the result behaves as the original does.
+Only `if`, `for`, `return`, calls, reads of items and attributes, `in` and the boolean operators
+change, each into calls of `hooks`, at the same line.
+On concrete values the result behaves as the original does.
 """
 
 from __future__ import annotations
 
 import ast
+import copy
 import itertools
 import types
 import weakref
@@ -135,6 +137,13 @@ def _can_defer(nodes: Iterable[ast.AST]) -> bool:
     return True
 
 
+def _plain(key: ast.expr) -> ast.expr:
+    """A copy of a key that costs nothing to evaluate twice, or else None."""
+    inner = key.operand if isinstance(key, ast.UnaryOp) else None
+    is_plain = isinstance(key, ast.Name | ast.Constant) or isinstance(inner, ast.Constant)
+    return copy.deepcopy(key) if is_plain else ast.Constant(None)
+
+
 def _returns_in_branch(node: ast.stmt) -> bool:
     if not isinstance(node, ast.If):
         return False
@@ -170,6 +179,8 @@ class _Rewriter(ast.NodeTransformer):
         self._numbers = itertools.count()
         self._parameters: set[str] = set()
         self._nonlocals: list[str] = []
+        self._compared: dict[str, int] = {}  # The last line on which each name is compared.
+        self._updated: set[ast.AST] = set()  # The targets of `+=` and the like.
 
     def _block(self, block: Sequence[ast.stmt]) -> list[ast.stmt]:
         return self.generic_visit(ast.Module(list(block), [])).body  # type: ignore[attr-defined]
@@ -181,6 +192,9 @@ class _Rewriter(ast.NodeTransformer):
         # A call of an inner function can assign these from within a branch.
         shared = {name for n in ast.walk(node) if isinstance(n, ast.Nonlocal) for name in n.names}
         self._nonlocals = sorted(shared & {*_assignments(node.body), *self._parameters})
+        for test in ast.walk(node):
+            if isinstance(test, ast.Compare) and isinstance(test.left, ast.Name):
+                self._compared[test.left.id] = max(test.lineno, self._compared.get(test.left.id, 0))
         # Hoisted, since our own assignments may come before the user's declaration.
         declarations = [
             n for n in _own_nodes(node.body) if isinstance(n, ast.Global | ast.Nonlocal)
@@ -231,16 +245,22 @@ class _Rewriter(ast.NodeTransformer):
         names = [name for name in names if name not in targets]
         early = _read_before_assigned(node.body, set(targets))
         lines = _assignments(node.body).items()
-        carried = {name: line for name, line in lines if name in early - set(self._nonlocals)}
+        # An inner function may read and assign its nonlocals in any order.
+        carried = dict.fromkeys(self._nonlocals, node.lineno)
+        carried |= {name: line for name, line in lines if name in early}
+        tested = [name for name in names if self._compared.get(name, 0) > (node.end_lineno or 0)]
         self.generic_visit(node)
+        node.iter = _template(f"{it}.over(ITERABLE)", node, ITERABLE=node.iter)[0].value
         step = f"if {it}.step({{}}): [{', '.join(names)}] = {it}.bindings"
         node.body = _template(step.format(True), node) + node.body
         node.orelse = _template(step.format(False), node) + node.orelse
-        return [*_template(f"{it} = {HOOKS}.For({names}, {carried})", node), node]
+        return [*_template(f"{it} = {HOOKS}.For({names}, {carried}, {tested})", node), node]
 
     def visit_Assign(self, node: ast.Assign | ast.AugAssign) -> list[ast.stmt]:
         names = sorted(self._parameters.intersection(_assignments([node])))
         notices = "\n".join(f"{HOOKS}.rebinding({name!r})" for name in names)
+        if isinstance(node, ast.AugAssign):
+            self._updated.add(node.target)
         self.generic_visit(node)
         return [*_template(notices, node), node]
 
@@ -250,6 +270,30 @@ class _Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         node.func = _expression("callee(FUNCTION)", node, FUNCTION=node.func)
         return node
+
+    def visit_Attribute(self, node: ast.Attribute | ast.Subscript) -> ast.expr:
+        self.generic_visit(node)
+        if isinstance(node.ctx, ast.Load) or node in self._updated:
+            is_attribute = isinstance(node, ast.Attribute)
+            key = ast.Constant(node.attr) if isinstance(node, ast.Attribute) else _plain(node.slice)
+            text = f"reading(OWNER, KEY, {is_attribute})"
+            node.value = _expression(text, node, OWNER=node.value, KEY=key)
+        return node
+
+    visit_Subscript = visit_Attribute
+
+    def visit_match_case(self, node: ast.match_case) -> ast.match_case:
+        node.guard = node.guard and self.visit(node.guard)
+        node.body = self._block(node.body)
+        return node
+
+    def visit_ListComp(self, node: ast.ListComp | ast.SetComp | ast.DictComp) -> ast.expr:
+        self.generic_visit(node)
+        for clause in node.generators:
+            clause.iter = _expression("collecting(ITERABLE)", node, ITERABLE=clause.iter)
+        return node
+
+    visit_SetComp = visit_DictComp = visit_ListComp
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
         self.generic_visit(node)
@@ -275,6 +319,10 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         self.generic_visit(node)
+        if len(node.ops) == 1 and isinstance(node.ops[0], ast.In | ast.NotIn):
+            test = _expression("contains(ITEM, ALL)", node, ITEM=node.left, ALL=node.comparators[0])
+            is_negated = isinstance(node.ops[0], ast.NotIn)
+            return _expression("negate(VALUE)", node, VALUE=test) if is_negated else test
         names = [_COMPARISONS.get(type(op)) for op in node.ops]
         if len(names) == 1 or None in names or not _can_defer(node.comparators):
             return node

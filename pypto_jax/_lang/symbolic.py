@@ -26,6 +26,12 @@ _UNKNOWN = "This value is known only when the kernel runs"
 class _RunTimeScalar:
     __array_priority__ = 100
 
+    def __hash__(self) -> int:
+        raise KernelTypeError(
+            f"{_UNKNOWN}, so Python cannot look it up in a dict or a set.",
+            "Compare it with `==` or `in`, or keep the table in a tensor.",
+        )
+
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> NoReturn:
@@ -100,7 +106,7 @@ class SymbolicScalar(_RunTimeScalar):
         return float(self.__index__())
 
     def __hash__(self) -> int:
-        return hash(self._index)
+        return hash(self._index) if isinstance(self._index, int) else super().__hash__()
 
     def __neg__(self) -> SymbolicScalar:
         return symbolic(-self._index, self)

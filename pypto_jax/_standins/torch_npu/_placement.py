@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from ..._lang.containers import is_library
+from ..._lang.libraries import is_library
 
 Device: TypeAlias = torch.device | str | int | None
 

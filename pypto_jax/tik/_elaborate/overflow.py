@@ -42,9 +42,7 @@ def narrow(x: Array, dtype: np.dtype, overflow: Overflow) -> Array:
     return round_to(x, dtype)
 
 
-def _not_finite(
-    on: Array, *operands: Array, probed: Callable[..., Array], **options: Any
-) -> Array:
+def _not_finite(on: Array, *operands: Array, probed: Callable[..., Array], **options: Any) -> Array:
     return on & ~jnp.isfinite(widen(probed(*operands, **options, overflow="reveal")))
 
 

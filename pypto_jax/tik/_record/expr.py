@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import numbers
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from ...tracing.errors import KernelError, KernelTypeError
+from ...tracing.errors import KernelError, KernelTypeError, user_frame
 from ...tracing.numerics import constant
 from .._chips import FLOATS, ITEMSIZE
 from .._tree import Const, Op, Sum, Term
@@ -53,7 +55,19 @@ class Operand:
     __eq__, __ne__ = _operator("eq"), _operator("ne")
     __lt__, __le__ = _operator("lt"), _operator("le")
     __gt__, __ge__ = _operator("gt"), _operator("ge")
-    __hash__ = object.__hash__
+
+    def __hash__(self) -> int:
+        # A look-up by identity would quietly miss every key that the value equals at run time.
+        # A Scalar is a key of `evaluates=`, though, so only `in` is refused of one.
+        caller = sys._getframe(1)
+        is_test = dis.opname[caller.f_code.co_code[caller.f_lasti]] == "CONTAINS_OP"
+        if (is_test or type(self) is Expr) and caller is user_frame():
+            raise KernelTypeError(
+                "A Scalar or Expr has no value while the program is recorded, so Python cannot "
+                "look it up in a dict or a set.",
+                "Compare it in an if_scope, or keep the table in a tensor.",
+            )
+        return object.__hash__(self)
 
 
 class Expr(Operand):
