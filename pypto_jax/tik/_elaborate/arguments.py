@@ -10,7 +10,7 @@ import numpy as np
 
 from ..._call.kernel import Slot
 from ...tracing import scalars
-from ...tracing.errors import KernelError, KernelTypeError, KernelValueError
+from ...tracing.errors import KernelError, KernelTypeError, KernelValueError, warn
 from ...tracing.program import Buffer, Window
 from ...tracing.scalars import Index
 from .._chips import FLOATS, GM, ITEMSIZE
@@ -115,15 +115,18 @@ class GlobalArrays:
             self._machine.memory.short[storage] = error
 
     def _check_writes(self, storage: Storage, buffer: Buffer) -> None:
+        """The chip lets a write pass a tensor's end, but what lands there is not returned."""
         end, where = storage.furthest_write or (0, storage.where)
-        if end > end_of(storage, buffer.nbytes):
-            itemsize = ITEMSIZE[storage.dtype]
-            raise KernelValueError(
-                f"This writes up to element {end // itemsize - 1} of `{storage.name}`, which has "
-                f"{buffer.nbytes // itemsize}.",
-                f"Correct the offset or the count, unless its size is a placeholder. {_GIVE_SIZE}",
-                where,
-            )
+        if end <= end_of(storage, buffer.nbytes):
+            return
+        cause = (
+            f"This writes up to element {end // ITEMSIZE[storage.dtype] - 1} of `{storage.name}`, "
+            f"which has {buffer.size}."
+        )
+        fix = f"Correct the offset or the count, unless its size is a placeholder. {_GIVE_SIZE}"
+        if storage.size == 1:
+            raise KernelValueError(cause, fix, where)
+        warn(f"{cause} The rest is dropped.\n{fix}", where)
 
     def _check_use(self, storage: Storage, buffer: Buffer) -> None:
         """An array may be larger than its tensor if the declared size is a placeholder."""

@@ -70,8 +70,8 @@ def _start(x: Any, size: int) -> Any:
 
 # fmt: off
 @instruction(GROUP, since("310P", _DTYPES),
-             unconfirmed="The parameters' names. In counter mode, one repeat takes all `mask` "
-             "lanes and consecutive pattern bits; any other `repeat_times` is ignored.")
+             unconfirmed="The parameters' names. In counter mode, `repeat_times` is ignored, and "
+             "the pattern's bits are consecutive if it or `src1_rep_stride` is 1.")
 def vreduce(t: Builder, mask: Any, dst: Any, src0: Any, src1_pattern: Any, repeat_times: Any,
             src0_blk_stride: Any, src0_rep_stride: Any, src1_rep_stride: Any, stride_unit: int = 0,
             rsvd_scalar: Any = None, mask_mode: str = "normal") -> None:
@@ -92,7 +92,9 @@ def vreduce(t: Builder, mask: Any, dst: Any, src0: Any, src1_pattern: Any, repea
     if isinstance(src1_pattern, Tensor):
         block = per_block(require_dtype(t, UNSIGNED, src1_pattern=src1_pattern))
         step = t.parameter("src1_rep_stride", src1_rep_stride, 0, 65535) * block
-        pattern = packed_bits(t, "src1_pattern", src1_pattern, run, None if is_one_repeat else step)
+        # Operators that filter by a comparison's bits pass a stride of 1 in counter mode.
+        is_dense = is_one_repeat or (is_counter and is_same(src1_rep_stride, 1))
+        pattern = packed_bits(t, "src1_pattern", src1_pattern, run, None if is_dense else step)
     else:
         pattern = t.fixed("src1_pattern", src1_pattern, 1, max(_PATTERNS))
     kept: Any = 0

@@ -245,12 +245,10 @@ def whole(value: Any, role: str) -> Integer:
             f"{role} must be an integer, but it is a {value.dtype} Scalar or Expr.",
             "Convert it with scalar_conv.",
         )
-    if value.dtype.startswith("u"):
-        return value.astype("int64")
-    term = value._term
+    term, is_unsigned = value._term, value.dtype.startswith("u")
     if isinstance(term, Sum) and not term.terms and isinstance(term.const, Const):
-        return int(term.const.value)
-    return value
+        return int(immediate(term.const.value, value.dtype if is_unsigned else "int64").value)
+    return value.astype("int64") if is_unsigned else value
 
 
 def is_same(a: Any, b: Any) -> bool:

@@ -142,6 +142,10 @@ class Tensor(Operand):
         if isinstance(stop, int) and isinstance(dim, int) and not is_placeholder:
             stop = min(stop, dim)
         count = whole(stop - start, "A slice's length")
+        if isinstance(given, Expr) and isinstance(index.stop, Expr):
+            # Unsigned ends cancel only before they are widened.
+            length = whole(index.stop - given, "A slice's length")
+            count = length if isinstance(length, int) and length < 2**31 else count
         return start, max(count, 0) if isinstance(count, int) else count, stray
 
     def __setitem__(self, index: Any, value: Any) -> None:

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from pypto_jax import KernelError, tik
+from pypto_jax import KernelError, KernelWarning, tik
 
 GM, UB = tik.scope_gm, tik.scope_ubuf
 
@@ -24,7 +24,8 @@ def copy(source, target, count=4):
 def test_a_placeholder_takes_the_size_of_its_array(declared):
     x, kernel = np.arange(32, dtype=np.float32), copy(declared, declared)
     np.testing.assert_array_equal(kernel.check(x, out=jax.ShapeDtypeStruct((32,), x.dtype)), x)
-    with pytest.raises(KernelError, match=r"(?s)writes up to element 31 of `y`.*out="):
+    told = pytest.raises if declared == 1 else pytest.warns
+    with told((KernelError, KernelWarning)[declared > 1], match=r"(?s)writes up to element 31 of `y`.*out="):
         kernel(x)
 
 

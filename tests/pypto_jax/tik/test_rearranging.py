@@ -152,6 +152,7 @@ def test_compaction_and_gather():
         ((0, pattern, 3, 1, 8, 1, 0, count), x[flags[:, :64].reshape(-1)]),
         ((0, pattern, two, 1, 8, 0, 0, count), x[:128][np.tile(flags[0, :64], 2)]),
         ((total, pattern, 1, 1, 0, 0, 0, count, "counter"), x[:150][flags[0, :150]]),
+        ((total, pattern, 3, 1, 8, 1, 0, count, "counter"), x[:150][flags[0, :150]]),
         ((151, 2, 3, 1, 8, 0, 0, count, "counter"), x[1:151:2]),
     ]
     for (mask, *rest), kept in cases:

@@ -267,3 +267,9 @@ def test_a_gm_argument_seen_in_narrower_units(t):
     expected.view(np.uint8)[6:38] = data.view(np.uint8)[3:35]
     got = t.BuildCCE("k", x, y)(data, out=np.ones(16, np.float32))
     assert got.tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint32", "uint64"])
+def test_a_slice_between_run_time_ends_may_have_a_known_length(t, dtype):
+    x, start = t.Tensor("float32", (4096,), UB, "x"), t.Scalar(dtype, init_value=1) // 2 * 64
+    assert x[start : start + 128].shape == (128,)
