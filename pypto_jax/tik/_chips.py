@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple, overload
 
 from ..tracing.errors import KernelValueError
 from ..tracing.program import Level, Scope
@@ -179,6 +179,10 @@ def set_current_compile_soc_info(soc_version: str, core_type: str | None = "AiCo
     return "success"
 
 
+@overload
+def get_soc_spec(key: Literal["SOC_VERSION", "AICORE_TYPE"]) -> str: ...
+@overload
+def get_soc_spec(key: str) -> Any: ...
 def get_soc_spec(key: str) -> int | str:
     """A figure of the current chip. Sizes are in bytes."""
     return _current.spec(key)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,20 +11,21 @@ import numpy as np
 from ..tracing.errors import KernelError, KernelTypeError, KernelValueError, user_location
 from ..tracing.scalars import INT32_MAX
 from ._chips import Dprofile
-from ._instructions import INSTRUCTIONS, UNIMPLEMENTED
-from ._instructions.declare import Instruction
 from ._instructions.printing import debug_print
 from ._kernel import TikKernel, build
+from ._methods import Instructions
 from ._record import addresses, scalar, tensor
 from ._record.allocation import checked_name, declare_tensor
 from ._record.builder import Builder, Reach, size_term
-from ._record.expr import Expr, dtype_name, is_same, term_of, whole
+from ._record.expr import Expr, Number, Whole, dtype_name, is_same, term_of, whole
 from ._tree import Jump, Loop, Node, Variable, mentioned, written
 
 MAX_BLOCKS, MAX_THREADS = 65535, 4
+Output = tensor.Tensor | addresses.TensorAddrList
+Input = Output | scalar.InputScalar
 
 
-class Tik:
+class Tik(Instructions):
     """Records one kernel. Each instruction of the language is a method."""
 
     def __init__(
@@ -38,33 +38,17 @@ class Tik:
         self._kernel: TikKernel | None = None
         self.tikdb = Tikdb(self)
 
-    def _for(self, name: str) -> Builder:
-        self._builder.name = name
-        return self._builder
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in UNIMPLEMENTED:
-            raise AttributeError(f"Tik has no instruction {name!r}", name=name, obj=self)
-
-        def unimplemented(*args: Any, **kwargs: Any) -> None:
-            raise KernelError(
-                f"{name} is not implemented: no published description says enough of what it does.",
-                "Express it with the instructions in docs/tik-reference.md.",
-            )
-
-        return unimplemented
-
     def Tensor(
         self,
         dtype: str,
-        shape: Any,
+        shape: Sequence[Whole],
         scope: str,
         name: str,
         enable_buffer_reuse: bool = False,
         is_workspace: bool = False,
         is_atomic_add: bool = False,
         max_mem_size: int | None = None,
-        init_value: Any = None,
+        init_value: None = None,
     ) -> tensor.Tensor:
         """Declare a tensor, which lives until the enclosing TIK scope ends."""
         return declare_tensor(
@@ -80,13 +64,17 @@ class Tik:
         return addresses.TensorAddrList(self.Tensor("int64", (size,), scope, name))
 
     def Scalar(
-        self, dtype: str = "int64", name: str = "reg_buf", init_value: Any = None
+        self, dtype: str = "int64", name: str = "reg_buf", init_value: Number | None = None
     ) -> scalar.Scalar:
         """Declare a mutable register, scoped like a tensor."""
         return scalar.declare_scalar(self._for("Scalar"), dtype, name, init_value)
 
     def ScalarArray(
-        self, dtype: str = "int64", length: int = 1, name: str = "reg_buf", init_value: Any = None
+        self,
+        dtype: str = "int64",
+        length: int = 1,
+        name: str = "reg_buf",
+        init_value: Number | Sequence[Number] | None = None,
     ) -> scalar.ScalarArray:
         """Declare `length` Scalars, which a run-time index can choose among."""
         return scalar.ScalarArray(self._for("ScalarArray"), dtype, length, name, init_value)
@@ -113,12 +101,12 @@ class Tik:
     @contextlib.contextmanager
     def for_range(
         self,
-        begint: Any,
-        endt: Any,
+        begint: Whole,
+        endt: Whole,
         name: str = "i",
         thread_num: int = 1,
         thread_type: str = "whole",
-        block_num: Any = 1,
+        block_num: Whole = 1,
         dtype: str = "int32",
         for_type: str = "serial",
         *,
@@ -158,11 +146,11 @@ class Tik:
             Loop(where, variable, *bounds, tuple(body), "cores" if is_cores else "serial")
         )
 
-    def if_scope(self, cond: Any) -> contextlib.AbstractContextManager[None]:
+    def if_scope(self, cond: Number) -> contextlib.AbstractContextManager[None]:
         """Statements that run if `cond` holds."""
         return self._for("if_scope").when(cond)
 
-    def elif_scope(self, cond: Any) -> contextlib.AbstractContextManager[None]:
+    def elif_scope(self, cond: Number) -> contextlib.AbstractContextManager[None]:
         """Statements that run if no earlier arm did, and `cond` holds."""
         return self._for("elif_scope").when(cond, follows=True)
 
@@ -194,13 +182,13 @@ class Tik:
     def BuildCCE(
         self,
         kernel_name: str,
-        inputs: Any,
-        outputs: Any,
+        inputs: Input | Sequence[Input],
+        outputs: Output | Sequence[Output],
         output_files_path: str | None = None,
         enable_l2: bool = False,
         config: dict[str, Any] | None = None,
-        flowtable: Any = None,
-        evaluates: dict[Any, Any] | None = None,
+        flowtable: Input | Sequence[Input] | None = None,
+        evaluates: Mapping[scalar.Scalar, float] | None = None,
         extend_params: dict[str, Any] | None = None,
     ) -> TikKernel:
         """Close the kernel, and return it as a function of arrays. No file is written."""
@@ -235,41 +223,15 @@ def _is_core_loop(builder: Builder, start: Any, stop: Any, block_num: Any, copie
     return True
 
 
-def _method(declared: Instruction) -> Callable[..., Any]:
-    name, record = declared.name, declared.record
-    signature = inspect.signature(record)
-
-    def method(self: Tik, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return record(self._for(name), *args, **kwargs)
-        except TypeError:
-            try:
-                signature.bind(self, *args, **kwargs)
-            except TypeError as mismatch:
-                parameters = ", ".join([*signature.parameters][1:])
-                raise KernelTypeError(
-                    f"{name}: {mismatch}.", f"Call {name}({parameters})."
-                ) from None
-            raise
-
-    first, *others = signature.parameters.values()
-    own = first.replace(name="self", annotation=first.empty)
-    method.__signature__ = signature.replace(parameters=[own, *others])  # type: ignore[attr-defined]
-    method.__name__, method.__qualname__, method.__doc__ = name, f"Tik.{name}", declared.summary
-    return method
-
-
-for _declared in INSTRUCTIONS.values():
-    setattr(Tik, _declared.name, _method(_declared))
-
-
 class Tikdb:
     """Runs the kernel on NumPy arrays, and prints from inside it."""
 
     def __init__(self, tik: Tik) -> None:
         self._tik = tik
 
-    def start_debug(self, feed_dict: dict[str, Any], interactive: bool = False) -> list[np.ndarray]:
+    def start_debug(
+        self, feed_dict: Mapping[str, Any], interactive: bool = False
+    ) -> list[np.ndarray[Any, Any]]:
         """The outputs, for inputs given by name. There is no prompt: it runs straight through.
 
         The run is checked, and what that finds is given as warnings.

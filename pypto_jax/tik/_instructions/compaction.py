@@ -15,12 +15,12 @@ from .._elaborate.machine import Machine
 from .._elaborate.memory import Axis, Region
 from .._elaborate.sweeps import fit, sweep
 from .._record.builder import Builder, size_term
-from .._record.expr import ceil_div, is_same
-from .._record.scalar import require_scalar
+from .._record.expr import Whole, ceil_div, is_same
+from .._record.scalar import Scalar, require_scalar
 from .._record.tensor import Tensor, lanes, require_dtype
 from .compare import packed_bits
 from .declare import UNSIGNED, instruction, since
-from .vector import MAX_REPEATS, narrowed, per_block, per_repeat, repeats, unpack
+from .vector import MAX_REPEATS, Mask, narrowed, per_block, per_repeat, repeats, unpack
 
 GROUP = "Compaction and gather"
 _DTYPES = ("float16", "int16", "uint16", "float32", "int32", "uint32")
@@ -72,9 +72,10 @@ def _start(x: Any, size: int) -> Any:
 @instruction(GROUP, since("310P", _DTYPES),
              unconfirmed="The parameters' names. In counter mode, `repeat_times` is ignored, and "
              "the pattern's bits are consecutive if it or `src1_rep_stride` is 1.")
-def vreduce(t: Builder, mask: Any, dst: Any, src0: Any, src1_pattern: Any, repeat_times: Any,
-            src0_blk_stride: Any, src0_rep_stride: Any, src1_rep_stride: Any, stride_unit: int = 0,
-            rsvd_scalar: Any = None, mask_mode: str = "normal") -> None:
+def vreduce(t: Builder, mask: Mask, dst: Tensor, src0: Tensor, src1_pattern: Tensor | int,
+            repeat_times: Whole, src0_blk_stride: Whole, src0_rep_stride: Whole,
+            src1_rep_stride: Whole, stride_unit: int = 0, rsvd_scalar: Scalar | None = None,
+            mask_mode: str = "normal") -> None:
     """Pack the chosen lanes densely, and store their count in `rsvd_scalar`. The pattern is a bit
     tensor, or 1 for even lanes, 2 for odd, 3 to 6 for `j % 4 == pattern - 3`, 7 for all."""
     dtype = require_dtype(t, _DTYPES, dst=dst, src0=src0)
@@ -106,8 +107,8 @@ def vreduce(t: Builder, mask: Any, dst: Any, src0: Any, src1_pattern: Any, repea
 
 
 @instruction(GROUP, since("310P", _DTYPES), unconfirmed="The whole instruction.")
-def vgather(t: Builder, mask: Any, dst: Any, src: Any, offsets: Any, repeat_times: Any,
-            dst_rep_stride: Any, base_addr: Any = 0, stride_unit: int = 0,
+def vgather(t: Builder, mask: Mask, dst: Tensor, src: Tensor, offsets: Tensor, repeat_times: Whole,
+            dst_rep_stride: Whole, base_addr: Whole = 0, stride_unit: int = 0,
             mask_mode: str = "normal") -> None:
     """Each lane reads `src` at the byte offset `base_addr + offsets[k]`."""
     dtype = require_dtype(t, _DTYPES, dst=dst, src=src)

@@ -11,12 +11,13 @@ import numpy as np
 from ...tracing.errors import KernelTypeError
 from .._chips import BLOCK_BYTES, FLOATS, ITEMSIZE
 from .._record.builder import Builder, offset_term, size_term
-from .._record.expr import COMPARISONS, Integer
-from .._record.tensor import lanes, require_dtype, require_tensor
+from .._record.expr import COMPARISONS, Integer, Number, Whole, is_same
+from .._record.tensor import Tensor, lanes, require_dtype, require_tensor
 from .._tree import Lanes, Storage
 from .declare import UNSIGNED, apply, instruction, scalar_operand, since
 from .vector import (
     SHORT_STRIDE,
+    Mask,
     Repeats,
     apply_lanes,
     pack,
@@ -72,6 +73,8 @@ def packed_bits(
     axes = (run.count, step), (words, 1)
     # In counter mode, the last repeat's bits may start inside a block.
     alignment = 1 if run.is_tail else BLOCK_BYTES
+    if role == "sel" and is_same(step, 0):
+        alignment = run.width // 8  # Mode 0 loads one repeat's bits, as into cmpmask.
     return lanes(t, role, tensor, axes, skip=run.done * step, alignment=alignment, **rest)
 
 
@@ -92,27 +95,28 @@ def _declare(test: str, sign: str) -> None:
     summary = f"Bit `r * P + j` of `dst` is `src0 {sign} src1` for lane `j` of repeat `r`."
 
     @instruction(GROUP, _SUPPORT, f"vec_cmpv_{test}", summary)
-    def vec_cmpv(t: Builder, dst: Any, src0: Any, src1: Any, repeat_times: Any,
-                 src0_rep_stride: Any, src1_rep_stride: Any) -> None:
+    def vec_cmpv(t: Builder, dst: Tensor, src0: Tensor, src1: Tensor, repeat_times: Whole,
+                 src0_rep_stride: Whole, src1_rep_stride: Whole) -> None:
         vcmpv(t, dst, src0, src1, repeat_times, 1, 1, src0_rep_stride, src1_rep_stride)
 
     @instruction(GROUP, _SUPPORT, f"vcmpv_{test}", summary)
-    def vcmpv(t: Builder, dst: Any, src0: Any, src1: Any, repeat_times: Any, src0_blk_stride: Any,
-              src1_blk_stride: Any, src0_rep_stride: Any, src1_rep_stride: Any) -> None:
+    def vcmpv(t: Builder, dst: Tensor, src0: Tensor, src1: Tensor, repeat_times: Whole,
+              src0_blk_stride: Whole, src1_blk_stride: Whole, src0_rep_stride: Whole,
+              src1_rep_stride: Whole) -> None:
         _compare_all(t, test, dst, repeat_times, ("src0", src0, src0_blk_stride, src0_rep_stride),
                      ("src1", src1, src1_blk_stride, src1_rep_stride))
 
     @instruction(GROUP, since("310P", FLOATS), f"vcmpvs_{test}",
                  summary.replace("src0", "src").replace("src1", "scalar"))
-    def vcmpvs(t: Builder, dst: Any, src: Any, scalar: Any, repeat_times: Any,
-               src_blk_stride: Any, src_rep_stride: Any) -> None:
+    def vcmpvs(t: Builder, dst: Tensor, src: Tensor, scalar: Number, repeat_times: Whole,
+               src_blk_stride: Whole, src_rep_stride: Whole) -> None:
         _compare_all(t, test, dst, repeat_times, ("src", src, src_blk_stride, src_rep_stride),
                      scalar)
 
     @instruction(GROUP, _SUPPORT, f"vcmp_{test}",
                  f"Set the masked bits of cmpmask to `src0 {sign} src1`, and return it.")
-    def vcmp(t: Builder, mask: Any, src0: Any, src1: Any,
-             src0_blk_stride: Any, src1_blk_stride: Any) -> CompareMask:
+    def vcmp(t: Builder, mask: Mask, src0: Tensor, src1: Tensor, src0_blk_stride: Whole,
+             src1_blk_stride: Whole) -> CompareMask:
         dtype, register = require_dtype(t, FLOATS, src0=src0, src1=src1), CompareMask(t)
         (run,) = repeats(t, dtype, mask, 1)
         apply_lanes(run, _flags, register._operand(run, dtype, is_target=True),
@@ -126,9 +130,9 @@ for _test, _sign in zip(COMPARISONS, ("==", "!=", "<", "<=", ">", ">="), strict=
 
 
 @instruction(GROUP, _SUPPORT)
-def vec_sel(t: Builder, mask: Any, mode: int, dst: Any, sel: Any, src0: Any, src1: Any,
-            repeat_times: Any, dst_rep_stride: Any = 0, src0_rep_stride: Any = 0,
-            src1_rep_stride: Any = 0) -> None:
+def vec_sel(t: Builder, mask: Mask, mode: int, dst: Tensor, sel: Tensor | CompareMask, src0: Tensor,
+            src1: Number, repeat_times: Whole, dst_rep_stride: Whole = 0,
+            src0_rep_stride: Whole = 0, src1_rep_stride: Whole = 0) -> None:
     """`src0` where the bit of `sel` is 1, else `src1`. Mode 0: every repeat uses the first `P`
     bits. Mode 1: the bits advance and `src1` is a scalar. Mode 2: the bits advance."""
     vsel(t, mask, mode, dst, sel, src0, src1, repeat_times, 1, 1, 1,
@@ -136,19 +140,18 @@ def vec_sel(t: Builder, mask: Any, mode: int, dst: Any, sel: Any, src0: Any, src
 
 
 @instruction(GROUP, _SUPPORT)
-def vsel(t: Builder, mask: Any, mode: int, dst: Any, sel: Any, src0: Any, src1: Any,
-         repeat_times: Any, dst_blk_stride: Any, src0_blk_stride: Any, src1_blk_stride: Any,
-         dst_rep_stride: Any = 0, src0_rep_stride: Any = 0, src1_rep_stride: Any = 0,
-         stride_unit: int = 0, mask_mode: str = "normal") -> None:
+def vsel(t: Builder, mask: Mask, mode: int, dst: Tensor, sel: Tensor | CompareMask, src0: Tensor,
+         src1: Number, repeat_times: Whole, dst_blk_stride: Whole, src0_blk_stride: Whole,
+         src1_blk_stride: Whole, dst_rep_stride: Whole = 0, src0_rep_stride: Whole = 0,
+         src1_rep_stride: Whole = 0, stride_unit: int = 0, mask_mode: str = "normal") -> None:
     """`vec_sel`, with block strides. In mode 0, `sel` is a cmpmask."""
     mode = t.fixed("mode", mode, 0, 2)
     dtype = require_dtype(t, FLOATS, dst=dst, src0=src0, **({} if mode == 1 else {"src1": src1}))
-    is_register = isinstance(sel, CompareMask) and mode == 0
-    if not is_register:
+    if mode or not isinstance(sel, CompareMask):
         require_dtype(t, UNSIGNED, sel=sel)
     for run in repeats(t, dtype, mask, repeat_times, stride_unit, mask_mode):
         target = run.operand("dst", dst, dst_blk_stride, dst_rep_stride, SHORT_STRIDE, True)
-        bits = (sel._operand(run, dtype) if is_register
+        bits = (sel._operand(run, dtype) if isinstance(sel, CompareMask)
                 else packed_bits(t, "sel", sel, run, None if mode else 0))
         first = run.operand("src0", src0, src0_blk_stride, src0_rep_stride, SHORT_STRIDE)
         second = (scalar_operand(t, "src1", src1, dtype) if mode == 1
@@ -163,7 +166,7 @@ def _sixteen_bytes(t: Builder, role: str, tensor: Any) -> Lanes:
 
 
 @instruction(GROUP)
-def mov_tensor_to_cmpmask(t: Builder, src: Any) -> CompareMask:
+def mov_tensor_to_cmpmask(t: Builder, src: Tensor) -> CompareMask:
     """Copy 16 bytes into cmpmask, and return it."""
     register = CompareMask(t)
     target = register._lanes((1, 0), (CMPMASK_BITS, 1), is_target=True)
@@ -172,7 +175,7 @@ def mov_tensor_to_cmpmask(t: Builder, src: Any) -> CompareMask:
 
 
 @instruction(GROUP)
-def mov_cmpmask_to_tensor(t: Builder, dst: Any, cmpmask: Any) -> None:
+def mov_cmpmask_to_tensor(t: Builder, dst: Tensor, cmpmask: CompareMask) -> None:
     """Copy the 16 bytes of cmpmask."""
     if not isinstance(cmpmask, CompareMask):
         raise t.error("cmpmask must be what a vcmp instruction returned.", kind=KernelTypeError)

@@ -13,10 +13,11 @@ from ...tracing.errors import KernelTypeError
 from .._chips import ITEMSIZE
 from .._elaborate.overflow import HALF_MAX, Overflow, may_overflow
 from .._record.builder import Builder
+from .._record.expr import Number, Whole
 from .._record.tensor import Tensor, require_dtype, require_tensor
 from .._tree import Typed
 from .declare import instruction, scalar_operand, since
-from .vector import apply_lanes, repeats
+from .vector import Mask, apply_lanes, repeats
 
 GROUP = "Conversion"
 MODES = {
@@ -196,9 +197,9 @@ _UNCONFIRMED = (
 
 # fmt: off
 @instruction(GROUP, SOURCES, unconfirmed=_UNCONFIRMED)
-def vec_conv(t: Builder, mask: Any, round_mode: str, dst: Any, src: Any, repeat_times: Any,
-             dst_rep_stride: Any, src_rep_stride: Any,
-             deqscale: Any = None, ldst_high_half: bool = False) -> None:
+def vec_conv(t: Builder, mask: Mask, round_mode: str, dst: Tensor, src: Tensor, repeat_times: Whole,
+             dst_rep_stride: Whole, src_rep_stride: Whole, deqscale: Number | None = None,
+             ldst_high_half: bool = False) -> None:
     """Convert `src` to the dtype of `dst`. The wider dtype sets the lanes of a repeat. int32 to
     float16 gives `src * deqscale`."""
     vconv(t, mask, round_mode, dst, src, repeat_times, 1, 1, dst_rep_stride, src_rep_stride,
@@ -206,9 +207,9 @@ def vec_conv(t: Builder, mask: Any, round_mode: str, dst: Any, src: Any, repeat_
 
 
 @instruction(GROUP, SOURCES, unconfirmed=_UNCONFIRMED)
-def vconv(t: Builder, mask: Any, round_mode: str, dst: Any, src: Any, repeat_times: Any,
-          dst_blk_stride: Any, src_blk_stride: Any, dst_rep_stride: Any, src_rep_stride: Any,
-          deqscale: Any = None, ldst_high_half: bool = False,
+def vconv(t: Builder, mask: Mask, round_mode: str, dst: Tensor, src: Tensor, repeat_times: Whole,
+          dst_blk_stride: Whole, src_blk_stride: Whole, dst_rep_stride: Whole,
+          src_rep_stride: Whole, deqscale: Number | None = None, ldst_high_half: bool = False,
           stride_unit: int = 0, mask_mode: str = "normal") -> None:
     """`vec_conv`, with block strides."""
     function, scale, fixed = conversion(t, round_mode, dst, src, deqscale)
@@ -221,8 +222,9 @@ _INTEGERS = ("uint8", "int16", "uint16", "int32", "uint32")
 
 
 @instruction(GROUP, since("310P", _INTEGERS), unconfirmed="Narrowing saturates.")
-def vcbd(t: Builder, mask: Any, dst: Any, src: Any, repeat_times: Any, dst_blk_stride: Any,
-         src_blk_stride: Any, dst_rep_stride: Any, src_rep_stride: Any) -> None:
+def vcbd(t: Builder, mask: Mask, dst: Tensor, src: Tensor, repeat_times: Whole,
+         dst_blk_stride: Whole, src_blk_stride: Whole, dst_rep_stride: Whole,
+         src_rep_stride: Whole) -> None:
     """Change the width of integers."""
     require_dtype(t, _INTEGERS, src=src)
     dtype = np.dtype(require_dtype(t, _INTEGERS, dst=dst))

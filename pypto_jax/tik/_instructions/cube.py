@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -17,8 +17,8 @@ from .._elaborate.memory import Region
 from .._elaborate.overflow import Overflow, may_overflow, narrow
 from .._elaborate.sweeps import fit, run_function, run_whole
 from .._record.builder import Builder, size_term
-from .._record.expr import Integer, ceil_div, condition, round_up
-from .._record.tensor import lanes, require_dtype, row_major
+from .._record.expr import Integer, Number, Whole, ceil_div, condition, round_up
+from .._record.tensor import Tensor, lanes, require_dtype, row_major
 from .._tree import Lanes
 from .convert import convert, dequantised
 from .declare import CUBE, apply, instruction, scalar_operand, since
@@ -138,14 +138,14 @@ def _bias(t: Builder, bias: Any, dtype: str, groups: Integer) -> list[Lanes]:
 @instruction(GROUP, _INPUTS, unconfirmed="`bias`, which adds a value to each column.")
 def matmul(
     t: Builder,
-    dst: Any,
-    a: Any,
-    b: Any,
+    dst: Tensor,
+    a: Tensor,
+    b: Tensor,
     m: int,
     k: int,
     n: int,
-    init_l1out: Any = True,
-    bias: Any = None,
+    init_l1out: Whole = True,
+    bias: Tensor | None = None,
 ) -> None:
     """`a` is `[K1, M, K0]` and `b` is `[K1, N, K0]`, in L1; `dst` is `[N / 16, M, 16]` in L1OUT.
     With `init_l1out=False`, the product is added to `dst`."""
@@ -163,7 +163,9 @@ def matmul(
 
 
 @instruction(GROUP, _INPUTS)
-def mmad(t: Builder, dst: Any, a: Any, b: Any, m: Any, k: Any, n: Any, is_bias: Any) -> None:
+def mmad(
+    t: Builder, dst: Tensor, a: Tensor, b: Tensor, m: Whole, k: Whole, n: Whole, is_bias: Whole
+) -> None:
     """`a` is `[M / 16, K1, 16, K0]` in L0A, or a plain vector if `m` is 1; `b` is
     `[K1, N / 16, 16, K0]` in L0B; `dst` is as for `matmul`. With `is_bias`, it adds to `dst`."""
     depth = _depth(t, dst, a=a, b=b)
@@ -201,16 +203,16 @@ def _dense(shape: Sequence[int]) -> Any:
 @instruction(GROUP, _INPUTS, unconfirmed="The kernel is not flipped.")
 def conv2d(
     t: Builder,
-    dst: Any,
-    feature_map: Any,
-    weight: Any,
-    fm_shape: Any,
-    kernel_shape: Any,
-    stride: Any,
-    pad: Any,
-    dilation: Any,
-    pad_value: Any = 0,
-    init_l1out: Any = True,
+    dst: Tensor,
+    feature_map: Tensor,
+    weight: Tensor,
+    fm_shape: Sequence[int],
+    kernel_shape: Sequence[int],
+    stride: Sequence[int],
+    pad: Sequence[int],
+    dilation: Sequence[int],
+    pad_value: Number = 0,
+    init_l1out: Whole = True,
 ) -> None:
     """`feature_map` is `[C1, H, W, K0]` and `weight` is `[C1, Kh, Kw, Cout, K0]`, in L1; `dst` is
     `[Cout / 16, ceil16(Ho * Wo), 16]` in L1OUT. `pad` is left, right, top, bottom."""
@@ -271,13 +273,13 @@ _QUANTISED = {"fp322fp16": "float32", "int322fp16": "int32"}
 )
 def fixpipe(
     t: Builder,
-    dst: Any,
-    src: Any,
-    cburst_num: Any,
-    burst_len: Any,
-    dst_stride: Any,
-    src_stride: Any,
-    extend_params: Any = None,
+    dst: Tensor,
+    src: Tensor,
+    cburst_num: Whole,
+    burst_len: Whole,
+    dst_stride: Whole,
+    src_stride: Whole,
+    extend_params: Mapping[str, Any] | None = None,
 ) -> None:
     """Move `cburst_num` groups of 16 columns out of L1OUT, dropping their padding rows. `burst_len`
     counts blocks of `src`. `extend_params` takes `"quantize_params"`, `"bias"` and `"relu"`."""
@@ -312,12 +314,12 @@ def fixpipe(
 @instruction(GROUP, _INPUTS)
 def load2dv1(
     t: Builder,
-    dst: Any,
-    src: Any,
-    index: Any,
-    repeat_times: Any,
-    src_stride: Any,
-    sid: Any,
+    dst: Tensor,
+    src: Tensor,
+    index: Whole,
+    repeat_times: Whole,
+    src_stride: Whole,
+    sid: Whole,
     if_transpose: bool = False,
 ) -> None:
     """Fractal `r` of `dst`, in L0A or L0B, is fractal `index + r * src_stride` of `src`."""
@@ -327,13 +329,13 @@ def load2dv1(
 @instruction(GROUP, _INPUTS, unconfirmed="`dst_gap`, and its place among the parameters.")
 def load2dv2(
     t: Builder,
-    dst: Any,
-    src: Any,
-    index: Any,
-    repeat_times: Any,
-    dst_gap: Any,
-    src_stride: Any,
-    sid: Any,
+    dst: Tensor,
+    src: Tensor,
+    index: Whole,
+    repeat_times: Whole,
+    dst_gap: Whole,
+    src_stride: Whole,
+    sid: Whole,
     if_transpose: bool = False,
 ) -> None:
     """`load2dv1`, with a gap of `dst_gap` fractals after each one written."""
@@ -363,7 +365,13 @@ def _in_every_row(runs: Any) -> Any:
     last="310P",
 )
 def broadcast_ub_to_l0c(
-    t: Builder, dst: Any, src: Any, nburst: Any, burst_len: Any, src_gap: Any, dst_gap: Any
+    t: Builder,
+    dst: Tensor,
+    src: Tensor,
+    nburst: Whole,
+    burst_len: Whole,
+    src_gap: Whole,
+    dst_gap: Whole,
 ) -> None:
     """Each run of 16 elements fills all 16 rows of a fractal. `burst_len` counts runs, `src_gap`
     blocks and `dst_gap` fractals."""

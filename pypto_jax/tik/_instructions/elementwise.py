@@ -13,10 +13,10 @@ from ...tracing.numerics import divide, widen
 from .._chips import FLOATS
 from .._elaborate.overflow import Overflow, may_overflow, narrow
 from .._record.builder import Builder
-from .._record.expr import round_up
-from .._record.tensor import require_dtype, require_tensor
+from .._record.expr import Number, Whole, round_up
+from .._record.tensor import Tensor, require_dtype, require_tensor
 from .declare import instruction, scalar_operand, since
-from .vector import LONG_STRIDE, SHORT_STRIDE, apply_lanes, per_block, repeats
+from .vector import LONG_STRIDE, SHORT_STRIDE, Mask, apply_lanes, per_block, repeats
 
 GROUP = "Elementwise arithmetic"
 _F = since("310", FLOATS)
@@ -142,13 +142,13 @@ def _declare(name: str, op: Operation, vec: Callable[..., None], v: Callable[...
 
 # fmt: off
 def _unary(name: str, op: Operation) -> None:
-    def vec(t: Builder, mask: Any, dst: Any, src: Any, repeat_times: Any,
-            dst_rep_stride: Any, src_rep_stride: Any) -> None:
+    def vec(t: Builder, mask: Mask, dst: Tensor, src: Tensor, repeat_times: Whole,
+            dst_rep_stride: Whole, src_rep_stride: Whole) -> None:
         v(t, mask, dst, src, repeat_times, 1, 1, dst_rep_stride, src_rep_stride)
 
-    def v(t: Builder, mask: Any, dst: Any, src: Any, repeat_times: Any,
-          dst_blk_stride: Any, src_blk_stride: Any, dst_rep_stride: Any, src_rep_stride: Any,
-          stride_unit: int = 0, mask_mode: str = "normal") -> None:
+    def v(t: Builder, mask: Mask, dst: Tensor, src: Tensor, repeat_times: Whole,
+          dst_blk_stride: Whole, src_blk_stride: Whole, dst_rep_stride: Whole,
+          src_rep_stride: Whole, stride_unit: int = 0, mask_mode: str = "normal") -> None:
         _record(t, op, {"dst": dst, "src": src}, (), (dst_blk_stride, src_blk_stride),
                 (dst_rep_stride, src_rep_stride), mask, repeat_times, stride_unit, mask_mode)
 
@@ -156,14 +156,14 @@ def _unary(name: str, op: Operation) -> None:
 
 
 def _binary(name: str, op: Operation) -> None:
-    def vec(t: Builder, mask: Any, dst: Any, src0: Any, src1: Any, repeat_times: Any,
-            dst_rep_stride: Any, src0_rep_stride: Any, src1_rep_stride: Any) -> None:
+    def vec(t: Builder, mask: Mask, dst: Tensor, src0: Tensor, src1: Tensor, repeat_times: Whole,
+            dst_rep_stride: Whole, src0_rep_stride: Whole, src1_rep_stride: Whole) -> None:
         v(t, mask, dst, src0, src1, repeat_times, 1, 1, 1,
           dst_rep_stride, src0_rep_stride, src1_rep_stride)
 
-    def v(t: Builder, mask: Any, dst: Any, src0: Any, src1: Any, repeat_times: Any,
-          dst_blk_stride: Any, src0_blk_stride: Any, src1_blk_stride: Any,
-          dst_rep_stride: Any, src0_rep_stride: Any, src1_rep_stride: Any,
+    def v(t: Builder, mask: Mask, dst: Tensor, src0: Tensor, src1: Tensor, repeat_times: Whole,
+          dst_blk_stride: Whole, src0_blk_stride: Whole, src1_blk_stride: Whole,
+          dst_rep_stride: Whole, src0_rep_stride: Whole, src1_rep_stride: Whole,
           stride_unit: int = 0, mask_mode: str = "normal") -> None:
         _record(t, op, {"dst": dst, "src0": src0, "src1": src1}, (),
                 (dst_blk_stride, src0_blk_stride, src1_blk_stride),
@@ -174,13 +174,13 @@ def _binary(name: str, op: Operation) -> None:
 
 
 def _with_scalar(name: str, op: Operation) -> None:
-    def vec(t: Builder, mask: Any, dst: Any, src: Any, scalar: Any, repeat_times: Any,
-            dst_rep_stride: Any, src_rep_stride: Any) -> None:
+    def vec(t: Builder, mask: Mask, dst: Tensor, src: Tensor, scalar: Number, repeat_times: Whole,
+            dst_rep_stride: Whole, src_rep_stride: Whole) -> None:
         v(t, mask, dst, src, scalar, repeat_times, 1, 1, dst_rep_stride, src_rep_stride)
 
-    def v(t: Builder, mask: Any, dst: Any, src: Any, scalar: Any, repeat_times: Any,
-          dst_blk_stride: Any, src_blk_stride: Any, dst_rep_stride: Any, src_rep_stride: Any,
-          stride_unit: int = 0, mask_mode: str = "normal") -> None:
+    def v(t: Builder, mask: Mask, dst: Tensor, src: Tensor, scalar: Number, repeat_times: Whole,
+          dst_blk_stride: Whole, src_blk_stride: Whole, dst_rep_stride: Whole,
+          src_rep_stride: Whole, stride_unit: int = 0, mask_mode: str = "normal") -> None:
         _record(t, op, {"dst": dst, "src": src}, (scalar,), (dst_blk_stride, src_blk_stride),
                 (dst_rep_stride, src_rep_stride), mask, repeat_times, stride_unit, mask_mode)
 
@@ -188,16 +188,16 @@ def _with_scalar(name: str, op: Operation) -> None:
 
 
 @instruction(GROUP, FILLS)
-def vec_dup(t: Builder, mask: Any, dst: Any, scalar: Any, repeat_times: Any,
-            dst_rep_stride: Any) -> None:
+def vec_dup(t: Builder, mask: Mask, dst: Tensor, scalar: Number, repeat_times: Whole,
+            dst_rep_stride: Whole) -> None:
     """`dst = scalar`"""
     vector_dup(t, mask, dst, scalar, repeat_times, 1, dst_rep_stride)
 
 
 @instruction(GROUP, FILLS, unconfirmed="The parameters' names.")
-def vector_dup(t: Builder, mask: Any, dst: Any, scalar: Any, repeat_times: Any,
-               dst_blk_stride: Any, dst_rep_stride: Any,
-               stride_unit: int = 0, mask_mode: str = "normal") -> None:
+def vector_dup(t: Builder, mask: Mask, dst: Tensor, scalar: Number, repeat_times: Whole,
+               dst_blk_stride: Whole, dst_rep_stride: Whole, stride_unit: int = 0,
+               mask_mode: str = "normal") -> None:
     """`dst = scalar`"""
     _record(t, _FILL, {"dst": dst}, (scalar,), (dst_blk_stride,), (dst_rep_stride,),
             mask, repeat_times, stride_unit, mask_mode)
@@ -207,8 +207,8 @@ def _high_precision(name: str, op: Operation, work: Callable[[int, str], int] | 
     """`work` gives the work tensor's least size, from the elements that the source spans."""
     @instruction(GROUP, op.support, f"vec_{name}_high_preci", f"`dst = {op.result}`",
                  "" if work else "The work tensor's size, which is not checked.")
-    def record(t: Builder, mask: Any, dst: Any, src: Any, work_tensor: Any, repeat_times: Any,
-               dst_rep_stride: Any, src_rep_stride: Any) -> None:
+    def record(t: Builder, mask: Mask, dst: Tensor, src: Tensor, work_tensor: Tensor,
+               repeat_times: Whole, dst_rep_stride: Whole, src_rep_stride: Whole) -> None:
         dtype = require_dtype(t, [*op.support], dst=dst, src=src)
         (run,) = repeats(t, dtype, mask, repeat_times)
         run._replace(count=1, used=1).operand("work_tensor", work_tensor, 1, 8)

@@ -20,13 +20,13 @@ from .._elaborate.memory import Axis, Region
 from .._elaborate.overflow import HALF_MAX, Overflow, narrow, write_result
 from .._elaborate.sweeps import fit, sweep
 from .._record.builder import Builder, size_term
-from .._record.expr import Expr, Integer, is_same, number, term_of
-from .._record.tensor import lanes, require_dtype
+from .._record.expr import Expr, Number, Whole, is_same, number, term_of
+from .._record.tensor import Tensor, lanes, require_dtype
 from .._tree import Typed
 from .declare import apply, instruction, scalar_operand, since
 from .elementwise import identity, rounded
 from .transposes import SIDE
-from .vector import LONG_STRIDE, MAX_REPEATS, narrowed, per_block, repeats
+from .vector import LONG_STRIDE, MAX_REPEATS, Mask, narrowed, per_block, repeats
 
 GROUP = "Images"
 _PIXELS = ("float16", "int8", "uint8")
@@ -71,7 +71,7 @@ _RANGES = {
 }
 
 
-def _windows(t: Builder, pad: Sequence[Integer], *given: Integer) -> tuple[Typed, ...]:
+def _windows(t: Builder, pad: Sequence[Whole], *given: Whole) -> tuple[Typed, ...]:
     if not isinstance(pad, list | tuple) or len(pad) != 4:
         raise t.error("pad must be a list: left, right, top, bottom.", kind=KernelTypeError)
     sides = [t.parameter("pad", side, 0, 255) for side in pad][:2]
@@ -138,11 +138,11 @@ def _run_col2img(machine: Machine, src: Region, dst: Region, numbers: Sequence[O
 @instruction(GROUP, _PIXELS, last="310P",
              unconfirmed="The parameters' names, that `jump_stride` counts fractals, and that mode "
              "0 carries on into the next channel group.")
-def load3dv1(t: Builder, dst: Any, src: Any, pad: Sequence[Integer], l1_h: Any, l1_w: Any,
-             c1_index: Any, fetch_filter_w: Any, fetch_filter_h: Any, left_top_w: Any,
-             left_top_h: Any, stride_w: Any, stride_h: Any, filter_w: Any, filter_h: Any,
-             dilation_filter_w: Any, dilation_filter_h: Any, jump_stride: Any, repeat_mode: Any,
-             repeat_time: Any, csize: int = 0, pad_value: Any = 0) -> None:
+def load3dv1(t: Builder, dst: Tensor, src: Tensor, pad: Sequence[Whole], l1_h: Whole, l1_w: Whole,
+             c1_index: Whole, fetch_filter_w: Whole, fetch_filter_h: Whole, left_top_w: Whole,
+             left_top_h: Whole, stride_w: Whole, stride_h: Whole, filter_w: Whole, filter_h: Whole,
+             dilation_filter_w: Whole, dilation_filter_h: Whole, jump_stride: Whole,
+             repeat_mode: Whole, repeat_time: Whole, csize: int = 0, pad_value: Number = 0) -> None:
     """Image to columns, from `[C1, l1_h, l1_w, K0]` in L1 to UB or L0A. Each repeat writes one tap
     of 16 windows; the next takes the next tap in mode 0, the next 16 windows in mode 1. `pad` is
     left, right, top, bottom, and reads as `pad_value`."""
@@ -168,10 +168,10 @@ def load3dv1(t: Builder, dst: Any, src: Any, pad: Sequence[Integer], l1_h: Any, 
 @instruction(GROUP, FLOATS, last="310P",
              unconfirmed="The parameters' names, float16, and that what falls outside the image is "
              "dropped.")
-def col2img(t: Builder, dst: Any, src: Any, pad: Sequence[Integer], l1_h: Any, l1_w: Any,
-            fetch_filter_w: Any, fetch_filter_h: Any, left_top_w: Any, left_top_h: Any,
-            stride_w: Any, stride_h: Any, filter_w: Any, filter_h: Any, dilation_filter_w: Any,
-            dilation_filter_h: Any, repeat_time: Any) -> None:
+def col2img(t: Builder, dst: Tensor, src: Tensor, pad: Sequence[Whole], l1_h: Whole, l1_w: Whole,
+            fetch_filter_w: Whole, fetch_filter_h: Whole, left_top_w: Whole, left_top_h: Whole,
+            stride_w: Whole, stride_h: Whole, filter_w: Whole, filter_h: Whole,
+            dilation_filter_w: Whole, dilation_filter_h: Whole, repeat_time: Whole) -> None:
     """The reverse of `load3dv1` in mode 1: add one tap of `16 * repeat_time` windows into the
     image `dst`, which is `[l1_h, l1_w, 16]`."""
     require_dtype(t, FLOATS, dst=dst, src=src)
@@ -185,7 +185,7 @@ def col2img(t: Builder, dst: Any, src: Any, pad: Sequence[Integer], l1_h: Any, l
 
 
 @instruction(GROUP, _PIXELS, unconfirmed="8-bit data.")
-def vmrgch(t: Builder, dst: Any, src: Any, repeat_times: Any) -> None:
+def vmrgch(t: Builder, dst: Tensor, src: Tensor, repeat_times: Whole) -> None:
     """Keep the first quarter of each of a repeat's 8 blocks, and pack those densely."""
     block = per_block(require_dtype(t, _PIXELS, dst=dst, src=src))
     count, kept = t.parameter("repeat_times", repeat_times, 1, MAX_REPEATS), block // 4
@@ -195,9 +195,9 @@ def vmrgch(t: Builder, dst: Any, src: Any, repeat_times: Any) -> None:
 
 @instruction(GROUP, since("310P", ["float16"]), last="310P",
              unconfirmed="The parameters' names, and that each product and sum is rounded.")
-def vbi(t: Builder, mask: Any, dst: Any, src0: Any, src1: Any, src0_offset: Any,
-        dst_blk_stride: Any, vertical_repeat_times: Any, horizontal_repeat_times: Any,
-        repeat_mode: int, vertical_repeat_offset: Any) -> None:
+def vbi(t: Builder, mask: Mask, dst: Tensor, src0: Tensor, src1: Tensor, src0_offset: Tensor,
+        dst_blk_stride: Whole, vertical_repeat_times: Whole, horizontal_repeat_times: Whole,
+        repeat_mode: int, vertical_repeat_offset: Whole) -> None:
     """Each vertical repeat sums, over its horizontal repeats, 8 blocks of `src0` at the byte
     offsets `src0_offset`, times weights from `src1`: one for each repeat in mode 0, one for each
     block in mode 1. Results lie `vertical_repeat_offset` elements apart."""

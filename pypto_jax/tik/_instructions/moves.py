@@ -16,9 +16,19 @@ from .._elaborate.machine import Machine
 from .._elaborate.memory import Axis, Region, reach
 from .._elaborate.overflow import write_result
 from .._elaborate.sweeps import fit, is_recurrent, sweep
-from .._record.addresses import PointedAt, resolved
+from .._record.addresses import Movable, PointedAt, resolved
 from .._record.builder import Builder, offset_term
-from .._record.expr import Expr, Integer, all_of, ceil_div, is_same, round_up, term_of
+from .._record.expr import (
+    Expr,
+    Integer,
+    Number,
+    Whole,
+    all_of,
+    ceil_div,
+    is_same,
+    round_up,
+    term_of,
+)
 from .._record.tensor import Tensor, lanes, require_dtype, require_tensor
 from .._tree import ZERO, Assign, Element, Lanes, Typed
 from .convert import convert, dequantised
@@ -28,8 +38,8 @@ from .vector import per_block
 GROUP = "Data movement"
 MAX_BURSTS, MAX_BLOCKS = 4095, 65535
 ATOMIC_DTYPES = {1: "float32", 2: "float16", 3: "int16", 4: "int32", 5: "int8"}
-_ROUTES = ((GM, UB), (UB, GM), (UB, UB), (GM, L1), (UB, L1), (L1, UB), (L1OUT, UB))
-# What `burst` counts, in elements, on the way out of L1OUT.
+_ROUTES = ((GM, UB), (UB, GM), (UB, UB), (GM, L1), (UB, L1), (L1, UB), (L1OUT, UB), (UB, L1OUT))
+# What `burst` counts, in elements, on the way into and out of L1OUT.
 _L1OUT_UNITS = {"": 256, "m": 256, "v": 16}
 
 
@@ -151,26 +161,28 @@ def _copy(t: Builder, dst: Lanes, src: Lanes) -> None:
 )
 def tensor_mov(
     t: Builder,
-    dst: Any,
-    src: Any,
+    dst: Movable,
+    src: Movable,
     block_mode: str,
-    nburst: Any,
-    burst: Any,
-    dst_stride: Any,
-    src_stride: Any,
-    deqscale: Any = None,
+    nburst: Whole,
+    burst: Whole,
+    dst_stride: Whole,
+    src_stride: Whole,
+    deqscale: Number | None = None,
 ) -> None:
     """`data_move`, with the destination's gap first."""
     dst, src = resolved(t, dst, src)
-    source, _ = _route(t, dst, src)
-    if source is not L1OUT:
+    source, goal = route = _route(t, dst, src)
+    if L1OUT not in route:
         dst, src = _in_one_dtype(dst, src)
     t.choice("block_mode", block_mode, [*_L1OUT_UNITS])
     count = t.parameter("nburst", nburst, 1, MAX_BURSTS)
     burst = t.parameter("burst", burst, 1, MAX_BLOCKS)
-    dst_gap = t.parameter("dst_stride", dst_stride, 0, MAX_BLOCKS) * per_block(dst.dtype)
-    unit = _L1OUT_UNITS[block_mode] if source is L1OUT else per_block(src.dtype)
-    src_gap = t.parameter("src_stride", src_stride, 0, MAX_BLOCKS) * unit
+    unit = _L1OUT_UNITS[block_mode] if L1OUT in route else per_block(src.dtype)
+    dst_gap = t.parameter("dst_stride", dst_stride, 0, MAX_BLOCKS)
+    dst_gap *= unit if goal is L1OUT else per_block(dst.dtype)
+    src_gap = t.parameter("src_stride", src_stride, 0, MAX_BLOCKS)
+    src_gap *= unit if source is L1OUT else per_block(src.dtype)
     converts = source is L1OUT and dst.dtype == "float16" and src.dtype in ("float32", "int32")
     if not converts:
         require_dtype(t, ALL, dst=dst, src=src)
@@ -192,22 +204,23 @@ def tensor_mov(
         _copy(t, target, origin)
 
 
-@instruction(GROUP, unconfirmed="`dst_stride` counts blocks on the way out of L1OUT.")
+@instruction(GROUP, unconfirmed="To or from L1OUT, the stride in UB counts blocks.")
 def data_move(
     t: Builder,
-    dst: Any,
-    src: Any,
-    sid: Any,
-    nburst: Any,
-    burst: Any,
-    src_stride: Any,
-    dst_stride: Any,
+    dst: Movable,
+    src: Movable,
+    sid: Whole,
+    nburst: Whole,
+    burst: Whole,
+    src_stride: Whole,
+    dst_stride: Whole,
     *args: Any,
     **argv: Any,
 ) -> None:
     """Copy `nburst` bursts of `burst` blocks; the strides are the gaps between bursts. Bytes are
-    not converted, whatever the dtypes. Out of L1OUT, `burst` and `src_stride` count 16x16
-    fractals, and a float16 `dst` converts from float32, or from int32 times `deqscale=`."""
+    not converted, whatever the dtypes. To or from L1OUT, `burst` and that side's stride count
+    16x16 fractals. Out of it, a float16 `dst` converts from float32, or from int32 times
+    `deqscale=`."""
     t.parameter("sid", sid, 0, 15)
     if argv.get("relu"):
         raise t.error("no description of relu= is published.", "Use vec_relu, or fixpipe.")
@@ -220,15 +233,15 @@ def data_move(
 )
 def data_move_pad(
     t: Builder,
-    dst: Any,
-    src: Any,
-    nburst: Any,
-    burst: Any,
-    dst_gap: Any,
-    src_gap: Any,
-    right_padding: Any = 0,
-    left_padding: Any = 0,
-    padding_value: Any = None,
+    dst: Movable,
+    src: Movable,
+    nburst: Whole,
+    burst: Whole,
+    dst_gap: Whole,
+    src_gap: Whole,
+    right_padding: Whole = 0,
+    left_padding: Whole = 0,
+    padding_value: Number | None = None,
 ) -> None:
     """Copy `nburst` bursts of `burst` bytes between GM and UB. The gap in GM counts bytes and
     the gap in UB blocks. Paddings count elements of `padding_value`, added on the way in.
@@ -318,7 +331,7 @@ def _run_fill(machine: Machine, dst: Region, value: Any) -> None:
     | since("310B", ["int32", "int8"]),
     unconfirmed="Modes 2 to 5.",
 )
-def set_atomic_add(t: Builder, mode: Any) -> None:
+def set_atomic_add(t: Builder, mode: Whole) -> None:
     """From here on, moves to GM add: 1 float32, 2 float16, 3 int16, 4 int32, 5 int8. 0 stops."""
     mode = t.parameter("mode", mode, 0, max(ATOMIC_DTYPES))
     t.add(Assign(user_location(), t.atomic_mode, term_of(mode)))

@@ -124,7 +124,7 @@ def pipe_barrier(t: Builder, pipe: str) -> None:
 
 
 @instruction(GROUP)
-def block_barrier(t: Builder, sync_workspace: Any) -> None:
+def block_barrier(t: Builder, sync_workspace: Tensor) -> None:
     """Wait until every core has got here."""
     t.require_usable(require_tensor(t, "the workspace", sync_workspace)._storage)
     if "cores" in t.frame.loops:

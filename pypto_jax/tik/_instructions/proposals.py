@@ -22,9 +22,9 @@ from .._elaborate.memory import Axis, Region
 from .._elaborate.overflow import Overflow, may_overflow, narrow
 from .._elaborate.sweeps import fit, sweep
 from .._record.builder import Builder, offset_term, size_term
-from .._record.expr import Integer, number, term_of
-from .._record.scalar import ScalarArray, require_scalar
-from .._record.tensor import lanes, require_dtype
+from .._record.expr import Integer, Number, Whole, number, term_of
+from .._record.scalar import Scalar, ScalarArray, require_scalar
+from .._record.tensor import Tensor, lanes, require_dtype
 from .._tree import Assign, Lanes, Typed
 from .declare import apply, instruction, scalar_operand, since
 from .elementwise import identity
@@ -57,14 +57,14 @@ def _field(t: Builder, role: str, tensor: Any, count: Integer, mode_number: Any)
 
 
 @instruction(GROUP, _SUPPORT)
-def vconcat(t: Builder, dst: Any, src: Any, repeat_times: Any, mode_number: Any) -> None:
+def vconcat(t: Builder, dst: Tensor, src: Tensor, repeat_times: Whole, mode_number: Whole) -> None:
     """`dst[8 * k + mode_number] = src[k]`"""
     count = _repeats(t, repeat_times, dst=dst, src=src)
     apply(t, identity, _field(t, "dst", dst, count, mode_number), _rows(t, "src", src, count, 1))
 
 
 @instruction(GROUP, _SUPPORT)
-def vextract(t: Builder, dst: Any, src: Any, repeat_times: Any, mode_number: Any) -> None:
+def vextract(t: Builder, dst: Tensor, src: Tensor, repeat_times: Whole, mode_number: Whole) -> None:
     """`dst[k] = src[8 * k + mode_number]`"""
     count = _repeats(t, repeat_times, dst=dst, src=src)
     apply(t, identity, _rows(t, "dst", dst, count, 1), _field(t, "src", src, count, mode_number))
@@ -99,7 +99,7 @@ def _side_offset(t: Builder, function: Callable[..., Any]) -> list[Typed]:
 
 
 @instruction(GROUP, since("910", FLOATS), unconfirmed="The offset is 1 when a kernel starts.")
-def set_rpn_offset(t: Builder, offset: Any) -> None:
+def set_rpn_offset(t: Builder, offset: Number) -> None:
     """Replace the `+ 1` in the sides of boxes, for later calls of `vrpac` and `viou`."""
     value = term_of(number(offset, "set_rpn_offset: offset"), "float32")
     t.add(Assign(user_location(), t.rpn_offset, value))
@@ -107,7 +107,7 @@ def set_rpn_offset(t: Builder, offset: Any) -> None:
 
 def _of_each(name: str, function: Callable[..., Any], width: int, *notes: str) -> None:
     @instruction(GROUP, _SUPPORT, name, *notes)
-    def record(t: Builder, dst: Any, src: Any, repeat_times: Any) -> None:
+    def record(t: Builder, dst: Tensor, src: Tensor, repeat_times: Whole) -> None:
         count = _repeats(t, repeat_times, dst=dst, src=src)
         operands = _rows(t, "dst", dst, count, width), _rows(t, "src", src, count, FIELDS)
         apply(t, function, *operands, *_side_offset(t, function))
@@ -115,7 +115,7 @@ def _of_each(name: str, function: Callable[..., Any], width: int, *notes: str) -
 
 def _of_pairs(name: str, function: Callable[..., Any], width: int, *notes: str) -> None:
     @instruction(GROUP, _SUPPORT, name, *notes)
-    def record(t: Builder, dst: Any, src0: Any, src1: Any, repeat_times: Any) -> None:
+    def record(t: Builder, dst: Tensor, src0: Tensor, src1: Tensor, repeat_times: Whole) -> None:
         count = _repeats(t, repeat_times, dst=dst, src0=src0, src1=src1)
         sources = _rows(t, "src0", src0, count, width), _rows(t, "src1", src1, count, width, False)
         apply(t, function, _rows(t, "dst", dst, count, COUNT), *sources, *_side_offset(t, function))
@@ -182,19 +182,19 @@ def _run_merge(machine: Machine, suspends: bool, counters: Any, *regions: Region
 @instruction(GROUP, _SUPPORT, unconfirmed="The last parameter's name.")
 def vmrgsort4(
     t: Builder,
-    dst: Any,
-    src_list: Sequence[Any],
-    element_lengths: Sequence[Any],
+    dst: Tensor,
+    src_list: Sequence[Tensor],
+    element_lengths: Sequence[Whole],
     if_exhausted_suspension: bool,
-    valid_bit: Any,
-    repeat_times: Any = 1,
-    vms4_sr_scalar_array: Any = None,
+    valid_bit: int | str,
+    repeat_times: Whole = 1,
+    vms4_sr_scalar_array: ScalarArray | Sequence[Scalar] | None = None,
 ) -> None:
     """Merge up to four descending lists. With suspension, stop when one runs out. Further repeats
     move on by the total length. The last argument receives how many each list gave."""
     is_text = isinstance(valid_bit, str) and set(valid_bit) <= {"0", "1"} and valid_bit
     used = int(
-        t.choice("valid_bit", int(valid_bit, 2) if is_text else valid_bit, (3, 7, 15))
+        t.choice("valid_bit", int(str(valid_bit), 2) if is_text else valid_bit, (3, 7, 15))
     ).bit_length()
     if not all(isinstance(x, list | tuple) and len(x) >= used for x in (src_list, element_lengths)):
         raise t.error(f"src_list and element_lengths need {used} entries.", kind=KernelTypeError)
@@ -244,7 +244,7 @@ _BIT_DETAILS = "The order and meaning of the bits."
 
 
 @instruction(GROUP, ["uint16"], unconfirmed=_BIT_DETAILS)
-def set_rpn_cor_ir(t: Builder, number: Any) -> SuppressionFlags:
+def set_rpn_cor_ir(t: Builder, number: Whole) -> SuppressionFlags:
     """Set the 16 suppression flags, and return them."""
     flags = SuppressionFlags(t)
     apply(t, identity, flags._lanes(1, True), scalar_operand(t, "number", number, "uint16"))
@@ -253,7 +253,12 @@ def set_rpn_cor_ir(t: Builder, number: Any) -> SuppressionFlags:
 
 @instruction(GROUP, ["uint16"], unconfirmed=_BIT_DETAILS)
 def rpn_cor(
-    t: Builder, src0: Any, src1: Any, src0_stride: Any, src1_stride: Any, repeat_times: Any
+    t: Builder,
+    src0: Tensor,
+    src1: Tensor,
+    src0_stride: Whole,
+    src1_stride: Whole,
+    repeat_times: Whole,
 ) -> SuppressionFlags:
     """OR into the flags each `src0[a]` for which `src1[a]` is 0, and return them."""
     require_dtype(t, ["uint16"], src0=src0, src1=src1)
@@ -267,7 +272,7 @@ def rpn_cor(
 
 
 @instruction(GROUP, ["uint16"], unconfirmed=_BIT_DETAILS)
-def rpn_cor_diag(t: Builder, dst: Any, src: Any, ir: Any) -> None:
+def rpn_cor_diag(t: Builder, dst: Tensor, src: Tensor, ir: SuppressionFlags) -> None:
     """`dst[b]` is 1 if flag `b` is set, or if bit `b` of `src[a]` is for an earlier `a` that is not
     suppressed."""
     require_dtype(t, ["uint16"], dst=dst, src=src)

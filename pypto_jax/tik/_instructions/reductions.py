@@ -18,10 +18,10 @@ from .._elaborate.memory import Axis, Region
 from .._elaborate.overflow import Overflow, may_overflow, narrow, write_result
 from .._elaborate.sweeps import fit, sweep
 from .._record.builder import Builder
-from .._record.expr import ceil_div
-from .._record.tensor import lanes, require_dtype
+from .._record.expr import Whole, ceil_div
+from .._record.tensor import Tensor, lanes, require_dtype
 from .declare import instruction
-from .vector import LONG_STRIDE, Active, narrowed, per_block, per_repeat, repeats
+from .vector import LONG_STRIDE, Active, Mask, narrowed, per_block, per_repeat, repeats
 
 GROUP = "Reductions"
 MAX_REPEATS = 4095
@@ -169,8 +169,8 @@ def _reduce_all(t: Builder, kind: str, mask: Any, tensors: Any, *rest: Any) -> N
 
 # fmt: off
 @instruction(GROUP, FLOATS, unconfirmed="The A2 chips order the sum across repeats differently.")
-def vec_reduce_add(t: Builder, mask: Any, dst: Any, src: Any, work_tensor: Any,
-                   repeat_times: Any, src_rep_stride: Any) -> None:
+def vec_reduce_add(t: Builder, mask: Mask, dst: Tensor, src: Tensor, work_tensor: Tensor,
+                   repeat_times: Whole, src_rep_stride: Whole) -> None:
     """`dst[0]` is the sum of all active lanes, added as a tree of neighbours: within each
     repeat, then across repeats."""
     _reduce_all(t, "add", mask, (dst, src, work_tensor), repeat_times, src_rep_stride, False)
@@ -181,8 +181,8 @@ def _declare_extreme(kind: str) -> None:
                  f"`dst[0]` is the {kind}imum of all active lanes. With `cal_index`, `dst[1]` "
                  "holds the bits of its first index.",
                  "The index counts elements from the start of `src`.")
-    def record(t: Builder, mask: Any, dst: Any, src: Any, work_tensor: Any, repeat_times: Any,
-               src_rep_stride: Any, cal_index: bool = False) -> None:
+    def record(t: Builder, mask: Mask, dst: Tensor, src: Tensor, work_tensor: Tensor,
+               repeat_times: Whole, src_rep_stride: Whole, cal_index: bool = False) -> None:
         _reduce_all(t, kind, mask, (dst, src, work_tensor), repeat_times, src_rep_stride, cal_index)
 
 
@@ -190,8 +190,8 @@ def _declare_each(name: str, function: Any, kind: str, unit: Callable[[str], int
                   unconfirmed: str = "") -> None:
     """A repeat writes `unit(dtype)` elements, and dst_rep_stride counts such units."""
     @instruction(GROUP, FLOATS, name, summary, unconfirmed)
-    def record(t: Builder, mask: Any, dst: Any, src: Any, repeat_times: Any, dst_rep_stride: Any,
-               src_blk_stride: Any, src_rep_stride: Any,
+    def record(t: Builder, mask: Mask, dst: Tensor, src: Tensor, repeat_times: Whole,
+               dst_rep_stride: Whole, src_blk_stride: Whole, src_rep_stride: Whole,
                stride_unit: int = 0, mask_mode: str = "normal") -> None:
         dtype = require_dtype(t, FLOATS, dst=dst, src=src)
         count = unit(dtype)

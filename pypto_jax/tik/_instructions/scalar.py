@@ -10,8 +10,8 @@ from ...tracing.errors import KernelTypeError
 from .._chips import FLOATS
 from .._elaborate.machine import Machine
 from .._record.builder import Builder
-from .._record.expr import Expr, binary, number, term_of
-from .._record.scalar import require_scalar
+from .._record.expr import Expr, Number, binary, number, term_of
+from .._record.scalar import Scalar, require_scalar
 from .._tree import Op, Typed
 from .convert import MODES, convert
 from .declare import ALL, instruction
@@ -30,7 +30,7 @@ _TO_INTEGER = {"away-zero": "up", "odd": "half-odd"}
 
 def _of_two(name: str) -> None:
     @instruction(GROUP, ALL, f"scalar_{name}", f"`dst = {name}(src0, src1)`")
-    def record(t: Builder, dst: Any, src0: Any, src1: Any) -> None:
+    def record(t: Builder, dst: Scalar, src0: Number, src1: Number) -> None:
         require_scalar(t, "dst", dst)._assign(binary(name, src0, src1)._term)
 
 
@@ -38,7 +38,7 @@ def _of_one(name: str, summary: str, unconfirmed: str = "") -> None:
     counts = name.startswith("count")
 
     @instruction(GROUP, _INTEGERS if counts else ALL, f"scalar_{name}", summary, unconfirmed)
-    def record(t: Builder, dst: Any, src: Any) -> None:
+    def record(t: Builder, dst: Scalar, src: Number) -> None:
         dst, value = require_scalar(t, "dst", dst), number(src, f"{t.name}: src")
         own = (
             value.dtype
@@ -73,7 +73,7 @@ def _run_conv(machine: Machine, dst: Any, src: Any, mode: str, dtype: str) -> No
     unconfirmed='To int32, the manual\'s table makes `"away-zero"` round every fraction away and '
     '`"odd"` round halves to odd. Its entry 2 for -1.8 is taken to be a misprint of -2.',
 )
-def scalar_conv(t: Builder, round_mode: str, dst: Any, src: Any) -> None:
+def scalar_conv(t: Builder, round_mode: str, dst: Scalar, src: Number) -> None:
     """Convert int32 to float32, float32 to int32 or float16, or float16 to float32."""
     mode, dst = MODES[t.choice("round_mode", round_mode, [*MODES])], require_scalar(t, "dst", dst)
     value = number(src, f"{t.name}: src")

@@ -16,13 +16,13 @@ from .._elaborate.memory import Region
 from .._elaborate.overflow import write_result
 from .._elaborate.sweeps import sweep
 from .._record.builder import Builder
-from .._record.expr import ceil_div
+from .._record.expr import Number, Whole, ceil_div
 from .._record.tensor import Tensor, lanes, require_dtype, require_tensor
 from .._tree import Lanes, Typed
 from .convert import SOURCES, conversion
 from .declare import instruction, scalar_operand
 from .elementwise import BINARY, FILLS, UNARY, WITH_SCALAR, Operation, identity, rounded
-from .vector import LONG_STRIDE, lane_flags, per_block, repeats
+from .vector import LONG_STRIDE, Mask, lane_flags, per_block, repeats
 
 GROUP = "Lists of blocks"
 _UNCONFIRMED = "The whole instruction."
@@ -113,32 +113,33 @@ def _declare(name: str, op: Operation) -> Callable[[Any], Any]:
 # fmt: off
 def _unary(name: str, op: Operation) -> None:
     @_declare(name, op)
-    def record(t: Builder, mask: Any, dst_list: Any, src_list: Any, repeat_times: Any,
-               dst_rep_stride: Any, src_rep_stride: Any) -> None:
+    def record(t: Builder, mask: Mask, dst_list: Sequence[Tensor], src_list: Sequence[Tensor],
+               repeat_times: Whole, dst_rep_stride: Whole, src_rep_stride: Whole) -> None:
         _arithmetic(t, op, mask, repeat_times, dst=(dst_list, dst_rep_stride),
                     src=(src_list, src_rep_stride))
 
 
 def _binary(name: str, op: Operation) -> None:
     @_declare(name, op)
-    def record(t: Builder, mask: Any, dst_list: Any, src0_list: Any, src1_list: Any,
-               repeat_times: Any, dst_rep_stride: Any, src0_rep_stride: Any,
-               src1_rep_stride: Any) -> None:
+    def record(t: Builder, mask: Mask, dst_list: Sequence[Tensor], src0_list: Sequence[Tensor],
+               src1_list: Sequence[Tensor], repeat_times: Whole, dst_rep_stride: Whole,
+               src0_rep_stride: Whole, src1_rep_stride: Whole) -> None:
         _arithmetic(t, op, mask, repeat_times, dst=(dst_list, dst_rep_stride),
                     src0=(src0_list, src0_rep_stride), src1=(src1_list, src1_rep_stride))
 
 
 def _with_scalar(name: str, op: Operation) -> None:
     @_declare(name, op)
-    def record(t: Builder, mask: Any, dst_list: Any, src_list: Any, scalar: Any, repeat_times: Any,
-               dst_rep_stride: Any, src_rep_stride: Any) -> None:
+    def record(t: Builder, mask: Mask, dst_list: Sequence[Tensor], src_list: Sequence[Tensor],
+               scalar: Number, repeat_times: Whole, dst_rep_stride: Whole,
+               src_rep_stride: Whole) -> None:
         _arithmetic(t, op, mask, repeat_times, scalar, dst=(dst_list, dst_rep_stride),
                     src=(src_list, src_rep_stride))
 
 
 @instruction(GROUP, FILLS, unconfirmed=_UNCONFIRMED)
-def scatter_vector_dup(t: Builder, mask: Any, dst_list: Any, scalar: Any, repeat_times: Any,
-                       dst_rep_stride: Any) -> None:
+def scatter_vector_dup(t: Builder, mask: Mask, dst_list: Sequence[Tensor], scalar: Number,
+                       repeat_times: Whole, dst_rep_stride: Whole) -> None:
     """`dst = scalar`; lane `j` is element `j % E` of the block `dst_list[j // E]`."""
     dtype = require_dtype(t, [*FILLS], dst_list=_first(t, "dst", dst_list))
     number = scalar_operand(t, "scalar", scalar, dtype)
@@ -147,9 +148,10 @@ def scatter_vector_dup(t: Builder, mask: Any, dst_list: Any, scalar: Any, repeat
 
 @instruction(GROUP, SOURCES,
              unconfirmed="The parameters' names, and any conversion but float32 to float16.")
-def scatter_vconv(t: Builder, mask: Any, round_mode: str, dst_list: Any, src_list: Any,
-                  repeat_times: Any, dst_rep_stride: Any, src_rep_stride: Any,
-                  deqscale: Any = None, ldst_high_half: bool = False) -> None:
+def scatter_vconv(t: Builder, mask: Mask, round_mode: str, dst_list: Sequence[Tensor],
+                  src_list: Sequence[Tensor], repeat_times: Whole, dst_rep_stride: Whole,
+                  src_rep_stride: Whole, deqscale: Number | None = None,
+                  ldst_high_half: bool = False) -> None:
     """Convert each block of `src_list` into that of `dst_list`. The narrower dtype takes the low
     half of its blocks, or with `ldst_high_half` the high half."""
     firsts = _first(t, "dst", dst_list), _first(t, "src", src_list)

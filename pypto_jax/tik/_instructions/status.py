@@ -7,8 +7,8 @@ from typing import Any
 from ...tracing.errors import KernelTypeError
 from .._elaborate.machine import Machine
 from .._record.builder import Builder, offset_term
-from .._record.expr import term_of
-from .._record.scalar import require_scalar
+from .._record.expr import Whole, term_of
+from .._record.scalar import Scalar, require_scalar
 from .._record.tensor import store_element
 from .._tree import ZERO, Call, Element, Lanes, Node, Nodes, Storage, map_blocks
 from .declare import instruction, since
@@ -31,7 +31,7 @@ def _flag(t: Builder, is_target: bool = False) -> Lanes:
     unconfirmed="Which events set the flag. On the chip it outlives a kernel; here each run starts "
     "with 0.",
 )
-def get_overflow_status(t: Builder, dst: Any) -> None:
+def get_overflow_status(t: Builder, dst: Scalar) -> None:
     """`dst` is 1 if this core's float arithmetic has overflowed or been invalid, else 0."""
     if require_scalar(t, "dst", dst).dtype != "uint64":
         raise t.error(f"dst is {dst.dtype}.", "Use a uint64 Scalar.", KernelTypeError)
@@ -40,7 +40,7 @@ def get_overflow_status(t: Builder, dst: Any) -> None:
 
 
 @instruction(GROUP, _SUPPORT)
-def set_overflow_status(t: Builder, status: Any) -> None:
+def set_overflow_status(t: Builder, status: Whole) -> None:
     """Set this core's overflow flag; 0 clears it."""
     t.call(store_element, _flag(t, True), term_of(t.parameter("status", status, 0, 1)))
 

@@ -13,8 +13,8 @@ from .._elaborate.machine import Machine
 from .._elaborate.memory import Axis, Region
 from .._elaborate.sweeps import run_function, run_whole, sweep
 from .._record.builder import Builder
-from .._record.expr import whole
-from .._record.tensor import lanes, require_dtype
+from .._record.expr import Whole, whole
+from .._record.tensor import Tensor, lanes, require_dtype
 from .declare import apply, instruction, since
 from .vector import LONG_STRIDE, MAX_REPEATS, per_block
 
@@ -32,14 +32,19 @@ def transposed(x: Any) -> Any:
 
 
 @instruction(GROUP, _16_BIT)
-def vtranspose(t: Builder, dst: Any, src: Any) -> None:
+def vtranspose(t: Builder, dst: Tensor, src: Tensor) -> None:
     """Transpose one contiguous 16x16 matrix."""
     vec_trans(t, dst, src, 1, 0, 0)
 
 
 @instruction(GROUP, _16_BIT)
 def vec_trans(
-    t: Builder, dst: Any, src: Any, repeat_times: Any, dst_rep_stride: Any, src_rep_stride: Any
+    t: Builder,
+    dst: Tensor,
+    src: Tensor,
+    repeat_times: Whole,
+    dst_rep_stride: Whole,
+    src_rep_stride: Whole,
 ) -> None:
     """Transpose a 16x16 matrix in each repeat. The strides count matrices."""
     require_dtype(t, _16_BIT, dst=dst, src=src)
@@ -88,11 +93,11 @@ def vec_trans_scatter(
     t: Builder,
     dst_high_half: bool,
     src_high_half: bool,
-    dst_list: Any,
-    src_list: Any,
-    repeat_times: Any,
-    dst_rep_stride: Any,
-    src_rep_stride: Any,
+    dst_list: Sequence[Tensor],
+    src_list: Sequence[Tensor],
+    repeat_times: Whole,
+    dst_rep_stride: Whole,
+    src_rep_stride: Whole,
 ) -> None:
     """Transpose the 16 blocks at `src_list` into the 16 at `dst_list`; for 8-bit data, the chosen
     halves of them. When `repeat_times` is 1, the strides are added once to the addresses."""
@@ -120,7 +125,9 @@ def vec_trans_scatter(
 
 
 @instruction(GROUP, since("310P", [*_SCATTERED]), unconfirmed="The whole instruction.")
-def v4dtrans(t: Builder, chw2hwc: bool, dst: Any, src: Any, m_len: Any, channels: Any) -> None:
+def v4dtrans(
+    t: Builder, chw2hwc: bool, dst: Tensor, src: Tensor, m_len: Whole, channels: Whole
+) -> None:
     """`(channels, m_len)` to `(m_len, channels)` if `chw2hwc`, else the reverse."""
     require_dtype(t, [*_SCATTERED], dst=dst, src=src)
     sizes = t.parameter("channels", channels, 1, 4095), t.parameter("m_len", m_len, 1, 4095)

@@ -22,12 +22,14 @@ from .._elaborate.memory import Axis, Region, recast
 from .._elaborate.overflow import write_result
 from .._elaborate.sweeps import sweep
 from .._record.builder import Builder, Reach, size_term
-from .._record.expr import Expr, Integer, is_same, number, whole
+from .._record.expr import Expr, Integer, Whole, is_same, number, whole
 from .._record.tensor import lanes, require_tensor
 from .._tree import Const, Lanes, Op, Term
 
 MAX_REPEATS = 255
 SHORT_STRIDE, LONG_STRIDE = 255, 65535
+# A count of lanes, or their bits as `[high, low]`.
+Mask = Whole | Sequence[Whole]
 
 
 def per_block(dtype: str) -> int:

@@ -18,7 +18,7 @@ from .._elaborate.memory import Region
 from .._elaborate.overflow import Overflow, may_overflow, narrow, write_result
 from .._elaborate.sweeps import fit, run_whole
 from .._record.builder import Builder
-from .._record.expr import COMPARISONS, is_same
+from .._record.expr import COMPARISONS, Number, is_same
 from .._record.tensor import Axes, Tensor, lanes, require_dtype, require_tensor, view_axes
 from .._tree import Lanes
 from .convert import checked_mode, convert
@@ -73,7 +73,7 @@ def _dtype(t: Builder, allowed: Sequence[str], **operands: Any) -> str:
 
 
 @instruction(GROUP)
-def h_data_move(t: Builder, dst: Any, src: Any) -> None:
+def h_data_move(t: Builder, dst: Tensor, src: Tensor) -> None:
     """Copy a view to another of its shape, within UB or between UB and GM."""
     dtype = require_dtype(t, ALL, dst=dst, src=src)
     if dst._storage.memory is GM and src._storage.memory is GM:
@@ -82,7 +82,7 @@ def h_data_move(t: Builder, dst: Any, src: Any) -> None:
 
 
 @instruction(GROUP)
-def h_duplicate(t: Builder, dst: Any, scalar: Any) -> None:
+def h_duplicate(t: Builder, dst: Tensor, scalar: Number) -> None:
     """`dst = scalar`"""
     _record(t, identity, dst, {"scalar": scalar}, require_dtype(t, ALL, dst=dst))
 
@@ -92,14 +92,14 @@ def _arithmetic(name: str, unconfirmed: str = "") -> None:
     summary = f"`dst = {op.result}`; `src1` may be a scalar."
 
     @instruction(GROUP, op.support, f"h_{name}", summary, unconfirmed)
-    def record(t: Builder, dst: Any, src0: Any, src1: Any) -> None:
+    def record(t: Builder, dst: Tensor, src0: Number, src1: Number) -> None:
         sources = {"src0": src0, "src1": src1}
         dtype = _dtype(t, [*op.support], dst=dst, **sources)
         _record(t, rounded, dst, sources, dtype, formula=op.formula, dtype=np.dtype(dtype))
 
 
 @instruction(GROUP, FLOATS)
-def h_exp(t: Builder, dst: Any, src: Any) -> None:
+def h_exp(t: Builder, dst: Tensor, src: Tensor) -> None:
     """`dst = exp(src)`"""
     dtype = require_dtype(t, FLOATS, dst=dst, src=src)
     _record(
@@ -108,7 +108,7 @@ def h_exp(t: Builder, dst: Any, src: Any) -> None:
 
 
 @instruction(GROUP)
-def h_cast(t: Builder, dst: Any, src: Any, round_mode: str) -> None:
+def h_cast(t: Builder, dst: Tensor, src: Tensor, round_mode: str) -> None:
     """Convert, as `vec_conv` does."""
     source, target = require_tensor(t, "src", src).dtype, require_tensor(t, "dst", dst).dtype
     mode = checked_mode(t, round_mode, source, target)
@@ -124,7 +124,7 @@ def _selected(a: Any, b: Any, flags: Any) -> Any:
 
 
 @instruction(GROUP, FLOATS, unconfirmed=_MASK_LAYOUT)
-def h_cmpv(t: Builder, mask_tensor: Any, src0: Any, src1: Any, cmp_mode: str) -> None:
+def h_cmpv(t: Builder, mask_tensor: Tensor, src0: Number, src1: Number, cmp_mode: str) -> None:
     """Compare by `cmp_mode`: `"EQ"`, `"NE"`, `"LT"`, `"LE"`, `"GT"` or `"GE"`."""
     test = t.choice("cmp_mode", cmp_mode, [test.upper() for test in COMPARISONS]).lower()
     flags = np.dtype(require_dtype(t, UNSIGNED, mask_tensor=mask_tensor))
@@ -135,7 +135,7 @@ def h_cmpv(t: Builder, mask_tensor: Any, src0: Any, src1: Any, cmp_mode: str) ->
 
 
 @instruction(GROUP, FLOATS, unconfirmed=_MASK_LAYOUT)
-def h_sel(t: Builder, dst: Any, src0: Any, src1: Any, mask_tensor: Any) -> None:
+def h_sel(t: Builder, dst: Tensor, src0: Number, src1: Number, mask_tensor: Tensor) -> None:
     """`src0` where `mask_tensor` is set, else `src1`. Either may be a scalar."""
     require_dtype(t, UNSIGNED, mask_tensor=mask_tensor)
     sources = {"src0": src0, "src1": src1}
@@ -158,7 +158,9 @@ def _run_reduce(machine: Machine, kind: str, axes: tuple[int, ...], *regions: Re
 
 def _reduction(name: str, kind: str) -> None:
     @instruction(GROUP, FLOATS, f"h_reduce_{name}", f"The {name} along `axis`, or of everything.")
-    def record(t: Builder, dst: Any, src: Any, axis: Any = None) -> None:
+    def record(
+        t: Builder, dst: Tensor, src: Tensor, axis: int | Sequence[int] | None = None
+    ) -> None:
         require_dtype(t, FLOATS, dst=dst, src=src)
         every, rank = view_axes(src), len(src.shape)
         given = range(rank) if axis is None else axis if isinstance(axis, list | tuple) else [axis]

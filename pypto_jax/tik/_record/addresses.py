@@ -6,12 +6,10 @@ starts there, and in its upper half the byte at which it ends.
 
 from __future__ import annotations
 
-from typing import Any
-
 from ...tracing.errors import KernelTypeError, KernelValueError
 from .._chips import GM, ITEMSIZE, UB
 from .builder import Builder
-from .expr import Expr, Integer, whole
+from .expr import Expr, Integer, Whole, whole
 from .tensor import Tensor, require_tensor
 
 END_SHIFT = 31
@@ -28,7 +26,7 @@ class TensorAddrList:
     def __repr__(self) -> str:
         return f"TensorAddrList({self.name}, {self.size}, {self._table._storage.memory.label})"
 
-    def __getitem__(self, index: Integer | slice) -> TensorAddrList:
+    def __getitem__(self, index: Whole | slice) -> TensorAddrList:
         return TensorAddrList(self._table[index])
 
     @property
@@ -48,13 +46,16 @@ class Address:
     def __init__(self, entry: Expr, skip: Integer) -> None:
         self._entry, self._skip = entry, skip
 
-    def __add__(self, elements: Integer) -> Address:
+    def __add__(self, elements: Whole) -> Address:
         return Address(self._entry, self._skip + whole(elements, "An address's offset"))
 
     __radd__ = __add__
 
-    def __sub__(self, elements: Integer) -> Address:
+    def __sub__(self, elements: Whole) -> Address:
         return self + -whole(elements, "An address's offset")
+
+
+Movable = Tensor | TensorAddrList | Address
 
 
 class PointedAt(Tensor):
@@ -66,18 +67,18 @@ class PointedAt(Tensor):
         self._end = address._entry >> END_SHIFT
 
 
-def resolved(builder: Builder, dst: Any, src: Any) -> tuple[Tensor, Tensor]:
+def resolved(builder: Builder, dst: Movable, src: Movable) -> tuple[Tensor, Tensor]:
     """The operands of a move, as tensors."""
-    if isinstance(dst, TensorAddrList) != isinstance(src, TensorAddrList):
+    if isinstance(dst, TensorAddrList) and isinstance(src, TensorAddrList):
+        return dst._table, src._table
+    if isinstance(dst, TensorAddrList) or isinstance(src, TensorAddrList):
         raise builder.error(
             "a TensorAddrList moves only to and from another.",
             "For the memory that an entry points at, pass addresses[i].value.",
             KernelTypeError,
         )
-    if isinstance(dst, TensorAddrList):
-        return dst._table, src._table
     if isinstance(dst, Address):
-        return PointedAt(builder, dst, require_tensor(builder, "src", src).dtype), src
+        dst = PointedAt(builder, dst, require_tensor(builder, "src", src).dtype)
     if isinstance(src, Address):
-        return dst, PointedAt(builder, src, require_tensor(builder, "dst", dst).dtype)
+        src = PointedAt(builder, src, require_tensor(builder, "dst", dst).dtype)
     return dst, src

@@ -24,8 +24,8 @@ _RANKS = ("int32", "uint32", "int64", "uint64", "float16", "float32")
 _BITWISE = ("and", "or", "xor", "lshift", "rshift", "mod")
 
 
-def _operator(name: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
-    def method(self: Any, other: Any) -> Any:
+def _operator(name: str, reflected: bool = False) -> Callable[[Operand, Number], Expr]:
+    def method(self: Operand, other: Number) -> Any:
         if not isinstance(other, Operand | numbers.Real | np.bool_):
             return NotImplemented
         return binary(name, other, self) if reflected else binary(name, self, other)
@@ -52,7 +52,7 @@ class Operand:
     __xor__, __rxor__ = _operator("xor"), _operator("xor", True)
     __lshift__, __rlshift__ = _operator("lshift"), _operator("lshift", True)
     __rshift__, __rrshift__ = _operator("rshift"), _operator("rshift", True)
-    __eq__, __ne__ = _operator("eq"), _operator("ne")
+    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
     __lt__, __le__ = _operator("lt"), _operator("le")
     __gt__, __ge__ = _operator("gt"), _operator("ge")
 
@@ -68,6 +68,11 @@ class Operand:
                 "Compare it in an if_scope, or keep the table in a tensor.",
             )
         return object.__hash__(self)
+
+
+# An immediate, a Scalar, an Expr or a tensor's element. A `Whole` may be a float such as `n / 16`.
+Number = int | float | np.number[Any] | Operand
+Whole = Number
 
 
 class Expr(Operand):
@@ -98,7 +103,7 @@ class Expr(Operand):
     def __invert__(self) -> Expr:
         if self.dtype in FLOATS:
             raise KernelTypeError("`~` needs an integer, but this Expr is a float.")
-        return negate(self) if self.dtype == "bool" else binary("sub", -1, self)
+        return binary("eq", self, 0) if self.dtype == "bool" else binary("sub", -1, self)
 
     def astype(self, dtype: str) -> Expr:
         """The value converted as in C."""
@@ -281,17 +286,17 @@ def _combine(name: str, deciding: bool, values: tuple[Any, ...]) -> bool | Expr:
     return functools.reduce(functools.partial(binary, name), exprs) if exprs else not deciding
 
 
-def all_of(*conditions: Any) -> bool | Expr:
+def all_of(*conditions: Number) -> bool | Expr:
     """Whether every condition holds."""
     return _combine("and", False, conditions)
 
 
-def any_of(*conditions: Any) -> bool | Expr:
+def any_of(*conditions: Number) -> bool | Expr:
     """Whether some condition holds."""
     return _combine("or", True, conditions)
 
 
-def negate(value: Any) -> Any:
+def negate(value: Number) -> bool | Expr:
     """Whether the condition fails."""
     test = condition(value)
     return binary("eq", test, 0) if isinstance(test, Expr) else not test

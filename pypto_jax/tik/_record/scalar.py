@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ...tracing.errors import KernelError, KernelTypeError, user_location
@@ -10,7 +10,7 @@ from .._chips import SCALARS
 from .._tree import Assign, Assigned, Declare, Element, Lanes, Storage, Term, Variable
 from .allocation import checked_name
 from .builder import Builder, offset_term
-from .expr import Expr, dtype_name, immediate, whole
+from .expr import Expr, Number, Whole, dtype_name, immediate, whole
 from .tensor import assigned_term, store_element
 
 MAX_SCALAR_ARRAY = 2**16
@@ -24,7 +24,7 @@ class Scalar(Expr):
         self._builder, self._place, self.name = builder, place, name
         self._has_value = True
 
-    def set_as(self, value: Any, src_offset: Any = None) -> None:
+    def set_as(self, value: Number, src_offset: None = None) -> None:
         """Assign an immediate, a Scalar, an Expr or a tensor's first element."""
         self._builder.name = "set_as"
         if src_offset is not None:
@@ -74,7 +74,7 @@ class ScalarArray:
     def __iter__(self) -> Iterator[Scalar]:
         return (self[k] for k in range(self.length))
 
-    def __getitem__(self, index: Any) -> Scalar:
+    def __getitem__(self, index: Whole) -> Scalar:
         at = whole(index, f"An index of {self.name}")
         at = at + self.length if isinstance(at, int) and at < 0 else at
         place = Lanes(self._storage, self.dtype, offset_term(at))
@@ -82,10 +82,10 @@ class ScalarArray:
         self._builder.check_address("the index", place, at, 1)
         return Scalar(self._builder, Element(place), self.dtype, self.name)
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: Whole, value: Number) -> None:
         self[index].set_as(value)
 
-    def set_as(self, value: Any) -> None:
+    def set_as(self, value: Number | Sequence[Number]) -> None:
         """Give every Scalar one value, or each its own from a list."""
         if not isinstance(value, list | tuple):
             axis = (immediate(self.length, "int64"), immediate(1, "int64"))

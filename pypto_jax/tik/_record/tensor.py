@@ -10,9 +10,10 @@ from ...tracing.errors import KernelError, KernelTypeError, KernelValueError
 from .._chips import BLOCK_BYTES, GM, ITEMSIZE, UB, Memory
 from .._tree import Element, Lanes, Op, Storage, Term
 from .builder import Builder, Reach, offset_term, size_term
-from .expr import Expr, Integer, Operand, dtype_name, is_same, number, term_of, whole
+from .expr import Expr, Integer, Number, Operand, Whole, dtype_name, is_same, number, term_of, whole
 
 MAX_RANK = 8
+Subscript = Whole | slice | Sequence[Whole | slice]
 Axes = Sequence[tuple[Integer, Integer]]
 
 
@@ -57,7 +58,7 @@ class Tensor(Operand):
         # An index out of range is a fault only in an instruction that runs.
         self._stray = stray
         self.dtype = dtype
-        self.shape: Sequence[Integer] = list(shape) if isinstance(shape, list) else self._dims
+        self.shape: Sequence[Any] = list(shape) if isinstance(shape, list) else self._dims
 
     @property
     def name(self) -> str:
@@ -68,7 +69,8 @@ class Tensor(Operand):
         return self._storage.memory.tik_scope
 
     @property
-    def size(self) -> Integer:
+    def size(self) -> Any:
+        """The number of elements: an int, or an Expr if the shape holds one."""
         return _product(self._dims)
 
     def __repr__(self) -> str:
@@ -93,7 +95,7 @@ class Tensor(Operand):
                 "Apply it to the whole tensor, and slice the result.",
             )
 
-    def __getitem__(self, index: Any) -> Tensor:
+    def __getitem__(self, index: Subscript) -> Tensor:
         if not isinstance(index, tuple | list):
             start, count, stray = self._select(index, self.size)
             # Programs address on past the end of a slice, so only a whole tensor's counts.
@@ -130,8 +132,8 @@ class Tensor(Operand):
         start = 0 if given is None and isinstance(index, slice) else position(given)
         # A GM tensor's declared size may be a placeholder, which bounds nothing.
         is_global = self._storage.memory is GM
-        is_stray = isinstance(start, int) and isinstance(dim, int)
-        is_stray = is_stray and (start < 0 or (start >= dim and not is_global))
+        end = math.inf if is_global else dim
+        is_stray = isinstance(start, int) and isinstance(end, int | float) and not 0 <= start < end
         stray = f"the index {given} of {self.name} is outside [-{dim}, {dim})" if is_stray else ""
         if not isinstance(index, slice):
             return start, 1, stray
@@ -148,10 +150,10 @@ class Tensor(Operand):
             count = length if isinstance(length, int) and length < 2**31 else count
         return start, max(count, 0) if isinstance(count, int) else count, stray
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: Subscript, value: Number) -> None:
         self[index].set_as(value)
 
-    def reshape(self, new_shape: Sequence[Any]) -> Tensor:
+    def reshape(self, new_shape: Sequence[Whole]) -> Tensor:
         """The same bytes, in a new shape."""
         self._require_dense("reshape")
         shape = checked_shape(new_shape, may_infer=True)
@@ -205,7 +207,7 @@ class Tensor(Operand):
         ratio = ITEMSIZE[self.dtype] // ITEMSIZE[dtype]
         return self._view((ratio,), self._offset * ratio, dtype=dtype)
 
-    def set_as(self, value: Any, dst_offset: int = 0, src_offset: Any = None) -> None:
+    def set_as(self, value: Number, dst_offset: int = 0, src_offset: int | None = None) -> None:
         """Write the view's first element."""
         builder = self._builder
         builder.name = "set_as"
@@ -219,7 +221,7 @@ class Tensor(Operand):
         parts = [self._offset] if isinstance(self._offset, Expr) else []
         return Expr(element, self.dtype, *parts)
 
-    def __eq__(self, other: object) -> Any:
+    def __eq__(self, other: Any) -> Any:
         # Whole tensors compare by identity, so that `tensor in tensors` works.
         if isinstance(other, Tensor) and not (is_same(self.size, 1) and is_same(other.size, 1)):
             return NotImplemented
@@ -276,7 +278,7 @@ def reach_of(axes: Axes) -> int | None:
             return None
         if count < 1:
             return 0
-        reach += (count - 1) * stride if count > 1 else 0
+        reach += (count - 1) * stride if isinstance(stride, int) else 0
     return reach
 
 

@@ -25,7 +25,10 @@ def test_a_placeholder_takes_the_size_of_its_array(declared):
     x, kernel = np.arange(32, dtype=np.float32), copy(declared, declared)
     np.testing.assert_array_equal(kernel.check(x, out=jax.ShapeDtypeStruct((32,), x.dtype)), x)
     told = pytest.raises if declared == 1 else pytest.warns
-    with told((KernelError, KernelWarning)[declared > 1], match=r"(?s)writes up to element 31 of `y`.*out="):
+    with told(
+        (KernelError, KernelWarning)[declared > 1],
+        match=r"(?s)writes up to element 31 of `y`.*out=",
+    ):
         kernel(x)
 
 

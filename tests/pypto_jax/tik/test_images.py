@@ -138,6 +138,17 @@ def test_the_offset_in_the_sides_of_boxes():
     t.verify()
 
 
+def test_sums_start_from_fractals_that_are_moved_in_from_ub():
+    t, (a, b), start = Bench(), noise(0, (2, 16, 16)), noise(1, 520, F32)
+    sums, ub = t.new(F32, 768, tik.scope_cc), t.new(F32, 512)
+    t.data_move(sums, t.put(start), 0, 2, 1, 1, 1)
+    t.matmul(sums[512:], t.put(a, tik.scope_cbuf), t.put(b, tik.scope_cbuf), 16, 16, 16, False)
+    t.data_move(ub, sums, 0, 2, 1, 1, 0)
+    product = a.astype(F32) @ b.T.astype(F32)
+    t.expect(ub, [start[:256], start[264:] + product.reshape(-1)], atol=1e-5)
+    t.verify()
+
+
 def test_a_chip_without_float32_keeps_products_in_float16():
     tik.set_current_compile_soc_info("Hi3796CV300CS")
     t, (a, b) = Bench(), noise(0, (2, 16, 16))

@@ -26,6 +26,8 @@ def test_every_width_reaches_the_same_bytes(own, views):
         t.expect(chosen, np.where(np.unpackbits(data[:16], bitorder="little"), a, b))
         t.vec_sel(128, 2, chosen := t.new("float16", 128), seen[32 // size], x, y, 1)
         t.expect(chosen, np.where(np.unpackbits(data[32:48], bitorder="little"), a, b))
+        t.vec_sel(128, 0, chosen := t.new("float16", 128), seen[16 // size], x, y, 1)
+        t.expect(chosen, np.where(np.unpackbits(data[16:32], bitorder="little"), a, b))
         t.expect_values([seen[one]], data.view(view)[1:2], view)
         data = data.copy()
         t.mov_cmpmask_to_tensor(seen, t.vcmp_gt(128, x, y, 1, 1))
