@@ -26,6 +26,8 @@ MAX_PERIOD = 512
 MIN_LOOKED_UP = 100
 MIN_USES = 4
 FEW_KINDS = 24
+# What findings call the variable of a rolled loop.
+PASS = "pass of a Python loop"
 
 
 class _Form(NamedTuple):
@@ -111,7 +113,7 @@ def _looked_up(forms: list[_Form]) -> Loop | None:
             break
     if len(kinds) * MIN_USES > len(forms):
         return None
-    step, where = Variable("unrolled", "int32"), forms[0].node.where
+    step, where = Variable(PASS, "int32"), forms[0].node.where
     # For each step: its kind, and its number among the statements of that kind.
     places = {k: (kind, n) for kind, ks in enumerate(kinds.values()) for n, k in enumerate(ks)}
     kind, number = (Table(c, step) for c in zip(*map(places.get, range(len(forms))), strict=True))
@@ -249,7 +251,7 @@ def _loop(forms: list[_Form], period: int, pinned: frozenset[State]) -> Loop | N
     counts = _digits(sorted(integers), periods)
     if not all(_steps(column, counts) for column in integers):
         counts = [periods]
-    variables = [Variable("unrolled", "int32") for _ in counts]
+    variables = [Variable(PASS, "int32") for _ in counts]
     places = np.cumprod([1, *counts[:-1]]).tolist()
     position = Sum(tuple(zip(variables, places, strict=True)), tree.ZERO, "int64")
 
