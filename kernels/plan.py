@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -14,16 +14,24 @@ from ..tracing.effects import reads, writes
 from ..tracing.optimise import Note, Optimised
 from ..tracing.program import Buffer, Declare, Level, Print, Program, Statement, walk
 from ..tracing.replay import replay
-from . import cpu
 from .accelerators import accelerated
+from .backend import Backend, Target
+from .cpu import choice
+from .cpu.native import Native
+from .cpu.one_block import OneBlock
+from .cpu.processor import this_processor
 from .jaxprs import trace_program
-from .report import FORWARDED, XLA, Launch, Placement, Plan, Run, Unsupported
+from .report import FORWARDED, NATIVE, XLA, Launch, Placement, Plan, Run, Unsupported, aliases
 from .sealed import Lowering, when_lowered
 from .sharding import partitionable
 from .stages import Stage, in_sequence
 from .tpu_slabs import exportable
 
 PLATFORMS = ("cpu", "gpu", "tpu")
+CPU_FORMS = ("auto", "native", "xla")
+
+_NATIVE: Backend = Native()
+_ONE_BLOCK: Backend = OneBlock()
 
 _PRINTS = "printing calls the host, which a Pallas kernel cannot do"
 _SHARDED = (
@@ -33,49 +41,84 @@ _SHARDED = (
 
 
 def plan(
-    optimised: Optimised, platform: str, interpret: Any = False, sharded: bool = False
+    optimised: Optimised,
+    platform: str,
+    interpret: Any = False,
+    sharded: bool = False,
+    exported: bool = False,
+    cpu: str = "auto",
+    on_host: bool = False,
 ) -> Plan:
-    """`interpret` is Pallas's option, for running a GPU or TPU form on CPU."""
+    """`interpret` is Pallas's option, for running a GPU or TPU form on CPU.
+
+    `on_host` says that the arrays are NumPy's or torch's, which only native code need not copy.
+    """
+    cpu = "native" if on_host and cpu == "auto" else cpu
     optimised = partitionable(optimised) if sharded else optimised
     with without_mesh():
+        if platform == "cpu":
+            return _on_cpu(optimised, Target(this_processor(), sharded, exported), cpu)
         return _described(optimised, platform, _stages(optimised, platform, interpret, sharded))
 
 
-def _stages(optimised: Optimised, platform: str, interpret: Any, sharded: bool) -> list[Stage]:
+def _on_cpu(optimised: Optimised, target: Target, form: str) -> Plan:
+    reason = 'the setting is cpu="xla"' if form == "xla" else _NATIVE.unavailable(target)
+    if not reason and form == "auto":
+        reason = choice.reason_for_xla(optimised)
+    if not reason:
+        program = choice.for_native(optimised)
+        try:
+            return _described(optimised, "cpu", [Stage(program, _NATIVE.launch(program, target))])
+        except Unsupported as refusal:
+            reason = refusal.reason + (f" ({refusal.site.where})" if refusal.site else "")
     program = optimised.program
     try:
         if prints(program):
             raise Unsupported(_PRINTS)
-        if platform == "cpu":
-            stages = [Stage(program, cpu.one_block(program))]
-        elif sharded:
-            raise Unsupported(_SHARDED)
-        else:
-            stages = accelerated(optimised, platform, interpret)
+        stage = Stage(program, _ONE_BLOCK.launch(program, target))
     except Unsupported as refusal:
-        stages = [Stage(program, None, tuple((s, refusal.reason) for s in program.body))]
-    return stages
+        stage = _as_xla(program, refusal)
+    return replace(_described(optimised, "cpu", [stage]), facts=(("not native", reason),))
 
 
-def dispatch(optimised: Optimised) -> Run:
-    """The Program as a traceable function that takes the form of the platform it is lowered for."""
-    planned = functools.cache(lambda where, sharded: plan(optimised, where, sharded=sharded).run)
-    program, on_cpu = optimised.recorded, planned("cpu", False)
-    if prints(optimised.program):
-        return on_cpu
+def _stages(optimised: Optimised, platform: str, interpret: Any, sharded: bool) -> list[Stage]:
+    try:
+        if prints(optimised.tiled):
+            raise Unsupported(_PRINTS)
+        if sharded:
+            raise Unsupported(_SHARDED)
+        return accelerated(optimised, platform, interpret)
+    except Unsupported as refusal:
+        return [_as_xla(optimised.program, refusal)]
+
+
+def _as_xla(program: Program, refusal: Unsupported) -> Stage:
+    return Stage(program, None, tuple((s, refusal.reason) for s in program.body))
+
+
+def dispatch(optimised: Optimised, planned: Callable[..., Plan]) -> Run:
+    """The Program as a traceable function that takes the form of the platform it is lowered for.
+
+    `planned` is `plan` for this Program, and keeps its answers.
+    """
+    program, usual = optimised.recorded, planned("cpu")
+    if prints(optimised.tiled):
+        return usual.run
     types = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in program.outputs]
 
     def later(platform: str, **shown: Any) -> Run:
         # Every branch is traced, so one that is never lowered must cost nothing.
         def choose(lowering: Lowering) -> Run:
-            run = planned(platform, lowering.is_sharded)
-            return exportable(run) if lowering.is_exported else run
+            options = {"sharded": True} if lowering.is_sharded else {}
+            if lowering.is_exported:
+                return exportable(planned(platform, exported=True, **options).run)
+            return planned(platform, **options).run
 
         return when_lowered(choose, types, **shown)
 
-    gpu, tpu = later("gpu"), later("tpu")
-    if jax.device_count() > 1:
-        on_cpu = later("cpu", unless_sharded=trace_program(on_cpu, program))
+    gpu, tpu, on_cpu = later("gpu"), later("tpu"), usual.run
+    if jax.device_count() > 1 or usual.backend == NATIVE:
+        on_cpu = later("cpu", usually=trace_program(usual.run, program))
     return lambda *arrays: lax.platform_dependent(
         *arrays, cuda=gpu, rocm=gpu, tpu=tpu, default=on_cpu
     )
@@ -86,8 +129,9 @@ def prints(program: Program) -> bool:
 
 
 def _described(optimised: Optimised, platform: str, stages: Sequence[Stage]) -> Plan:
-    program = optimised.program
     launches = tuple(k for stage in stages if stage.launch for k in stage.launch.kernels)
+    is_native = any(launch.backend == NATIVE for launch in launches)
+    program = stages[0].program if is_native else optimised.program
     as_xla = tuple(dict.fromkeys(n for stage in stages for r in stage.reasons for n in _notes(*r)))
     is_whole = len(stages) == 1 and stages[0].program in (program, optimised.recorded)
     if not launches:
@@ -95,12 +139,16 @@ def _described(optimised: Optimised, platform: str, stages: Sequence[Stage]) -> 
     else:
         backend = " and ".join(dict.fromkeys(launch.backend for launch in launches))
         path = "one-block Pallas call" if platform == "cpu" else "Pallas kernel"
+        path = "native loops" if is_native else path
         path = f"{len(launches)} Pallas kernels" if len(launches) > 1 else path
         path += " and plain XLA" if any(not stage.launch for stage in stages) else ""
         run = (
             stages[0].launch.run if is_whole and stages[0].launch else in_sequence(program, stages)
         )
-    notes = optimised.notes if platform == "cpu" or not launches else optimised.tiled_notes
+    if is_native:
+        notes = (optimised.tiled_notes if program is optimised.tiled else ()) + launches[0].notes
+    else:
+        notes = optimised.notes if platform == "cpu" or not launches else optimised.tiled_notes
     if is_whole and stages[0].program is not program:
         notes = ()
     first = launches[0] if launches else Launch(XLA, run, (), (), "", (), "")
@@ -115,10 +163,11 @@ def _described(optimised: Optimised, platform: str, stages: Sequence[Stage]) -> 
         block=first.block,
         block_reason=first.block_reason,
         buffers=_placements(optimised, stages),
-        aliased=tuple(program.parameters[k].name for k in cpu.aliases(program)),
+        aliased=tuple(program.parameters[k].name for k in aliases(program)),
         launches=launches,
         notes=notes,
         as_xla=as_xla,
+        facts=first.facts,
     )
 
 

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 from ..tracing.errors import Location
 from ..tracing.optimise import Note
-from ..tracing.program import REGISTER, Buffer, Site
+from ..tracing.program import REGISTER, Buffer, Program, Site
 from ..tracing.recorder import TEMPORARY
 
 Run = Callable[..., tuple[Any, ...]]
 Shape = tuple[int, ...]
 
 XLA = "XLA"
+NATIVE = "compiled by LLVM"
 FORWARDED = "forwarded away"
 _IMPLICIT = (TEMPORARY, REGISTER)
 
@@ -38,6 +39,12 @@ def blamed_on(site: Site) -> Iterator[None]:
         raise
 
 
+def aliases(program: Program) -> dict[int, int]:
+    """For each parameter that is updated in place, its position among the outputs."""
+    outputs = program.outputs
+    return {k: outputs.index(b) for k, b in enumerate(program.parameters) if b in outputs}
+
+
 class Placement(NamedTuple):
     """Where a buffer lives, and the block of it that one grid step sees."""
 
@@ -49,7 +56,9 @@ class Placement(NamedTuple):
 class Launch(NamedTuple):
     """One Pallas kernel, or several `parts` that a loop or branch on the host launches.
 
-    Buffers other than the operands are in the memory `scratch`.
+    Buffers other than the operands are in the memory `scratch`. `notes` and `facts` are whatever
+    else `explain` should say. `run_on_memory` takes the addresses of the parameters and then the
+    outputs, all dense, and tells whether it ran to the end.
     """
 
     backend: str
@@ -60,6 +69,9 @@ class Launch(NamedTuple):
     buffers: tuple[Placement, ...]
     scratch: str
     parts: tuple[Launch, ...] = ()
+    notes: tuple[Note, ...] = ()
+    facts: tuple[tuple[str, str], ...] = ()
+    run_on_memory: Callable[[Sequence[int]], bool] | None = None
 
     @property
     def kernels(self) -> tuple[Launch, ...]:
@@ -87,11 +99,12 @@ class Plan:
     launches: tuple[Launch, ...] = field(default=(), repr=False)
     notes: tuple[Note, ...] = ()
     as_xla: tuple[Note, ...] = ()  # The lines that run outside Pallas, each with the reason.
+    facts: tuple[tuple[str, str], ...] = ()
 
     @property
     def is_pallas(self) -> bool:
         """Whether every line runs inside a Pallas kernel."""
-        return self.backend != XLA and not self.as_xla
+        return self.backend not in (XLA, NATIVE) and not self.as_xla
 
     def __str__(self) -> str:
         block = str(self.block) if self.block else "whole arrays"
@@ -102,6 +115,7 @@ class Plan:
                 ("block", f"{block}: {self.block_reason}" if self.block_reason else block),
                 ("grid", str(self.grid) if self.grid else "one step"),
                 ("aliased", ", ".join(self.aliased) or "nothing"),
+                *self.facts,
             ]
         )
         for number, launch in enumerate(self.launches[1:], 2):

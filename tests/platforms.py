@@ -1,6 +1,7 @@
 """Options that point the whole suite at another platform.
 
 --accelerator gpu     run on a real device
+--cpu native          force that CPU form, or `xla`, on every kernel that chooses none
 --interpret tpu       run each small kernel's TPU form on CPU, in Pallas's interpreter
 --compile-for tpu:v5e also give every kernel that a test runs to that real compiler
 """
@@ -27,6 +28,7 @@ OFFLINE = {
 
 def pytest_addoption(parser):
     parser.addoption("--accelerator", choices=list(_BACKENDS), help="run on a real device")
+    parser.addoption("--cpu", choices=["native", "xla"], help="force that CPU form")
     parser.addoption("--interpret", choices=list(_BACKENDS), help="interpret that form on CPU")
     parser.addoption("--compile-for", action="append", default=[], help="such as tpu:v5e")
 
@@ -47,15 +49,15 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
-    is_elsewhere = item.config.getoption("accelerator") or item.config.getoption("interpret")
+    is_elsewhere = any(map(item.config.getoption, ("accelerator", "interpret", "cpu")))
     if is_elsewhere and item.get_closest_marker("cpu_form"):
         pytest.skip("asserts a fact about the CPU form")
 
 
 @pytest.fixture(autouse=True, scope="module")
 def other_platforms(request):
-    interpreted, targets = map(request.config.getoption, ("interpret", "compile_for"))
-    if not interpreted and not targets:
+    interpreted, targets, form = map(request.config.getoption, ("interpret", "compile_for", "cpu"))
+    if not (interpreted or targets or form):
         yield
         return
     from pypto_jax._call import compiled
@@ -64,11 +66,12 @@ def other_platforms(request):
 
     plan, seen = compiled.plan, []
 
-    def redirected(optimised, platform, **options):
-        chosen, program = plan(optimised, platform, **options), optimised.recorded
+    def redirected(optimised, platform, cpu, **options):
+        cpu = form if form and cpu == "auto" else cpu
+        chosen, program = plan(optimised, platform, cpu=cpu, **options), optimised.recorded
         if platform != "cpu":
             return chosen
-        seen.append(optimised)
+        seen.extend([optimised] if targets else [])
         sizes = [buffer.size for buffer in (*program.parameters, *program.outputs)]
         if not interpreted or max(sizes, default=0) > MOST_INTERPRETED_ELEMENTS:
             return chosen

@@ -62,6 +62,14 @@ def interpret(
     return list(map(read, inner.outvars))
 
 
+def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are fixed, and how many are carried."""
+    if "ft_in" in params:
+        fixed, carried, _ = params["ft_in"].unpack()
+        return len(fixed), len(carried)
+    return params["num_consts"], params["num_carry"]
+
+
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     """Every equation, nested ones too."""
     for eqn in jaxpr.eqns:

@@ -68,6 +68,11 @@ class Optimised:
             body = without_dead_code(without_large_temporaries(body, not self.is_sharded), outputs)
         return replace(self.tiled, body=body), (*self.tiled_notes, *optimiser.notes)
 
+    @functools.cached_property
+    def looped(self) -> Program:
+        """The loops as written. Guards stay, since they tell which lanes nobody needs."""
+        return optimise(self.recorded, self.steps & {"forward"}, differentiable=True).tiled
+
     @property
     def program(self) -> Program:
         return self._batched[0]

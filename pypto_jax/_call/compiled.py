@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import enum
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,17 +15,13 @@ import numpy as np
 from ..kernels.plan import Plan, dispatch, plan
 from ..kernels.sealed import on_any_mesh
 from ..tracing.compat import has_mesh, without_mesh
-from ..tracing.effects import live_into
 from ..tracing.errors import KernelError
 from ..tracing.evaluate import width_for
 from ..tracing.optimise import Optimised, optimise
-from ..tracing.program import Buffer, Program
-from . import staging
+from ..tracing.program import Program
+from . import forks, in_place
 from .sources import Host, Mutable, Source, is_traced
 from .transforms import is_transformed, transformable
-
-# Smaller host arrays are quicker for JAX to copy than for us to stage.
-_STAGE_FROM_BYTES = 64 * 1024
 
 
 def platform_of(arrays: Sequence[Any]) -> str:
@@ -36,9 +34,17 @@ def platform_of(arrays: Sequence[Any]) -> str:
     return getattr(device, "platform", device) or jax.default_backend()
 
 
+class Use(enum.Enum):
+    """What a run may do to its arguments before it delivers its outputs."""
+
+    READ = "nothing"
+    WRITE = "write NumPy and torch arrays"
+    DONATE = "that, and donate JAX arrays"
+
+
 class Compiled:
-    def __init__(self, program: Program, steps: frozenset[str]) -> None:
-        self.program, self.steps = program, steps
+    def __init__(self, program: Program, steps: frozenset[str], cpu: str) -> None:
+        self.program, self.steps, self.cpu = program, steps, cpu
         parameters = program.parameters
         # For each parameter that the kernel updates, its place among the outputs.
         self.updates = {
@@ -50,15 +56,30 @@ class Compiled:
 
     @functools.cached_property
     def optimised(self) -> Optimised:
-        with without_mesh():
+        with without_mesh(), self._own_faults():
             return optimise(self.program, self.steps)
 
-    @functools.cached_property
-    def _needed(self) -> frozenset[Buffer]:
-        return live_into(self.optimised.tiled.body, self.program.outputs)
-
     def _plan(self, platform: str, **options: Any) -> Plan:
-        return plan(self.optimised, platform, **options)
+        with self._own_faults():
+            return plan(self.optimised, platform, cpu=self.cpu, **options)
+
+    @contextlib.contextmanager
+    def _own_faults(self, is_ours: Callable[[Exception], bool] = bool) -> Iterator[None]:
+        """The Program was valid when it was recorded, so a failure to compile it is our own."""
+        try:
+            yield
+        except (KernelError, MemoryError, Warning):
+            raise
+        except Exception as error:
+            if not is_ours(error):
+                raise
+            other = "native" if isinstance(error, jax.errors.JaxRuntimeError) else "xla"
+            raise KernelError(
+                f"pypto_jax failed to compile {self.program.name}. The fault is pypto_jax's, not "
+                f"the kernel's: {type(error).__name__}: {str(error).strip()[:300]}",
+                f'Call `{self.program.name}.with_settings(steps=(), cpu="{other}")` instead, which '
+                "runs it as written in the other form, or use `eager`. Please report this.",
+            ) from error
 
     def _function_for(self, platform: str) -> Callable[..., tuple[Any, ...]]:
         return self.plan(platform).run
@@ -66,7 +87,7 @@ class Compiled:
     @functools.cached_property
     def _anywhere(self) -> Callable[..., tuple[Any, ...]]:
         """The function for any platform, mesh and transformation."""
-        return on_any_mesh(transformable(dispatch(self.optimised), self.optimised))
+        return on_any_mesh(transformable(dispatch(self.optimised, self.plan), self.optimised))
 
     def _jit(self, platform: str | None, donated: tuple[int, ...], refs: tuple[int, ...]) -> Any:
         """The function for concrete arrays on `platform`, or for tracers if that is None."""
@@ -75,7 +96,8 @@ class Compiled:
             values = [a[...] if k in refs else a for k, a in enumerate(arrays)]
             anywhere = platform is None or has_mesh(values)
             function = self._anywhere if anywhere else self._function_for(str(platform))
-            results = list(function(*values))
+            with self._own_faults():
+                results = list(function(*values))
             for k in refs:
                 if k in self.updates:
                     new, results[self.updates[k]] = results[self.updates[k]], None
@@ -91,14 +113,15 @@ class Compiled:
         # A fault is known only after the run, and must find the caller's arrays alive.
         return tuple(self.updates) if donate and not self.program.faults else ()
 
-    def run(self, sources: Sequence[Source], donate: bool, deliver: Callable[..., Any]) -> Any:
+    def run(self, sources: Sequence[Source], deliver: Callable[..., Any], use: Use) -> Any:
         """Run on one source per parameter, and return `deliver(outputs)`."""
+        forks.note_call()
         if not self.is_wide:
-            return self._run(sources, donate, deliver)
+            return self._run(sources, deliver, use)
         with width_for(np.int64):
-            return self._run(sources, donate, deliver)
+            return self._run(sources, deliver, use)
 
-    def _run(self, sources: Sequence[Source], donate: bool, deliver: Callable[..., Any]) -> Any:
+    def _run(self, sources: Sequence[Source], deliver: Callable[..., Any], use: Use) -> Any:
         arrays = [source.array for source in sources]
         refs = tuple(k for k, source in enumerate(sources) if isinstance(source, Mutable))
         hosts = [k for k, source in enumerate(sources) if isinstance(source, Host)]
@@ -111,29 +134,33 @@ class Compiled:
                 )
             return deliver(self._without_status(self.jitted(None, (), refs)(*arrays)))
 
-        platform = platform_of(arrays)
-        staged = [k for k in hosts if platform == "cpu" and self._is_worth_staging(k, arrays[k])]
-        for k in staged:
-            arrays[k] = staging.stage(arrays[k], self.program.parameters[k] in self._needed)
-        ours = {k for k in staged if k in self.updates}
-        donated = ours | (set(self.donated(donate and not is_transformed())) - {*refs, *hosts})
-        outputs = self.jitted(platform, tuple(sorted(donated)), refs)(*arrays)
+        platform, options = platform_of(arrays), self.options_for(sources)
+        if options and (run := self._run_on_memory):
+            keeps_arguments = bool(self.program.faults) or use is Use.READ
+            with self._own_faults():
+                outputs = in_place.run(run, self.program, sources, keeps_arguments)
+            return deliver(self._without_status(outputs))
+        donated = set(self.donated(use is Use.DONATE and not is_transformed())) - {*refs, *hosts}
+        with self._own_faults(_is_from_the_compiler):
+            outputs = self.jitted(platform, tuple(sorted(donated)), refs)(*arrays)
         if hosts:
             # The run reads the caller's memory, so it must end before they can change it.
             jax.block_until_ready((outputs, [arrays[k][...] for k in refs if k in self.updates]))
-        results = list(self._without_status(outputs))
-        for k in ours:
-            arrays[k] = outputs[self.updates[k]]
-            results[self.updates[k]] = staging.memory_of(arrays[k])
-        returned = deliver(results)
-        for k in staged:
-            staging.keep(arrays[k])
-        return returned
+        return deliver(self._without_status(outputs))
 
-    def _is_worth_staging(self, position: int, array: np.ndarray) -> bool:
-        if array.nbytes < _STAGE_FROM_BYTES:
-            return False
-        return position in self.updates or not staging.is_usable_in_place(array)
+    def options_for(self, sources: Sequence[Source]) -> dict[str, bool]:
+        """What the plan must know of a call: whether it could run on NumPy's or torch's memory."""
+        others = [k for k, source in enumerate(sources) if not isinstance(source, Host)]
+        if len(others) == len(sources) or not self.updates.keys().isdisjoint(others):
+            return {}
+        arrays = [source.array for source in sources]
+        is_readable = all(in_place.is_readable(arrays[k]) for k in others)
+        return {"on_host": True} if is_readable and platform_of(arrays) == "cpu" else {}
+
+    @functools.cached_property
+    def _run_on_memory(self) -> Callable[[Sequence[int]], bool] | None:
+        launches = self.plan("cpu", on_host=True).launches
+        return launches[0].run_on_memory if launches else None
 
     def _without_status(self, outputs: tuple[Any, ...]) -> tuple[Any, ...]:
         if not self.program.faults:
@@ -149,9 +176,16 @@ class Compiled:
             raise self.program.faults[int(status) - 1].with_traceback(None)
 
 
+def _is_from_the_compiler(error: Exception) -> bool:
+    """Not one about the call, such as arrays on different devices or too little memory."""
+    if isinstance(error, jax.errors.JaxRuntimeError):
+        return str(error).startswith(("INTERNAL", "UNIMPLEMENTED")) and "allback" not in str(error)
+    return isinstance(error, LookupError | AssertionError | NotImplementedError | RecursionError)
+
+
 def is_tracing() -> bool:
     """Whether an enclosing transformation, such as jax.jit, would stage out a call."""
-    return is_traced(_probe())
+    return is_transformed() and is_traced(_probe())
 
 
 _probe = jax.jit(lambda: np.True_)

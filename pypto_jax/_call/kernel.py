@@ -11,13 +11,13 @@ import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import jax
 import numpy as np
 
 from .._pictures import display
-from ..kernels.plan import PLATFORMS, Plan
+from ..kernels.plan import CPU_FORMS, PLATFORMS, Plan
 from ..tracing.checks.findings import Finding
 from ..tracing.checks.instrument import Checks
 from ..tracing.compat import without_mesh
@@ -27,9 +27,9 @@ from ..tracing.optimise import STEPS
 from ..tracing.program import Buffer, Declare, Level, Scope
 from ..tracing.recorder import Recorder
 from ..tracing.widening import in_fp32
-from . import checking, offline
+from . import checking, forks, offline
 from .checking import Checked, Outcome
-from .compiled import Compiled, platform_of
+from .compiled import Compiled, Use, platform_of
 from .shortcuts import same_call_as, shortcut_key
 from .sources import (
     Fresh,
@@ -86,6 +86,7 @@ class Settings:
     steps: frozenset[str] = STEPS
     fp32: bool = False
     find_nans: bool = False
+    cpu: str = "auto"
 
 
 @dataclass(frozen=True)
@@ -133,6 +134,10 @@ class Kernel(abc.ABC):
 
     def _forget(self) -> None:
         self._signatures: collections.OrderedDict[Any, Signature] = collections.OrderedDict()
+        self._forget_shortcuts()
+        forks.forget_in_child(self)
+
+    def _forget_shortcuts(self) -> None:
         self._shortcuts: dict[Hashable, Callable[..., Any]] = {}
         # The newest shortcut: its context, the test of its arguments, and itself.
         self._latest: tuple[Any, Any, Any] = (object(), None, None)
@@ -161,8 +166,8 @@ class Kernel(abc.ABC):
         _require_writable(signature, sources)
         result = signature.compiled.run(
             [sources[k] for k in signature.parameters],
-            self._settings.donate,
             functools.partial(signature.deliver, sources),
+            Use.DONATE if self._settings.donate else Use.WRITE,
         )
         note_donation([sources[k].array for k in signature.updated], self.name)
         if key is not None and self._takes_shortcuts and not checking.checks_every_call:
@@ -205,7 +210,9 @@ class Kernel(abc.ABC):
             program = signature.compiled.program
             # PyPTO's fresh outputs are zeros by definition; on the chip, TIK's hold anything.
             zeroed = [] if self._has_exact_windows else [slot.buffer for slot in signature.slots]
-            signature.checked[checks] = Checked(program, [*program.parameters, *zeroed], checks)
+            signature.checked[checks] = Checked(
+                program, [*program.parameters, *zeroed], checks, self._settings.cpu
+            )
         subject = self._subject(signature, sources)
 
         def drawn(outcome: Outcome, outputs: Any) -> Any:
@@ -228,7 +235,8 @@ class Kernel(abc.ABC):
         signature, sources = self._prepare(self._bind(args, kwargs), abstract=True)
         arrays = [source.array for source in sources]
         sharded = any(map(offline.spread_of, arrays))
-        plan = signature.compiled.plan(platform or platform_of(arrays), sharded=sharded)
+        options = signature.compiled.options_for([sources[k] for k in signature.parameters])
+        plan = signature.compiled.plan(platform or platform_of(arrays), sharded=sharded, **options)
         return display.DrawnPlan.of(plan, self._subject(signature, sources))
 
     def compile_for(self, target: str, /, *args: Any, **kwargs: Any) -> offline.Compilation:
@@ -254,13 +262,15 @@ class Kernel(abc.ABC):
         steps: Iterable[str] | None = None,
         fp32: bool | None = None,
         find_nans: bool | None = None,
+        cpu: Literal["auto", "native", "xla"] | None = None,
     ) -> Self:
         """A copy of this kernel with other settings.
 
         `donate=False` keeps written JAX arrays alive. `steps` names the optimisation steps to
         run, out of "forward", "split", "collapse" and "batch"; `()` runs the kernel as written.
         `fp32=True` holds and computes every 16-bit float in fp32. With `find_nans=True`, `check`
-        also warns of each op that makes a NaN or an infinity, the first one first.
+        also warns of each op that makes a NaN or an infinity, the first one first. `cpu` forces
+        native loops or the form that XLA compiles, where "auto" takes the faster.
         """
         chosen = None if steps is None else frozenset(steps)
         given: dict[str, Any] = {
@@ -268,12 +278,17 @@ class Kernel(abc.ABC):
             "steps": chosen,
             "fp32": fp32,
             "find_nans": find_nans,
+            "cpu": cpu,
         }
         settings = replace(self._settings, **{k: v for k, v in given.items() if v is not None})
         if not settings.steps <= STEPS:
             raise KernelValueError(
                 f"There are no steps {sorted(settings.steps - STEPS)}.",
                 f"Give a list out of {sorted(STEPS)}.",
+            )
+        if settings.cpu not in CPU_FORMS:
+            raise KernelValueError(
+                f"There is no CPU form {settings.cpu!r}.", f"Choose one of {', '.join(CPU_FORMS)}."
             )
         other = copy.copy(self)
         other._settings = settings
@@ -282,6 +297,7 @@ class Kernel(abc.ABC):
 
     def _prepare(self, call: Call, abstract: bool = False) -> tuple[Signature, list[Source]]:
         """With `abstract`, a ShapeDtypeStruct stands for an array, not for zeros."""
+        forks.require_working_jax(self.name)
         sources = [source_of(argument.name, argument.value) for argument in call.arguments]
         first: dict[Hashable, int] = {}
         owners = [first.setdefault(source.identity, k) for k, source in enumerate(sources)]
@@ -331,7 +347,9 @@ class Kernel(abc.ABC):
         program = replace(program, body=body, outputs=outputs + program.outputs)
         updated = {k: outputs.index(slots[k].buffer) for k in changed}
         compiled = Compiled(
-            in_fp32(program) if self._settings.fp32 else program, self._settings.steps
+            in_fp32(program) if self._settings.fp32 else program,
+            self._settings.steps,
+            self._settings.cpu,
         )
         return Signature(compiled, slots, supplied, updated, leaves, tree)
 

@@ -51,26 +51,34 @@ def host_view(name: str, value: Any) -> np.ndarray:
     return value.numpy()
 
 
-def to_torch(array: jax.Array | np.ndarray) -> Any:
-    """A torch tensor with a copy of the data."""
+def empty_tensor(shape: tuple[int, ...], dtype: np.dtype) -> Any:
     torch = sys.modules["torch"]
-    dtype = getattr(torch, array.dtype.name, None)
-    if dtype is None or jax.dtypes.itemsize_bits(array.dtype) < 8:
+    if not hasattr(torch, dtype.name) or jax.dtypes.itemsize_bits(dtype) < 8:
         raise KernelTypeError(
-            f"The kernel's result has dtype {array.dtype}, which torch tensors cannot hold.",
+            f"The kernel's result has dtype {dtype}, which torch tensors cannot hold.",
             "Cast it in the kernel, or pass NumPy arrays.",
         )
-    tensor = torch.empty(array.shape, dtype=dtype, device="cpu")
+    return torch.empty(shape, dtype=getattr(torch, dtype.name), device="cpu")
+
+
+def to_torch(array: jax.Array | np.ndarray) -> Any:
+    """A torch tensor with a copy of the data."""
+    tensor = empty_tensor(array.shape, array.dtype)
     np.copyto(host_view("result", tensor), array)
     return tensor
 
 
-def result_converter(sources: Sequence[Source]) -> Callable[[Any], Any]:
-    """What a call does to the arrays that it made: given torch tensors, it returns such."""
+def returns_tensors(sources: Sequence[Source]) -> bool:
+    """Whether the arrays that a call makes are torch's. Otherwise they are JAX's."""
     given = [source.original for source in sources]
-    if not any(map(is_torch, given)) or any(isinstance(x, jax.Array | jax.Ref) for x in given):
-        return lambda array: array
-    return lambda array: array if is_traced(array) else to_torch(array)
+    return any(map(is_torch, given)) and not any(isinstance(x, jax.Array | jax.Ref) for x in given)
+
+
+def result_converter(sources: Sequence[Source]) -> Callable[[Any], Any]:
+    """What a call does to the arrays that it made."""
+    if returns_tensors(sources):
+        return lambda array: array if is_traced(array) or is_torch(array) else to_torch(array)
+    return lambda array: jax.device_put(array) if isinstance(array, np.ndarray) else array
 
 
 def require_supported(name: str, dtype: Any) -> None:
@@ -174,7 +182,8 @@ class Host(Source):
             )
 
     def deliver(self, result: Any) -> Any:
-        np.copyto(self.array, result.reshape(self.shape))
+        if result is not self.array:
+            np.copyto(self.array, result.reshape(self.shape))
         if is_torch(self.original) and not self.original.is_inference():
             # Autograd must learn that what it saved from this tensor is out of date.
             sys.modules["torch"].autograd.graph.increment_version(self.original)

@@ -13,6 +13,7 @@ import numpy as np
 
 from .._call import checking
 from .._call.checking import Outcome
+from .._call.compiled import Use
 from .._call.kernel import Kernel, Signature, Slot
 from .._call.sources import Fresh, Immutable, Mutable, Source, host_view, is_torch
 from .._lang.kernel import _BoundKernel
@@ -123,7 +124,7 @@ def _results(signature: Signature, sources: list[Source]) -> list[np.ndarray]:
     def copied(outputs: Sequence[Any]) -> dict[Buffer, Any]:
         return dict(zip(buffers, map(np.array, outputs), strict=False))
 
-    arrays = signature.compiled.run([values[k] for k in signature.parameters], False, copied)
+    arrays = signature.compiled.run([values[k] for k in signature.parameters], copied, Use.READ)
     for slot, source in zip(signature.slots, values, strict=True):
         if not isinstance(source, Fresh):
             arrays.setdefault(slot.buffer, source.array)

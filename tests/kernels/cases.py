@@ -124,18 +124,18 @@ class Case(NamedTuple):
     def optimised(self):
         return optimised(self.kernel, *self.types, *self.constants)
 
-    def plan(self, platform, interpret=False):
-        return plan(self.optimised, platform, interpret)
+    def plan(self, platform, interpret=False, **options):
+        return plan(self.optimised, platform, interpret, **options)
 
     def job(self, platform):
         return job_of(self.optimised.recorded, self.plan(platform), (0,))
 
-    def check(self, platform, interpret=True):
+    def check(self, platform, interpret=True, **options):
         """Run the platform's form on CPU, compare with NumPy, and return its plan."""
         rng = np.random.default_rng(0)
         arrays = [rng.standard_normal(shape).astype(self.dtype) for shape in self.shapes]
         want = REFERENCES[self.kernel](*(x.astype(np.float64) for x in arrays), *self.constants)
-        chosen = self.plan(platform, interpret)
+        chosen = self.plan(platform, interpret, **options)
         (got,) = jax.jit(chosen.run)(*arrays)
         tolerance = TOLERANCE[got.dtype.name]
         assert got.dtype == self.dtype

@@ -1,5 +1,7 @@
 """Each kind of array as an argument, and what a call returns."""
 
+import tracemalloc
+
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -8,7 +10,6 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import pypto_jax as pypto
-from pypto_jax._call import staging
 from tests.support import counting, python
 
 
@@ -177,6 +178,7 @@ def test_zero_dimensional_arrays_are_run_time_scalars():
     assert len(recordings) == 1
 
 
+@pytest.mark.cpu_form
 def test_explain_runs_and_donates_nothing():
     y = jnp.ones(4)
     assert "Pallas" in str(add_to.explain(y, y))
@@ -186,23 +188,14 @@ def test_explain_runs_and_donates_nothing():
 
 
 @pytest.mark.cpu_form
-def test_warm_calls_on_host_arrays_reuse_their_staging_buffers(monkeypatch):
-    raw = np.ones(2**16 + 32, np.float32)
-    start = -raw.ctypes.data % 64 // 4
-    aligned, unaligned = raw[start:][: 2**16], raw[start + 1 :][: 2**16]
-    staged, stage = [], staging.stage
-
-    def spy(*args):
-        buffer = stage(*args)
-        staged.append(buffer.unsafe_buffer_pointer())
-        return buffer
-
-    monkeypatch.setattr(staging, "stage", spy)
-    y = np.zeros(2**16, np.float32)
-    for x, copies in ((aligned, 1), (unaligned, 2)):
-        add_to(y, x)
-        kept = {buffer.unsafe_buffer_pointer() for buffer in staging._kept}
-        staged.clear()
-        add_to(y, x)
-        assert len(staged) == copies and kept >= set(staged)
-    assert (y == 4).all()
+@pytest.mark.parametrize("skipped_bytes", [0, 1, 4])
+def test_host_arrays_are_not_copied_at_any_alignment(skipped_bytes):
+    y, x = (np.zeros(2**22 + 4, np.uint8)[skipped_bytes:][: 2**22].view(np.float32) for _ in "yx")
+    x[:] = 1
+    add_to(y, x)
+    tracemalloc.start()
+    add_to(y, x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (y == 2).all() and peak < 2**16
+    assert add_to.explain(y, x).path == "native loops"

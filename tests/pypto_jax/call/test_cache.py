@@ -127,16 +127,26 @@ def test_two_threads_record_at_once():
 PROGRAM = """
 import jax, numpy as np, pypto_jax as pypto
 from pypto_jax import library
+from pypto_jax.kernels.cpu import loader
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-events = []
+events, compile_text = [], loader.compile_text
 jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
+loader.compile_text = lambda *args: events.append("llvm") or compile_text(*args)
 q = np.ones((2, 70, 16), np.float32)
-library.flash_attention(q, q.copy(), q.copy(), q.copy())
-print(*(sum(event.endswith(kind) for event in events) for kind in ("cache_misses", "cache_hits")))
+assert (np.asarray(library.flash_attention(*map(jax.device_put, (q, +q, +q, -q)))) == 1).all()
+print(*(sum(e.endswith(kind) for e in events) for kind in ("cache_misses", "cache_hits", "llvm")))
 """
 
 
-def test_a_second_process_compiles_nothing(tmp_path):
-    runs = [python("-c", PROGRAM, JAX_COMPILATION_CACHE_DIR=str(tmp_path)) for _ in range(2)]
-    (misses, hits), second = (tuple(map(int, run.stdout.split())) for run in runs)
-    assert misses > 0 and hits == 0 and second == (0, misses)
+@pytest.mark.cpu_form
+def test_a_second_process_compiles_nothing_but_what_was_damaged(tmp_path):
+    def counts():
+        done = python("-c", PROGRAM, JAX_COMPILATION_CACHE_DIR=str(tmp_path))
+        assert done.returncode == 0, done.stderr
+        return tuple(map(int, done.stdout.split()))
+
+    misses, hits, modules = counts()
+    assert misses > 0 and hits == 0 and modules == 2
+    entry = next((tmp_path / "pypto_jax").iterdir())
+    entry.write_bytes(entry.read_bytes()[:-100])
+    assert counts() == (0, misses, 1)

@@ -113,6 +113,7 @@ def test_x_may_be_y():
     assert_array_equal(saxpy(array, array, 2.0), [3, 6])
 
 
+@pytest.mark.cpu_form
 def test_it_is_an_aliased_pallas_call():
     y = jax.ShapeDtypeStruct((64, 256), np.float32)
     for function in (

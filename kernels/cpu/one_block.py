@@ -1,4 +1,4 @@
-"""The CPU form: the pure replay as the body of a Pallas call with one block."""
+"""The CPU form that XLA compiles: the pure replay as the body of a Pallas call with one block."""
 
 from __future__ import annotations
 
@@ -10,20 +10,25 @@ from jax.experimental import pallas as pl
 # Lowering any interpreted Pallas call imports these, which would triple a kernel's first call.
 from jax.experimental.pallas import mosaic_gpu, tpu  # noqa: F401
 
-from ..tracing.compat import dtypes_of, output_type
-from ..tracing.program import Program
-from ..tracing.replay import replay
-from .jaxprs import trace_program
-from .report import Launch, Unsupported
+from ...tracing.compat import dtypes_of, output_type
+from ...tracing.program import Program
+from ...tracing.replay import replay
+from ..backend import Target
+from ..jaxprs import trace_program
+from ..report import Launch, Unsupported, aliases
 
 
-def aliases(program: Program) -> dict[int, int]:
-    """For each parameter that is updated in place, its position among the outputs."""
-    outputs = program.outputs
-    return {k: outputs.index(b) for k, b in enumerate(program.parameters) if b in outputs}
+class OneBlock:
+    name = "compiled by XLA"
+
+    def unavailable(self, target: Target) -> None:
+        return None
+
+    def launch(self, program: Program, target: Target) -> Launch:
+        return _one_block(program)
 
 
-def one_block(program: Program) -> Launch:
+def _one_block(program: Program) -> Launch:
     if not program.outputs or not all(b.size for b in (*program.parameters, *program.outputs)):
         raise Unsupported("Pallas takes no empty array, and no kernel without an output")
     closed = trace_program(replay(program), program)
@@ -52,4 +57,4 @@ def one_block(program: Program) -> Launch:
         return tuple(call(*arrays, *closed.consts))
 
     reason = "tiles merge into one block, since a grid on CPU copies whole arrays at each step"
-    return Launch("compiled by XLA", run, (), (), reason, (), "scratch")
+    return Launch(OneBlock.name, run, (), (), reason, (), "scratch")

@@ -1,4 +1,4 @@
-"""The CPU form costs nothing over the plain replay, and says when it cannot be Pallas."""
+"""The one-block form costs nothing over the plain replay, and says when it cannot be Pallas."""
 
 import jax
 import numpy as np
@@ -24,7 +24,7 @@ FULL = (512, 512)
 )
 @pytest.mark.cpu_form
 def test_one_aliased_block_with_no_more_temporaries_than_the_replay(case):
-    chosen = case.check("cpu")
+    chosen = case.check("cpu", cpu="xla")
     (call,) = pallas_calls(chosen.run, *case.types)
     assert call.params["grid_mapping"].grid == () and chosen.is_pallas
     assert tuple(call.params["input_output_aliases"]) == ((0, 0),)
@@ -48,11 +48,12 @@ def doubled(y, prints):
     ("dtype", "prints", "reason"), [(np.int64, False, "64"), (F32, True, "calls the host")]
 )
 def test_plain_xla_comes_with_the_line_and_the_reason(platform, dtype, prints, reason):
-    chosen = doubled.explain(np.ones(4, dtype), prints, platform=platform)
+    chosen = doubled.with_settings(cpu="xla").explain(np.ones(4, dtype), prints, platform=platform)
     assert chosen.path == "plain XLA" and not chosen.is_pallas
     assert reason in str(chosen) and "y[:] = y + y" in str(chosen)
 
 
+@pytest.mark.cpu_form
 def test_lowering_for_cpu_builds_no_accelerator_form(monkeypatch):
     built = []
     build = forms.build

@@ -1,0 +1,1 @@
+"""The two CPU back ends: a one-block Pallas call that XLA compiles, and native loops."""

@@ -1,0 +1,173 @@
+"""JAX's element-wise primitives on registers of fp32, fp64, integers and booleans.
+
+No instruction carries a fast-math flag, so LLVM neither fuses nor reorders them. None can trap.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from . import formats, transcendental
+from .llvm import Reg
+
+
+class Rule(NamedTuple):
+    """`emit` takes the operands' dtype, then their registers. `cost` is in instructions."""
+
+    emit: Callable[..., Reg]
+    cost: int = 1
+
+
+def _plain(function: Callable[..., Reg], cost: int = 1) -> Rule:
+    return Rule(lambda _, *args, **params: function(*args), cost)
+
+
+def _ordering(name: str) -> Rule:
+    def emit(dtype: np.dtype, a: Reg, b: Reg) -> Reg:
+        if a.is_float:
+            return a.compare("une" if name == "ne" else f"o{name}", b)
+        return a.compare(name if name in ("eq", "ne") else _sign_letter(dtype) + name, b)
+
+    return Rule(emit)
+
+
+def _sign_letter(dtype: np.dtype) -> str:
+    return "s" if formats.is_signed(dtype) else "u"
+
+
+def _extreme(name: str) -> Rule:
+    def emit(dtype: np.dtype, a: Reg, b: Reg) -> Reg:
+        return a.intrinsic(f"{name}imum" if a.is_float else _sign_letter(dtype) + name, b)
+
+    return Rule(emit, 2)
+
+
+def _divided(name: str, dtype: np.dtype, a: Reg, b: Reg) -> Reg:
+    """XLA's quotient or remainder: by zero they are -1 and `a`."""
+    if a.is_float:
+        return a / b if name == "div" else _from_libm("fmod", a, b)
+    by_zero, by_minus_one = b.compare("eq", 0), b.compare("eq", -1)
+    if not formats.is_signed(dtype):
+        result = a.binary(f"u{name}", by_zero.select(1, b))
+    else:
+        result = a.binary(f"s{name}", (by_zero | by_minus_one).select(1, b))
+        result = by_minus_one.select(-a, result) if name == "div" else result
+    return by_zero.select(-1 if name == "div" else a, result)
+
+
+def _shift(name: str) -> Rule:
+    def emit(dtype: np.dtype, a: Reg, b: Reg) -> Reg:
+        width = 8 * dtype.itemsize
+        shifted = a.binary(name, b.intrinsic("umin", width - 1))
+        return shifted if name == "ashr" else b.compare("ult", width).select(shifted, 0)
+
+    return Rule(emit)
+
+
+def _sign(dtype: np.dtype, x: Reg) -> Reg:
+    if x.is_float:
+        return x.compare("one", 0).select(x.ir.constant(1, x.kind).intrinsic("copysign", x), x)
+    if formats.is_signed(dtype):
+        return x.intrinsic("smin", 1).intrinsic("smax", -1)
+    return x.intrinsic("umin", 1)
+
+
+def _abs(dtype: np.dtype, x: Reg) -> Reg:
+    if x.is_float:
+        return x.intrinsic("fabs")
+    return x.intrinsic("smax", -x) if formats.is_signed(dtype) else x
+
+
+def _integer_pow(_: np.dtype, x: Reg, y: int) -> Reg:
+    total, left = None, abs(y)
+    while left:
+        if left & 1:
+            total = x if total is None else total * x
+        x, left = x * x, left >> 1
+    total = total or x.ir.constant(1, x.kind)
+    return 1 / total if y < 0 else total
+
+
+def _round(_: np.dtype, x: Reg, rounding_method: Any) -> Reg:
+    return x.intrinsic("roundeven" if rounding_method.name == "TO_NEAREST_EVEN" else "round")
+
+
+def _select(_: np.dtype, which: Reg, *cases: Reg) -> Reg:
+    chosen = cases[0]
+    for k, case in enumerate(cases[1:], 1):
+        chosen = (which if which.kind == "i1" else which >= k).select(case, chosen)
+    return chosen
+
+
+def _clz(x: Reg) -> Reg:
+    zero_is_poison = x.ir.constant(0, "i1")
+    return x.ir.call(f"llvm.ctlz.{x.suffix}", x.kind, x.lanes, (x, zero_is_poison), pure=True)
+
+
+def _from_libm(name: str, *args: Reg) -> Reg:
+    """A function of the C library, lane by lane."""
+    first = args[0]
+    ir, lanes = first.ir, max(arg.lanes for arg in args)
+    name += "f" * (first.kind == "float")
+    results = [ir.call(name, first.kind, 1, [arg.lane(k) for arg in args]) for k in range(lanes)]
+    vector = results[0].spread(lanes)
+    for k, result in enumerate(results[1:], 1):
+        vector = vector.with_lane(k, result)
+    return vector
+
+
+def _tuned(name: str, x: Reg) -> Reg:
+    return getattr(transcendental, name)(x) if x.kind == "float" else _from_libm(name, x)
+
+
+LIBM_COST = 60
+_LIBM = "acos acosh asin asinh atan atan2 atanh cbrt cos cosh erfc exp2 expm1 log1p nextafter pow"
+
+RULES: dict[str, Rule] = {
+    **{name: _plain(getattr(operator, name)) for name in ("add", "sub", "mul", "neg", "xor")},
+    **{name: _ordering(name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    **{name: _extreme(name) for name in ("max", "min")},
+    **{name: Rule(functools.partial(_divided, name), 8) for name in ("div", "rem")},
+    **{
+        name: _plain(functools.partial(_from_libm, name), LIBM_COST)
+        for name in (*_LIBM.split(), "sin", "sinh", "tan")
+    },
+    **{name: _plain(functools.partial(_tuned, name), 20) for name in ("exp", "log", "erf", "tanh")},
+    "and": _plain(operator.and_),
+    "or": _plain(operator.or_),
+    "not": _plain(operator.invert),
+    "shift_left": _shift("shl"),
+    "shift_right_logical": _shift("lshr"),
+    "shift_right_arithmetic": _shift("ashr"),
+    "clz": _plain(_clz, 8),
+    "population_count": _plain(lambda x: x.intrinsic("ctpop"), 8),
+    "abs": Rule(_abs),
+    "sign": Rule(_sign, 3),
+    "floor": _plain(lambda x: x.intrinsic("floor")),
+    "ceil": _plain(lambda x: x.intrinsic("ceil")),
+    "round": Rule(_round, 2),
+    "is_finite": _plain(lambda x: x.intrinsic("fabs") < np.inf, 2),
+    "square": _plain(lambda x: x * x),
+    "integer_pow": Rule(_integer_pow, 2),
+    "sqrt": _plain(lambda x: x.intrinsic("sqrt"), 8),
+    "rsqrt": _plain(lambda x: 1 / x.intrinsic("sqrt"), 16),
+    "logistic": _plain(lambda x: 1 / (_tuned("exp", -x) + 1), 28),
+    "reduce_precision": Rule(lambda _, x, **bits: formats.reduce_precision(x, **bits), 6),
+    "select_n": Rule(_select),
+}
+
+
+def identity_of(combine: str, dtype: np.dtype) -> np.ndarray:
+    """What a fold with this rule starts from."""
+    if combine in ("add", "mul", "or", "and"):
+        return np.array({"add": 0, "mul": 1, "or": 0, "and": -1}[combine]).astype(dtype)
+    if dtype.kind in "iu":
+        return np.array(np.iinfo(dtype).min if combine == "max" else np.iinfo(dtype).max, dtype)
+    if dtype.kind == "b":
+        return np.array(combine == "min")
+    return np.array(-np.inf if combine == "max" else np.inf, dtype)

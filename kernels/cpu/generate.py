@@ -1,0 +1,254 @@
+"""Generate the LLVM module of a Program."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ...tracing import scalars
+from ...tracing.optimise import Note
+from ...tracing.program import Buffer, Program, Window
+from ...tracing.scalars import INT32_MAX, Index
+from . import folds, formats, moves, products, sorts
+from .fusion import Fused, fuse, rows_of
+from .graph import (
+    Bind,
+    Branch,
+    Clear,
+    Constant,
+    Define,
+    Fold,
+    Node,
+    Product,
+    Read,
+    Reinterpret,
+    Repeat,
+    Running,
+    Sorted,
+    Step,
+    Stored,
+    Write,
+    operands_of,
+    window_part,
+)
+from .indices import Place, dense_strides, flattened
+from .lanes import Block, View
+from .llvm import Reg, Writer
+from .nests import Arena, Nests
+from .processor import Processor
+from .schedule import Schedule, is_plain
+from .steps import steps_of
+from .threads import Threading
+
+ENTRY = "kernel"
+_CLEARED_AT_ONCE = 2**16
+
+
+class Source(NamedTuple):
+    """A module whose entry takes a call with the Program's parameters, then its outputs.
+
+    Its scratch is `common_bytes`, then `private_bytes` for each of `threads`.
+    """
+
+    text: str
+    common_bytes: int
+    private_bytes: int
+    threads: int
+    notes: tuple[Note, ...]
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self.common_bytes + self.threads * self.private_bytes
+
+
+def generate(program: Program, processor: Processor) -> Source:
+    threading = Threading(processor.threads)
+    body = threading.rewrite(program.body, frozenset(program.outputs))
+    threaded = Program(program.name, program.parameters, body, program.outputs)
+    steps, given = steps_of(threaded, threading.shared), (*program.parameters, *program.outputs)
+    ir = Writer()
+    with ir.function(ENTRY, ["ptr"], is_public=True) as (call,):
+        nests = Nests(ir, processor, call)
+        nests.blocks.update({buffer: Block(nests.call.array(k)) for k, buffer in enumerate(given)})
+        _Generator(nests, Schedule(steps, given)).block(steps)
+    threads = processor.threads if nests.has_threads else 1
+    return Source(str(ir), nests.common.size, nests.private_bytes, threads, (*threading.notes,))
+
+
+class _Generator:
+    def __init__(self, nests: Nests, schedule: Schedule) -> None:
+        self._nests, self._schedule = nests, schedule
+        self._held: dict[Node | Buffer, tuple[Arena, Block]] = {}
+
+    def block(self, steps: list[Step]) -> None:
+        for item in fuse(steps, self._schedule):
+            parts = [*item.before, *item.members] if isinstance(item, Fused) else [item]
+            for buffer in (b for step in parts for b in self._schedule.begins.get(step, ())):
+                self._nests.blocks[buffer] = self._take(buffer, buffer.size)
+            ending = [owner for step in parts for owner in self._schedule.ends.get(step, ())]
+            if isinstance(item, Fused):
+                self._fused(item, set(ending))
+            else:
+                self._step(item)
+            for owner in ending:
+                self._give_back(owner)
+
+    def _give_back(self, owner: Node | Buffer) -> None:
+        if held := self._held.pop(owner, None):
+            held[0].give_back(held[1])
+
+    def _frame(self, node: Node) -> tuple[int, ...]:
+        if isinstance(node, Product):
+            return products.frame_of(node, self._nests.processor)
+        return node.shape
+
+    def _fused(self, fused: Fused, ending: set[Node | Buffer]) -> None:
+        nests = self._nests
+        for step in fused.before:
+            self._step(step)
+        nodes = (step.node for step in fused.members if isinstance(step, Define))
+        kept = {x: self._take(x, math.prod(self._frame(x))) for x in nodes if x not in ending}
+        axis, size = fused.chunk()
+        count, rest = divmod(fused.rows[axis], size)
+        for first, chunks, length in ((0, count, size), (count * size, 1, rest))[: 1 + bool(rest)]:
+            work = 8 * fused.size // math.prod(fused.rows[: axis + 1]) * length
+            with nests.loops([*fused.rows[:axis], chunks], work) as (*outer, chunk):
+                self._chunk(fused, (*outer, first + chunk * length), (*[1] * axis, length), kept)
+        nests.views.update({x: View.dense(block, self._frame(x)) for x, block in kept.items()})
+
+    def _chunk(
+        self, fused: Fused, corner: Place, sizes: tuple[int, ...], kept: dict[Node, Block]
+    ) -> None:
+        """A tile's view starts before its chunk's memory, so that places keep their meaning."""
+        nests, own = self._nests, []
+        for step in fused.members:
+            if isinstance(step, Write):
+                window = step.window
+                for axis, cut in enumerate(zip(corner, sizes, strict=True)):
+                    window = window_part(window, axis, *cut)
+                value, *mask = (rows_of(x, corner, sizes, False) for x in operands_of(step))
+                is_in_place = step in self._schedule.in_place
+                moves.write(
+                    nests, window, value, (), next(iter(mask), None), step.mode, is_in_place
+                )
+                continue
+            node, strides = step.node, dense_strides(self._frame(step.node))
+            nests.views.pop(node, None)
+            part = rows_of(node, corner, sizes, isinstance(node, Stored))
+            offset = nests.indices.evaluate(flattened(corner, strides[: len(corner)]))
+            if node in kept:
+                whole, block = kept[node], Block(kept[node].at(offset, node.dtype))
+            else:
+                block = self._take(part, math.prod(self._frame(part)))
+                whole = Block(block.at(-offset, node.dtype))
+                own.append(part)
+            self._compute(part, block)
+            nests.views[node] = View(whole, strides)
+        for part in own:
+            self._give_back(part)
+
+    def _take(self, owner: Node | Buffer, size: int) -> Block:
+        nests = self._nests
+        if size == 1:
+            return Block(nests.ir.stack(formats.memory_kind(owner.dtype)))
+        self._held[owner] = nests.arena, nests.arena.take(size * owner.dtype.itemsize)
+        return self._held[owner][1]
+
+    def _step(self, step: Step) -> None:
+        nests = self._nests
+        match step:
+            case Define(node=node) if node in self._schedule.live and node.size:
+                self._define(node)
+            case Bind(value=value, node=node):
+                reg = nests.as_index(nests.value(node, ()), node.dtype)
+                if (value.lo, value.hi) != _range_of(node.dtype):
+                    reg = reg.intrinsic("smax", value.lo).intrinsic(
+                        "smin", min(value.hi, 2**63 - 1)
+                    )
+                nests.indices.bind(value, reg)
+            case Write():
+                is_in_place = step in self._schedule.in_place
+                moves.write(
+                    nests, step.window, step.value, step.indices, step.mask, step.mode, is_in_place
+                )
+            case Clear():
+                self._clear(step.buffer)
+            case Repeat():
+                self._repeat(step)
+            case Branch():
+                arms = (functools.partial(self.block, arm) for arm in (step.then, step.otherwise))
+                nests.ir.branch(nests.indices.holds(step.condition), *arms)
+
+    def _define(self, node: Node) -> None:
+        nests, is_stored = self._nests, node in self._schedule.stored
+        if isinstance(node, Constant) and node.size > 1:
+            block = Block(nests.ir.data(formats.as_stored(node.array).tobytes()))
+            nests.views[node] = View.dense(block, node.shape)
+        elif isinstance(node, Read) and is_plain(node):
+            if copy := moves.open_window(nests, node, is_stored):
+                self._held[node] = nests.arena, copy
+        elif is_stored and node.size == 1 and not isinstance(node, Stored):
+            nests.numbers[node] = nests.value(node, (0,) * len(node.shape))
+        elif is_stored:
+            block = self._take(node, math.prod(self._frame(node)))
+            self._compute(node, block)
+            nests.views[node] = View.dense(block, self._frame(node))
+
+    def _compute(self, node: Node, block: Block) -> None:
+        match node:
+            case Fold():
+                folds.fold(self._nests, node, block)
+            case Running():
+                folds.running(self._nests, node, block)
+            case Sorted():
+                sorts.sort(self._nests, node, block)
+            case Product():
+                products.Multiplier(self._nests, node, block).emit()
+            case Reinterpret():
+                moves.fill(self._nests, block, node.operands[0])
+            case _:
+                moves.fill(self._nests, block, node)
+
+    def _clear(self, buffer: Buffer) -> None:
+        nests, block = self._nests, self._nests.blocks[buffer]
+        zero = np.zeros((), buffer.dtype)
+        if buffer.size == 1 or any(zero.tobytes()):  # One format has no zero.
+            value = Constant((buffer.size,), buffer.dtype, (), zero)
+            moves.write(nests, Window.whole(buffer, value.shape), value)
+            return
+        with nests.loops([-(-buffer.size // _CLEARED_AT_ONCE)], _CLEARED_AT_ONCE) as (piece,):
+            start = piece * _CLEARED_AT_ONCE
+            size = scalars.minimum(buffer.size - start, _CLEARED_AT_ONCE) * buffer.dtype.itemsize
+            evaluate = nests.indices.evaluate
+            nests.ir.clear(block.at(evaluate(start), buffer.dtype), evaluate(size))
+
+    def _repeat(self, step: Repeat) -> None:
+        nests, indices = self._nests, self._nests.indices
+        counts: list[Index] = [
+            indices.trusted(count, 0, min(index.hi + 1, INT32_MAX)) for index, count in step.loops
+        ]
+        if step.private is not None:
+            with nests.shared(counts, step.work) as place:
+                for (index, _), at in zip(step.loops, place, strict=True):
+                    indices.bind(index, indices.evaluate(at))
+                self.block(step.body)
+            return
+
+        def goes_on() -> Reg:
+            assert step.until
+            return nests.load(nests.blocks[step.until], 0, step.until.dtype).compare("eq", 0)
+
+        stop = indices.evaluate(counts[0])
+        with nests.ir.count(nests.ir.constant(0), stop, goes_on if step.until else None) as counter:
+            indices.bind(step.loops[0][0], counter)
+            nests.call.leave_if_interrupted()
+            self.block(step.body)
+
+
+def _range_of(dtype: np.dtype) -> tuple[int, int] | None:
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (0, 1) if dtype == np.bool_ else None

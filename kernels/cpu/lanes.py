@@ -1,0 +1,177 @@
+"""Evaluate a tile at one place, which gives one vector."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ...tracing import scalars
+from ...tracing.program import Buffer, Window
+from ...tracing.scalars import Index
+from . import formats
+from .graph import Constant, Convert, Formula, Node, Padded, Pointwise, Read, Remap, Reshape
+from .indices import FAR, Indices, Place, dense_strides, flattened
+from .llvm import Reg, Writer
+from .tiles import INT64
+
+
+class Block(NamedTuple):
+    """Memory from `start` bytes past a pointer on."""
+
+    base: Reg
+    start: int = 0
+
+    def at(self, offset: Reg | int, dtype: np.dtype) -> Reg:
+        return self.base.offset(self.start).offset(offset, formats.memory_kind(dtype))
+
+
+class View(NamedTuple):
+    """Where a tile's elements lie. Every place in the tile's shape may be read."""
+
+    block: Block
+    strides: tuple[Index, ...]
+
+    @staticmethod
+    def dense(block: Block, shape: Sequence[int]) -> View:
+        return View(block, dense_strides(shape))
+
+
+class Lanes:
+    """Knows where the stored tiles and the buffers are, and computes all other tiles."""
+
+    def __init__(self, ir: Writer) -> None:
+        self.ir, self.indices = ir, Indices(ir)
+        self.views: dict[Node, View] = {}
+        self.numbers: dict[Node, Reg] = {}
+        self.blocks: dict[Buffer, Block] = {}
+        self.scattered = 0  # Counts the loads that take their lanes one by one.
+
+    def value(self, node: Node, place: Place) -> Reg:
+        return self.values(place, node)[0]
+
+    def values(self, place: Place, *nodes: Node) -> list[Reg]:
+        known: dict[tuple[Node, Place], Reg] = {}
+
+        def get(node: Node, place: Place) -> Reg:
+            if (node, place) not in known:
+                known[node, place] = compute(node, place)
+            return known[node, place]
+
+        def compute(node: Node, place: Place) -> Reg:
+            if node in self.numbers:
+                return self.numbers[node]
+            if view := self.views.get(node):
+                return self.load(view.block, flattened(place, view.strides), node.dtype)
+            if isinstance(node, Remap | Reshape):
+                source, *picks = node.operands
+                coordinates = (
+                    self.indices.clamped(self.as_index(get(pick, place), pick.dtype), 0, limit)
+                    for pick, limit in zip(picks, node.limits, strict=True)
+                )
+                return get(source, node.source(place, *coordinates))
+            return self._combined(node, place, [get(operand, place) for operand in node.operands])
+
+        return [get(node, place) for node in nodes]
+
+    def _combined(self, node: Node, place: Place, operands: list[Reg]) -> Reg:
+        match node:
+            case Constant():
+                return formats.literal(self.ir, node.array.reshape(()))
+            case Formula():
+                return self.indices.evaluate(node.at(place), formats.memory_kind(node.dtype))
+            case Convert():
+                return formats.convert(operands[0], node.operands[0].dtype, node.dtype)
+            case Pointwise():
+                return node.emit(*operands)
+            case Padded():
+                limits = zip(place, node.valid, node.shape, strict=True)
+                evaluate = functools.partial(self.indices.evaluate, kind="i32")
+                tests = [evaluate(at) < evaluate(count) for at, count, n in limits if count != n]
+                return self.all(tests).select(*operands)
+        assert isinstance(node, Read)
+        return self._guarded(node, place, operands)
+
+    def all(self, tests: Sequence[Reg]) -> Reg:
+        return functools.reduce(operator.and_, tests) if tests else self.ir.constant(1, "i1")
+
+    def as_index(self, reg: Reg, dtype: np.dtype) -> Reg:
+        return formats.convert(reg, dtype, INT64)
+
+    def positions(self, window: Window, place: Place, picks: Sequence[Index] = ()) -> list[Index]:
+        """Where a lane of a window lies along each axis of the frame, perhaps outside it."""
+        positions = [self.indices.trusted(offset) for offset in window.offsets]
+        for dim, at in zip(window.dims, place, strict=True):
+            if dim.stride and at != 0:
+                positions[dim.axis] += at * dim.stride
+        indexed = (axis for axis, index in enumerate(window.indices) if index is not None)
+        for axis, pick in zip(indexed, picks, strict=True):
+            positions[axis] += pick
+        return positions
+
+    def picks(self, nodes: Sequence[Node], regs: Sequence[Reg]) -> Iterator[Index]:
+        for node, reg in zip(nodes, regs, strict=True):
+            yield self.indices.clamped(self.as_index(reg, node.dtype), -FAR, FAR)
+
+    def is_within(self, position: Index, length: int) -> list[Reg]:
+        """The test of `0 <= position < length`, unless that is certain."""
+        if scalars.proves_le(0, position) and scalars.proves_le(position, length - 1):
+            return []
+        return [self.indices.evaluate(position).compare("ult", length)]
+
+    def _guarded(self, read: Read, place: Place, picked: Sequence[Reg]) -> Reg:
+        """A lane outside the frame reads the nearest element instead, and then gives zero."""
+        window, zero = read.window, formats.literal(self.ir, np.zeros((), read.dtype))
+        if not window.buffer.size:
+            return zero
+        positions = self.positions(window, place, list(self.picks(read.operands, picked)))
+        tests = []
+        for axis, length in enumerate(window.frame):
+            if test := self.is_within(positions[axis], length):
+                tests += test
+                reg = self.indices.evaluate(positions[axis])
+                positions[axis] = self.indices.clamped(reg, 0, length - 1)
+        offset = flattened(positions, dense_strides(window.frame))
+        loaded = self.load(self.blocks[window.buffer], offset, read.dtype)
+        return self.all(tests).select(loaded, zero) if tests else loaded
+
+    def load(self, block: Block, offset: Index, dtype: np.dtype) -> Reg:
+        kind, run = formats.memory_kind(dtype), self.indices.as_run(offset)
+        if run is None:
+            self.scattered += 1
+            pointers = block.at(self.indices.evaluate(offset), dtype)
+            places = [pointers.lane(k) for k in range(pointers.lanes)]
+        else:
+            first, step, width = run
+            start = block.at(self.indices.evaluate(first), dtype)
+            if width == 1 or step == 1:
+                return formats.from_memory(start.load(kind, width), dtype)
+            self.scattered += 1
+            places = [start.offset(k * step, kind) for k in range(width)]
+        vector = Reg(self.ir, "poison", kind, len(places))
+        for k, place in enumerate(places):
+            vector = vector.with_lane(k, place.load(kind))
+        return formats.from_memory(vector, dtype)
+
+    def store(self, block: Block, offset: Index, value: Reg, dtype: np.dtype) -> None:
+        run = self.indices.as_run(offset)
+        assert run is not None
+        first, step, width = run
+        start, value = block.at(self.indices.evaluate(first), dtype), formats.to_memory(value)
+        if width == 1 or step == 1:
+            start.store(value.spread(width))
+            return
+        for k in range(width):
+            start.offset(k * step, value.kind).store(value.lane(k))
+
+    def locate(self, node: Node, place: Place) -> tuple[Block, Index] | None:
+        """Where an element lies, if the tile is a rearrangement of one in memory."""
+        while node not in self.views:
+            if not isinstance(node, Remap | Reshape) or node.limits:
+                return None
+            place = node.source(place)
+            node = node.operands[0]
+        return self.views[node].block, flattened(place, self.views[node].strides)

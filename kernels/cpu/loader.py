@@ -1,0 +1,207 @@
+"""Compile modules with LLVM, load them into this process, and free them."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import itertools
+import os
+import pathlib
+import signal
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import llvmlite
+import numpy as np
+from llvmlite import binding
+
+from . import runtime
+from .generate import ENTRY, Source
+from .nests import ALIGNMENT
+from .processor import Processor, this_processor
+
+TARGET = "pypto_jax_native"
+
+_lock = threading.RLock()
+
+
+@functools.cache
+def _machine(processor: Processor) -> Any:
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    features = ",".join(f"+{name}" for name in sorted(processor.features))
+    return binding.Target.from_triple(processor.triple).create_target_machine(
+        processor.name, features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+def compile_text(text: str, processor: Processor, as_assembly: bool = False) -> Any:
+    """An object file. The loops are vectors already, so a few light passes are enough."""
+    with _lock:
+        machine = _machine(processor)
+        context = binding.create_context()
+        with binding.parse_assembly(text, context) as module:
+            module.triple, module.data_layout = processor.triple, str(machine.target_data)
+            options = binding.create_pipeline_tuning_options(speed_level=1)
+            with (
+                binding.create_pass_builder(machine, options) as builder,
+                binding.create_new_module_pass_manager() as passes,
+            ):
+                passes.add_verifier()
+                passes.add_sroa_pass()
+                passes.add_instruction_combine_pass()
+                passes.add_simplify_cfg_pass()
+                passes.add_loop_rotate_pass()
+                passes.run(module, builder)
+            return machine.emit_assembly(module) if as_assembly else machine.emit_object(module)
+
+
+def _identity(text: str, processor: Processor) -> bytes:
+    """The same in every process, so that caches on disk know the code again."""
+    facts = (processor.triple, processor.name, sorted(processor.features), llvmlite.__version__)
+    return hashlib.sha256(f"{facts}{text}".encode()).digest()
+
+
+def _object_code(text: str, processor: Processor) -> bytes:
+    """Compiled, or from a folder in JAX's persistent cache. An entry starts with its checksum."""
+    config: Any = jax.config
+    folder = config.jax_enable_compilation_cache and config.jax_compilation_cache_dir
+    if not folder or "://" in str(folder):
+        return compile_text(text, processor)
+    identity = _identity(text, processor)
+    path = pathlib.Path(folder, "pypto_jax", identity.hex())
+    with contextlib.suppress(OSError):
+        entry = path.read_bytes()
+        if entry[:32] == hashlib.sha256(identity + entry[32:]).digest():
+            return entry[32:]
+    code = compile_text(text, processor)
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(hashlib.sha256(identity + code).digest() + code)
+    return code
+
+
+class MachineCode:
+    """A loaded kernel. While this lives, XLA's FFI target runs it for the attribute `key`."""
+
+    def __init__(self, process: _Process, entry: runtime.Entry, source: Source) -> None:
+        self.key: int = entry.key
+        self._process, self._entry, self._scratch_bytes = process, entry, source.scratch_bytes
+
+    def run(self, addresses: Sequence[int]) -> bool:
+        """Run on the parameters' and the outputs' memory, without XLA. False after Ctrl-C."""
+        if self._entry.threads > 1:
+            self._process.start_helpers()
+        scratch = np.empty(self._scratch_bytes + ALIGNMENT, np.uint8)
+        start = scratch.ctypes.data
+        arrays = (ctypes.c_void_p * len(addresses))(*addresses)
+        entry = ctypes.addressof(self._entry)
+        return not self._process.run(entry, arrays, start + -start % ALIGNMENT, None, None)
+
+
+class _Process:
+    """The runtime as loaded here, with its table of kernels."""
+
+    def __init__(self) -> None:
+        processor = this_processor()
+        self._jit = binding.create_lljit_compiler(_machine(processor), use_jit_link=True)
+        self._names = itertools.count()
+        symbols = ("handler", "run", "serve", "table", "globals")
+        self._library = library = self._link(runtime.runtime_text(processor), processor, *symbols)
+        self._table = (ctypes.c_void_p * runtime.BUCKETS).from_address(library["table"])
+        self._globals = runtime.Globals.from_address(library["globals"])
+        self._entries: dict[int, runtime.Entry] = {}
+        self._libraries: dict[int, Any] = {}
+        self._owners: weakref.WeakValueDictionary[int, MachineCode] = weakref.WeakValueDictionary()
+        self._is_changing = threading.Lock()
+        self.run = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 5)(library["run"])
+        self.start_helpers = functools.cache(self._start_helpers)
+        self._watch_signals()
+        handler = ctypes.cast(library["handler"], ctypes.CFUNCTYPE(None))
+        jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(handler), platform="cpu")
+        os.register_at_fork(after_in_child=self._leave_pipes)
+
+    def _link(self, text: str, processor: Processor, *symbols: str) -> Any:
+        builder = binding.JITLibraryBuilder().add_object_img(_object_code(text, processor))
+        builder = functools.reduce(type(builder).export_symbol, symbols, builder)
+        return builder.add_current_process().link(self._jit, f"library{next(self._names)}")
+
+    def _leave_pipes(self) -> None:
+        self._globals.signal_pipe = self._globals.job_pipe = -1
+
+    def _start_helpers(self) -> None:
+        reader, self._globals.job_pipe = _pipe()
+        serve = ctypes.CFUNCTYPE(None, ctypes.c_int)(self._library["serve"])
+        for _ in range(this_processor().threads - 1):
+            threading.Thread(target=serve, args=[reader], name="pypto_jax", daemon=True).start()
+
+    def _watch_signals(self) -> None:
+        """Stop running kernels at each Ctrl-C, unless the program handles that itself."""
+        if not callable(signal.getsignal(signal.SIGINT)):
+            return
+        reader, self._globals.signal_pipe = _pipe()
+        getter = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+        self._globals.python_handler = getter(signal.SIGINT)
+
+        def count() -> None:
+            while os.read(reader, 64):
+                if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+                    self._globals.interrupts += 1
+
+        threading.Thread(target=count, name="pypto_jax Ctrl-C", daemon=True).start()
+
+    def load(self, source: Source, processor: Processor) -> MachineCode:
+        key = int.from_bytes(_identity(repr(source[:4]), processor)[:8], signed=True)
+        with self._is_changing:
+            if code := self._owners.get(key):
+                return code
+            if key not in self._libraries:
+                self._libraries[key] = self._link(source.text, processor, ENTRY)
+            if key not in self._entries:
+                bucket, sizes = key % runtime.BUCKETS, source[1:4]
+                self._entries[key] = runtime.Entry(self._table[bucket], key, None, 0, *sizes)
+                self._table[bucket] = ctypes.addressof(self._entries[key])
+            self._entries[key].code = self._libraries[key][ENTRY]
+            self._owners[key] = code = MachineCode(self, self._entries[key], source)
+        weakref.finalize(code, self._free_unused).atexit = False
+        self._free_unused()
+        return code
+
+    def _free_unused(self) -> None:
+        """Free the code that nothing holds. If this is a bad time, the next load or death does."""
+        if not self._is_changing.acquire(blocking=False):
+            return
+        try:
+            unused = [key for key in self._libraries if key not in self._owners]
+            # A computation that is still queued may outlive its executable.
+            if unused and all(array.is_ready() for array in jax.live_arrays("cpu")):
+                for key in unused:
+                    self._entries[key].code = None
+                    if not self._entries[key].running:
+                        self._libraries.pop(key).close()
+        finally:
+            self._is_changing.release()
+
+    def loaded(self) -> int:
+        """How many kernels' code is in memory."""
+        return len(self._libraries)
+
+
+def _pipe() -> tuple[int, int]:
+    """One whose writer never waits."""
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    return reader, writer
+
+
+_process = functools.cache(_Process)
+
+
+def process() -> _Process:
+    with _lock:
+        return _process()

@@ -1,0 +1,277 @@
+"""Read and write windows. No lane outside a buffer is touched, whatever the offsets hold."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ...tracing import scalars
+from ...tracing.memory import lanes_are_distinct
+from ...tracing.program import Dim, StoreMode, Window
+from ...tracing.scalars import Index
+from . import formats
+from .arithmetic import RULES
+from .graph import Joined, Node, Read, joined_parts
+from .indices import Place, dense_strides, flattened, replaced
+from .lanes import Block, View
+from .llvm import Reg
+from .nests import Nests, vector_axis
+from .tiles import arithmetic_dtype, scratch
+
+# Threads take a long row in pieces of this many elements.
+_PIECE = 2**14
+_SQUARE = 8
+# Three rounds of these shuffles transpose a square. Each is one instruction on x86.
+_ROUNDS = (
+    (1, (0, 8, 1, 9, 4, 12, 5, 13), (2, 10, 3, 11, 6, 14, 7, 15)),
+    (2, (0, 1, 8, 9, 4, 5, 12, 13), (2, 3, 10, 11, 6, 7, 14, 15)),
+    (4, (0, 1, 2, 3, 8, 9, 10, 11), (4, 5, 6, 7, 12, 13, 14, 15)),
+)
+
+
+class _Row(NamedTuple):
+    """If all `tests` hold, lanes `start` to `stop` are in the frame: k at `offset + k * step`."""
+
+    offset: Index
+    step: int
+    start: Index
+    stop: Index
+    tests: list[Reg]
+
+
+def _row(nests: Nests, window: Window, positions: Sequence[Index], dim: Dim | None) -> _Row:
+    strides, tests = dense_strides(window.frame), []
+    moves = dim.axis if dim and dim.stride else None
+    for axis, length in enumerate(window.frame):
+        tests += [] if axis == moves else nests.is_within(positions[axis], length)
+    start: Index = 0
+    stop = nests.indices.trusted(dim.valid, 0, dim.size) if dim else 1
+    if dim and dim.stride:
+        at, room = positions[dim.axis], window.frame[dim.axis] - positions[dim.axis]
+        start = scalars.clamp(scalars.ceildiv(-at, dim.stride), 0, dim.size)
+        stop = scalars.clamp(scalars.ceildiv(room, dim.stride), 0, stop)
+    step = dim.stride * strides[dim.axis] if dim and dim.stride else 0
+    return _Row(flattened(positions, strides), step, start, stop, tests)
+
+
+def _row_counts(nests: Nests, window: Window, axis: int | None) -> list[Index]:
+    dims = enumerate(window.dims)
+    return [1 if k == axis else nests.indices.trusted(d.valid, 0, d.size) for k, d in dims]
+
+
+def _strides(window: Window) -> tuple[int, ...]:
+    strides = dense_strides(window.frame)
+    return tuple(d.stride * strides[d.axis] if d.stride and d.size > 1 else 0 for d in window.dims)
+
+
+def open_window(nests: Nests, read: Read, is_copied: bool) -> Block | None:
+    """Give a plain window a view, and return the scratch that it holds, if any.
+
+    A window that lies inside its buffer is read where it lies. One at an edge is copied first,
+    so that no user needs a mask.
+    """
+    window, evaluate = read.window, nests.indices.evaluate
+    positions = nests.positions(window, (0,) * len(read.shape))
+    rooms = [length - window.span(axis) + 1 for axis, length in enumerate(window.frame)]
+    tests = [
+        t for at, room in zip(positions, rooms, strict=True) for t in nests.is_within(at, room)
+    ]
+    source, own = nests.blocks[window.buffer], _strides(window)
+    start = evaluate(flattened(positions, dense_strides(window.frame)))
+    can_be_inside = min(rooms, default=1) > 0
+    if can_be_inside and not tests:
+        nests.views[read] = View(Block(source.at(start, read.dtype)), own)
+        if not is_copied:
+            return None
+    block = nests.arena.take(read.size * read.dtype.itemsize)
+    dense = View.dense(block, read.shape)
+    if can_be_inside and not tests:
+        fill(nests, block, read)
+    elif is_copied or not can_be_inside:
+        _copy_edge(nests, read, block)
+    else:
+        is_inside = nests.all(tests)
+        with nests.ir.when(~is_inside):
+            _copy_edge(nests, read, block)
+        pointer = is_inside.select(source.at(start, read.dtype), block.at(0, read.dtype))
+        strides = tuple(
+            a if a == b or n == 1 else _either(nests, is_inside, a, b)
+            for a, b, n in zip(own, dense_strides(read.shape), read.shape, strict=True)
+        )
+        dense = View(Block(pointer), strides)
+    nests.views[read] = dense
+    return block
+
+
+def _either(nests: Nests, condition: Reg, a: int, b: int) -> Index:
+    return nests.indices.named(condition.select(nests.ir.constant(a), b), min(a, b), max(a, b))
+
+
+def _copy_edge(nests: Nests, read: Read, target: Block) -> None:
+    window, dtype, ir, evaluate = read.window, read.dtype, nests.ir, nests.indices.evaluate
+    axis, source = vector_axis(read.shape), nests.blocks[window.buffer]
+    assert axis is not None
+    dim = window.dims[axis]
+    with nests.loops(_row_counts(nests, window, axis), dim.size) as place:
+        row = _row(nests, window, nests.positions(window, place), dim)
+        first = flattened(place, dense_strides(read.shape))
+        is_cut = ~nests.all(row.tests) | nests.indices.holds(row.start)
+        valid = evaluate(nests.indices.trusted(dim.valid, 0, dim.size))
+        with ir.when(is_cut | (evaluate(row.stop) < valid)):
+            ir.clear(target.at(evaluate(first), dtype), valid * dtype.itemsize)
+        with nests.when([*row.tests, evaluate(row.start) < evaluate(row.stop)]):
+            if row.step == 1:
+                ir.copy(
+                    target.at(evaluate(first + row.start), dtype),
+                    source.at(evaluate(row.offset + row.start), dtype),
+                    evaluate((row.stop - row.start) * dtype.itemsize),
+                )
+            else:
+                with nests.loop(row.start, row.stop, dim.size) as k:
+                    element = nests.load(source, row.offset + k * row.step, dtype)
+                    nests.store(target, first + k, element, dtype)
+
+
+def fill(nests: Nests, block: Block, node: Node, frame: Sequence[int] | None = None) -> None:
+    """Store a tile in the corner of a block of this shape, or of its own."""
+    buffer = scratch(node.shape if frame is None else frame, node.dtype)
+    nests.blocks[buffer] = block
+    window = Window.box(buffer, (0,) * len(node.shape), node.shape)
+    if isinstance(node, Joined) and node not in nests.views:
+        for part in joined_parts(window, node):
+            write(nests, *part)
+    else:
+        write(nests, window, node)
+
+
+def write(
+    nests: Nests,
+    window: Window,
+    value: Node,
+    indices: Sequence[Node] = (),
+    mask: Node | None = None,
+    mode: StoreMode = "set",
+    is_in_place: bool = False,
+) -> None:
+    if not value.size or not window.buffer.size:
+        return
+    is_repeatable = mode == "set" and mask is None and not is_in_place
+    axis = vector_axis(window.shape)
+    if axis is not None and (
+        not window.dims[axis].stride or any(at and at.shape[axis] > 1 for at in window.indices)
+    ):
+        axis = None
+    is_distinct = lanes_are_distinct(window)
+    if axis is not None and is_repeatable and is_distinct and _transposed(nests, window, value):
+        return
+    dim, nodes = None if axis is None else window.dims[axis], [value, *filter(None, [mask])]
+    size, width = (1, 1) if axis is None else (window.shape[axis], nests.width(nodes, axis))
+    pieces = -(-size // _PIECE) if size > 2 * _PIECE else 1
+    work = size // pieces * 4 if is_distinct else 0
+    with nests.loops([*_row_counts(nests, window, axis), pieces], work) as (*outer, piece):
+        picks = list(nests.picks(indices, nests.values(tuple(outer), *indices)))
+        row = _row(nests, window, nests.positions(window, tuple(outer), picks), dim)
+        first, last = row.start // width, scalars.ceildiv(row.stop, width)
+        if pieces > 1:
+            first = scalars.maximum(first, piece * (_PIECE // width))
+            last = scalars.minimum(last, (piece + 1) * (_PIECE // width))
+        with nests.when(row.tests), nests.loop(first, last, -(-size // width)) as block:
+            start = nests.first_lane(block, width, size)
+            lanes = start + nests.indices.lane(width)
+            regs = nests.values(
+                tuple(outer) if axis is None else replaced(outer, axis, lanes), *nodes
+            )
+            target = _Target(nests, window, row, mode)
+            if width == 1 or (is_repeatable and (row.start, row.stop) == (0, size)):
+                target.put(lanes, regs)
+            else:
+                target.put_part(block * width, start, width, regs)
+
+
+class _Target(NamedTuple):
+    nests: Nests
+    window: Window
+    row: _Row
+    mode: StoreMode
+
+    def put(self, lanes: Index, regs: Sequence[Reg]) -> None:
+        """`regs` is the value, and perhaps a mask."""
+        nests, buffer, (value, *mask) = self.nests, self.window.buffer, regs
+        block, offset = nests.blocks[buffer], self.row.offset + lanes * self.row.step
+        if mask or self.mode != "set":
+            old = nests.load(block, offset, buffer.dtype)
+            value = value if self.mode == "set" else _combined(self.mode, old, value, buffer.dtype)
+            value = mask[0].select(value, old) if mask else value
+        nests.store(block, offset, value, buffer.dtype)
+
+    def put_part(self, own: Index, start: Index, width: int, regs: Sequence[Reg]) -> None:
+        """Of a vector that begins at lane `start`, the lanes from `own` on that are in the row."""
+        nests, row = self.nests, self.row
+
+        def one_by_one() -> None:
+            spilt = [formats.to_memory(reg).spread(width) for reg in regs]
+            slots = [nests.ir.stack(reg.type) for reg in spilt]
+            for slot, reg in zip(slots, spilt, strict=True):
+                slot.store(reg)
+            stop = scalars.minimum(row.stop, own + width)
+            with nests.loop(scalars.maximum(row.start, own), stop) as lane:
+                dtypes = (self.window.buffer.dtype, np.dtype(bool))
+                pairs = zip(slots, dtypes, strict=False)
+                self.put(lane, [nests.load(Block(slot), lane - start, t) for slot, t in pairs])
+
+        ends = scalars.less_equal(row.start, own), scalars.less_equal(own + width, row.stop)
+        whole = start + nests.indices.lane(width)
+        nests.choose(scalars.minimum(*ends), lambda: self.put(whole, regs), one_by_one)
+
+
+def _combined(mode: StoreMode, old: Reg, new: Reg, dtype: np.dtype) -> Reg:
+    wide = arithmetic_dtype(dtype)
+    names = ("or", "and") if dtype == np.bool_ else ("add", "mul")
+    operands = (formats.convert(reg, dtype, wide) for reg in (old, new))
+    return formats.convert(RULES[names[mode != "add"]].emit(wide, *operands), wide, dtype)
+
+
+def _transposed(nests: Nests, window: Window, value: Node) -> bool:
+    """Write by squares, if the value is contiguous along another axis than the window is."""
+    shape, strides = window.shape, _strides(window)
+    along = vector_axis(shape)
+    assert along is not None
+    others = [axis for axis in reversed(range(along)) if shape[axis] >= _SQUARE]
+    if not others or shape[along] < _SQUARE or strides[along] != 1 or window.valid != shape:
+        return False
+    positions = nests.positions(window, (0,) * len(shape))
+    rooms = [length - window.span(axis) + 1 for axis, length in enumerate(window.frame)]
+    if any(nests.is_within(at, room) for at, room in zip(positions, rooms, strict=True)):
+        return False
+    if not nests.probe([value], along, _SQUARE)[1]:
+        return False
+    across = next((axis for axis in others if not nests.probe([value], axis, _SQUARE)[1]), None)
+    if across is None:
+        return False
+    corner, block = flattened(positions, dense_strides(window.frame)), nests.blocks[window.buffer]
+    counts = [math.ceil(n / _SQUARE) if k in (along, across) else n for k, n in enumerate(shape)]
+    with nests.loops(counts, 4 * _SQUARE**2) as squares:
+        lane, place = nests.indices.lane(_SQUARE), squares
+        for axis in (along, across):
+            place = replaced(place, axis, nests.first_lane(squares[axis], _SQUARE, shape[axis]))
+
+        def moved(down: Index, right: Index) -> Place:
+            return replaced(
+                replaced(place, across, place[across] + down), along, place[along] + right
+            )
+
+        columns = [nests.value(value, moved(lane, k)).spread(_SQUARE) for k in range(_SQUARE)]
+        for k, row in enumerate(_flipped(columns)):
+            nests.store(block, corner + flattened(moved(k, lane), strides), row, value.dtype)
+    return True
+
+
+def _flipped(vectors: list[Reg]) -> list[Reg]:
+    for gap, low, high in _ROUNDS:
+        for k in (k for k in range(_SQUARE) if not k & gap):
+            a, b = vectors[k], vectors[k + gap]
+            vectors[k], vectors[k + gap] = a.shuffled(low, b), a.shuffled(high, b)
+    return [vectors[k] for k in (0, 2, 1, 3, 4, 6, 5, 7)]

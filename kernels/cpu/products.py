@@ -1,0 +1,279 @@
+"""Matrix products: a block of accumulators in registers, over packed or streamed operands."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+
+from ...tracing import scalars
+from ...tracing.scalars import Index
+from . import formats
+from .graph import Node, Product, part_of
+from .indices import Place, dense_strides, flattened
+from .lanes import Block, View
+from .llvm import Reg, Variable
+from .moves import fill
+from .nests import Nests
+from .processor import Processor
+
+_ROWS = 6
+# With so few rows, packing the right operand would cost more than multiplying by it.
+_FEW = 8
+# A panel of the right operand stays in the first cache, and a block of the left in the second.
+_PANEL_BYTES = 16 * 1024
+_BLOCK_ROWS, _BLOCK_COLUMNS = 192, 512
+
+
+def _vectors(processor: Processor) -> int:
+    """How many registers wide the block of accumulators is."""
+    return 2 if processor.registers < 32 else 4
+
+
+def frame_of(node: Product, processor: Processor) -> tuple[int, ...]:
+    """The result's shape in memory, where rows are padded to whole panels."""
+    columns = node.shape[-1]
+    panel = _panel_columns(columns, processor)
+    return (*node.shape[:-1], -(-columns // panel) * panel)
+
+
+def _panel_columns(columns: int, processor: Processor) -> int:
+    return min(_vectors(processor), -(-columns // processor.lanes)) * processor.lanes
+
+
+def _multiply_add(processor: Processor, has_pairs: bool, a: Reg, b: Reg, total: Reg) -> Reg:
+    if total.is_float:
+        return a.intrinsic("fma", b, total)
+    if not has_pairs:
+        return total + a * b
+    ir, lanes = total.ir, total.lanes
+    name = {8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}.get(lanes)
+    if name and processor.is_x86 and (lanes == 8 or "avx512bw" in processor.features):
+        # With VNNI, LLVM joins this and the addition into one instruction.
+        halves = [
+            ir.pure("i16", 2 * lanes, f"bitcast {x.spread(lanes)} to <{2 * lanes} x i16>")
+            for x in (a, b)
+        ]
+        return total + ir.call(f"llvm.x86.{name}", "i32", lanes, halves, pure=True)
+    low = (a << 16).binary("ashr", 16) * (b << 16).binary("ashr", 16)
+    return total + low + a.binary("ashr", 16) * b.binary("ashr", 16)
+
+
+def _even_size(total: int, most: int, multiple: int) -> int:
+    """The size of the fewest equal blocks, of about `most`, that cover `total`."""
+    count = -(-total // most)
+    return min(-(-total // (count * multiple)) * multiple, total)
+
+
+class Multiplier:
+    def __init__(self, nests: Nests, node: Product, target: Block) -> None:
+        self._nests, self._node, self._target = nests, node, target
+        self._left, self._right = node.operands
+        *self._batch, self._rows, self._columns = node.shape
+        self._depth, self._rank = self._left.shape[-1], len(node.shape)
+        self._strides = dense_strides(frame_of(node, nests.processor))
+        self._kind = formats.register_kind(node.dtype)
+        self._multiply_add = functools.partial(_multiply_add, nests.processor, node.has_pairs)
+
+    def emit(self) -> None:
+        nests, rank, lanes = self._nests, self._rank, self._nests.processor.lanes
+        is_flat = self._rows <= _FEW and self._columns >= lanes
+        is_thin = min(self._rows, 2 * self._columns) <= _FEW and self._depth >= lanes
+        if is_flat and not nests.is_scattered(self._right, rank - 1):
+            self._streamed()
+        elif is_thin and not nests.is_scattered(self._right, rank - 2):
+            self._inner()
+        else:
+            self._packed()
+
+    @contextlib.contextmanager
+    def _in_memory(self, x: Node) -> Iterator[View]:
+        """A matrix with contiguous rows: where it lies already, or else a copy."""
+        nests = self._nests
+        unknown = Reg(nests.ir, "undef", "i64")
+        row, column = (nests.indices.named(unknown, 0, size - 1) for size in x.shape)
+        if found := nests.locate(x, (row, column)):
+            block, offset = found
+            first, second = (
+                scalars.substitute(offset, dict.fromkeys(scalars.values_in(column), 0) | at)
+                for at in (dict.fromkeys(scalars.values_in(row), k) for k in (0, 1))
+            )
+            if offset == first + row * (second - first) + column:
+                start = block.at(nests.indices.evaluate(first), x.dtype)
+                yield View(Block(start), (second - first, 1))
+                return
+        with nests.temporary(x.shape, x.dtype) as block:
+            fill(nests, block, x)
+            yield View.dense(block, x.shape)
+
+    def _store(self, batch: Place, row: Index, column: Index, value: Reg) -> None:
+        offset = flattened((*batch, row, column), self._strides)
+        self._nests.store(self._target, offset, value, self._node.dtype)
+
+    def _zeros(self, rows: int, columns: int, lanes: int) -> list[list[Variable]]:
+        zero = self._nests.ir.constant(0, self._kind).spread(lanes)
+        return [[Variable(zero) for _ in range(columns)] for _ in range(rows)]
+
+    @contextlib.contextmanager
+    def _thin_blocks(self, rows: int, columns: int) -> Iterator[tuple[Place, View, Index, Index]]:
+        """For each block of results: its batch, its rows of the left operand, and its corner."""
+        nests, blocks = self._nests, -(-self._columns // columns)
+        group = min(blocks, max(2**18 // (columns * self._depth), 16))
+        counts = [*self._batch, -(-self._rows // rows), -(-blocks // group)]
+        work = 2 * group * columns * self._depth * rows
+        with nests.loops(counts, work) as (*batch, down, part):
+            row = nests.first_lane(down, rows, self._rows)
+            left = part_of(self._left, (*batch, row, 0), (rows, self._depth))
+            stop = scalars.minimum((part + 1) * group, blocks)
+            with self._in_memory(left) as view, nests.loop(part * group, stop, blocks) as across:
+                yield tuple(batch), view, row, nests.first_lane(across, columns, self._columns)
+
+    def _streamed(self) -> None:
+        """Few rows, times a right operand that is read once, along its rows."""
+        nests, lanes = self._nests, self._nests.processor.lanes
+        rows = _even_size(self._rows, 4, 1)
+        vectors = min(1 << (nests.processor.registers // 2 // rows).bit_length() - 1, 8)
+        vectors = min(vectors, self._columns // lanes)
+        with self._thin_blocks(rows, vectors * lanes) as (batch, left, row, column):
+            totals = self._zeros(rows, vectors, lanes)
+            places = [column + v * lanes + nests.indices.lane(lanes) for v in range(vectors)]
+            with nests.loop(0, self._depth) as k:
+                right = [nests.value(self._right, (*batch, k, at)) for at in places]
+                for r, sums in enumerate(totals):
+                    a = nests.load(left.block, flattened((r, k), left.strides), self._node.dtype)
+                    for b, total in zip(right, sums, strict=True):
+                        total.set(self._multiply_add(a, b, total.get()))
+            for r, sums in enumerate(totals):
+                for at, total in zip(places, sums, strict=True):
+                    self._store(batch, row + r, at, total.get())
+
+    def _inner(self) -> None:
+        """Few rows or columns, of operands that are both contiguous along the sum."""
+        nests, lanes, depth = self._nests, self._nests.processor.lanes, self._depth
+        columns = min(self._columns, 8 // _even_size(self._rows, 4, 1))
+        rows = _even_size(self._rows, 8 // columns, 1)
+        with self._thin_blocks(rows, columns) as (batch, left, row, column):
+            totals = self._zeros(rows, columns, lanes)
+            with nests.loop(0, -(-depth // lanes)) as block:
+                k = nests.vector(block, lanes, depth)
+                right = [nests.value(self._right, (*batch, k, column + c)) for c in range(columns)]
+                is_new = nests.indices.evaluate(k - block * lanes, "i32") >= 0
+                for r, sums in enumerate(totals):
+                    a = nests.load(left.block, flattened((r, k), left.strides), self._node.dtype)
+                    for b, total in zip(right, sums, strict=True):
+                        new = self._multiply_add(a, b, total.get())
+                        total.set(is_new.select(new, total.get()) if depth % lanes else new)
+            results = _sums_of_lanes([total.get() for sums in totals for total in sums])
+            for n, result in enumerate(results):
+                self._store(batch, row + n // columns, column + n % columns, result)
+
+    def _packed(self) -> None:
+        nests, dtype, evaluate = self._nests, self._node.dtype, self._nests.indices.evaluate
+        panel = _panel_columns(self._columns, nests.processor)
+        panels, pitch = -(-self._columns // panel), self._strides[-2]
+        group = _even_size(panels, _BLOCK_COLUMNS // panel, 1)
+        rows = _even_size(self._rows, _BLOCK_ROWS, _ROWS)
+        depth = _even_size(self._depth, max(_PANEL_BYTES // (panel * dtype.itemsize), 128), 16)
+        wanted = nests.indices.trusted(self._node.rows, 0, self._rows)
+        counts = [*self._batch, -(-self._rows // rows), -(-panels // group)]
+        with nests.loops(counts, rows * group * panel * self._depth // 2) as (*outer, down, part):
+            batch, top = tuple(outer), down * rows
+            start, stop = part * group, scalars.minimum((part + 1) * group, panels)
+            height = scalars.clamp(wanted - top, 0, rows)
+            corner = flattened((*batch, top, 0), self._strides)
+            # The rows that nobody needs hold zeros, so that a run never depends on stale scratch.
+            if wanted != self._rows:
+                with nests.loop(height, scalars.minimum(self._rows - top, rows)) as spare:
+                    at = self._target.at(evaluate(corner + spare * pitch + start * panel), dtype)
+                    nests.ir.clear(at, evaluate((stop - start) * panel * dtype.itemsize))
+            with nests.loop(0, -(-self._depth // depth)) as step:
+                # Blocks at the far edges step back to be whole, and pointers skip what they repeat.
+                row = nests.first_lane(down, rows, self._rows)
+                k = nests.first_lane(step, depth, self._depth)
+                skipped, width = step * depth - k, min(panel, self._columns)
+                with (
+                    self._in_memory(part_of(self._left, (*batch, row, k), (rows, depth))) as left,
+                    nests.temporary((depth + 1, panel), dtype) as packed,
+                ):
+                    if self._columns % panel:
+                        size = (depth + 1) * panel * dtype.itemsize
+                        nests.ir.clear(packed.at(0, dtype), nests.ir.constant(size))
+                    with nests.loop(start, stop, panels) as across:
+                        column = scalars.minimum(across * panel, self._columns - width)
+                        right = part_of(self._right, (*batch, k, column), (depth, width))
+                        fill(nests, packed, right, (depth, panel))
+                        b = packed.at(evaluate(skipped * panel + across * panel - column), dtype)
+                        a = View(left.block, left.strides)
+                        shift = flattened((top - row, skipped), left.strides)
+                        self._panel(
+                            (a, shift), b, corner + across * panel, height, depth - skipped, step
+                        )
+
+    def _panel(
+        self,
+        left: tuple[View, Index],
+        b: Reg,
+        corner: Index,
+        height: Index,
+        depth: Index,
+        step: Index,
+    ) -> None:
+        """`height` rows of one panel of results, which are added to after the first step."""
+        nests, dtype, evaluate = self._nests, self._node.dtype, self._nests.indices.evaluate
+        (a, shift), pitch = left, self._strides[-2]
+        rests = (height % _ROWS,) if isinstance(height, int) else (4, 2, 1)
+        done: Index = 0
+        for rows in filter(None, (_ROWS, *rests)):
+            count = (height - done) // rows
+            if count != 0:
+                with nests.loop(0, count) as block:
+                    row = done + block * rows
+                    nests.ir.run(
+                        self._block_function(rows),
+                        a.block.at(evaluate(shift + row * a.strides[0]), dtype),
+                        evaluate(a.strides[0]),
+                        b,
+                        self._target.at(evaluate(corner + row * pitch), dtype),
+                        *map(evaluate, (pitch, depth, step)),
+                    )
+            done += count * rows
+
+    def _block_function(self, rows: int) -> str:
+        ir, kind, lanes = self._nests.ir, self._kind, self._nests.processor.lanes
+        vectors = _panel_columns(self._columns, self._nests.processor) // lanes
+        name = f"multiply_{kind}{'_pairs' * self._node.has_pairs}_{rows}x{vectors}"
+        if name in ir:
+            return name
+        kinds = ("ptr", "i64", "ptr", "ptr", "i64", "i64", "i64")
+        with ir.function(name, kinds) as (a, a_pitch, b, c, c_pitch, depth, step):
+            totals = self._zeros(rows, vectors, lanes)
+            starts = [a.offset(a_pitch * r, kind) for r in range(rows)]
+            with ir.count(ir.constant(0), depth) as k:
+                line = b.offset(k * (vectors * lanes), kind)
+                right = [line.offset(v * lanes, kind).load(kind, lanes) for v in range(vectors)]
+                for start, sums in zip(starts, totals, strict=True):
+                    factor = start.offset(k, kind).load(kind)
+                    for vector, total in zip(right, sums, strict=True):
+                        total.set(self._multiply_add(factor, vector, total.get()))
+
+            def put(adds: bool) -> None:
+                for r, sums in enumerate(totals):
+                    for v, total in enumerate(sums):
+                        place = c.offset(c_pitch * r + v * lanes, kind)
+                        place.store(total.get() + place.load(kind, lanes) if adds else total.get())
+
+            ir.branch(step > 0, lambda: put(True), lambda: put(False))
+        return name
+
+
+def _sums_of_lanes(vectors: list[Reg]) -> list[Reg]:
+    """The sum of each vector. Folding them in pairs shares the shuffles."""
+    count, width = len(vectors), vectors[0].lanes
+    vectors = vectors + vectors[-1:] * ((1 << (count - 1).bit_length()) - count)
+    while width > 1:
+        lanes, half = vectors[0].lanes, width // 2
+        pairs = list(zip(vectors[::2], vectors[1::2], strict=False)) or [(vectors[0], vectors[0])]
+        low = [k for k in range(lanes * min(len(vectors), 2)) if k % width < half]
+        high = [k + half for k in low]
+        vectors, width = [a.shuffled(low, b) + a.shuffled(high, b) for a, b in pairs], half
+    return [vector.lane(k) for vector in vectors for k in range(vector.lanes)][:count]

@@ -1,0 +1,389 @@
+"""The code that every kernel shares: the ways in, and the sharing of loops among threads.
+
+A test checks the layouts of XLA's structures against `xla/ffi/api/c_api.h`.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import enum
+from ctypes import c_int32, c_int64, c_void_p
+from typing import Any
+
+from .llvm import Reg, Variable, Writer
+from .processor import Processor
+
+BUCKETS = 1024
+INTERRUPTED = "The kernel was stopped by Ctrl-C."
+# The oldest version of XLA's interface that has everything used here.
+_API_VERSION = (0, 3)
+_METADATA_EXTENSION, _EXECUTE, _CANCELLED, _NOT_FOUND = 1, 3, 1, 5
+# Each thread takes about this many runs of iterations, which evens out unequal ones.
+_RUNS_PER_THREAD = 16
+_SIGINT = 2
+
+
+class Xla(enum.IntEnum):
+    """Byte offsets, each named for its structure and its field."""
+
+    CallFrame__extension_start = 8
+    CallFrame__api = 16
+    CallFrame__ctx = 24
+    CallFrame__stage = 32
+    CallFrame__args = 40
+    CallFrame__rets = 80
+    CallFrame__attrs = 120
+    Args__size = 16
+    Args__args = 32
+    Rets__size = 16
+    Rets__rets = 32
+    Attrs__attrs = 40
+    Scalar__value = 8
+    Buffer__data = 24
+    Metadata_Extension__metadata = 24
+    Metadata__api_version = 8
+    Metadata__traits = 32
+    Api_Version__major_version = 16
+    Api_Version__minor_version = 20
+    Api__XLA_FFI_Error_Create = 48
+    Api__XLA_FFI_Error_Destroy = 64
+    Api__XLA_FFI_ThreadPool_Schedule = 136
+    Api__XLA_FFI_ThreadPool_NumThreads = 144
+
+
+class Entry(ctypes.Structure):
+    """A kernel in the table. Entries stay for ever; `code` is null once it has been freed."""
+
+    _fields_ = [
+        ("next", c_void_p),
+        ("key", c_int64),
+        ("code", c_void_p),
+        ("running", c_int64),
+        ("common_bytes", c_int64),
+        ("private_bytes", c_int64),
+        ("threads", c_int64),
+    ]
+
+
+class _Call(ctypes.Structure):
+    _fields_ = [
+        ("arrays", c_void_p),
+        ("scratch", c_void_p),
+        ("entry", c_void_p),
+        ("share", c_void_p),
+        ("interrupts", c_void_p),
+        ("interrupts_at_start", c_int64),
+        ("api", c_void_p),
+        ("context", c_void_p),
+    ]
+
+
+class _Job(ctypes.Structure):
+    """It is on the heap, and the last holder frees it: a helper may start after the call ends."""
+
+    _fields_ = [
+        *((name, c_int64) for name in ("next", "done", "holders", "joined", "count", "run")),
+        ("task", c_void_p),
+        ("captures", c_void_p),
+        ("scratch", c_void_p),
+        ("private_bytes", c_int64),
+    ]
+
+
+class Globals(ctypes.Structure):
+    """`python_handler` is Python's own for SIGINT, and `signal_pipe` is told of each one.
+
+    A call that XLA did not make finds helpers through `job_pipe`.
+    """
+
+    _fields_ = [
+        ("interrupts", c_int64),
+        ("python_handler", c_void_p),
+        ("signal_pipe", c_int32),
+        ("job_pipe", c_int32),
+    ]
+
+
+class _Fields:
+    """A pointer to a ctypes structure, in generated code."""
+
+    def __init__(self, layout: Any, pointer: Reg) -> None:
+        self._layout, self.pointer = layout, pointer
+
+    def address(self, name: str) -> Reg:
+        return self.pointer.offset(getattr(self._layout, name).offset)
+
+    def __getitem__(self, name: str) -> Reg:
+        kinds = {c_void_p: "ptr", c_int64: "i64", c_int32: "i32"}
+        return self.address(name).load(kinds[dict(self._layout._fields_)[name]])
+
+    def set(self, **values: Reg) -> None:
+        for name, value in values.items():
+            self.address(name).store(value)
+
+    def add(self, name: str, amount: Reg | int) -> Reg:
+        """Add atomically, and give the old value."""
+        ir = self.pointer.ir
+        step = amount if isinstance(amount, Reg) else ir.constant(amount)
+        return ir.result("i64", 1, f"atomicrmw add {self.address(name)}, {step} seq_cst")
+
+
+def _shared_load(pointer: Reg, kind: str = "i64", order: str = "seq_cst") -> Reg:
+    return pointer.ir.result(kind, 1, f"load atomic {kind}, {pointer} {order}, align 8")
+
+
+class Call:
+    """What a kernel's entry is given."""
+
+    def __init__(self, pointer: Reg) -> None:
+        self._fields = _Fields(_Call, pointer)
+        self.scratch = self._fields["scratch"]
+        self._counter, self._start = self._fields["interrupts"], self._fields["interrupts_at_start"]
+
+    def array(self, position: int) -> Reg:
+        return self._fields["arrays"].offset(position, "ptr").load("ptr")
+
+    def is_interrupted(self) -> Reg:
+        return _shared_load(self._counter, order="monotonic").compare("ne", self._start)
+
+    def leave_if_interrupted(self) -> None:
+        with self.scratch.ir.when(self.is_interrupted()):
+            self.scratch.ir.leave()
+
+    def share(self, task: Reg, captures: Reg, count: Reg, least: int) -> None:
+        """Run `task(captures, scratch, first, last)` over `range(count)`.
+
+        A thread is woken only for `least` iterations or more.
+        """
+        ir = task.ir
+        ir.run(
+            self._fields["share"], self._fields.pointer, task, captures, count, ir.constant(least)
+        )
+
+
+def runtime_text(processor: Processor) -> str:
+    ir = Writer()
+    process = _Fields(Globals, ir.zeros("globals", ctypes.sizeof(Globals)))
+    _define_work(ir, processor)
+    _define_share(ir, process)
+    _define_signal_handling(ir, process)
+    _define_run(ir, processor, process)
+    _define_handler(ir)
+    return str(ir)
+
+
+def _set_float_mode(ir: Writer, processor: Processor, mode: Reg | None = None) -> Reg:
+    """Set the mode, or else IEEE's, and give the old one. XLA's threads flush subnormals."""
+    if not processor.is_x86:
+        old = ir.call("llvm.aarch64.get.fpcr", "i64", 1, ())
+        ir.run("llvm.aarch64.set.fpcr", mode or ir.constant(0))
+        return old
+    slot = ir.stack("i32")
+    ir.run("llvm.x86.sse.stmxcsr", slot)
+    old = slot.load("i32")
+    slot.store(mode or ir.constant(0x1F80, "i32"))
+    ir.run("llvm.x86.sse.ldmxcsr", slot)
+    return old
+
+
+def _define_work(ir: Writer, processor: Processor) -> None:
+    with ir.function("work", ["ptr"]) as (pointer,):
+        job = _Fields(_Job, pointer)
+        scratch = job["scratch"].offset(job.add("joined", 1) * job["private_bytes"])
+        first = Variable(job.add("next", job["run"]))
+        with ir.while_(lambda: first.get() < job["count"]):
+            last = (first.get() + job["run"]).intrinsic("smin", job["count"])
+            ir.run(job["task"], job["captures"], scratch, first.get(), last)
+            job.add("done", last - first.get())
+            first.set(job.add("next", job["run"]))
+
+    with ir.function("let_go", ["ptr"]) as (pointer,):
+        holders = _Fields(_Job, pointer).add("holders", -1)
+        with ir.when(holders.compare("eq", 1)):
+            ir.run("free", pointer)
+
+    with ir.function("help", ["ptr"]) as (pointer,):
+        mode = _set_float_mode(ir, processor)
+        ir.run("work", pointer)
+        _set_float_mode(ir, processor, mode)
+        ir.run("let_go", pointer)
+
+    with ir.function("serve", ["i32"], is_public=True) as (pipe,):
+        message = ir.stack("ptr")
+        with ir.while_(lambda: ir.constant(1, "i1")):
+            size = ir.call("read", "i64", 1, (pipe, message, ir.constant(8)))
+            with ir.when(size.compare("eq", 0)):
+                ir.leave()
+            with ir.when(size > 0):
+                ir.run("help", message.load("ptr"))
+
+
+def _ask_xla(api: Reg, function: Xla, *arguments: Reg) -> Reg:
+    """Call a function of XLA's on a structure of these fields, and give its result."""
+    ir = api.ir
+    fields = (ir.constant(8 * (2 + len(arguments))), ir.null, *arguments)
+    request = ir.stack(f"[{len(fields)} x i64]")
+    for k, field in enumerate(fields):
+        request.offset(k, "i64").store(field)
+    return ir.call(api.offset(function).load("ptr"), "ptr", 1, [request])
+
+
+def _define_share(ir: Writer, process: _Fields) -> None:
+    """The caller may itself be one of the pool's threads, so it waits for no task that has not
+    started: it takes iterations like the others, and waits only for those that they took."""
+    with ir.function("share", ["ptr", "ptr", "ptr", "i64", "i64"]) as parameters:
+        pointer, task, captures, count, least = parameters
+        call = _Fields(_Call, pointer)
+        entry, api, context = _Fields(Entry, call["entry"]), call["api"], call["context"]
+        scratch = call["scratch"].offset(entry["common_bytes"])
+
+        def alone_if(condition: Reg) -> None:
+            with ir.when(condition):
+                ir.run(task, captures, scratch, ir.constant(0), count)
+                ir.leave()
+
+        def on_failure(error: Reg) -> Reg:
+            with ir.when(has_failed := error.compare("ne", ir.null)):
+                _ask_xla(api, Xla.Api__XLA_FFI_Error_Destroy, error)
+            return has_failed
+
+        alone_if(count < least * 2)
+        size, is_from_xla = ir.stack("i64"), api.compare("ne", ir.null)
+        size.store(entry["threads"])
+        with ir.when(is_from_xla):
+            asked = _ask_xla(api, Xla.Api__XLA_FFI_ThreadPool_NumThreads, context, size)
+            alone_if(on_failure(asked))
+        threads = size.load("i64").intrinsic("smin", entry["threads"])
+        threads = threads.intrinsic("smin", count.binary("udiv", least))
+        alone_if(threads <= 1)
+        sizes = ir.constant(1), ir.constant(ctypes.sizeof(_Job))
+        job = _Fields(_Job, ir.call("calloc", "ptr", 1, sizes))
+        alone_if(job.pointer.compare("eq", ir.null))
+        run = count.binary("udiv", threads * _RUNS_PER_THREAD).intrinsic("smax", least + 3 >> 2)
+        job.set(holders=threads, count=count, run=run, task=task, captures=captures)
+        job.set(scratch=scratch, private_bytes=entry["private_bytes"])
+
+        def schedule() -> None:
+            request = (context, ir.address("help"), job.pointer)
+            with ir.when(on_failure(_ask_xla(api, Xla.Api__XLA_FFI_ThreadPool_Schedule, *request))):
+                job.add("holders", -1)
+
+        def post() -> None:
+            message = ir.stack("ptr")
+            message.store(job.pointer)
+            with ir.when(
+                ir.call("write", "i64", 1, (process["job_pipe"], message, ir.constant(8))) < 0
+            ):
+                job.add("holders", -1)
+
+        with ir.count(ir.constant(1), threads):
+            ir.branch(is_from_xla, schedule, post)
+        ir.run("work", job.pointer)
+        with ir.while_(lambda: _shared_load(job.address("done")) < count):
+            ir.call("sched_yield", "i32", 1, ())
+        ir.run("let_go", job.pointer)
+
+
+def _define_signal_handling(ir: Writer, process: _Fields) -> None:
+    """Python only notes a SIGINT until its main thread runs again, which may be inside the kernel.
+
+    So a handler of ours stands in front of Python's. It is put there at each call, because
+    `signal.signal` removes it.
+    """
+    with ir.function("on_interrupt", ["i32"]) as (number,):
+        ir.run(process["python_handler"], number)
+        ir.call("write", "i64", 1, (process["signal_pipe"], ir.data(b"!"), ir.constant(1)))
+
+    with ir.function("watch_for_interrupts", []):
+        # On every supported system the handler is the first field.
+        action, number = ir.stack("[64 x i64]"), ir.constant(_SIGINT, "i32")
+        ir.call("sigaction", "i32", 1, (number, ir.null, action))
+        handler, pythons = action.load("ptr"), process["python_handler"]
+        with ir.when(handler.compare("eq", pythons) & pythons.compare("ne", ir.null)):
+            action.store(ir.address("on_interrupt"))
+            ir.call("sigaction", "i32", 1, (number, action, ir.null))
+
+
+def _define_run(ir: Writer, processor: Processor, process: _Fields) -> None:
+    """Runs an entry on its arrays and scratch, and gives 0 or one of XLA's error codes."""
+    with ir.function("run", ["ptr"] * 5, "i32", is_public=True) as parameters:
+        entry, (arrays, scratch, api, context) = _Fields(Entry, parameters[0]), parameters[1:]
+        call = _Fields(_Call, ir.stack(f"[{ctypes.sizeof(_Call)} x i8]"))
+        counter = process.address("interrupts")
+        call.set(arrays=arrays, scratch=scratch, entry=entry.pointer, share=ir.address("share"))
+        call.set(interrupts=counter, interrupts_at_start=_shared_load(counter))
+        call.set(api=api, context=context)
+        ir.run("watch_for_interrupts")
+        entry.add("running", 1)
+        code = _shared_load(entry.address("code"), "ptr")
+        with ir.when(is_loaded := code.compare("ne", ir.null)):
+            mode = _set_float_mode(ir, processor)
+            ir.run(code, call.pointer)
+            _set_float_mode(ir, processor, mode)
+        entry.add("running", -1)
+        status = Call(call.pointer).is_interrupted().select(ir.constant(_CANCELLED, "i32"), 0)
+        ir.leave(is_loaded.select(status, _NOT_FOUND))
+
+
+def _define_handler(ir: Writer) -> None:
+    table = ir.zeros("table", 8 * BUCKETS)
+    with ir.function("handler", ["ptr"], "ptr", is_public=True) as (frame,):
+        _answer_metadata(ir, frame)
+        api = frame.offset(Xla.CallFrame__api).load("ptr")
+
+        def fail_if(condition: Reg, code: int, message: str) -> None:
+            with ir.when(condition):
+                text = ir.data(message.encode() + b"\0")
+                ir.leave(_ask_xla(api, Xla.Api__XLA_FFI_Error_Create, text, ir.constant(code)))
+
+        with ir.when(frame.offset(Xla.CallFrame__stage).load("i32").compare("ne", _EXECUTE)):
+            ir.leave(ir.null)
+        attribute = frame.offset(Xla.CallFrame__attrs + Xla.Attrs__attrs).load("ptr").load("ptr")
+        key = attribute.offset(Xla.Scalar__value).load("ptr").load("i64")
+        found = Variable(_shared_load(table.offset(key & BUCKETS - 1, "ptr"), "ptr"))
+        missing = "This kernel's machine code is not loaded in this process."
+
+        def is_another() -> Reg:
+            fail_if(found.get().compare("eq", ir.null), _NOT_FOUND, missing)
+            return _Fields(Entry, found.get())["key"].compare("ne", key)
+
+        with ir.while_(is_another):
+            found.set(_Fields(Entry, found.get())["next"])
+        context = frame.offset(Xla.CallFrame__ctx).load("ptr")
+        status = ir.call("run", "i32", 1, (found.get(), *_arrays_of(ir, frame), api, context))
+        fail_if(status.compare("eq", _NOT_FOUND), _NOT_FOUND, missing)
+        fail_if(status.compare("eq", _CANCELLED), _CANCELLED, INTERRUPTED)
+        ir.leave(ir.null)
+
+
+def _answer_metadata(ir: Writer, frame: Reg) -> None:
+    """XLA's first call asks only which version of its interface the handler speaks."""
+    extension = frame.offset(Xla.CallFrame__extension_start).load("ptr")
+    with ir.when(extension.compare("ne", ir.null)):
+        is_query = extension.offset(8).load("i32").compare("eq", _METADATA_EXTENSION)
+        with ir.when(is_query):
+            metadata = extension.offset(Xla.Metadata_Extension__metadata).load("ptr")
+            version = metadata.offset(Xla.Metadata__api_version)
+            version.store(ir.constant(Xla.Api_Version__minor_version + 4))
+            version.offset(8).store(ir.null)
+            places = Xla.Api_Version__major_version, Xla.Api_Version__minor_version
+            for place, number in zip(places, _API_VERSION, strict=True):
+                version.offset(place).store(ir.constant(number, "i32"))
+            metadata.offset(Xla.Metadata__traits).store(ir.constant(0, "i32"))
+            ir.leave(ir.null)
+
+
+def _arrays_of(ir: Writer, frame: Reg) -> tuple[Reg, Reg]:
+    """The data of the operands and then the results, and that of the last, which is scratch."""
+    lists = (
+        (Xla.CallFrame__args + Xla.Args__size, Xla.CallFrame__args + Xla.Args__args),
+        (Xla.CallFrame__rets + Xla.Rets__size, Xla.CallFrame__rets + Xla.Rets__rets),
+    )
+    operands, results = (frame.offset(size).load("i64") for size, _ in lists)
+    arrays = ir.result("ptr", 1, f"alloca ptr, {operands + results}")
+    targets = (arrays, operands), (arrays.offset(operands, "ptr"), results)
+    for (_, place), (target, count) in zip(lists, targets, strict=True):
+        with ir.count(ir.constant(0), count) as k:
+            buffer = frame.offset(place).load("ptr").offset(k, "ptr").load("ptr")
+            target.offset(k, "ptr").store(buffer.offset(Xla.Buffer__data).load("ptr"))
+    return arrays, arrays.offset(operands + results - 1, "ptr").load("ptr")

@@ -1,0 +1,207 @@
+"""Take a Program's statements apart into a graph's steps."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from ...tracing.coverage import early_reads
+from ...tracing.effects import live_into, writes
+from ...tracing.memory import lanes_are_distinct
+from ...tracing.program import (
+    Block,
+    Buffer,
+    Compute,
+    Declare,
+    For,
+    If,
+    Load,
+    Mask,
+    Operand,
+    Print,
+    Program,
+    Statement,
+    Store,
+    Window,
+    walk,
+)
+from ...tracing.scalars import Value, symbol
+from ..report import Unsupported, blamed_on
+from .graph import (
+    Bind,
+    Branch,
+    Clear,
+    Joined,
+    Node,
+    Read,
+    Repeat,
+    Reshape,
+    Step,
+    Write,
+    joined_parts,
+)
+from .primitives import Primitives
+from .threads import Sharing, work_of
+from .tiles import arithmetic_dtype, scratch
+
+# Proving that a smaller buffer needs no clearing takes longer than it can save.
+_WORTH_A_PROOF = 1024
+
+
+def steps_of(program: Program, shared: Mapping[For, Sharing]) -> list[Step]:
+    return _Lowering(program, shared).steps
+
+
+class _Lowering(Primitives):
+    def __init__(self, program: Program, shared: Mapping[For, Sharing]) -> None:
+        body = program.body
+        super().__init__(body[0].site)
+        self._program, self._shared = program, shared
+        self._nodes: dict[Value, Node] = {}
+        self._buffers: dict[Buffer, Buffer] = {}
+        self._writers = collections.Counter(
+            buffer for s in walk(body) if not s.blocks for buffer in writes((s,))
+        )
+        self._top = self.steps
+        local = set(writes(body)) - {*program.parameters, *program.outputs}
+        # What is written to a parameter that is no output must not reach the caller's array.
+        local_copies = [b for b in writes(body) if b not in local and b not in program.outputs]
+        large = {buffer for buffer in local if buffer.nbytes >= _WORTH_A_PROOF}
+        self._filled = large - {access.window.buffer for access in early_reads(body, large)}
+        live = live_into(body, program.outputs) - set(program.parameters)
+        mentioned = (s.window.buffer for s in walk(body) if isinstance(s, Load | Store))
+        flags = (s.until for s in walk(body) if isinstance(s, For) and s.until)
+        for buffer in dict.fromkeys((*program.outputs, *mentioned, *flags)):
+            if buffer in live:
+                self._clear(buffer)
+        for buffer in local_copies:
+            self._buffers[buffer] = self.copy_of(self.read(buffer))
+        self._block(body)
+
+    def _clear(self, buffer: Buffer) -> None:
+        if buffer not in self._filled:
+            self.steps.append(Clear(self.site, self._buffers.get(buffer, buffer)))
+
+    def _operand(self, operand: Operand, dtype: np.dtype) -> Node:
+        if isinstance(operand, Value):  # Only a loop's index has no node.
+            return self._nodes.get(operand) or self.number(symbol(operand), operand.dtype)
+        if isinstance(operand, np.ndarray):
+            return self.constant(operand)
+        return self.number(operand, np.dtype(dtype))
+
+    def _bind(self, value: Value, node: Node) -> None:
+        self._nodes[value] = node
+        if not value.shape and value.dtype.kind in "iub":
+            self.steps.append(Bind(self.site, value, node))
+
+    def _window(self, window: Window) -> tuple[Window, tuple[Node, ...]]:
+        indices = (self._operand(index, index.dtype) for index in window.indices if index)
+        own = replace(window, buffer=self._buffers.get(window.buffer, window.buffer))
+        return own, tuple(self.broadcast(index, window.shape) for index in indices)
+
+    def _block(self, block: Block) -> None:
+        for statement in block:
+            self.site = statement.site
+            with blamed_on(statement.site):
+                self._statement(statement)
+
+    def _inner(self, block: Block) -> list[Step]:
+        with self.nested() as steps:
+            self._block(block)
+        return steps
+
+    def _statement(self, statement: Statement) -> None:
+        match statement:
+            case Load(result=result):
+                window, indices = self._window(statement.window)
+                self._bind(result, self.define(Read(result.shape, result.dtype, indices, window)))
+            case Compute(jaxpr=jaxpr):
+                pairs = zip(statement.args, jaxpr.in_avals, strict=True)
+                results = self.call(jaxpr, [self._operand(x, aval.dtype) for x, aval in pairs])
+                for value, node in zip(statement.results, results, strict=True):
+                    self._bind(value, node)
+            case Mask(result=result, valid=valid):
+                source = self._operand(statement.source, result.dtype)
+                if statement.is_guard:
+                    # A node of its own, since other users may need the lanes that this one spares.
+                    node = self.define(Reshape(source.shape, source.dtype, (source,)))
+                    self.extents[node] = valid
+                else:
+                    node = self.padded(source, valid, self.constant(statement.fill))
+                self._bind(result, node)
+            case Store():
+                self._store(statement)
+            case Declare():
+                self._clear(statement.buffer)
+            case For():
+                self._loop(statement)
+            case If():
+                arms = map(self._inner, statement.blocks)
+                self.steps.append(Branch(statement.site, statement.condition, *arms))
+            case Print():
+                raise Unsupported("printing calls the host, which native code cannot do")
+
+    def _store(self, store: Store) -> None:
+        window, indices = self._window(store.window)
+        dtype = window.buffer.dtype
+        value = self.broadcast(self._operand(store.value, dtype), window.shape)
+        mask = None
+        if store.mask is not None:
+            mask = self.broadcast(self._operand(store.mask, np.dtype(bool)), window.shape)
+        if original := self._original(store, value):
+            self._buffers[store.window.buffer] = original
+        elif indices and store.mode != "set" and arithmetic_dtype(dtype) != dtype:
+            self._accumulate_wide(Write(self.site, window, value, indices, mask, store.mode))
+        elif isinstance(value, Joined) and mask is None and lanes_are_distinct(window):
+            for part in joined_parts(window, value):
+                self.steps.append(Write(self.site, *part, mode=store.mode))
+        else:
+            self.steps.append(Write(self.site, window, value, indices, mask, store.mode))
+
+    def _original(self, store: Store, value: Node) -> Buffer | None:
+        """The constant argument that a buffer only ever holds a copy of, as after `unsqueeze`."""
+        buffer, program = store.window.buffer, self._program
+        value = value.operands[0] if isinstance(value, Reshape) else value
+        if not (store.overwrites_buffer and isinstance(value, Read) and value.window.is_whole):
+            return None
+        source = value.window.buffer
+        is_constant = source in program.parameters and not self._writers[source]
+        is_only_store = self.steps is self._top and self._writers[buffer] == 1
+        is_local = buffer not in (*program.parameters, *program.outputs)
+        return source if is_constant and is_only_store and is_local else None
+
+    def _accumulate_wide(self, write: Write) -> None:
+        """Narrow floats that meet in one element accumulate in fp32, and round once."""
+        narrow, shape = write.window, write.value.shape
+        dtype = arithmetic_dtype(narrow.buffer.dtype)
+        wide = replace(narrow, buffer=scratch(narrow.buffer.shape, dtype))
+
+        def move(source: Window, target: Window) -> None:
+            lanes = self.define(Read(shape, source.buffer.dtype, write.indices, source))
+            moved = self.convert(lanes, target.buffer.dtype)
+            self.steps.append(replace(write, window=target, value=moved, mode="set"))
+
+        move(narrow, wide)
+        self.steps.append(replace(write, window=wide, value=self.convert(write.value, dtype)))
+        move(wide, narrow)
+
+    def _loop(self, loop: For) -> None:
+        sharing = self._shared.get(loop)
+        if sharing is None:
+            until = loop.until and self._buffers.get(loop.until, loop.until)
+            loops = ((loop.index, loop.count),)
+            self.steps.append(Repeat(loop.site, loops, self._inner(loop.body), until))
+            return
+        nest = [loop]
+        while len(nest) < sharing.depth:
+            assert isinstance(inner := nest[-1].body[0], For)
+            nest.append(inner)
+        private = {buffer: replace(buffer) for buffer in sharing.private}
+        outer, self._buffers = self._buffers, self._buffers | private
+        body, self._buffers = self._inner(nest[-1].body), outer
+        levels = tuple((level.index, level.count) for level in nest)
+        work = work_of(nest[-1].body)
+        self.steps.append(Repeat(loop.site, levels, body, None, tuple(private.values()), work))

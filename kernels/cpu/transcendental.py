@@ -1,0 +1,82 @@
+"""The common transcendental functions on fp32 vectors. The coefficients are minimax fits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from .llvm import Reg
+
+# ln 2 in two parts, the first so short that its product with an exponent is exact.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = math.log(2) - _LN2_HIGH
+# Adding this leaves the nearest integer in the low bits.
+_ROUNDER = 1.5 * 2**23
+
+_EXP = (1, 1, 0.49999994, 0.16666521, 0.04166839, 0.00836871, 0.0013814613)
+_ERF = (
+    (1.1283791, 0.19040675, 0.052748766, 0.0037656305, 0.00028488322, 2.0500875e-06),
+    (1, 0.5020763, 0.11410923, 0.014969244, 0.0011625391, 3.809174e-05),
+)
+_TANH = (
+    (1, 0.13379721, 0.0034940375, 2.0583528e-05, 1.3319131e-08),
+    (1, 0.46713036, 0.025871085, 0.00032830978, 7.762045e-07),
+)
+
+
+def _polynomial(x: Reg, coefficients: Sequence[float]) -> Reg:
+    total = x.ir.constant(coefficients[-1], "float")
+    for coefficient in reversed(coefficients[:-1]):
+        total = total.intrinsic("fma", x, coefficient)
+    return total
+
+
+def _within(x: Reg, lowest: float, highest: float) -> Reg:
+    """`x` clamped, or NaN."""
+    x = (x < lowest).select(lowest, x)
+    return (x > highest).select(highest, x)
+
+
+def exp(x: Reg) -> Reg:
+    # The power of two is applied in halves, to reach subnormals and infinity. At the lower limit
+    # both halves are zero, so that masked scores never cost an underflow's slow path.
+    x = _within(x, -176, 89)
+    biased = x.intrinsic("fma", 1 / math.log(2), _ROUNDER + 254)
+    power = biased - (_ROUNDER + 254)
+    rest = power.intrinsic("fma", -_LN2_LOW, power.intrinsic("fma", -_LN2_HIGH, x))
+    exponents = biased.bitcast("i32")
+    first = exponents >> 1 << 23
+    second = (exponents << 23) - first
+    return _polynomial(rest, _EXP) * first.bitcast("float") * second.bitcast("float")
+
+
+def log(x: Reg) -> Reg:
+    is_tiny = x < float(np.finfo(np.float32).smallest_normal)
+    bits = is_tiny.select(x * 2**23, x).bitcast("i32")
+    exponent = (bits - int(np.float32(math.sqrt(0.5)).view(np.int32))).binary("ashr", 23)
+    step = (bits - (exponent << 23)).bitcast("float") - 1
+    power = is_tiny.select(exponent - 23, exponent).cast("sitofp", "float")
+    # log(1 + step) is 2 atanh(ratio).
+    ratio = step / (step + 2)
+    square = ratio * ratio
+    series = square * _polynomial(square, (2 / 3, 2 / 5, 2 / 7, 2 / 9))
+    small = ratio.intrinsic("fma", series - step, power * _LN2_LOW) + step
+    special = x.compare("oeq", 0).select(-np.inf, (x < 0).select(np.nan, x))
+    return ((x > 0) & (x < np.inf)).select(power.intrinsic("fma", _LN2_HIGH, small), special)
+
+
+def _saturating(x: Reg, reach: float, above: Sequence[float], below: Sequence[float]) -> Reg:
+    """An odd rational function that is ±1 from ±`reach` on."""
+    x = _within(x, -reach, reach)
+    square = x * x
+    return _within(x * _polynomial(square, above) / _polynomial(square, below), -1, 1)
+
+
+def erf(x: Reg) -> Reg:
+    return _saturating(x, 3.92, *_ERF)
+
+
+def tanh(x: Reg) -> Reg:
+    return _saturating(x, 9.02, *_TANH)

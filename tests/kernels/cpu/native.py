@@ -1,0 +1,80 @@
+"""Run Programs natively, on arrays that lie against pages which nothing may touch."""
+
+import ctypes
+import dataclasses
+import mmap
+
+import numpy as np
+import pytest
+
+from pypto_jax.kernels.backend import Target
+from pypto_jax.kernels.cpu.native import Native
+from pypto_jax.kernels.cpu.processor import this_processor
+from pypto_jax.tracing.program import Buffer, Window
+from pypto_jax.tracing.recorder import Recorder
+from tests.tracing.generated import GLOBAL
+
+HOST = dataclasses.replace(this_processor(), threads=2)
+needs_native = pytest.mark.skipif(HOST.refusal is not None, reason=str(HOST.refusal))
+
+# Where this CPU lacks a width, LLVM splits or narrows the vectors, and the loops stay the same.
+WIDTHS = {
+    "avx512": dataclasses.replace(HOST, lanes=16, registers=32),
+    "avx2": dataclasses.replace(
+        HOST,
+        name="haswell" if HOST.is_x86 else HOST.name,
+        features=frozenset({"avx2", "fma", "f16c"}) if HOST.is_x86 else HOST.features,
+        lanes=8,
+        registers=16,
+    ),
+    "neon": dataclasses.replace(HOST, lanes=4, registers=32),
+}
+
+
+def some_width(seed):
+    return list(WIDTHS.values())[seed % len(WIDTHS)]
+
+
+def fenced(array, at_end):
+    """A copy whose first or last byte adjoins a protected page."""
+    page = mmap.PAGESIZE
+    size = -(-array.nbytes // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
+    for start in (0, page + size):
+        fence = ctypes.c_void_p(memory.ctypes.data + start)
+        assert ctypes.CDLL(None).mprotect(fence, ctypes.c_size_t(page), 0) == 0
+    start = page + (size - array.nbytes) * at_end
+    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def runner(program, processor=HOST):
+    launch = Native().launch(program, Target(processor))
+
+    def run(*arrays, at_end=True):
+        held = {b: fenced(x, at_end) for b, x in zip(program.parameters, arrays, strict=True)}
+        for buffer in set(program.outputs) - set(held):
+            held[buffer] = fenced(np.ones(buffer.shape, buffer.dtype), at_end)
+        assert launch.run_on_memory(
+            [held[buffer].ctypes.data for buffer in (*program.parameters, *program.outputs)]
+        )
+        return [held[buffer].copy() for buffer in program.outputs]
+
+    return run
+
+
+def program_of(function, *arrays):
+    """A Program of one `jax.numpy` function."""
+    recorder = Recorder()
+    inputs = [Buffer("in", x.shape, x.dtype, GLOBAL) for x in arrays]
+    results = recorder.compute_all("f", function, *(recorder.load(Window.whole(b)) for b in inputs))
+    outputs = [Buffer("out", value.shape, value.dtype, GLOBAL) for value in results]
+    for buffer, value in zip(outputs, results, strict=True):
+        recorder.store(Window.whole(buffer), value)
+    return recorder.finish("function", inputs, outputs)
+
+
+def natively(function, *arrays, processor=HOST):
+    results = runner(program_of(function, *arrays), processor)(*arrays)
+    return results[0] if len(results) == 1 else results
