@@ -194,7 +194,8 @@ def _experts_into(a: Any, b: Any, counts: Any, out: Any, wide: bool) -> Any:
 
 
 def _experts_fused(a: Any, b: Any, counts: Any, wide: bool) -> Any:
-    return torch._grouped_mm(*_widened(wide, a, b), counts.cumsum(0).int()).to(a.dtype)
+    fused = torch.compiler.disable(torch._grouped_mm)  # The compiler refuses it in fp32.
+    return fused(*_widened(wide, a, b), counts.cumsum(0).int()).to(a.dtype)
 
 
 EXPERTS = _experts_each, _experts_into, _experts_fused
