@@ -18,6 +18,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from ..tracing.axis_rules import ELEMENTWISE
 from ..tracing.compat import interpret as interpret_jaxpr
+from ..tracing.exact import BY_LIBM, ROUNDING, opaque
 from ..tracing.numerics import is_float
 from ..tracing.scalars import INT32_MAX, INT32_MIN
 from . import arithmetic, carriers
@@ -110,6 +111,8 @@ class Dialect:
         name = eqn.primitive.name
         if name in ("optimization_barrier", "copy", "stop_gradient"):
             return args
+        if name in ("keep_result", "keep_hidden", "negative_zero"):  # From a batched loop.
+            return args[:1] or [self.constant(-0.0, F32)]
         rule = getattr(self, f"lower_{name}", None)
         if name in _REDUCTIONS:
             rule = functools.partial(self._reduction, name)
@@ -145,14 +148,26 @@ class Dialect:
         if is_unsigned and name in _ORDERING:
             x = table[name](*(arg ^ SIGN_BIT for arg in args))
             return x if x.dtype == BOOL else x ^ SIGN_BIT
-        x = table[name](*(self.spread(arg, result.shape) for arg in args))
+        args = tuple(self.spread(arg, result.shape) for arg in args)
+        if self.interpret and name == "div" and is_float(dtype):
+            args = (args[0], jnp.where(args[0] != args[0], *args))  # Or XLA takes a reciprocal.
+        if self.interpret and name in BY_LIBM and is_float(dtype):
+            args = tuple(jnp.where(arg == 0, arg * np.float32(0), arg) for arg in args)
+        x = table[name](*args)
+        if name in ROUNDING and is_float(result.dtype):
+            x = self.unmerged(x, is_product=name in ("mul", "square"))
         return x if name in _EXACT and is_float(dtype) else self.settle(x, result.dtype)
+
+    def unmerged(self, x: Any, is_product: bool) -> Any:
+        """A real back end would fuse a product into the next sum; an interpreter's XLA, more."""
+        return opaque(x) if is_product or self.interpret else x
 
     def lower_clamp(self, types: list[Any], lo: Any, x: Any, hi: Any) -> Any:
         return self._elementwise("min", types, self._elementwise("max", types, lo, x), hi)
 
     def lower_integer_pow(self, types: list[Any], x: Any, y: int) -> Any:
-        return self.settle(arithmetic.power(x, y), types[-1].dtype)
+        x, dtype = arithmetic.power(x, y), types[-1].dtype
+        return self.settle(self.unmerged(x, True) if is_float(dtype) else x, dtype)
 
     def lower_round(self, types: list[Any], x: Any, rounding_method: Any) -> Any:
         return arithmetic.round_half(x, rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN)
@@ -244,8 +259,13 @@ class Dialect:
                 shape = (*shape[:axis], 1, *shape[axis + 1 :])
             return self.reshape(lanes, shape, result.shape)
 
-        x = as_numbers(reduce, x)
-        return self.settle(x, result.dtype) if kind == "sum" else x
+        if kind == "sum":
+            return self.settle(as_numbers(reduce, x), result.dtype)
+        if not (self.interpret and is_float(source.dtype)):
+            return as_numbers(reduce, x)
+        # An interpreter's XLA drops NaN from a long row.
+        marks = reduce(jnp.where(x != x, np.float32(1 if kind == "max" else -1), np.float32(0)))
+        return jnp.where(marks != 0, np.float32(np.nan), reduce(x))
 
     def without_padding(self, x: Any, shape: Shape, axis: int, kind: str = "sum") -> Any:
         """Lanes held beyond the end of an axis, set to what a reduction ignores."""

@@ -16,7 +16,7 @@ from . import memory, scalars
 from .emitter import Emitter
 from .errors import KernelError
 from .evaluate import evaluate, index_dtype, width_for
-from .exact import run_op
+from .exact import Ops
 from .program import (
     REGISTER,
     Buffer,
@@ -110,7 +110,7 @@ def _operand(operand: Operand, dtype: Any = None) -> Any:
 
 @functools.lru_cache(maxsize=2048)
 def _compiled(jaxpr: ClosedJaxpr) -> Callable[..., Any]:
-    return jax.jit(lambda *args: run_op(jaxpr, args))
+    return jax.jit(lambda *args: Ops().run(jaxpr, args))
 
 
 @jax.jit

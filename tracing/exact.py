@@ -1,7 +1,9 @@
-"""Run an op's jaxpr so that XLA on an accelerator rounds and divides as it does on CPU.
+"""Run an op's jaxpr so that XLA gives each primitive's own rounded result.
 
-It drops a conversion to float16 that the next op widens again, and its quotients may be two
-places off. The primitives here mend that when they are lowered, and vanish on CPU.
+Left alone, XLA fuses a product into the next sum, folds `log(exp(x))`, divides by multiplying and
+drops NaN from a long maximum. On an accelerator it also skips conversions to float16, and its
+quotients may be two places off. The primitives here prevent all that when they are lowered. They
+are added on the way to XLA, so a recorded jaxpr says only what its op means.
 """
 
 from __future__ import annotations
@@ -18,8 +20,23 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
-from .compat import equations, interpret, rebind
+from .axis_rules import ELEMENTWISE
+from .compat import HAS_OLD_XLA, equations, interpret, rebind
+from .numerics import is_float
 
+# The primitives that round, which XLA may merge with their neighbours.
+ROUNDING = ELEMENTWISE - frozenset(
+    """abs bitcast_convert_type ceil clamp convert_element_type copy floor max min neg nextafter
+    reduce_precision round select_n sign stop_gradient""".split()  # noqa: SIM905
+)
+_ALSO_MERGED = ("reduce_prod", "cumprod", "custom_jvp_call")
+# A barrier stops XLA's own rewrites. LLVM, which never sees it, fuses only a product with a sum.
+_END_IN_NO_PRODUCT = ("add", "sub", "div", "rem", "sqrt", "convert_element_type")
+_START_WITH_NO_SUM = ("mul", "square", "div", "exp", "erf", "dot_general", "reduce_precision")
+# The C library's routines give nonsense for a subnormal while XLA has the CPU read those as zero.
+# An addition makes it a true zero.
+BY_LIBM = ("atan2", "cbrt", "pow")
+_SHORT_ROW = 8
 _HALF = np.finfo(np.float16)
 
 
@@ -49,17 +66,33 @@ def refine_quotient(near: Any, a: Any, b: Any, has_fma: bool = False) -> Any:
     return jnp.where(is_sound, near + step, near)
 
 
-def _mending(name: str, mend: Callable[..., Any]) -> Primitive:
-    """A primitive of alike arrays that gives its first, or `mend` of them all off the CPU."""
-    primitive = Primitive(name)
-    primitive.def_abstract_eval(lambda first, *_: first)
-    primitive.def_impl(jax.jit(primitive.bind))
-    mlir.register_lowering(primitive, lambda _, first, *__: [first])
-    for platform in ("cuda", "rocm", "tpu"):
-        mlir.register_lowering(primitive, mlir.lower_fun(mend, multiple_results=False), platform)
+def opaque(x: Any) -> Any:
+    """The same floats, out of a selection that no compiler looks through."""
+    return jnp.where(x != x, x.dtype.type(np.nan), x)
 
-    def batched(arrays: Sequence[Any], axes: Sequence[int | None]) -> tuple[Any, int]:
-        in_front = jax.vmap(lambda *each: each, tuple(axes))(*arrays)
+
+def _first(first: Any, *_: Any) -> Any:
+    return first
+
+
+def _behind_barrier(first: Any, *_: Any) -> Any:
+    return lax.optimization_barrier(first)
+
+
+def _mending(name: str, on_cpu: Callable[..., Any], elsewhere: Callable[..., Any]) -> Primitive:
+    """A primitive that means its first operand. The others are alike, or are scalars."""
+    primitive = Primitive(name)
+    primitive.def_abstract_eval(_first)
+    primitive.def_impl(jax.jit(primitive.bind))
+    mlir.register_lowering(primitive, mlir.lower_fun(on_cpu, multiple_results=False))
+    for platform in ("cuda", "rocm", "tpu"):
+        lowering = mlir.lower_fun(elsewhere, multiple_results=False)
+        mlir.register_lowering(primitive, lowering, platform)
+
+    def batched(arrays: Sequence[Any], axes: Sequence[int | None]) -> tuple[Any, int | None]:
+        if not any(jnp.ndim(x) for x in arrays[1:]) and axes[0] is not None:
+            return primitive.bind(*arrays), axes[0]
+        in_front = jax.vmap(jnp.broadcast_arrays, tuple(axes))(*arrays)
         return primitive.bind(*in_front), 0
 
     batching.primitive_batchers[primitive] = batched
@@ -67,45 +100,122 @@ def _mending(name: str, mend: Callable[..., Any]) -> Primitive:
     return primitive
 
 
-_half_p = _mending("keep_half", round_to_half)
-_quotient_p = _mending("keep_quotient", refine_quotient)
+_half_p = _mending("keep_half", _first, round_to_half)
+_quotient_p = _mending("keep_quotient", _first, refine_quotient)
+# On CPU, a selection would split the fused routine of a reduction, and so cost a temporary.
+_result_p = _mending(
+    "keep_result", lambda x, zero: x + zero.astype(x.dtype), lambda x, _: opaque(x)
+)
+_hidden_p = _mending("keep_hidden", _behind_barrier, _behind_barrier)
+
+
+def _unknown_zero() -> Any:
+    # LLVM sees through a barrier alone, but not into the result of a branch.
+    arms = lambda: np.float32(-0.0), lambda: np.float32(1)
+    return lax.cond(lax.optimization_barrier(np.True_), *arms)
+
+
+_zero_p = Primitive("negative_zero")
+_zero_p.def_abstract_eval(lambda: jax.core.ShapedArray((), np.float32))
+_zero_p.def_impl(lambda: jnp.float32(-0.0))
+mlir.register_lowering(_zero_p, mlir.lower_fun(_unknown_zero, multiple_results=False))
 
 
 def as_half(x: Any) -> Any:
     return _half_p.bind(lax.convert_element_type(x, np.float32)).astype(np.float16)
 
 
-def run_op(jaxpr: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
-    if not _needs_mending(jaxpr):
-        return jaxpr_as_fun(jaxpr)(*args)
-    return interpret(jaxpr, args, _apply, calls=("jit",))
+class Ops:
+    """Runs the ops of one traced function. Make it outside that function's loops."""
+
+    def __init__(self) -> None:
+        # Adding -0.0 changes nothing, but takes the place of the sum that a product would fuse with.
+        self._zero = _zero_p.bind()
+        self._products: dict[int, tuple[Any, Any]] = {}  # With its zero, and without.
+
+    def run(self, jaxpr: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
+        if _is_a_replay(jaxpr):
+            return jaxpr_as_fun(jaxpr)(*args)
+        return interpret(jaxpr, args, self._apply, calls=("jit",))
+
+    def _apply(self, eqn: JaxprEqn, args: list[Any]) -> list[Any]:
+        name, args = eqn.primitive.name, [self._operand(eqn, x) for x in args]
+        if _narrows(eqn):
+            results = [as_half(args[0])]
+        elif name == "div" and is_float(_types(eqn)[1].dtype):
+            results = [_divide(*args)]
+        elif name == "dot_general" and HAS_OLD_XLA and _types(eqn)[0].dtype.itemsize < 4:
+            # XLA would fold a transpose into it, and then find that it has no routine for that.
+            results = rebind(eqn, [_hidden_p.bind(x) for x in args])
+        elif name in BY_LIBM:
+            results = rebind(eqn, [self._plus_zero(x) if is_float(x.dtype) else x for x in args])
+        elif name == "custom_jvp_call":  # It stays closed, to keep its derivative.
+            results = [as_half(x) if x.dtype == np.float16 else x for x in rebind(eqn, args)]
+        else:
+            results = rebind(eqn, args)
+        if _may_drop_nan(eqn):
+            # XLA sums squares in the routine that finds the maximum. Only a NaN makes them NaN.
+            squares = lax.reduce_sum(lax.square(lax.stop_gradient(args[0])), eqn.params["axes"])
+            return [_result_p.bind(results[0], self._zero / (squares + 1))]
+        if not _may_be_merged(eqn):
+            return results
+        return [self._kept(name, x) if is_float(x.dtype) else x for x in results]
+
+    def _plus_zero(self, x: Any) -> Any:
+        return _result_p.bind(x, self._zero)
+
+    def _kept(self, name: str, x: Any) -> Any:
+        hidden = _hidden_p.bind(x)
+        if name in _END_IN_NO_PRODUCT:
+            return hidden
+        kept = self._plus_zero(hidden)
+        self._products[id(kept)] = kept, hidden
+        return kept
+
+    def _operand(self, eqn: JaxprEqn, x: Any) -> Any:
+        """A product without its zero, where that is safe: it could cost a reduction a temporary."""
+        if id(x) not in self._products:
+            return x
+        name, (operand, result) = eqn.primitive.name, _types(eqn)
+        # A long sum is rounded in no fixed order anyway.
+        is_long = name.startswith("reduce_") and operand.size > _SHORT_ROW * result.size
+        return self._products[id(x)][1] if is_long or name in _START_WITH_NO_SUM else x
 
 
 @functools.lru_cache(maxsize=4096)
-def _needs_mending(jaxpr: ClosedJaxpr) -> bool:
-    eqns = list(equations(jaxpr.jaxpr))
-    is_mended = any(eqn.primitive in (_half_p, _quotient_p) for eqn in eqns)
-    return not is_mended and any(_narrows(eqn) or _divides(eqn) for eqn in eqns)
+def _is_a_replay(jaxpr: ClosedJaxpr) -> bool:
+    """Whether its ops have been through here already, as those of a batched loop have."""
+    return any(eqn.primitive is _zero_p for eqn in equations(jaxpr.jaxpr))
+
+
+def _types(eqn: JaxprEqn) -> tuple[Any, Any]:
+    """Those of the first operand and the first result."""
+    return eqn.invars[0].aval, eqn.outvars[0].aval
 
 
 def _narrows(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name != "convert_element_type" or eqn.params["new_dtype"] != np.float16:
         return False
-    source: Any = eqn.invars[0].aval
-    return source.dtype not in (np.float16, np.float64)
+    return _types(eqn)[0].dtype not in (np.float16, np.float64)
 
 
-def _divides(eqn: JaxprEqn) -> bool:
-    result: Any = eqn.outvars[0].aval if eqn.primitive.name == "div" else None
-    return result is not None and result.dtype == np.float32
+def _may_be_merged(eqn: JaxprEqn) -> bool:
+    name = eqn.primitive.name
+    if name == "convert_element_type":  # A product with a mask would become a selection.
+        return _types(eqn)[0].dtype == np.bool_ and is_float(_types(eqn)[1].dtype)
+    if name == "dot_general":  # With one term, it becomes a plain product.
+        (left, result), (summed, _) = _types(eqn), eqn.params["dimension_numbers"][0]
+        return is_float(result.dtype) and all(left.shape[axis] == 1 for axis in summed)
+    return (name in ROUNDING or name in _ALSO_MERGED) and is_float(_types(eqn)[1].dtype)
 
 
-def _apply(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
-    if _narrows(eqn):
-        return [as_half(args[0])]
-    results = rebind(eqn, args)
-    if _divides(eqn):
-        return [_quotient_p.bind(*jnp.broadcast_arrays(*results, *args))]
-    if eqn.primitive.name == "custom_jvp_call":  # It stays closed, to keep its derivative.
-        return [as_half(x) if x.dtype == np.float16 else x for x in results]
-    return results
+def _may_drop_nan(eqn: JaxprEqn) -> bool:
+    is_extreme = eqn.primitive.name in ("reduce_max", "reduce_min")
+    return HAS_OLD_XLA and is_extreme and is_float(_types(eqn)[1].dtype)
+
+
+def _divide(a: Any, b: Any) -> Any:
+    a, b = jnp.broadcast_arrays(a, b if HAS_OLD_XLA else _hidden_p.bind(b))
+    # The barrier hides that a divisor is broadcast, even if `vmap` is what broadcasts it.
+    near = lax.div(a, _hidden_p.bind(b, a) if HAS_OLD_XLA else b)
+    return _quotient_p.bind(near, a, b) if near.dtype == np.float32 else near

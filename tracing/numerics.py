@@ -9,8 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .compat import HAS_OLD_XLA
-
 
 def is_float(dtype: Any) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating))
@@ -30,11 +28,6 @@ def round_to(x: jax.Array, dtype: Any) -> jax.Array:
 
 
 def divide(a: jax.Array, b: jax.Array) -> jax.Array:
-    """`a / b`, correctly rounded, so that 41 / 41 is 1."""
-    shape = jnp.broadcast_shapes(a.shape, b.shape)
-    if b.shape != shape and HAS_OLD_XLA:
-        # XLA would multiply by the reciprocal of a divisor that it sees broadcast.
-        b = lax.optimization_barrier(jnp.broadcast_to(b, shape))
     return a / b
 
 

@@ -13,7 +13,7 @@ from jax import lax
 from . import hazards, memory, scalars
 from .effects import with_liveness, writes
 from .evaluate import evaluate, repeat, width_for
-from .exact import run_op
+from .exact import Ops
 from .numerics import is_float
 from .program import (
     Block,
@@ -91,6 +91,7 @@ class Replay:
     def call(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
         program = self.program
         with width_for(*dtypes_in(program)), jax.numpy_dtype_promotion("standard"):
+            self.ops = Ops()
             for buffer, array in zip(program.parameters, arrays, strict=True):
                 held = self._fenced(buffer, jnp.asarray(array).reshape(self._frame(buffer)))
                 self.memory[buffer] = self._packed(buffer, held)
@@ -173,7 +174,7 @@ class Replay:
         pairs = zip(compute.args, compute.jaxpr.in_avals, strict=True)
         dtypes = [aval.dtype for aval in (*compute.jaxpr.in_avals, *compute.jaxpr.out_avals)]
         with width_for(*dtypes):
-            return run_op(compute.jaxpr, [self.operand(x, aval.dtype) for x, aval in pairs])
+            return self.ops.run(compute.jaxpr, [self.operand(x, aval.dtype) for x, aval in pairs])
 
     def mask(self, mask: Mask) -> Any:
         source = self.operand(mask.source)

@@ -17,7 +17,7 @@ from .._lang.access import Tile
 from .._lang.enums import PrecisionType
 from .._lang.symbolic import is_float_scalar, is_scalar
 from .._lang.tensor import Tensor
-from ..tracing.numerics import divide, is_float
+from ..tracing.numerics import is_float
 from ..tracing.program import Operand
 from .checks import (
     is_int,
@@ -30,7 +30,6 @@ from .checks import (
 )
 from .declare import FLOATS, I8, I16, I32, INTS, U8, op
 from .pointwise import FLOAT32, dtype_of, float_for, operands_of, pointwise
-from .rounding import quotient
 
 _PRECISE = PrecisionType.HIGH_PRECISION
 _SMALL_INTS = I8 + U8 + I16 + I32
@@ -105,21 +104,42 @@ def mul(input: Any, other: Any) -> Tensor:
 @op(FLOATS + I16 + I32, method=True, operator="truediv")
 def div(input: Any, other: Any, precision_type: PrecisionType = _PRECISE) -> Tensor:
     """`input / other`. Integers give FP32."""
-    return _real(divide, _strict(input, other, fractional=True))
+    return _real(jnp.divide, _strict(input, other, fractional=True))
+
+
+def _changes_sign(rest: jax.Array, b: jax.Array) -> jax.Array:
+    return (rest != 0) & ((rest < 0) != (b < 0))
+
+
+def _remainder(a: jax.Array, b: jax.Array) -> jax.Array:
+    if not is_float(a.dtype):
+        return a % b
+    rest = jnp.fmod(a, b)
+    # A zero takes the divisor's sign too. The difference is +0, with the slope of `rest`.
+    fixed = lax.stop_gradient(rest)
+    zero = jnp.where(b < 0, -(fixed - rest), rest - fixed)
+    return jnp.where(_changes_sign(rest, b), rest + b, jnp.where(rest == 0, zero, rest))
 
 
 def _floor_div(a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.floor(quotient(a, b)) if is_float(a.dtype) else a // b
+    if not is_float(a.dtype):
+        return a // b
+    # The rounded quotient of 1 and 0.1 is 10, but 0.1 fits 9 times, as the remainder knows.
+    rest, ratio = jnp.fmod(a, b), a / b
+    near = (a - rest) / b - _changes_sign(rest, b)
+    below = jnp.floor(near)
+    whole = below + (near - below > 0.5)
+    return lax.stop_gradient(jnp.where(b == 0, ratio, jnp.where(near == 0, 0 * ratio, whole)))
 
 
 @op(FLOATS + I8 + U8 + I32, operator="floordiv")
 def floor_div(input: Any, other: Any) -> Tensor:
-    """`floor(input / other)`, in the operands' dtype."""
+    """The floor of the exact quotient, in the operands' dtype, as Python's `//`."""
     return pointwise(_floor_div, *_numbers(input, other))
 
 
 def _ceil_div(a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.ceil(quotient(a, b)) if is_float(a.dtype) else a // b + (a % b != 0)
+    return -_floor_div(-a, b) if is_float(a.dtype) else a // b + (a % b != 0)
 
 
 @op(I32)
@@ -131,7 +151,7 @@ def ceil_div(self: Any, other: Any) -> Tensor:
 @op(FLOATS + I16 + I32, method=True, operator="mod")
 def remainder(input: Any, other: Any, precision_type: PrecisionType = _PRECISE) -> Tensor:
     """The remainder with the sign of the divisor, as Python's `%`."""
-    return pointwise(jnp.remainder, *_strict(input, other))
+    return pointwise(_remainder, *_strict(input, other))
 
 
 @op(FLOATS, method=True)

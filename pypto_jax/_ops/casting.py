@@ -13,7 +13,7 @@ from .._lang.access import Tile, reshape_value, wrap
 from .._lang.enums import CastMode, DataType, SaturationMode, data_type
 from .._lang.tensor import Tensor
 from ..tracing import scalars
-from ..tracing.numerics import is_float
+from ..tracing.numerics import is_float, widen
 from .checks import is_int, member_of, name_of, require, require_rank, require_type, tile_of
 from .declare import ANY, FLOATS, INTS, LONGS, U8, compute, op
 from .extents import require_at_run_time, reshaped_extents
@@ -34,8 +34,9 @@ def cast(
 
     By default floats become integers by truncation, and all else rounds to nearest even.
     Integers that overflow keep their low bits, or saturate with `SaturationMode.ON`; NaN gives
-    0. FP32 to FP32 with an explicit mode rounds to a whole number. `CAST_ODD` applies from FP32
-    to FP16 only, and INT32 to FP16 ignores the mode.
+    0. With `ON`, a float type of smaller range saturates too, and NaN stays. FP32 to FP32 with an
+    explicit mode rounds to a whole number. `CAST_ODD` applies from FP32 to FP16 only, and INT32
+    to FP16 ignores the mode.
     """
     tile, target = tile_of(input), data_type(dtype).dtype
     member_of(CastMode, mode, "mode")
@@ -50,7 +51,21 @@ def cast(
         return pointwise(TO_WHOLE[mode], tile) if is_rounding else wrap(*tile)
     if mode == CastMode.CAST_NONE:
         mode = CastMode.CAST_TRUNC if is_int(target) else CastMode.CAST_RINT
+    if saturate and is_float(target) and _highest(target) < _highest(tile.dtype):
+        return lanewise(_clipped, tile, dtype=target, mode=mode)
     return lanewise(convert, tile, dtype=target, mode=mode, saturate=saturate)
+
+
+def _highest(dtype: np.dtype) -> float:
+    return (
+        1 if dtype == np.bool_ else float((jnp.finfo if is_float(dtype) else jnp.iinfo)(dtype).max)
+    )
+
+
+def _clipped(x: jax.Array, dtype: np.dtype, mode: CastMode) -> jax.Array:
+    top = _highest(dtype)
+    x = widen(x) if is_float(x.dtype) else x.astype(FLOAT32)  # Exact, for all that is below `top`.
+    return convert(jnp.where(x > top, top, jnp.where(x < -top, -top, x)), dtype, mode)
 
 
 def _width(dtype: np.dtype) -> int:

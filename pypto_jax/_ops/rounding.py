@@ -35,11 +35,6 @@ def bits_of(x: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(x, np.dtype(f"uint{8 * x.dtype.itemsize}"))
 
 
-def quotient(a: jax.Array, b: jax.Array) -> jax.Array:
-    """`a / b`, fit for rounding. XLA multiplies by a constant's reciprocal: 41 / 41 is below 1."""
-    return a / jnp.where(jnp.isnan(a), a, b)
-
-
 def power_of_two(exponent: jax.Array, dtype: Any = np.float32) -> jax.Array:
     """Exactly `2 ** exponent`, for whole exponents that give a normal number."""
     info = jnp.finfo(dtype)

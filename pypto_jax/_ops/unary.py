@@ -32,7 +32,7 @@ from .checks import (
 )
 from .declare import ANY, BF16, BOOL, FLOATS, FP16, FP32, I8, I16, I32, INTS, LONGS, U8, op
 from .pointwise import BOOLEAN, FLOAT32, float_for, pointwise
-from .rounding import power_of_two, quotient
+from .rounding import power_of_two
 
 _FAST, _PRECISE = PrecisionType.INTRINSIC, PrecisionType.HIGH_PRECISION
 
@@ -263,12 +263,12 @@ def trunc(input: Tensor) -> Tensor:
 
 def _round_fraction(x: jax.Array, scale: jax.Array) -> jax.Array:
     scaled = x * scale
-    return jnp.where(jnp.isfinite(scaled), quotient(jnp.rint(scaled), scale), x)
+    return jnp.where(jnp.isfinite(scaled), jnp.rint(scaled) / scale, x)
 
 
 def _round_to_multiple(x: jax.Array, unit: jax.Array) -> jax.Array:
     if is_float(x.dtype):
-        return jnp.rint(quotient(x, unit)) * unit
+        return jnp.rint(x / unit) * unit
     count, rest = jnp.divmod(x.astype(unit.dtype), unit)
     return (count + (rest + (count & 1) > unit - rest)) * unit
 
