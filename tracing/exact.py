@@ -129,7 +129,7 @@ class Ops:
     """Runs the ops of one traced function. Make it outside that function's loops."""
 
     def __init__(self) -> None:
-        # Adding -0.0 changes nothing, but takes the place of the sum that a product would fuse with.
+        # Adding -0.0 changes nothing, but it is then the sum that a product is fused with.
         self._zero = _zero_p.bind()
         self._products: dict[int, tuple[Any, Any]] = {}  # With its zero, and without.
 

@@ -27,10 +27,6 @@ def round_to(x: jax.Array, dtype: Any) -> jax.Array:
     return x.astype(dtype)
 
 
-def divide(a: jax.Array, b: jax.Array) -> jax.Array:
-    return a / b
-
-
 def constant(number: Any, dtype: Any) -> np.ndarray:
     """A Python number as a 0-d operand: integers wrap, and huge floats become infinite."""
     dtype = np.dtype(dtype)

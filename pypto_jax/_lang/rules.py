@@ -12,7 +12,7 @@ from ..tracing.checks.bounds import BLOCK_BYTES
 from ..tracing.checks.findings import Finding
 from ..tracing.errors import Location, user_location
 from ..tracing.scalars import Index
-from .enums import Size, TileOpFormat
+from .enums import DataType, Size, TileOpFormat
 from .state import emitter, recorder, state
 from .tensor import Tensor, content_of
 
@@ -56,6 +56,12 @@ def _warn(cause: str, fix: str) -> None:
     if recorder() is not None and cause not in state.body.warned:
         state.body.warned.add(cause)
         emitter().expect(0, lambda: (cause, fix), is_error=False)
+
+
+def expect_dtype(claim: str, dtype: DataType, allowed: Sequence[DataType]) -> None:
+    if dtype not in allowed:
+        names = ", ".join(option.name for option in allowed)
+        _warn(f"On Ascend, {claim} {names}; not {dtype.name}.", "Convert with pypto.cast.")
 
 
 def _need(buffer: str, size: int) -> None:

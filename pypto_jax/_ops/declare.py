@@ -5,32 +5,28 @@ from __future__ import annotations
 import contextvars
 import enum
 import functools
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, cast
 
 from .._lang import rules
-from .._lang.enums import DataType
 from .._lang.signatures import wrong_call
-from .._lang.state import emitter
+from .._lang.state import emitter, recorder
 from .._lang.tensor import Tensor
 from ..tracing.errors import KernelError
 from ..tracing.program import Operand
 from ..tracing.scalars import Value
+from .chip_dtypes import DataTypes, expect_dtypes, named_types
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-DataTypes = tuple[DataType, ...]
 
-
-def _types(names: str) -> DataTypes:
-    return tuple(DataType[f"DT_{name}"] for name in names.split())
-
-
-BOOL, FP16, BF16, FP32 = map(_types, ("BOOL", "FP16", "BF16", "FP32"))
-I8, I16, I32, I64 = map(_types, ("INT8", "INT16", "INT32", "INT64"))
-U8, U16, U32, U64 = map(_types, ("UINT8", "UINT16", "UINT32", "UINT64"))
+BOOL, FP16, BF16, FP32 = map(named_types, ("BOOL", "FP16", "BF16", "FP32"))
+I8, I16, I32, I64 = map(named_types, ("INT8", "INT16", "INT32", "INT64"))
+U8, U16, U32, U64 = map(named_types, ("UINT8", "UINT16", "UINT32", "UINT64"))
 FLOATS = FP16 + BF16 + FP32
-FP8 = _types("FP8E4M3 FP8E5M2")
+FP8 = named_types("FP8E4M3 FP8E5M2")
+E8M0, FP4 = named_types("FP8E8M0"), named_types("FP4_E2M1X2")
 INTS = I8 + I16 + I32 + U8 + U16 + U32
 LONGS = I64 + U64
 ANY = FLOATS + INTS + LONGS + BOOL + FP8
@@ -95,7 +91,7 @@ def op(
 
 def named(function: Function) -> Function:
     """`function`, with its name on the statements and errors that come of a call to it."""
-    name = function.__name__
+    name, parameters = function.__name__, list(inspect.signature(function).parameters)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -106,6 +102,11 @@ def named(function: Function) -> Function:
             result = function(*args, **kwargs)
             if name in OPS:
                 _expect_chip_limits(OPS[name], (*args, *kwargs.values()), result)
+            if name in OPS and recorder() is not None:
+                given = dict(zip(parameters, args, strict=False))
+                given |= {what: kwargs[what] for what in parameters if what in kwargs}
+                taken = OPS[name].dtypes
+                expect_dtypes(name, None if taken is ANY else taken, given, result)
             return result
         except KernelError as error:
             raise type(error)(f"{name}: {error.cause}", error.fix, error.where) from None

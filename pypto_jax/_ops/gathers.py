@@ -30,7 +30,7 @@ from .checks import (
     shape_of,
     tile_of,
 )
-from .declare import BOOL, FLOATS, FP8, I8, I16, I32, INTS, U16, U32, Unit, compute, op
+from .declare import BOOL, E8M0, FLOATS, FP8, I8, I16, I32, INTS, U16, U32, Unit, compute, op
 from .extents import replaced
 from .pointwise import INT32
 from .sorting import take_along
@@ -60,15 +60,17 @@ def require_index_fits(index: Tile, shape: Sequence[int], what: str, free: int |
     )
 
 
-def _expect_in_range(places: Tile, tensor: Tensor, axis: int) -> None:
+def expect_in_range(places: Tile, tensor: Tensor, axis: int, is_write: bool = False) -> None:
     """For a checked run: every valid index lies inside the axis."""
     if recorder() is not None:
         valid = emitter().mask(places.value, places.valid, 0)
-        for extreme in (jnp.min, jnp.max):
+        # A store past the end is found from its window, where a negative index means "skip".
+        verb, extremes = ("writes", [jnp.min]) if is_write else ("reads", [jnp.min, jnp.max])
+        for extreme in extremes:
             index = emitter().as_index(compute(extreme, valid))
             shape = content_of(tensor).shape
             offsets = replaced((0,) * len(shape), axis, index)
-            rules.expect_inside(tensor, "reads", offsets, (1,) * len(shape), may_overhang=False)
+            rules.expect_inside(tensor, verb, offsets, (1,) * len(shape), may_overhang=False)
 
 
 def _clamp(index: jax.Array, size: int) -> jax.Array:
@@ -90,7 +92,7 @@ def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     tile, places = tile_of(input), integers_of(index)
     axis = axis_of(dim, len(tile.shape))
     require_index_fits(places, tile.shape, "input", axis)
-    _expect_in_range(places, input, axis)
+    expect_in_range(places, input, axis)
     return wrap(compute(_gather, tile.value, places.value, axis=axis), places.valid)
 
 
@@ -98,12 +100,12 @@ def _sliceable_shape(tensor: Tensor, what: str) -> tuple[int, ...]:
     return new_shape(shape_of(tensor, what), what)
 
 
-@op(FLOATS + INTS + BOOL + FP8)
+@op(FLOATS + INTS + BOOL + FP8 + E8M0)
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """The slices of `input` along `dim` that `index` lists. Its axes take the place of `dim`."""
     shape, places = _sliceable_shape(input, "input"), integers_of(index)
     axis = axis_of(dim, len(shape))
-    _expect_in_range(places, input, axis)
+    expect_in_range(places, input, axis)
     window = slices_at(input, axis, compute(_clamp, places.value, size=shape[axis]))
     valid = replaced(content_of(input).valid(), axis, *places.valid)
     return wrap(access.load(input, window), valid)

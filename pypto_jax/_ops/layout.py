@@ -27,6 +27,7 @@ from .checks import (
 from .declare import (
     ANY,
     BOOL,
+    E8M0,
     FLOATS,
     FP8,
     I16,
@@ -103,7 +104,7 @@ def _permuted(tile: Tile, order: Sequence[int]) -> Tensor:
     return wrap(value, [tile.valid[axis] for axis in order])
 
 
-@op(FLOATS + INTS + FP8, method=True, tile_rank_of="input", max_rank=5)
+@op(FLOATS + INTS + FP8 + E8M0, method=True, tile_rank_of="input", max_rank=5)
 def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
     """Swap two axes."""
     tile = tile_of(input)

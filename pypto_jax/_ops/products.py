@@ -34,7 +34,7 @@ from .checks import (
     scalar_of,
     tile_of,
 )
-from .declare import BF16, FLOATS, FP8, FP16, I8, Unit, compute, op
+from .declare import BF16, FLOATS, FP4, FP8, FP16, I8, Unit, compute, op
 from .extents import limited
 from .layout import transpose
 from .pointwise import FLOAT32, INT32, broadcast, lanewise
@@ -227,7 +227,7 @@ def _scaled(mat: Tensor, scale: Tensor, side: str, depth_last: bool, groups_firs
     return Tile(compute(_apply_scales, tile.value, scales.value, **layout), tile.valid)
 
 
-@op(FP8, unit=Unit.CUBE)
+@op(FP8 + FP4, unit=Unit.CUBE)
 def scaled_mm(
     mat_a: Tensor,
     mat_b: Tensor,

@@ -38,7 +38,7 @@ from .checks import (
 )
 from .declare import FLOATS, I8, I16, I32, INTS, LONGS, U8, compute, op
 from .extents import limited, replaced
-from .gathers import require_index_fits, slices_at
+from .gathers import expect_in_range, require_index_fits, slices_at
 from .pointwise import common_extents, pointwise
 
 _REDUCTIONS: dict[Any, StoreMode] = {
@@ -80,6 +80,7 @@ def scatter_(input: Tensor, dim: int, index: Tensor, src: Any, *, reduce: Any = 
         require_index_fits(places, source.shape, "src", None)
         value = access.load(src, window_of(src, shape=places.shape))
         valid = common_extents(places, source)
+    expect_in_range(Tile(places.value, tuple(valid)), input, axis, is_write=True)
     box = window_of(input, shape=places.shape, valid=valid)
     dims = replaced(box.dims, axis, box.dims[axis]._replace(stride=0))
     window = replace(box, dims=dims, indices=replaced((None,) * len(shape), axis, places.value))
@@ -140,6 +141,7 @@ def index_add_(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha:
     factor = scalar_of(alpha, tile.dtype, "alpha")
     if known_number(alpha) != 1:
         tile = access.read(pointwise(jnp.multiply, tile, factor))
+    expect_in_range(limited(places, 0, tile.valid[axis]), input, axis, is_write=True)
     window = slices_at(input, axis, places.value, limited(tile, axis, places.valid[0]).valid)
     access.store(input, window, tile.value, mode="add")
     return input
@@ -184,6 +186,8 @@ def index_put_(
         require_shape(index.shape, f"indices[{k}]", (length,))
     require_shape(tile.shape, "values", (length, *shape[used:]))
     count = scalars.minimum(common_extents(*places)[0], tile.valid[0])
+    for axis, index in enumerate(places):
+        expect_in_range(limited(index, 0, count), input, axis, is_write=True)
     rest = [Dim(shape[k], k, 1, valid) for k, valid in enumerate(tile.valid[1:], start=used)]
     columns = [reshape_value(index.value, (length, *[1] * len(rest))) for index in places]
     window = replace(

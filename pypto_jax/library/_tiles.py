@@ -49,3 +49,10 @@ def require_dtype(dtype: pypto.DataType, **tensors: Tensor) -> None:
             raise KernelTypeError(
                 f"`{what}` must be {dtype.name}, not {tensor.dtype.name}.", "Convert the argument."
             )
+
+
+def has_no_work(count: int, *outputs: Tensor) -> bool:
+    """Whether a batch is empty, which PyPTO's ops refuse. If so, the outputs stay as they are."""
+    for tensor in () if count else outputs:
+        tensor.move(tensor)
+    return not count

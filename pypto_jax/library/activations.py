@@ -7,7 +7,7 @@ import math
 import pypto_jax as pypto
 from pypto_jax import Tensor
 
-from ._tiles import load, match_shapes, store
+from ._tiles import has_no_work, load, match_shapes, store
 
 
 @pypto.jit
@@ -16,6 +16,8 @@ def gelu(
 ) -> None:
     """GELU by the error function, or with `tanh` by the approximation that GPT-2 uses."""
     size = match_shapes(x=(x, "rows width"), out=(out, "rows width"))
+    if has_no_work(size["rows"], out):
+        return
     pypto.set_vec_tile_shapes(tile_rows, tile_width)
     for row in pypto.loop(0, size["rows"], tile_rows, parallel=True):
         for column in pypto.loop(0, size["width"], tile_width, parallel=True):
@@ -33,6 +35,8 @@ def swiglu(
 ) -> None:
     """`gate * sigmoid(gate) * up`."""
     size = match_shapes(gate=(gate, "rows width"), up=(up, "rows width"), out=(out, "rows width"))
+    if has_no_work(size["rows"], out):
+        return
     shape = [tile_rows, tile_width]
     pypto.set_vec_tile_shapes(*shape)
     for row in pypto.loop(0, size["rows"], tile_rows, parallel=True):

@@ -9,7 +9,7 @@ from pypto_jax import SymInt, Tensor
 from pypto_jax.tracing.errors import KernelValueError
 
 from ._softmax import RunningSoftmax, heads_per_key
-from ._tiles import match_shapes, positions, require_dtype, store
+from ._tiles import has_no_work, match_shapes, positions, require_dtype, store
 
 
 @pypto.jit
@@ -34,6 +34,8 @@ def flash_attention(
         v=(v, "heads keys value_width"),
         out=(out, "heads queries value_width"),
     )
+    if has_no_work(size["heads"] * size["queries"], out):
+        return
     queries, keys, width = size["queries"], size["keys"], size["width"]
     if causal and queries > keys:
         raise KernelValueError(
@@ -86,6 +88,8 @@ def prefill_attention(
         q=(q, queries), k=(k, keys), v=(v, keys), starts=(starts, "bounds"), out=(out, queries)
     )
     require_dtype(pypto.DT_INT32, starts=starts)
+    if has_no_work(size["tokens"] * size["bounds"], out):
+        return
     tokens, width = size["tokens"], size["width"]
     group = heads_per_key(size["heads"], size["kv_heads"])
     factor = width**-0.5 if scale is None else scale

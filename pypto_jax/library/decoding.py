@@ -8,7 +8,7 @@ import pypto_jax as pypto
 from pypto_jax import Tensor
 
 from ._softmax import RunningSoftmax
-from ._tiles import match_shapes, positions, store
+from ._tiles import has_no_work, match_shapes, positions, store
 
 
 @pypto.jit
@@ -37,6 +37,8 @@ def cached_attention(
         v_cache=(v_cache, cache),
         out=(out, new),
     )
+    if has_no_work(size["heads"] * size["tokens"], k_cache, v_cache, out):
+        return
     heads, tokens, width, capacity = (size[n] for n in ("heads", "tokens", "width", "capacity"))
     tile_k = min(tile_k, capacity)
     pypto.set_cube_tile_shapes([tokens, tokens], [width, width], [tile_k, tile_k])

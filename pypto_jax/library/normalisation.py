@@ -5,7 +5,7 @@ from __future__ import annotations
 import pypto_jax as pypto
 from pypto_jax import Tensor
 
-from ._tiles import load, match_shapes, require_dtype, store
+from ._tiles import has_no_work, load, match_shapes, require_dtype, store
 
 _SMALLEST_PEAK = 1e-30  # A row of zeros must not divide by zero.
 
@@ -19,6 +19,8 @@ def _as_row(vector: Tensor) -> Tensor:
 def softmax(x: Tensor, out: Tensor, tile_rows: int = 8) -> None:
     """The softmax of each row."""
     size = match_shapes(x=(x, "rows width"), out=(out, "rows width"))
+    if has_no_work(size["rows"], out):
+        return
     pypto.set_vec_tile_shapes(tile_rows, size["width"])
     for row in pypto.loop(0, size["rows"], tile_rows, parallel=True):
         tile = load(x, [tile_rows, size["width"]], [row, 0])
@@ -30,6 +32,8 @@ def softmax(x: Tensor, out: Tensor, tile_rows: int = 8) -> None:
 def rms_norm(x: Tensor, gain: Tensor, out: Tensor, eps: float = 1e-6, tile_rows: int = 8) -> None:
     """`x / sqrt(mean(x * x) + eps) * gain`, with `gain` of shape `[width]`."""
     size = match_shapes(x=(x, "rows width"), gain=(gain, "width"), out=(out, "rows width"))
+    if has_no_work(size["rows"], out):
+        return
     width, gains = size["width"], _as_row(gain)
     pypto.set_vec_tile_shapes(tile_rows, width)
     for row in pypto.loop(0, size["rows"], tile_rows, parallel=True):
@@ -46,6 +50,8 @@ def layer_norm(
     size = match_shapes(
         x=(x, "rows width"), gain=(gain, "width"), bias=(bias, "width"), out=(out, "rows width")
     )
+    if has_no_work(size["rows"], out):
+        return
     width, gains, biases = size["width"], _as_row(gain), _as_row(bias)
     pypto.set_vec_tile_shapes(tile_rows, width)
     for row in pypto.loop(0, size["rows"], tile_rows, parallel=True):
@@ -79,6 +85,8 @@ def add_rms_norm_quantise(
         out_scale=(out_scale, "rows"),
     )
     require_dtype(pypto.DT_INT8, out=out)
+    if has_no_work(size["rows"], residual, out, out_scale):
+        return
     width, gains = size["width"], _as_row(gain)
     shape = [tile_rows, width]
     pypto.set_vec_tile_shapes(*shape)

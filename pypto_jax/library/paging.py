@@ -6,7 +6,7 @@ import pypto_jax as pypto
 from pypto_jax import Tensor
 
 from ._softmax import RunningSoftmax, heads_per_key
-from ._tiles import match_shapes, require_dtype, store
+from ._tiles import has_no_work, match_shapes, require_dtype, store
 
 
 @pypto.jit
@@ -22,6 +22,8 @@ def write_cache(new: Tensor, slots: Tensor, cache: Tensor) -> None:
         cache=(cache, "pages kv_heads page_size width"),
     )
     require_dtype(pypto.DT_INT32, slots=slots)
+    if has_no_work(size["tokens"], cache):
+        return
     row, page_size = [size["kv_heads"], size["width"]], size["page_size"]
     pypto.set_vec_tile_shapes(1, row[0], 1, row[1])
     for token in pypto.loop(size["tokens"]):
@@ -62,6 +64,8 @@ def paged_decode_attention(
         lengths=(lengths, "batch"),
         out=(out, "batch heads width"),
     )
+    if has_no_work(size["batch"], k_cache, v_cache, out):
+        return
     heads, kv_heads, page_size, width = (
         size[n] for n in ("heads", "kv_heads", "page_size", "width")
     )

@@ -7,7 +7,7 @@ from typing import Any
 import pypto_jax as pypto
 from pypto_jax import Tensor
 
-from ._tiles import load, match_shapes, require_dtype, store
+from ._tiles import has_no_work, load, match_shapes, require_dtype, store
 
 
 def _tile_of_product(
@@ -43,6 +43,8 @@ def matmul(
     size = match_shapes(
         a=(a, "m k"), b=(b, "n k" if b_trans else "k n"), bias=(bias, "n"), out=(out, "m n")
     )
+    if has_no_work(size["m"] * size["n"], out):
+        return
     tile = [min(tile_m, size["m"]), min(tile_k, size["k"]), min(tile_n, size["n"])]
     biases = None if bias is None else pypto.unsqueeze(bias, 0)
     for row in pypto.loop(0, size["m"], tile[0], parallel=True):
@@ -71,6 +73,8 @@ def quantised_matmul(
     size = match_shapes(
         a=(a, "m k"), a_scale=(a_scale, "m"), b=(b, "k n"), b_scale=(b_scale, "n"), out=(out, "m n")
     )
+    if has_no_work(size["m"] * size["n"], out):
+        return
     if not a.dtype == b.dtype == pypto.DT_INT8:
         raise pypto.KernelError("`a` and `b` must be DT_INT8.", "For floats, use `matmul`.")
     tile = [min(tile_m, size["m"]), min(tile_k, size["k"]), min(tile_n, size["n"])]
@@ -106,6 +110,8 @@ def grouped_matmul(
         out=(out, "m n"),
     )
     require_dtype(pypto.DT_INT32, counts=counts)
+    if has_no_work(size["m"] * size["n"] * size["experts"], out):
+        return
     m, k, n = min(tile_m, size["m"]), min(tile_k, size["k"]), min(tile_n, size["n"])
     pypto.set_vec_tile_shapes(size["experts"])
     sizes = pypto.clip(counts, 0, size["m"])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import pypto_jax as pypto
 from pypto_jax import SymInt, Tensor
 
-from ._tiles import match_shapes, positions, store
+from ._tiles import has_no_work, match_shapes, positions, store
 
 
 def _product(a: Tensor, b: Tensor, a_trans: bool = False, b_trans: bool = False) -> Tensor:
@@ -66,6 +66,8 @@ def gated_delta_rule(
         state=(state, "heads width value_width"),
         out=(out, values),
     )
+    if has_no_work(size["heads"] * size["tokens"], state, out):
+        return
     width, value_width = size["width"], size["value_width"]
     factor = width**-0.5 if scale is None else scale
     tile = min(tile_tokens, size["tokens"])

@@ -6,7 +6,7 @@ import pypto_jax as pypto
 from pypto_jax import Tensor
 from pypto_jax.tracing.errors import KernelValueError
 
-from ._tiles import load, match_shapes, store
+from ._tiles import has_no_work, load, match_shapes, store
 
 
 @pypto.jit
@@ -17,6 +17,8 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, out: Tensor, tile_tokens: int = 64
     """
     rows, angles = "heads tokens width", "tokens half"
     size = match_shapes(x=(x, rows), cos=(cos, angles), sin=(sin, angles), out=(out, rows))
+    if has_no_work(size["heads"] * size["tokens"], out):
+        return
     half = size["half"]
     if size["width"] != 2 * half:
         raise KernelValueError(

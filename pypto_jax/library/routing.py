@@ -5,7 +5,7 @@ from __future__ import annotations
 import pypto_jax as pypto
 from pypto_jax import Tensor
 
-from ._tiles import load, match_shapes, store
+from ._tiles import has_no_work, load, match_shapes, store
 
 
 @pypto.jit
@@ -26,6 +26,8 @@ def route_experts(
         weights=(weights, "tokens k"),
         experts=(experts, "tokens k"),
     )
+    if has_no_work(size["tokens"], weights, experts):
+        return
     pypto.set_vec_tile_shapes(tile_tokens, size["choices"])
     for token in pypto.loop(0, size["tokens"], tile_tokens, parallel=True):
         tile = load(logits, [tile_tokens, size["choices"]], [token, 0])

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
+
 import pypto_jax as pypto
 from pypto_jax import Tensor
 
-from ._tiles import load, match_shapes, store
+from ._tiles import has_no_work, load, match_shapes, store
 
 
 @pypto.jit
@@ -23,6 +25,8 @@ def embed(
         positions=(positions, "length width"),
         out=(out, "tokens width"),
     )
+    if has_no_work(size["tokens"], out):
+        return
     shape = [min(tile_tokens, size["tokens"]), size["width"]]
     pypto.set_vec_tile_shapes(*shape)
     for row in pypto.loop(0, size["tokens"], shape[0], parallel=True):
@@ -35,6 +39,8 @@ def embed(
 def likeliest(logits: Tensor, out: Tensor, tile_width: int = 4096) -> None:
     """The place of the first largest value in each row of `[rows, width]`, as INT32 `[rows]`."""
     size = match_shapes(logits=(logits, "rows width"), out=(out, "rows"))
+    if has_no_work(size["rows"], out):
+        return
     pypto.set_vec_tile_shapes(1, tile_width)
     for row in pypto.loop(size["rows"], parallel=True):
         tile = load(logits, [1, size["width"]], [row, 0])
@@ -46,10 +52,14 @@ def likeliest(logits: Tensor, out: Tensor, tile_width: int = 4096) -> None:
 def cross_entropy(logits: Tensor, targets: Tensor, out: Tensor, tile_width: int = 4096) -> None:
     """The mean of `-log(softmax(logits[i])[targets[i]])`, into `out` of shape `[1]`.
 
-    `logits` is `[rows, width]`, and the INT32 `targets`, `[rows]`, must lie below `width`.
+    `logits` is `[rows, width]`, and the INT32 `targets`, `[rows]`, must lie below `width`. The
+    mean of no rows is NaN.
     """
     size = match_shapes(logits=(logits, "rows width"), targets=(targets, "rows"))
     pypto.set_vec_tile_shapes(1, tile_width)
+    if not size["rows"]:
+        out[:] = pypto.full([1], math.nan, out.dtype)
+        return
     scores = pypto.cast(logits, pypto.DT_FP32)
     shifted = scores - pypto.amax(scores, -1, keepdim=True)
     spread = pypto.log(pypto.sum(pypto.exp(shifted), -1, keepdim=True))

@@ -29,6 +29,11 @@ GLOBAL, LOCAL = Scope("gm", Level.GLOBAL), Scope("ubuf", Level.LOCAL)
 
 
 def functions(xp):
+    def matmul(a, b):
+        if xp is np:
+            return (a.astype(float) @ b.astype(float)).astype(INT)
+        return xp.matmul(a, b, preferred_element_type=np.float32).astype(INT)
+
     return {
         "add": operator.add,
         "sub": operator.sub,
@@ -38,6 +43,10 @@ def functions(xp):
         "sum": lambda x: x.sum(0, keepdims=True, dtype=INT),
         "scan": lambda x: xp.cumsum(x, 0, dtype=INT),
         "row_max": lambda x: x - x.max(-1, keepdims=True),
+        # Small whole numbers, whose products every dtype holds.
+        "digits": lambda x: (x % 3).astype(jnp.bfloat16),
+        "transpose": lambda x: x.T,
+        "matmul": matmul,
         "first": lambda x: x.reshape(-1)[0] % 7,
     }
 
@@ -48,6 +57,7 @@ JAX, NUMPY = functions(jnp), functions(np)
 class Generator:
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
+        self.extras = random.Random(f"extras {seed}")
         self.recorder = Recorder()
         self.tile = rng.choice([1, 2, 4])
         self.rows = rng.choice([16, 19, 24, 29])
@@ -85,8 +95,12 @@ class Generator:
             return
         has_tail = self.rarely(0.3)
         count = length // tile if has_tail else scalars.ceildiv(length, tile)
-        style = rng.getstate()
-        with self.recorder.loop(count) as i:
+        style, trips = rng.getstate(), count
+        if self.extras.random() < 0.15:
+            rank = 1 + len(self.columns)
+            element = self.recorder.load(Window.box(self.arrays[1], (0,) * rank, (1,) * rank))
+            trips = scalars.minimum(count, scalars.symbol(self.compute("first", element)) + 2)
+        with self.recorder.loop(trips) as i:
             valid = scalars.clamp(length - i * tile, 0, tile)
             self.body(i, base + i * tile, valid if rng.random() < 0.7 else tile)
         if has_tail:
@@ -116,6 +130,8 @@ class Generator:
         ]
         for _ in range(rng.randrange(1, 5)):
             values.append(self.step(i, at, valid, rng.choice(values), values[-1]))
+        if self.columns and self.extras.random() < 0.4:
+            values.append(self.product(values[0], values[-1]))
         if self.rarely(0.25):
             condition = rng.choice(
                 [scalars.equal(i, 0), scalars.less(i, 3), i % 2, scalars.equal(i, 2)]
@@ -125,6 +141,12 @@ class Generator:
                     self.output(i, at, valid, self.step(i, at, valid, values[0], values[-1]))
         else:
             self.output(i, at, valid, values[-1])
+
+    def product(self, a, b):
+        """`a @ (a.T @ b)`, in bf16."""
+        a, b = (self.compute("digits", x) for x in (a, b))
+        square = self.compute("matmul", self.compute("transpose", a), b)
+        return self.compute("matmul", a, self.compute("digits", square))
 
     def step(self, i, at, valid, a, b):
         rng, recorder = self.rng, self.recorder

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...tracing.numerics import divide, widen
+from ...tracing.numerics import widen
 from .._chips import FLOATS
 from .._elaborate.overflow import Overflow, may_overflow, narrow
 from .._record.builder import Builder
@@ -81,7 +81,7 @@ BINARY = {
     "mul": Operation(jnp.multiply, "src0 * src1", _NUMBERS),
     "max": Operation(jnp.maximum, "max(src0, src1)", _NUMBERS),
     "min": Operation(jnp.minimum, "min(src0, src1)", _NUMBERS),
-    "div": Operation(divide, "src0 / src1", since("910", FLOATS), False),
+    "div": Operation(jnp.divide, "src0 / src1", since("910", FLOATS), False),
     "and": Operation(jnp.bitwise_and, "src0 & src1", _BITS),
     "or": Operation(jnp.bitwise_or, "src0 | src1", _BITS),
     "mla": Operation(lambda a, b, y: a * b + y, "src0 * src1 + dst", **_FUSED),

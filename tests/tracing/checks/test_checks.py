@@ -175,6 +175,22 @@ def test_a_scatter_past_the_end():
     assert errors(kernel, counting(4, 2), np.int32([[3, 4]]), counting(2, 2))[0].elements == (8, 9)
 
 
+@pytest.mark.parametrize(
+    "scatter",
+    [
+        lambda x, index, rows: pypto.index_put_(x, (index,), rows),
+        lambda x, index, rows: pypto.index_add_(x, 0, index, rows),
+        lambda x, index, rows: pypto.scatter_(x, 0, pypto.unsqueeze(index, 1), rows),
+    ],
+)
+def test_a_negative_index_of_a_scatter_unless_it_is_padding(scatter):
+    kernel = pypto.jit(lambda x, index, rows, n: scatter(x, index, rows.view(valid_shape=[n, 2])))
+    arrays = counting(4, 2), np.int32([3, -1]), counting(2, 2)
+    assert errors(kernel, *arrays, 1) == []
+    (finding,) = errors(kernel, *arrays, 2)
+    assert finding.kind == "bounds" and "writes index -1 on axis 0" in finding.cause
+
+
 def test_a_block_past_the_end_of_gm_is_only_a_warning_and_inactive_lanes_nothing():
     t = tik.Tik()
     x, y, buffer = gm(t, "x", 5), gm(t, "y", 5), ub(t, "buffer", 8)
