@@ -18,7 +18,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from ..tracing.axis_rules import ELEMENTWISE
 from ..tracing.compat import interpret as interpret_jaxpr
-from ..tracing.exact import BY_LIBM, ROUNDING, opaque
+from ..tracing.exact import BY_LIBM, GUARDS, ROUNDING, flushed, opaque
 from ..tracing.numerics import is_float
 from ..tracing.scalars import INT32_MAX, INT32_MIN
 from . import arithmetic, carriers
@@ -111,7 +111,7 @@ class Dialect:
         name = eqn.primitive.name
         if name in ("optimization_barrier", "copy", "stop_gradient"):
             return args
-        if name in ("keep_result", "keep_hidden", "negative_zero"):  # From a batched loop.
+        if name in GUARDS:  # From a batched loop. Products are kept apart below.
             return args[:1] or [self.constant(-0.0, F32)]
         rule = getattr(self, f"lower_{name}", None)
         if name in _REDUCTIONS:
@@ -152,7 +152,7 @@ class Dialect:
         if self.interpret and name == "div" and is_float(dtype):
             args = (args[0], jnp.where(args[0] != args[0], *args))  # Or XLA takes a reciprocal.
         if self.interpret and name in BY_LIBM and is_float(dtype):
-            args = tuple(jnp.where(arg == 0, arg * np.float32(0), arg) for arg in args)
+            args = tuple(map(flushed, args))
         x = table[name](*args)
         if name in ROUNDING and is_float(result.dtype):
             x = self.unmerged(x, is_product=name in ("mul", "square"))

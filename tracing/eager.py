@@ -110,7 +110,7 @@ def _operand(operand: Operand, dtype: Any = None) -> Any:
 
 @functools.lru_cache(maxsize=2048)
 def _compiled(jaxpr: ClosedJaxpr) -> Callable[..., Any]:
-    return jax.jit(lambda *args: Ops().run(jaxpr, args))
+    return jax.jit(lambda *args: Ops([jaxpr]).run(jaxpr, args))
 
 
 @jax.jit

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -34,8 +34,8 @@ _ALSO_MERGED = ("reduce_prod", "cumprod", "custom_jvp_call")
 _END_IN_NO_PRODUCT = ("add", "sub", "div", "rem", "sqrt", "convert_element_type")
 _START_WITH_NO_SUM = ("mul", "square", "div", "exp", "erf", "dot_general", "reduce_precision")
 # The C library's routines give nonsense for a subnormal while XLA has the CPU read those as zero.
-# An addition makes it a true zero.
 BY_LIBM = ("atan2", "cbrt", "pow")
+_REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min")
 _SHORT_ROW = 8
 _HALF = np.finfo(np.float16)
 
@@ -71,6 +71,11 @@ def opaque(x: Any) -> Any:
     return jnp.where(x != x, x.dtype.type(np.nan), x)
 
 
+def flushed(x: Any) -> Any:
+    """With a true zero for each subnormal that the CPU reads as zero."""
+    return jnp.where(x == 0, x * x.dtype.type(0), x)
+
+
 def _first(first: Any, *_: Any) -> Any:
     return first
 
@@ -102,7 +107,8 @@ def _mending(name: str, on_cpu: Callable[..., Any], elsewhere: Callable[..., Any
 
 _half_p = _mending("keep_half", _first, round_to_half)
 _quotient_p = _mending("keep_quotient", _first, refine_quotient)
-# On CPU, a selection would split the fused routine of a reduction, and so cost a temporary.
+_opaque_p = _mending("keep_opaque", opaque, opaque)
+_flushed_p = _mending("keep_flushed", flushed, _first)
 _result_p = _mending(
     "keep_result", lambda x, zero: x + zero.astype(x.dtype), lambda x, _: opaque(x)
 )
@@ -121,6 +127,9 @@ _zero_p.def_impl(lambda: jnp.float32(-0.0))
 mlir.register_lowering(_zero_p, mlir.lower_fun(_unknown_zero, multiple_results=False))
 
 
+GUARDS = {p.name for p in (_opaque_p, _flushed_p, _result_p, _hidden_p, _zero_p)}
+
+
 def as_half(x: Any) -> Any:
     return _half_p.bind(lax.convert_element_type(x, np.float32)).astype(np.float16)
 
@@ -128,10 +137,12 @@ def as_half(x: Any) -> Any:
 class Ops:
     """Runs the ops of one traced function. Make it outside that function's loops."""
 
-    def __init__(self) -> None:
-        # Adding -0.0 changes nothing, but it is then the sum that a product is fused with.
+    def __init__(self, jaxprs: Iterable[ClosedJaxpr]) -> None:
+        # A selection after a product stops its fusing with a sum, but would also split the routine
+        # of a reduction. There, the product is fused with an addition of -0.0 instead.
+        self._reduces = any(map(_reduces, jaxprs))
         self._zero = _zero_p.bind()
-        self._products: dict[int, tuple[Any, Any]] = {}  # With its zero, and without.
+        self._products: dict[int, tuple[Any, Any]] = {}  # Guarded, and bare.
 
     def run(self, jaxpr: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
         if _is_a_replay(jaxpr):
@@ -148,7 +159,7 @@ class Ops:
             # XLA would fold a transpose into it, and then find that it has no routine for that.
             results = rebind(eqn, [_hidden_p.bind(x) for x in args])
         elif name in BY_LIBM:
-            results = rebind(eqn, [self._plus_zero(x) if is_float(x.dtype) else x for x in args])
+            results = rebind(eqn, [_flushed_p.bind(x) if is_float(x.dtype) else x for x in args])
         elif name == "custom_jvp_call":  # It stays closed, to keep its derivative.
             results = [as_half(x) if x.dtype == np.float16 else x for x in rebind(eqn, args)]
         else:
@@ -161,24 +172,21 @@ class Ops:
             return results
         return [self._kept(name, x) if is_float(x.dtype) else x for x in results]
 
-    def _plus_zero(self, x: Any) -> Any:
-        return _result_p.bind(x, self._zero)
-
     def _kept(self, name: str, x: Any) -> Any:
         hidden = _hidden_p.bind(x)
         if name in _END_IN_NO_PRODUCT:
             return hidden
-        kept = self._plus_zero(hidden)
+        kept = _result_p.bind(hidden, self._zero) if self._reduces else _opaque_p.bind(hidden)
         self._products[id(kept)] = kept, hidden
         return kept
 
     def _operand(self, eqn: JaxprEqn, x: Any) -> Any:
-        """A product without its zero, where that is safe: it could cost a reduction a temporary."""
+        """A product without its guard, where that is safe: it could cost a reduction a temporary."""
         if id(x) not in self._products:
             return x
         name, (operand, result) = eqn.primitive.name, _types(eqn)
         # A long sum is rounded in no fixed order anyway.
-        is_long = name.startswith("reduce_") and operand.size > _SHORT_ROW * result.size
+        is_long = name in _REDUCTIONS and operand.size > _SHORT_ROW * result.size
         return self._products[id(x)][1] if is_long or name in _START_WITH_NO_SUM else x
 
 
@@ -186,6 +194,12 @@ class Ops:
 def _is_a_replay(jaxpr: ClosedJaxpr) -> bool:
     """Whether its ops have been through here already, as those of a batched loop have."""
     return any(eqn.primitive is _zero_p for eqn in equations(jaxpr.jaxpr))
+
+
+@functools.lru_cache(maxsize=4096)
+def _reduces(jaxpr: ClosedJaxpr) -> bool:
+    eqns = (eqn for eqn in equations(jaxpr.jaxpr) if eqn.primitive.name in _REDUCTIONS)
+    return any(is_float(_types(eqn)[1].dtype) for eqn in eqns)
 
 
 def _types(eqn: JaxprEqn) -> tuple[Any, Any]:

@@ -91,7 +91,7 @@ class Replay:
     def call(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
         program = self.program
         with width_for(*dtypes_in(program)), jax.numpy_dtype_promotion("standard"):
-            self.ops = Ops()
+            self.ops = Ops(s.jaxpr for s in walk(program.body) if isinstance(s, Compute))
             for buffer, array in zip(program.parameters, arrays, strict=True):
                 held = self._fenced(buffer, jnp.asarray(array).reshape(self._frame(buffer)))
                 self.memory[buffer] = self._packed(buffer, held)

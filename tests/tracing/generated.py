@@ -44,9 +44,10 @@ def functions(xp):
         "scan": lambda x: xp.cumsum(x, 0, dtype=INT),
         "row_max": lambda x: x - x.max(-1, keepdims=True),
         # Small whole numbers, whose products every dtype holds.
-        "digits": lambda x: (x % 3).astype(jnp.bfloat16),
+        "digits": lambda x: xp.resize(x % 3, (16, 16)).astype(jnp.bfloat16),
         "transpose": lambda x: x.T,
         "matmul": matmul,
+        "corner": lambda x, like: x.reshape(-1)[: like.size].reshape(like.shape),
         "first": lambda x: x.reshape(-1)[0] % 7,
     }
 
@@ -130,7 +131,7 @@ class Generator:
         ]
         for _ in range(rng.randrange(1, 5)):
             values.append(self.step(i, at, valid, rng.choice(values), values[-1]))
-        if self.columns and self.extras.random() < 0.4:
+        if self.extras.random() < 0.15:
             values.append(self.product(values[0], values[-1]))
         if self.rarely(0.25):
             condition = rng.choice(
@@ -143,10 +144,10 @@ class Generator:
             self.output(i, at, valid, values[-1])
 
     def product(self, a, b):
-        """`a @ (a.T @ b)`, in bf16."""
-        a, b = (self.compute("digits", x) for x in (a, b))
-        square = self.compute("matmul", self.compute("transpose", a), b)
-        return self.compute("matmul", a, self.compute("digits", square))
+        """Part of a bf16 product, either of whose operands may be transposed."""
+        sides = [self.compute("digits", x) for x in (a, b)]
+        sides = [self.compute("transpose", x) if self.extras.random() < 0.6 else x for x in sides]
+        return self.compute("corner", self.compute("matmul", *sides), b)
 
     def step(self, i, at, valid, a, b):
         rng, recorder = self.rng, self.recorder
