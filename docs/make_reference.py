@@ -48,8 +48,10 @@ a method of its first argument.
   *ints* the six integer types up to 32 bits. Here, any dtype that suits the formula will do.
   Tensor operands must have one dtype unless an op says otherwise, and a scalar takes theirs.
 - **Precision.** FP16 and BF16 ops compute in FP32 and round once, to nearest even. Integers
-  wrap. `precision_type` is accepted, and the accurate routine always runs. On CPU, FP32 and BF16
-  subnormals count as zero.
+  wrap. `precision_type` is accepted, and the accurate routine always runs. Every op rounds its
+  own result, so `log(exp(100))` is infinite and no product is fused with the next sum. Only the
+  order of a sum and the last places of functions such as `exp` depend on the platform. Wherever
+  XLA compiles an op, FP32 and BF16 subnormals count as zero.
 - **Valid shapes.** Only the box `valid_shape` holds data; the rest is padding, which never reaches
   a valid result and is never stored. An element-wise result is valid where all its operands are,
   those that broadcast on an axis aside.

@@ -37,6 +37,7 @@ _START_WITH_NO_SUM = ("mul", "square", "div", "exp", "erf", "dot_general", "redu
 BY_LIBM = ("atan2", "cbrt", "pow")
 _REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min")
 _SHORT_ROW = 8
+_FUSED_SIZE = 4096  # An element-wise op on fewer elements stays out of the routine of a reduction.
 _HALF = np.finfo(np.float16)
 
 
@@ -143,6 +144,7 @@ class Ops:
         self._reduces = any(map(_reduces, jaxprs))
         self._zero = _zero_p.bind()
         self._products: dict[int, tuple[Any, Any]] = {}  # Guarded, and bare.
+        self._extremes: dict[int, tuple[Any, Any, Any]] = {}  # The same, and its sum of squares.
 
     def run(self, jaxpr: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
         if _is_a_replay(jaxpr):
@@ -167,7 +169,10 @@ class Ops:
         if _may_drop_nan(eqn):
             # XLA sums squares in the routine that finds the maximum. Only a NaN makes them NaN.
             squares = lax.reduce_sum(lax.square(lax.stop_gradient(args[0])), eqn.params["axes"])
-            return [_result_p.bind(results[0], self._zero / (squares + 1))]
+            return [self._extreme(_with_nan_of(results[0], squares), results[0], squares)]
+        if name in ("broadcast_in_dim", "reshape") and id(args[0]) in self._extremes:
+            parts = (rebind(eqn, [part])[0] for part in self._extremes[id(args[0])][1:])
+            return [self._extreme(results[0], *parts)]
         if not _may_be_merged(eqn):
             return results
         return [self._kept(name, x) if is_float(x.dtype) else x for x in results]
@@ -180,11 +185,20 @@ class Ops:
         self._products[id(kept)] = kept, hidden
         return kept
 
+    def _extreme(self, kept: Any, bare: Any, squares: Any) -> Any:
+        self._extremes[id(kept)] = kept, bare, squares
+        return kept
+
     def _operand(self, eqn: JaxprEqn, x: Any) -> Any:
-        """A product without its guard, where that is safe: it could cost a reduction a temporary."""
-        if id(x) not in self._products:
+        """`x`, in a form that does not split the routine of a reduction, where that is safe."""
+        if id(x) not in self._products and id(x) not in self._extremes:
             return x
         name, (operand, result) = eqn.primitive.name, _types(eqn)
+        if id(x) in self._extremes:
+            if name not in ROUNDING or not x.size < _FUSED_SIZE <= result.size:
+                return x
+            spread = (jnp.broadcast_to(part, result.shape) for part in self._extremes[id(x)][1:])
+            return _with_nan_of(*map(_hidden_p.bind, spread))
         # A long sum is rounded in no fixed order anyway.
         is_long = name in _REDUCTIONS and operand.size > _SHORT_ROW * result.size
         return self._products[id(x)][1] if is_long or name in _START_WITH_NO_SUM else x
@@ -226,6 +240,10 @@ def _may_be_merged(eqn: JaxprEqn) -> bool:
 def _may_drop_nan(eqn: JaxprEqn) -> bool:
     is_extreme = eqn.primitive.name in ("reduce_max", "reduce_min")
     return HAS_OLD_XLA and is_extreme and is_float(_types(eqn)[1].dtype)
+
+
+def _with_nan_of(x: Any, squares: Any) -> Any:
+    return _result_p.bind(x, squares.dtype.type(-0.0) / (squares + 1))
 
 
 def _divide(a: Any, b: Any) -> Any:

@@ -132,7 +132,7 @@ class Generator:
         for _ in range(rng.randrange(1, 5)):
             values.append(self.step(i, at, valid, rng.choice(values), values[-1]))
         if self.extras.random() < 0.15:
-            values.append(self.product(values[0], values[-1]))
+            values.append(self.product(i, values[0], values[-1]))
         if self.rarely(0.25):
             condition = rng.choice(
                 [scalars.equal(i, 0), scalars.less(i, 3), i % 2, scalars.equal(i, 2)]
@@ -143,10 +143,13 @@ class Generator:
         else:
             self.output(i, at, valid, values[-1])
 
-    def product(self, a, b):
-        """Part of a bf16 product, either of whose operands may be transposed."""
+    def product(self, i, a, b):
+        """Part of a bf16 product, either of whose operands may be transposed or ragged."""
         sides = [self.compute("digits", x) for x in (a, b)]
         sides = [self.compute("transpose", x) if self.extras.random() < 0.6 else x for x in sides]
+        if self.extras.random() < 0.6:
+            depth = 16 - i % 3
+            sides = [*map(self.recorder.mask, sides, [(16, depth), (depth, 16)], [0, 0])]
         return self.compute("corner", self.compute("matmul", *sides), b)
 
     def step(self, i, at, valid, a, b):

@@ -257,6 +257,7 @@ ALONG_ROWS = {
         for name, (_, f) in named("amax amin argmax argmin sum prod cumsum cumprod").items()
     },
     "amax of columns": (lambda x: pypto.amax(x.transpose(0, 1), 0), lambda x: x.max(1)),
+    "x - amax": (lambda x: x - x.amax(1, True), lambda x: x - x.max(1, keepdims=True)),
     "var": (lambda x: pypto.var(x, 1), lambda x: x.var(1, ddof=1)),
     "softmax": (lambda x: pypto.softmax(x, 1), lambda x: softmax(x, 1)),
     "rms_norm": (pypto.rms_norm, rms_norm),
