@@ -65,8 +65,8 @@ def expect_in_range(places: Tile, tensor: Tensor, axis: int, is_write: bool = Fa
     if recorder() is not None:
         valid = emitter().mask(places.value, places.valid, 0)
         # A store past the end is found from its window, where a negative index means "skip".
-        verb, extremes = ("writes", [jnp.min]) if is_write else ("reads", [jnp.min, jnp.max])
-        for extreme in extremes:
+        verb = "writes" if is_write else "reads"
+        for extreme in (jnp.min,) if is_write else (jnp.min, jnp.max):
             index = emitter().as_index(compute(extreme, valid))
             shape = content_of(tensor).shape
             offsets = replaced((0,) * len(shape), axis, index)
