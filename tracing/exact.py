@@ -74,7 +74,8 @@ def opaque(x: Any) -> Any:
 
 def flushed(x: Any) -> Any:
     """With a true zero for each subnormal that the CPU reads as zero."""
-    return jnp.where(x == 0, x * x.dtype.type(0), x)
+    tiny = jnp.finfo(jnp.promote_types(x.dtype, np.float32)).tiny
+    return jnp.where(lax.abs(x) < x.dtype.type(tiny), x * x.dtype.type(0), x)
 
 
 def _first(first: Any, *_: Any) -> Any:
