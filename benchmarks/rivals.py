@@ -143,8 +143,7 @@ class Contest:
     def rivals(self, wanted: Collection[str]) -> dict[str, Call]:
         case, calls = self.case, {}
         if "xla" in wanted:
-            settings: dict[str, Any] = {"cpu": "xla"}
-            by_xla = functools.partial(case.call, case.built().with_settings(**settings))
+            by_xla = functools.partial(case.call, case.built().with_settings(cpu="xla"))
             calls["xla"] = self.checked("the XLA form", self.on_jax(by_xla))
         if "jax.numpy" in wanted and case.is_traceable:
             formula = self.on_jax(lambda inputs, _: case.formula(jnp, *inputs), jit=True)

@@ -12,6 +12,10 @@ def _kernel(body):
     return pypto.jit(lambda *tensors: body(*tensors))
 
 
+def _on_cpu(form):
+    return lambda body, *arrays: _kernel(body).with_settings(cpu=form)(*arrays)
+
+
 def _under_vmap(body, *arrays):
     """Only the first operand is batched, so that the others are broadcast."""
     twice = np.stack([arrays[0]] * 2)
@@ -36,7 +40,8 @@ def _interpreted(platform):
 
 
 PATHS = {
-    "kernel": lambda body, *arrays: _kernel(body)(*arrays),
+    "xla": _on_cpu("xla"),
+    "native": _on_cpu("native"),
     "eager": lambda body, *arrays: body(*(pypto.from_numpy(x.copy()) for x in arrays)),
     "constants": _on_constants,
     "vmap": _under_vmap,
@@ -45,7 +50,7 @@ PATHS = {
     "tpu": _interpreted("tpu"),
 }
 # The others may take an FP32 or BF16 subnormal for zero.
-KEEP_SUBNORMALS = ()
+KEEP_SUBNORMALS = ("native",)
 
 
 def run(path, body, *arrays):

@@ -69,7 +69,7 @@ def test_the_quotient_and_the_remainder_make_up_the_dividend(path):
     assert total[0, 0] == 1
 
 
-@pytest.mark.parametrize("path", ["kernel", "eager", "tpu"])
+@pytest.mark.parametrize("path", ["xla", "native", "eager", "tpu"])
 def test_saturation_holds_for_floats(path):
     tops = {pypto.DT_FP8E4M3: 448, pypto.DT_FP8E5M2: 57344, pypto.DT_FP16: 65504}
 
@@ -90,7 +90,8 @@ def test_saturation_reaches_the_largest_bfloat16():
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
-def test_a_transposed_tile_is_multiplied_in_a_loop_of_run_time_length(dtype):
+@pytest.mark.parametrize("form", ["xla", "native"])
+def test_a_transposed_tile_is_multiplied_in_a_loop_of_run_time_length(form, dtype):
     @pypto.jit
     def products(a, b, count, out):
         for i in pypto.loop(count[0]):
@@ -99,5 +100,5 @@ def test_a_transposed_tile_is_multiplied_in_a_loop_of_run_time_length(dtype):
 
     a, b = np.random.default_rng(0).integers(-2, 3, (2, 2, 16, 16)).astype(jnp.dtype(dtype))
     out = np.zeros((32, 16), np.int32 if dtype == "int8" else a.dtype)
-    products(a.reshape(32, 16), b[0], np.int32([2]), out)
+    products.with_settings(cpu=form)(a.reshape(32, 16), b[0], np.int32([2]), out)
     np.testing.assert_array_equal(out.reshape(a.shape), a.astype(F32).mT @ b[0].astype(F32))

@@ -19,6 +19,8 @@ F32 = np.float32
 DTYPES = ["float32", "float16", "bfloat16"]
 # XLA hands a reduction of this many elements, and the ops that feed it, to a library.
 LONG = 4096
+FORMS = ["xla", "native"]
+QUICK = [(form, "float32") for form in FORMS]
 slow = pytest.mark.slow
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -50,7 +52,7 @@ UNARY = {
     "erfc": (pypto.erfc, erfc),
     "relu": (pypto.relu, lambda x: np.where(x <= 0, 0, x)),
     "lrelu": (lambda x: pypto.lrelu(x, 0.25), lambda x: np.where(x >= 0, x, x / 4)),
-    "sigmoid": (pypto.sigmoid, lambda x: 1 / (1 + np.exp(-x))),
+    "sigmoid": (pypto.sigmoid, lambda x: 1 / (1 + np.exp(-x).astype(F32))),
     "gelu": (pypto.gelu, lambda x: x / 2 * erfc(-x / math.sqrt(2))),
     "x * x": (lambda x: x * x, np.square),
     "x ** 2": (lambda x: x**2, np.square),
@@ -169,14 +171,14 @@ def test_no_element_wise_op_on_floats_is_left_out():
     assert on_floats - set(ELEMENTWISE) == {"clone", "prelu"}  # prelu is lrelu's formula.
 
 
-@pytest.mark.parametrize(("path", "dtype"), sampled([("kernel", "float32")], PATHS, DTYPES))
+@pytest.mark.parametrize(("path", "dtype"), sampled(QUICK, PATHS, DTYPES))
 def test_each_op_alone(path, dtype):
     a, b = operands(dtype)
     results = alone(path, dtype).items()
     assert_none([line for n, got in results for line in complaints(n, got, used(n, a, b), path)])
 
 
-@pytest.mark.parametrize(("path", "dtype"), sampled([("kernel", "float32")], PATHS, DTYPES))
+@pytest.mark.parametrize(("path", "dtype"), sampled(QUICK, PATHS, DTYPES))
 def test_each_op_with_a_broadcast_operand(path, dtype):
     column, row = specials(dtype)[:, None].repeat(35, 1), specials(dtype)[None]
 
@@ -187,7 +189,7 @@ def test_each_op_with_a_broadcast_operand(path, dtype):
     assert_none([line for n, got in results for line in complaints(n, got, (column, row), path)])
 
 
-@pytest.mark.parametrize(("path", "dtype"), sampled([("kernel", "float32")], PATHS, DTYPES))
+@pytest.mark.parametrize(("path", "dtype"), sampled(QUICK, PATHS, DTYPES))
 def test_each_op_under_a_long_reduction(path, dtype):
     a, b = operands(dtype, 4)
     assert a.size > LONG
@@ -222,22 +224,24 @@ def assert_pairs_are_right(path, dtype, first, seconds):
 
 
 @pytest.mark.parametrize("first", ["mul", "div", "exp", "x * x", "rsqrt", "lt"])
-def test_pairs_that_xla_would_merge(first):
+@pytest.mark.parametrize("form", FORMS)
+def test_pairs_that_a_compiler_would_merge(form, first):
     seconds = ["add", "mul", "div", "log", "sqrt", "x ** 2"]
     seconds += random.Random(first).sample(sorted(ELEMENTWISE), 3)
-    assert_pairs_are_right("kernel", "float32", first, seconds)
+    assert_pairs_are_right(form, "float32", first, seconds)
 
 
 @slow
 @pytest.mark.parametrize("first", ELEMENTWISE)
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_every_pair(dtype, first):
-    assert_pairs_are_right("kernel", dtype, first, ELEMENTWISE)
+@pytest.mark.parametrize("form", FORMS)
+def test_every_pair(form, dtype, first):
+    assert_pairs_are_right(form, dtype, first, ELEMENTWISE)
 
 
 @slow
 @pytest.mark.parametrize("first", ["mul", "div", "add", "exp", "x * x", "sqrt", "pow", "lt"])
-@pytest.mark.parametrize("path", sorted(set(PATHS) - {"kernel", "eager"}))
+@pytest.mark.parametrize("path", sorted(set(PATHS) - {*FORMS, "eager"}))
 def test_pairs_on_other_paths(path, first):
     assert_pairs_are_right(path, "float32", first, ["add", "sub", "mul", "div", "log", "sqrt"])
 
@@ -272,7 +276,7 @@ ALONG_ROWS = {
 
 @pytest.mark.parametrize(
     ("path", "dtype", "width"),
-    sampled([("kernel", "float32", 200)], PATHS, DTYPES, [3, 17, 200, LONG - 1, LONG + 1]),
+    sampled([(*quick, 200) for quick in QUICK], PATHS, DTYPES, [3, 17, 200, LONG - 1, LONG + 1]),
 )
 def test_each_op_along_rows(path, dtype, width):
     """Rows of ones, with special values at the start, in the middle or at the end."""
