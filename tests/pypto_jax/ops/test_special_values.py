@@ -134,6 +134,8 @@ def complaints(name, got, inputs, path, label=None, formula=None, signed=True):
         elif signed and name not in EITHER_ZERO:
             is_near &= np.signbit(got) == np.signbit(want)
         is_right |= is_near | (np.isnan(got) & np.isnan(want))
+    if name in ("floor_div", "ceil_div", "remainder") and path not in KEEP_SUBNORMALS:
+        is_right |= np.abs(np.fmod(*wide)) > np.abs(flushed(np.fmod(*wide)))  # It counts as zero.
     wrong = {
         f"{[float(x[at]) for x in wide]} gave {got[at]}, not {want[at]}": None
         for at in zip(*np.nonzero(~is_right), strict=True)
