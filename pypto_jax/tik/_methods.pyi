@@ -424,7 +424,7 @@ class Instructions:
 
         A repeat is 8 blocks of 32 bytes. `mask` picks its lanes; strides run from start to start. """
     def vec_reduce_add(self, mask: Mask, dst: Tensor, src: Tensor, work_tensor: Tensor, repeat_times: Whole, src_rep_stride: Whole) -> None:
-        """`dst[0]` is the sum of all active lanes, added as a tree of neighbours: within each repeat, then across repeats.
+        """`dst[0]` is the sum of all active lanes, added as a tree of neighbours: within each repeat, then across repeats. With several repeats, `work_tensor[r]` is left holding the sum of repeat `r`.
 
         A repeat is 8 blocks of 32 bytes. `mask` picks its lanes; strides run from start to start. """
     def vec_reduce_max(self, mask: Mask, dst: Tensor, src: Tensor, work_tensor: Tensor, repeat_times: Whole, src_rep_stride: Whole, cal_index: bool = False) -> None:

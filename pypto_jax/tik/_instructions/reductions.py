@@ -18,7 +18,7 @@ from .._elaborate.memory import Axis, Region
 from .._elaborate.overflow import Overflow, may_overflow, narrow, write_result
 from .._elaborate.sweeps import fit, sweep
 from .._record.builder import Builder
-from .._record.expr import Whole, ceil_div
+from .._record.expr import Whole, ceil_div, is_same
 from .._record.tensor import Tensor, lanes, require_dtype
 from .declare import instruction
 from .vector import LONG_STRIDE, Active, Mask, narrowed, per_block, per_repeat, repeats
@@ -143,13 +143,16 @@ def _run_each(
 
 
 def _run_all(
-    machine: Machine, kind: str, mask: tuple[Index, ...], src: Region, dst: Region
+    machine: Machine, kind: str, mask: tuple[Index, ...], src: Region, dst: Region, *work: Region
 ) -> None:
     active, (src,) = narrowed(machine, mask, [src])
     if not active.width or src.counts[0] == 0:
         return
     (src,) = fit(machine, [src], MAX_REPEATS)
     operands = *_active_lanes(machine, src, active, kind), src.axes[0].stride
+    for sums in work:
+        target = sums.having(Axis(src.counts[0], 1))
+        write_result(machine, target, _of_repeats, operands[:2], {"kind": kind})
     fixed = {"kind": kind, "with_place": dst.shape[0] == 2}
     runs = scalars.less(0, src.counts[0])
     write_result(machine, dst.having(Axis(runs * dst.shape[0], 1)), _of_all, operands, fixed)
@@ -164,7 +167,11 @@ def _reduce_all(t: Builder, kind: str, mask: Any, tensors: Any, *rest: Any) -> N
     axes = ((1 + bool(cal_index), 1),)
     active = ((run.count, 0), *axes)
     target = lanes(t, "dst", dst, axes, is_target=True, alignment=alignment, active=active)
-    t.call(_run_all, kind, run.mask, run.operand("src", src, 1, src_rep_stride), target)
+    source, work = run.operand("src", src, 1, src_rep_stride), []
+    if kind == "add" and not is_same(run.count, 1):
+        # Operators read the sum of each repeat from here.
+        work = [lanes(t, "work_tensor", work_tensor, (), is_target=True, alignment=1)]
+    t.call(_run_all, kind, run.mask, source, target, *work)
 
 
 # fmt: off
@@ -172,7 +179,8 @@ def _reduce_all(t: Builder, kind: str, mask: Any, tensors: Any, *rest: Any) -> N
 def vec_reduce_add(t: Builder, mask: Mask, dst: Tensor, src: Tensor, work_tensor: Tensor,
                    repeat_times: Whole, src_rep_stride: Whole) -> None:
     """`dst[0]` is the sum of all active lanes, added as a tree of neighbours: within each
-    repeat, then across repeats."""
+    repeat, then across repeats. With several repeats, `work_tensor[r]` is left holding the sum of
+    repeat `r`."""
     _reduce_all(t, "add", mask, (dst, src, work_tensor), repeat_times, src_rep_stride, False)
 
 

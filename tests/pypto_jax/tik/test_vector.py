@@ -280,3 +280,13 @@ def test_float16_sums_round_at_each_level_of_the_tree():
     t.vec_reduce_add(128, dst := t.new(F16, 1), t.put(x), t.new(F16, 16), 5, 8)
     t.expect(dst, tree_sum([tree_sum(list(row)) for row in x]))
     t.verify()
+
+
+def test_a_sum_of_several_repeats_leaves_their_own_sums_in_the_work_tensor():
+    t, x = Bench(), np.arange(80, dtype=np.float16).reshape(5, 16)
+    for count in (5, t.unknown(5)):
+        total, work = (t.put(np.full(16, -1, np.float16)) for _ in range(2))
+        t.vec_reduce_add([0, 0b0101], total, t.put(x), work, count, 1)
+        t.expect(work, [*x[:, 0] + x[:, 2]] + [-1] * 11)
+        t.expect(total, [x[:, [0, 2]].sum()] + [-1] * 15)
+    t.verify()
