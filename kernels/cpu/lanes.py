@@ -15,7 +15,7 @@ from ...tracing.scalars import Index
 from . import formats
 from .graph import Constant, Convert, Formula, Node, Padded, Pointwise, Read, Remap, Reshape
 from .indices import FAR, Indices, Place, dense_strides, flattened
-from .llvm import Reg, Writer
+from .llvm import Reg, Variable, Writer
 from .tiles import INT64
 
 
@@ -88,12 +88,30 @@ class Lanes:
             case Pointwise():
                 return node.emit(*operands)
             case Padded():
-                limits = zip(place, node.valid, node.shape, strict=True)
-                evaluate = functools.partial(self.indices.evaluate, kind="i32")
-                tests = [evaluate(at) < evaluate(count) for at, count, n in limits if count != n]
-                return self.all(tests).select(*operands)
+                return self._padded(node, place, *operands)
         assert isinstance(node, Read)
         return self._guarded(node, place, operands)
+
+    def _padded(self, node: Padded, place: Place, value: Reg, fill: Reg) -> Reg:
+        evaluate = functools.partial(self.indices.evaluate, kind="i32")
+        limits = [
+            pair for *pair, n in zip(place, node.valid, node.shape, strict=True) if pair[1] != n
+        ]
+
+        def selected() -> Reg:
+            return self.all([evaluate(at) < evaluate(n) for at, n in limits]).select(value, fill)
+
+        runs = [run for at, _ in limits if (run := self.indices.as_run(at)) and run[1] >= 0]
+        width = max((width for *_, width in runs), default=1)
+        if len(runs) < len(limits) or width == 1:
+            return selected()
+        # Nearly all vectors lie wholly inside, which one branch finds out.
+        ends = [first + step * (count - 1) for first, step, count in runs]
+        tests = [evaluate(end) < evaluate(n) for end, (_, n) in zip(ends, limits, strict=True)]
+        result = Variable(value.spread(max(width, value.lanes, fill.lanes)))
+        with self.ir.when(~self.all(tests), is_rare=True):
+            result.set(selected())
+        return result.get()
 
     def all(self, tests: Sequence[Reg]) -> Reg:
         return functools.reduce(operator.and_, tests) if tests else self.ir.constant(1, "i1")

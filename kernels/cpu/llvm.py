@@ -314,9 +314,10 @@ class Writer:
         function.known = function.known.parents
 
     @contextlib.contextmanager
-    def when(self, condition: Reg) -> Iterator[None]:
+    def when(self, condition: Reg, is_rare: bool = False) -> Iterator[None]:
         then, after = self._labels(2)
-        self.line(f"br {condition}, label %{then}, label %{after}")
+        odds = ', !prof !{!"branch_weights", i32 1, i32 1000}' * is_rare
+        self.line(f"br {condition}, label %{then}, label %{after}{odds}")
         with self._block(then, after):
             yield
         self.line(f"{after}:")

@@ -94,7 +94,7 @@ def open_window(nests: Nests, read: Read, is_copied: bool) -> Block | None:
         _copy_edge(nests, read, block)
     else:
         is_inside = nests.all(tests)
-        with nests.ir.when(~is_inside):
+        with nests.ir.when(~is_inside, is_rare=True):
             _copy_edge(nests, read, block)
         pointer = is_inside.select(source.at(start, read.dtype), block.at(0, read.dtype))
         strides = tuple(
