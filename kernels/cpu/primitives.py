@@ -287,6 +287,15 @@ class Primitives(Tiles):
         assert order
         return order
 
+    def ranks(self, keys: Node) -> Node:
+        """For each of a vector's keys, how many are smaller."""
+        (count,), order = keys.shape, self._order(self._words(keys, False), keys.size)
+        ordered = self._take(keys, order)
+        before = self._take(ordered, self.formula(keys.shape, INT32, lambda at: at[0] - 1))
+        starts = self.where(self.apply("ne", ordered, before), self.iota(keys.shape, 0), 0)
+        inverse = self._order([order], count)
+        return self._take(self._running("max", starts, 0, False), inverse)
+
     def _to_last(self, x: Node, axis: int) -> Node:
         """`x` with an axis and its last one swapped."""
         order = list(range(len(x.shape)))

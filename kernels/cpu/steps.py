@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -43,9 +44,10 @@ from .graph import (
     Write,
     joined_parts,
 )
+from .indices import flattened
 from .primitives import Primitives
 from .threads import Sharing, work_of
-from .tiles import arithmetic_dtype, scratch
+from .tiles import INT64, arithmetic_dtype, scratch
 
 # Proving that a smaller buffer needs no clearing takes longer than it can save.
 _WORTH_A_PROOF = 1024
@@ -153,7 +155,7 @@ class _Lowering(Primitives):
             mask = self.broadcast(self._operand(store.mask, np.dtype(bool)), window.shape)
         if original := self._original(store, value):
             self._buffers[store.window.buffer] = original
-        elif indices and store.mode != "set" and arithmetic_dtype(dtype) != dtype:
+        elif indices and value.size and store.mode != "set" and arithmetic_dtype(dtype) != dtype:
             self._accumulate_wide(Write(self.site, window, value, indices, mask, store.mode))
         elif isinstance(value, Joined) and mask is None and lanes_are_distinct(window):
             for part in joined_parts(window, value):
@@ -176,17 +178,41 @@ class _Lowering(Primitives):
     def _accumulate_wide(self, write: Write) -> None:
         """Narrow floats that meet in one element accumulate in fp32, and round once."""
         narrow, shape = write.window, write.value.shape
-        dtype = arithmetic_dtype(narrow.buffer.dtype)
-        wide = replace(narrow, buffer=scratch(narrow.buffer.shape, dtype))
+        dtype, rank = arithmetic_dtype(narrow.buffer.dtype), _scattered_rank(narrow)
+        slots = self._slots(write, rank)
+        frame = (slots.size, *shape[rank:])
+        dims = tuple(
+            dim._replace(axis=max(k + 1 - rank, 0), stride=int(k >= rank))
+            for k, dim in enumerate(narrow.dims)
+        )
+        marks = (Value(slots.shape, slots.dtype), *[None] * len(frame[1:]))
+        wide = Window(scratch(frame, dtype), frame, (0,) * len(frame), dims, marks)
+        totals = replace(write, window=wide, indices=(self.broadcast(slots, shape),))
 
-        def move(source: Window, target: Window) -> None:
-            lanes = self.define(Read(shape, source.buffer.dtype, write.indices, source))
-            moved = self.convert(lanes, target.buffer.dtype)
-            self.steps.append(replace(write, window=target, value=moved, mode="set"))
+        def move(source: Write, target: Write) -> None:
+            lanes = Read(shape, source.window.buffer.dtype, source.indices, source.window)
+            moved = self.convert(self.define(lanes), target.window.buffer.dtype)
+            self.steps.append(replace(target, value=moved, mode="set"))
 
-        move(narrow, wide)
-        self.steps.append(replace(write, window=wide, value=self.convert(write.value, dtype)))
-        move(wide, narrow)
+        move(write, totals)
+        self.steps.append(replace(totals, value=self.convert(write.value, dtype)))
+        move(totals, write)
+
+    def _slots(self, write: Write, rank: int) -> Node:
+        """For each row of a scatter, a number that it shares with the rows at the same place."""
+        window, picks = write.window, iter(write.indices)
+        shape = (*window.shape[:rank], *[1] * len(window.shape[rank:]))
+        key = self.constant(0, INT64)
+        for axis, length in enumerate(window.frame):
+            steps = [dim.stride * (dim.axis == axis) for dim in window.dims]
+            at = self.formula(shape, INT64, functools.partial(flattened, strides=steps))
+            at = self.apply("add", at, self.number(window.offsets[axis], INT64))
+            if window.indices[axis]:
+                index = self.slice(next(picks), [0] * len(shape), shape)
+                at = self.apply("add", at, self.convert(index, INT64))
+            at = self.apply("min", self.apply("max", at, -1), length)
+            key = self.apply("add", self.apply("mul", key, length + 2), at)
+        return self.reshape(self.ranks(self.reshape(key, [key.size])), shape)
 
     def _loop(self, loop: For) -> None:
         sharing = self._shared.get(loop)
@@ -205,3 +231,15 @@ class _Lowering(Primitives):
         levels = tuple((level.index, level.count) for level in nest)
         work = work_of(nest[-1].body)
         self.steps.append(Repeat(loop.site, levels, body, None, tuple(private.values()), work))
+
+
+def _scattered_rank(window: Window) -> int:
+    """The number of leading dims that place a scatter's rows. The others lie along each row."""
+    for k, dim in reversed(list(enumerate(window.dims))):
+        is_own = sum(other.axis == dim.axis for other in window.dims) == 1
+        is_indexed = window.indices[dim.axis] or any(
+            at and at.shape[k] > 1 for at in window.indices
+        )
+        if dim.size > 1 and (is_indexed or not is_own or not dim.stride):
+            return k + 1
+    return 0

@@ -139,3 +139,19 @@ def test_a_parameter_that_is_no_output_is_left_as_it_was():
         [given.ctypes.data, made.ctypes.data]
     )
     assert given.tolist() == list(range(8)) and made.tolist() == [-4, -5, -6, -7] * 2
+
+
+@pytest.mark.parametrize("width", [1, 20])
+def test_narrow_floats_that_meet_in_a_scatter_round_once(width):
+    shapes = (6, width), (40, width), (40, 1)
+    arrays = [np.full(shapes[0], 2048, np.float16), np.ones(shapes[1], np.float16)]
+    arrays.append(
+        np.random.default_rng(0).choice([-(2**31), -1, 0, 2, 5, 6], shapes[2]).astype("i")
+    )
+    recorder, buffers = Recorder(), [Buffer("b", x.shape, x.dtype, GLOBAL) for x in arrays]
+    value, index = (recorder.load(Window.whole(buffer)) for buffer in buffers[1:])
+    dims = Dim(40, 0, 0, 37), Dim(width, 1, 1, width)
+    recorder.store(Window(buffers[0], shapes[0], (0, 0), dims, (index, None)), value, mode="add")
+    (got,) = runner(recorder.finish("scatter", buffers, buffers[:1]))(*arrays)
+    counts = (arrays[2][:37] == np.arange(6)).sum(0)[:, None]
+    np.testing.assert_array_equal(got, (arrays[0].astype("f") + counts).astype(np.float16))
