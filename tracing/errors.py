@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 # Frames of these packages stand between the user's line and ours.
 _PLUMBING = frozenset({"pypto_jax", "jax", "torch", "chex", "contextlib", "functools"})
 # Our example kernels are reported like anybody else's.
-_AS_USER_CODE = ("pypto_jax.library", "pypto_jax.models")
+_AS_USER_CODE = ("pypto_jax.library", "pypto_jax.models", "pypto_jax._demo")
 
 
 class Location(NamedTuple):

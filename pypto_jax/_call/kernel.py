@@ -10,6 +10,7 @@ import operator
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Self
 
@@ -46,6 +47,8 @@ from .transforms import is_transformed
 
 GM = Scope("gm", Level.GLOBAL)
 MAX_CACHED_SIGNATURES = 128
+# Takes over kernel calls while torch captures a graph.
+interceptor: ContextVar[Callable[..., Any] | None] = ContextVar("interceptor", default=None)
 
 
 class Argument(NamedTuple):
@@ -153,6 +156,8 @@ class Kernel(abc.ABC):
         """`context` is whatever, beside the arguments, the recording depends on."""
         if is_in_torch_compile():
             return sys.modules["torch"].compiler.disable(self._call)(args, kwargs, context)
+        if (intercept := interceptor.get()) is not None:
+            return intercept(self, args, kwargs)
         values = (*args, *kwargs.values()) if kwargs else args
         key = shortcut_key(values, context, kwargs)
         shortcut = self._shortcuts.get(key)

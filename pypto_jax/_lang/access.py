@@ -218,4 +218,4 @@ def _replace_storage(tensor: Tensor, tile: Tile) -> None:
     tensor._problem, tensor._parent, tensor._dynamic_axes = None, None, frozenset()
 
 
-Tensor.move = public(move)  # type: ignore[attr-defined]
+Tensor.move = public(move)  # type: ignore[method-assign]

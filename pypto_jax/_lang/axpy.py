@@ -124,4 +124,4 @@ def _require_shapes(y: list[int], x: list[int]) -> None:
         )
 
 
-Tensor.axpy_ = axpy_  # type: ignore[attr-defined]
+Tensor.axpy_ = axpy_  # type: ignore[method-assign, assignment]

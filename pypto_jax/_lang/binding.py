@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import typing
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from .._call.sources import Source, source_of
 from ..tracing.errors import KernelTypeError, user_frame
 from . import hooks, interop, rules
 from .arguments import Flattener
-from .enums import Size, TileOpFormat
+from .enums import DataType, Size, TileOpFormat
 from .tensor import Tensor, content_of
 
 
@@ -88,6 +89,20 @@ def tensor_annotations(signature: inspect.Signature, function: Any) -> dict[str,
             namespace = getattr(inspect.unwrap(function), "__globals__", {})
             with contextlib.suppress(NameError, SyntaxError):
                 annotation = eval(annotation, namespace, dict(user_frame().f_locals))
+        if typing.get_origin(annotation) is typing.Annotated and annotation.__origin__ is Tensor:
+            annotation = _from_metadata(annotation.__metadata__)
         if annotation is Tensor or isinstance(annotation, Tensor):
             found[name] = annotation if isinstance(annotation, Tensor) else Tensor()
     return found
+
+
+def _from_metadata(items: Sequence[object]) -> Tensor:
+    """`Annotated[Tensor, shape, dtype, format]`. Each is optional, and others are not ours."""
+
+    def first(kind: Any, default: object = None) -> Any:
+        return next((item for item in items if isinstance(item, kind)), default)
+
+    spelt = Tensor(
+        first(list | tuple), first(DataType), format=first(TileOpFormat, TileOpFormat.TILEOP_ND)
+    )
+    return first(Tensor, spelt)

@@ -112,14 +112,17 @@ class For:
         self._is_first = True
         self._counter = ""  # The iterator around the loop, if it has state of its own.
 
-    def over(self, iterable: Iterable[T]) -> Iterator[T]:
+    def over(self, iterable: Iterable[T], variable: str) -> Iterator[T]:
         iterator = iter(iterable)
+        is_plain = isinstance(iterator, types.GeneratorType) and iterator.__name__ != "<genexpr>"
+        state.body.loop_variable = variable if is_plain else ""
         self._counter = type(iterator).__name__ if carried.counts_in_python(iterator) else ""
         return iterator
 
     def step(self, goes_on: bool) -> bool:
         """Called before each pass and after the last. True if `bindings` must be assigned."""
         scopes, ended = state.body.scopes, self._scope
+        state.body.loop_variable = ""
         if ended is None and len(scopes) == self._depth:
             return False
         frame = sys._getframe(1)

@@ -7,7 +7,7 @@ import functools
 import inspect
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +36,7 @@ from .branches import unfinished
 from .contents import Memory, Storage
 from .enums import data_type
 from .results import as_slot, is_run_time, scalar_tensor, valid_part
-from .signatures import public
+from .signatures import Function, public
 from .state import Body, emitter, kernel_body, state, vec_tile
 from .symbolic import FloatScalar, SymbolicScalar, scalar_operand, symbolic
 from .tensor import Tensor, content_of, tensor_of
@@ -212,6 +212,26 @@ class _BoundKernel:
         return functools.partial(attribute, self._instance) if is_method else attribute
 
 
+@overload
+def jit(
+    function: Callable[..., Any],
+    *,
+    donate: bool = True,
+    new_ir: bool | None = None,
+    **option_groups: Mapping[str, Any] | None,
+) -> PyptoKernel: ...
+
+
+@overload
+def jit(
+    function: types.EllipsisType | None = None,
+    *,
+    donate: bool = True,
+    new_ir: bool | None = None,
+    **option_groups: Mapping[str, Any] | None,
+) -> Callable[[Callable[..., Any]], PyptoKernel]: ...
+
+
 @public
 def jit(
     function: Callable[..., Any] | types.EllipsisType | None = None,
@@ -231,6 +251,14 @@ def jit(
     if function is None or function is ...:
         return functools.partial(PyptoKernel, donate=donate, groups=option_groups)
     return PyptoKernel(function, donate, option_groups)
+
+
+@overload
+def subroutine(function: Function) -> Function: ...
+
+
+@overload
+def subroutine(function: None = None) -> Callable[[Function], Function]: ...
 
 
 @public

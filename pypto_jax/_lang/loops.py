@@ -91,6 +91,8 @@ def _iterate(
 ) -> Iterator[Any]:
     body, active = state.body, recorder()
     done: Index = 0
+    name = options.get("idx_name") or body.loop_variable or options.get("name")
+    options, body.loop_variable = options | {"idx_name": name}, ""
     for factor in factors:
         count = (whole.trips - done) // factor
         for position in _positions(whole, done, factor, count, options):
@@ -133,7 +135,7 @@ def _positions(
             )
         yield from (done + k * factor for k in range(count))
         return
-    name = str(options.get("idx_name") or options.get("name") or "i")
+    name = str(options["idx_name"] or "i")
     first, step = whole.start + done * whole.step, whole.step * factor
     kind: Any = "parallel" if options.get("parallel") else "serial"
     with active.loop(count, name, kind, start=first, step=step):

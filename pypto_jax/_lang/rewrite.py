@@ -250,7 +250,9 @@ class _Rewriter(ast.NodeTransformer):
         carried |= {name: line for name, line in lines if name in early}
         tested = [name for name in names if self._compared.get(name, 0) > (node.end_lineno or 0)]
         self.generic_visit(node)
-        node.iter = _template(f"{it}.over(ITERABLE)", node, ITERABLE=node.iter)[0].value
+        variable = next(iter(_assignments([node.target])), "")
+        over = f"{it}.over(ITERABLE, {variable.strip('_') and variable!r})"
+        node.iter = _template(over, node, ITERABLE=node.iter)[0].value
         step = f"if {it}.step({{}}): [{', '.join(names)}] = {it}.bindings"
         node.body = _template(step.format(True), node) + node.body
         node.orelse = _template(step.format(False), node) + node.orelse

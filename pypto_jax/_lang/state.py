@@ -33,6 +33,8 @@ class Body:
     rebound: list[Any] = field(default_factory=list)
     # What a checked run will already warn of.
     warned: set[str] = field(default_factory=set)
+    # The variable of the `for` statement that is about to take its first step.
+    loop_variable: str = ""
     # An error met where it could not be raised, such as in a generator's clean-up.
     failure: KernelError | None = None
 

@@ -103,7 +103,7 @@ def _where_method(self: Tensor, condition: Tensor, y: Any) -> Tensor:
     return where(condition, self, y)
 
 
-Tensor.where = public(_where_method)  # type: ignore[attr-defined]
+Tensor.where = public(_where_method)  # type: ignore[method-assign]
 
 
 def _clip(x: jax.Array, *bounds: jax.Array, steps: tuple[Any, ...]) -> jax.Array:

@@ -119,4 +119,4 @@ def _in_place(function: Any) -> Any:
     return public(method)
 
 
-Tensor.tril_, Tensor.triu_ = _in_place(tril), _in_place(triu)  # type: ignore[attr-defined]
+Tensor.tril_, Tensor.triu_ = _in_place(tril), _in_place(triu)  # type: ignore[method-assign]

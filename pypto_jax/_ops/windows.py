@@ -93,7 +93,7 @@ def _assemble_method(self: Tensor, input: Tensor, offsets: Sequence[SymInt]) -> 
     assemble(input, offsets, self)
 
 
-Tensor.assemble = public(_assemble_method)  # type: ignore[attr-defined]
+Tensor.assemble = public(_assemble_method)  # type: ignore[method-assign]
 
 
 @op(FLOATS + I8 + I16 + I32, unit=Unit.NONE, max_rank=None)

@@ -14,7 +14,9 @@ from collections.abc import Iterator
 import jax
 import torch
 
+from ..._call.kernel import interceptor
 from ...tracing.errors import KernelValueError
+from ._graphs import NPUGraph, graph  # noqa: F401
 from ._missing import missing_from
 from ._placement import Device, npu_device
 
@@ -62,10 +64,10 @@ def _no_bytes(device: Device = None) -> int:
 
 
 is_available = is_initialized = is_bf16_supported = _yes
-is_current_stream_capturing = _is_in_bad_fork = _no
+_is_in_bad_fork = _no
 is_jit_compile_false = _yes
 init = _lazy_init = empty_cache = ipc_collect = set_compile_mode = set_option = _nothing
-set_per_process_memory_fraction = reset_peak_memory_stats = _nothing
+graph_pool_handle = set_per_process_memory_fraction = reset_peak_memory_stats = _nothing
 reset_max_memory_allocated = reset_max_memory_cached = reset_accumulated_memory_stats = _nothing
 memory_allocated = max_memory_allocated = memory_reserved = max_memory_reserved = _no_bytes
 memory_cached = max_memory_cached = _no_bytes
@@ -232,6 +234,10 @@ _default_stream = functools.cache(Stream)
 
 def current_stream(device: Device = None) -> Stream:
     return _current.stream or default_stream(device)
+
+
+def is_current_stream_capturing() -> bool:
+    return interceptor.get() is not None
 
 
 def set_stream(stream: Stream) -> None:

@@ -254,6 +254,24 @@ def test_torch_compile_steps_around_a_kernel():
         assert compiled(torch.full((2,), value).npu()).tolist() == [8 * value + 9] * 2
 
 
+def test_a_graph_does_nothing_until_it_is_replayed():
+    x, total, count = torch.ones(3).npu(), torch.ones(3).npu(), torch.zeros(1).npu()
+    compiled, graph = torch.compile(host_code, backend="eager"), torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        assert torch.npu.is_current_stream_capturing()
+        y = doubled(compiled(x * 2)[1:]) + 1
+        double_into(total, total)
+        count += 1
+        with pytest.raises(pypto.KernelError, match="no values"):
+            count.item()
+    assert (total.tolist(), count.item()) == ([1, 1, 1], 0)
+    for value in (3.0, 5.0):
+        x.fill_(value)
+        graph.replay()
+        assert y.tolist() == [2 * (4 * value + 111 + k) + 1 for k in (1, 2)]
+    assert (total.tolist(), count.item()) == ([4, 4, 4], 2)
+
+
 def test_reference_operators():
     import torch_npu
 
@@ -314,7 +332,7 @@ def test_the_rest_says_that_it_is_missing():
     for use in (
         lambda: npu_fusion_attention(x),
         lambda: torch_npu.npu_moe_init_routing(x),
-        lambda: torch.npu.NPUGraph(),
+        lambda: torch.npu.get_npu_overflow_flag(),
         lambda: torch_npu.npu_dynamic_quant(x, dst_type=torch.quint4x2),
     ):
         with pytest.raises(pypto.KernelError, match="is missing"):
