@@ -118,7 +118,6 @@ class _Process:
         self._entries: dict[int, runtime.Entry] = {}
         self._libraries: dict[int, Any] = {}
         self._owners: weakref.WeakValueDictionary[int, MachineCode] = weakref.WeakValueDictionary()
-        self._is_changing = threading.Lock()
         self.run = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 5)(library["run"])
         self.start_helpers = functools.cache(self._start_helpers)
         self._watch_signals()
@@ -157,7 +156,7 @@ class _Process:
 
     def load(self, source: Source, processor: Processor) -> MachineCode:
         key = int.from_bytes(_identity(repr(source[:4]), processor)[:8], signed=True)
-        with self._is_changing:
+        with _lock:
             if code := self._owners.get(key):
                 return code
             if key not in self._libraries:
@@ -168,24 +167,18 @@ class _Process:
                 self._table[bucket] = ctypes.addressof(self._entries[key])
             self._entries[key].code = self._libraries[key][ENTRY]
             self._owners[key] = code = MachineCode(self, self._entries[key], source)
-        weakref.finalize(code, self._free_unused).atexit = False
-        self._free_unused()
+            self._free_unused()
         return code
 
     def _free_unused(self) -> None:
-        """Free the code that nothing holds. If this is a bad time, the next load or death does."""
-        if not self._is_changing.acquire(blocking=False):
-            return
-        try:
-            unused = [key for key in self._libraries if key not in self._owners]
-            # A computation that is still queued may outlive its executable.
-            if unused and all(array.is_ready() for array in jax.live_arrays("cpu")):
-                for key in unused:
-                    self._entries[key].code = None
-                    if not self._entries[key].running:
-                        self._libraries.pop(key).close()
-        finally:
-            self._is_changing.release()
+        """Free the code that nothing holds. A finaliser could not: it may run inside JAX."""
+        unused = [key for key in self._libraries if key not in self._owners]
+        # A computation that is still queued may outlive its executable.
+        if unused and all(array.is_ready() for array in jax.live_arrays("cpu")):
+            for key in unused:
+                self._entries[key].code = None
+                if not self._entries[key].running:
+                    self._libraries.pop(key).close()
 
     def loaded(self) -> int:
         """How many kernels' code is in memory."""

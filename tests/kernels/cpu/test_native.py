@@ -162,10 +162,15 @@ def test_sums_across_threads_are_repeatable():
 
 
 def test_machine_code_goes_with_the_last_thing_that_can_call_it():
+    widths = iter(range(101, 110))
+
     def loaded():
+        """Code is freed when other code is loaded."""
         jax.clear_caches()
         gc.collect()
         gc.collect()
+        width = next(widths)
+        decay.with_settings()(normal(2, width), normal(1, width))
         return loader.process().loaded()
 
     x, state = normal(7, 23), normal(1, 23)
