@@ -51,7 +51,8 @@ a method of its first argument.
   wrap. `precision_type` is accepted, and the accurate routine always runs. Every op rounds its
   own result, so `log(exp(100))` is infinite and no product is fused with the next sum. Only the
   order of a sum and the last places of functions such as `exp` depend on the platform. Wherever
-  XLA compiles an op, FP32 and BF16 subnormals count as zero.
+  XLA compiles an op, FP32 and BF16 subnormals count as zero. On GPU and TPU, an FP32 quotient
+  can be off in its last places, very near a tie or an underflow.
 - **Valid shapes.** Only the box `valid_shape` holds data; the rest is padding, which never reaches
   a valid result and is never stored. An element-wise result is valid where all its operands are,
   those that broadcast on an axis aside.

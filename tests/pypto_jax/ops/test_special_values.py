@@ -131,7 +131,10 @@ def complaints(name, got, inputs, path, label=None, formula=None, signed=True):
             floor = info.smallest_subnormal if path in KEEP_SUBNORMALS else np.finfo(F32).tiny
             floor = 4 * max(float(floor), float(info.smallest_subnormal))
             is_near = np.isclose(got, want, max(float(info.eps), 2e-5), floor)
-        elif signed and name not in EITHER_ZERO:
+        elif name == "div" and path in ("gpu", "tpu"):
+            # They refine a rough quotient, which can miss by a place near a tie or an underflow.
+            is_near = np.isclose(got, want, float(np.finfo(F32).eps), 0)
+        if signed and name not in INEXACT | EITHER_ZERO:
             is_near &= np.signbit(got) == np.signbit(want)
         is_right |= is_near | (np.isnan(got) & np.isnan(want))
     if name in ("floor_div", "ceil_div", "remainder") and path not in KEEP_SUBNORMALS:
