@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from pypto_jax import tik
+from pypto_jax._ascend.chips import CHIPS, ITEMSIZE
 from pypto_jax._standins.toolkit import MODULES
-from pypto_jax.tik._chips import CHIPS, ITEMSIZE
 from pypto_jax.tik._instructions import INSTRUCTIONS, UNIMPLEMENTED
 from pypto_jax.tik._instructions.convert import CONVERSIONS
 from pypto_jax.tik._tik import Tikdb

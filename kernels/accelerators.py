@@ -8,14 +8,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ..tracing import scalars
-from ..tracing.effects import writes
-from ..tracing.optimise import Optimised, as_written, optimise
-from ..tracing.program import Block, For, Level, Program
-from ..tracing.recorder import TEMPORARY
+from ..tracing.ir import scalars
+from ..tracing.ir.effects import writes
+from ..tracing.ir.program import TEMPORARY, Block, For, Level, Program
+from ..tracing.passes.optimise import Optimised, as_written, optimise
 from . import forms
+from .grid.stages import Stage, stages_of
 from .report import Unsupported
-from .stages import Stage, stages_of
 
 # From this size on, pipelined blocks are worth more than running a kernel as it was written.
 _PIPELINED_BYTES = 16 * 2**20

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Protocol
 
-from ..tracing.program import Program
-from .cpu.processor import Processor
+from ..tracing.ir.program import Program
+from .processor import Processor
 from .report import Launch
 
 

@@ -10,28 +10,28 @@ from typing import Any
 
 import jax
 
-from ..tracing.evaluate import width_for
-from ..tracing.program import Program
-from . import host_loops
-from .blocks import Tiling
-from .carriers import carrier
-from .frames import with_boxes
-from .gpu import is_wide_scalar
-from .grid import Grid, accesses
-from .jaxprs import trace_program
-from .loops import grids_of_loops, most_steps
+from ..tracing.ir.program import Program
+from ..tracing.jaxprs.dtypes import width_for
+from ..tracing.replay.replay import trace_program
+from .gpu.common import is_wide_scalar
+from .grid import host_loops
+from .grid.blocks import Tiling
+from .grid.carriers import carrier
+from .grid.frames import with_boxes
+from .grid.grid import Grid, accesses
+from .grid.loops import grids_of_loops, most_steps
+from .grid.stages import does_work
 from .report import Launch, Unsupported, blamed_on
-from .stages import does_work
 
 # Each is a module with `grids_of_tiling` and `launch`. They are slow to import.
-_BACK_ENDS = {"tpu": ("tpu",), "gpu": ("mosaic_gpu", "triton")}
+_BACK_ENDS = {"tpu": ("tpu.blocked",), "gpu": ("gpu.mosaic", "gpu.triton")}
 # More kernels are worth their launches if they have this many times the steps.
 _WIDER = 8
 
 
 def _back_ends(platform: str) -> Iterator[Any]:
     for name in _BACK_ENDS[platform]:
-        if name == "mosaic_gpu" and _has_older_gpu():
+        if name == "gpu.mosaic" and _has_older_gpu():
             continue
         try:
             yield importlib.import_module(f".{name}", __package__)
@@ -99,7 +99,7 @@ def _first_that_builds(back_end: Any, grids: Iterable[Grid], interpret: Any) -> 
 
 def with_scopes(program: Program, interpret: Any) -> Launch:
     """The TPU kernel in which each of the Program's scopes is a memory space."""
-    from . import tpu_scopes
+    from .tpu import scopes as tpu_scopes
 
     if not program.outputs:
         raise Unsupported("the kernel writes nothing")

@@ -9,23 +9,22 @@ from typing import Any
 import jax
 from jax import lax
 
-from ..tracing.compat import without_mesh
-from ..tracing.effects import reads, writes
-from ..tracing.optimise import Note, Optimised
-from ..tracing.program import Buffer, Declare, Level, Print, Program, Statement, walk
-from ..tracing.replay import replay
+from ..tracing.ir.effects import reads, writes
+from ..tracing.ir.program import Buffer, Declare, Level, Print, Program, Statement, walk
+from ..tracing.jaxprs.compat import without_mesh
+from ..tracing.passes.optimise import Note, Optimised
+from ..tracing.replay.replay import replay, trace_program
 from .accelerators import accelerated
 from .backend import Backend, Target
 from .cpu import choice
 from .cpu.native import Native
 from .cpu.one_block import OneBlock
-from .cpu.processor import this_processor
-from .jaxprs import trace_program
+from .deferred import Lowering, when_lowered
+from .grid.stages import Stage, in_sequence
+from .processor import this_processor
 from .report import FORWARDED, NATIVE, XLA, Launch, Placement, Plan, Run, Unsupported, aliases
-from .sealed import Lowering, when_lowered
 from .sharding import partitionable
-from .stages import Stage, in_sequence
-from .tpu_slabs import exportable
+from .tpu.slabs import exportable
 
 PLATFORMS = ("cpu", "gpu", "tpu")
 CPU_FORMS = ("auto", "native", "xla")

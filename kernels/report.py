@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..tracing.errors import Location
-from ..tracing.optimise import Note
-from ..tracing.program import REGISTER, Buffer, Program, Site
-from ..tracing.recorder import TEMPORARY
+from ..tracing.ir.errors import Location
+from ..tracing.ir.program import REGISTER, TEMPORARY, Buffer, Program, Site
+from ..tracing.passes.optimise import Note
 
 Run = Callable[..., tuple[Any, ...]]
 Shape = tuple[int, ...]

@@ -9,12 +9,12 @@ import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from ..tracing.compat import equations, interpret, rebind
-from ..tracing.emitter import trace
-from ..tracing.evaluate import widest_in
-from ..tracing.optimise import Optimised
-from ..tracing.program import Compute, Statement
-from .grid import rewritten
+from ..tracing.ir.program import Compute, Statement
+from ..tracing.jaxprs.compat import equations, interpret, rebind
+from ..tracing.jaxprs.dtypes import widest_in
+from ..tracing.passes.optimise import Optimised
+from ..tracing.record.emitter import trace
+from .grid.grid import rewritten
 
 
 def partitionable(optimised: Optimised) -> Optimised:

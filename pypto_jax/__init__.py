@@ -100,8 +100,8 @@ from ._lang.tensor import Tensor as Tensor
 from ._ops import *  # noqa: F403
 from .data_type import *  # noqa: F403
 from .tracing.checks.findings import Finding as Finding
-from .tracing.errors import KernelError as KernelError, KernelWarning as KernelWarning
-from .tracing.errors import MissingName as _MissingName
+from .tracing.ir.errors import KernelError as KernelError, KernelWarning as KernelWarning
+from .tracing.ir.errors import MissingName as _MissingName
 
 __version__ = "0.1.0"
 

@@ -75,7 +75,9 @@ def other_platforms(request):
         sizes = [buffer.size for buffer in (*program.parameters, *program.outputs)]
         if not interpreted or max(sizes, default=0) > MOST_INTERPRETED_ELEMENTS:
             return chosen
-        return dataclasses.replace(chosen, run=plan(optimised, interpreted, interpret=True).run)
+        # With no launches, NumPy's arrays cannot go straight to native code.
+        run = plan(optimised, interpreted, interpret=True).run
+        return dataclasses.replace(chosen, run=run, launches=())
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(compiled, "plan", redirected)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from ...tracing.compat import equations
-from ...tracing.optimise import Optimised
-from ...tracing.program import Compute, For, Load, Program, Store, walk
+from ...tracing.ir.program import Compute, For, Load, Program, Store, walk
+from ...tracing.jaxprs.compat import equations
+from ...tracing.passes.optimise import Optimised
 from .arithmetic import RULES
 
 _MOVES = ("broadcast_in_dim", "convert_element_type", "jit", "reshape", "squeeze", "stop_gradient")

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ...tracing import scalars
-from ...tracing.scalars import Index
+from ...tracing.ir import scalars
+from ...tracing.ir.scalars import Index
 from . import formats
 from .arithmetic import RULES, identity_of
 from .graph import Fold, Running

@@ -9,7 +9,7 @@ from __future__ import annotations
 import jax.numpy as jnp
 import numpy as np
 
-from ...tracing.numerics import is_float
+from ...tracing.jaxprs.dtypes import is_float
 from .llvm import Reg, Writer
 
 _SIGN, _INFINITY = 0x80000000, 0x7F800000

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ...tracing import scalars
-from ...tracing.memory import lanes_are_distinct
-from ...tracing.program import Buffer
-from ...tracing.scalars import Index, Value
+from ...tracing.ir import scalars
+from ...tracing.ir.program import Buffer
+from ...tracing.ir.scalars import Index, Value
+from ...tracing.ir.windows import lanes_are_distinct
 from .graph import (
     Bind,
     Define,

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...tracing import scalars
-from ...tracing.optimise import Note
-from ...tracing.program import Buffer, Program, Window
-from ...tracing.scalars import INT32_MAX, Index
+from ...tracing.ir import scalars
+from ...tracing.ir.program import Buffer, Program, Window
+from ...tracing.ir.scalars import INT32_MAX, Index
+from ...tracing.passes.optimise import Note
+from ..processor import Processor
 from . import folds, formats, moves, products, sorts
 from .fusion import Fused, fuse, rows_of
 from .graph import (
@@ -38,7 +39,6 @@ from .indices import Place, dense_strides, flattened
 from .lanes import Block, View
 from .llvm import Reg, Writer
 from .nests import Arena, Nests
-from .processor import Processor
 from .schedule import Schedule, is_plain
 from .steps import steps_of
 from .threads import Threading

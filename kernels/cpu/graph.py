@@ -13,9 +13,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ...tracing import scalars
-from ...tracing.program import Buffer, Site, StoreMode, Window
-from ...tracing.scalars import Index, Value
+from ...tracing.ir import scalars
+from ...tracing.ir.program import Buffer, Site, StoreMode, Window
+from ...tracing.ir.scalars import Index, Value
 from .indices import Place, dense_strides, flattened, unflattened
 from .llvm import Reg
 

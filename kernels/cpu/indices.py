@@ -11,8 +11,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...tracing import scalars
-from ...tracing.scalars import Apply, Atom, Expr, Index, Value
+from ...tracing.ir import scalars
+from ...tracing.ir.scalars import Apply, Atom, Expr, Index, Value
 from .llvm import Reg, Writer
 
 Place = tuple[Index, ...]

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...tracing import scalars
-from ...tracing.program import Buffer, Window
-from ...tracing.scalars import Index
+from ...tracing.ir import scalars
+from ...tracing.ir.program import Buffer, Window
+from ...tracing.ir.scalars import Index
 from . import formats
 from .graph import Constant, Convert, Formula, Node, Padded, Pointwise, Read, Remap, Reshape
 from .indices import FAR, Indices, Place, dense_strides, flattened

@@ -20,10 +20,10 @@ import llvmlite
 import numpy as np
 from llvmlite import binding
 
+from ..processor import Processor, this_processor
 from . import runtime
 from .generate import ENTRY, Source
 from .nests import ALIGNMENT
-from .processor import Processor, this_processor
 
 TARGET = "pypto_jax_native"
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...tracing import scalars
-from ...tracing.memory import lanes_are_distinct
-from ...tracing.program import Dim, StoreMode, Window
-from ...tracing.scalars import Index
+from ...tracing.ir import scalars
+from ...tracing.ir.program import Dim, StoreMode, Window
+from ...tracing.ir.scalars import Index
+from ...tracing.ir.windows import lanes_are_distinct
 from . import formats
 from .arithmetic import RULES
 from .graph import Joined, Node, Read, joined_parts

@@ -12,13 +12,13 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from ...tracing.evaluate import width_for
-from ...tracing.program import Program
+from ...tracing.ir.program import Program
+from ...tracing.jaxprs.dtypes import width_for
 from ..backend import Target
+from ..processor import Processor
 from ..report import NATIVE, Launch, Unsupported, aliases
 from . import formats, loader
 from .generate import Source, generate
-from .processor import Processor
 
 
 class Native:

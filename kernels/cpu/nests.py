@@ -10,14 +10,14 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from ...tracing import scalars
-from ...tracing.scalars import Index
+from ...tracing.ir import scalars
+from ...tracing.ir.scalars import Index
+from ..processor import Processor
 from . import runtime
 from .graph import Node
 from .indices import Place, replaced
 from .lanes import Block, Lanes
 from .llvm import Reg, Writer
-from .processor import Processor
 from .threads import WORTH_A_THREAD
 
 ALIGNMENT = 64

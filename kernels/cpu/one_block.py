@@ -10,11 +10,11 @@ from jax.experimental import pallas as pl
 # Lowering any interpreted Pallas call imports these, which would triple a kernel's first call.
 from jax.experimental.pallas import mosaic_gpu, tpu  # noqa: F401
 
-from ...tracing.compat import dtypes_of, output_type
-from ...tracing.program import Program
-from ...tracing.replay import replay
+from ...tracing.ir.program import Program
+from ...tracing.jaxprs.compat import output_type
+from ...tracing.jaxprs.dtypes import dtypes_of
+from ...tracing.replay.replay import replay, trace_program
 from ..backend import Target
-from ..jaxprs import trace_program
 from ..report import Launch, Unsupported, aliases
 
 

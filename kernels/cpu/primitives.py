@@ -13,11 +13,11 @@ import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from ...tracing import scalars
-from ...tracing.compat import interpret, scan_counts
-from ...tracing.numerics import is_float
-from ...tracing.program import Dim, Window
-from ...tracing.scalars import INT32_MAX, Index, Value
+from ...tracing.ir import scalars
+from ...tracing.ir.program import Dim, Window
+from ...tracing.ir.scalars import INT32_MAX, Index, Value
+from ...tracing.jaxprs.compat import interpret, scan_counts
+from ...tracing.jaxprs.dtypes import is_float
 from ..report import Unsupported
 from . import formats
 from .arithmetic import RULES

@@ -6,8 +6,9 @@ import contextlib
 import functools
 from collections.abc import Iterator
 
-from ...tracing import scalars
-from ...tracing.scalars import Index
+from ...tracing.ir import scalars
+from ...tracing.ir.scalars import Index
+from ..processor import Processor
 from . import formats
 from .graph import Node, Product, part_of
 from .indices import Place, dense_strides, flattened
@@ -15,7 +16,6 @@ from .lanes import Block, View
 from .llvm import Reg, Variable
 from .moves import fill
 from .nests import Nests
-from .processor import Processor
 
 _ROWS = 6
 # With so few rows, packing the right operand would cost more than multiplying by it.

@@ -10,8 +10,8 @@ import enum
 from ctypes import c_int32, c_int64, c_void_p
 from typing import Any
 
+from ..processor import Processor
 from .llvm import Reg, Variable, Writer
-from .processor import Processor
 
 BUCKETS = 1024
 INTERRUPTED = "The kernel was stopped by Ctrl-C."

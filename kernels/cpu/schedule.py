@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from ...tracing.memory import lanes_are_distinct
-from ...tracing.program import Buffer, Window
+from ...tracing.ir.program import Buffer, Window
+from ...tracing.ir.windows import lanes_are_distinct
 from . import formats
 from .graph import (
     Bind,

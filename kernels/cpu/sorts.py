@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...tracing.scalars import Index
+from ...tracing.ir.scalars import Index
 from .folds import Combiner
 from .graph import Sorted, part_of
 from .indices import dense_strides, flattened

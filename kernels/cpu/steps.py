@@ -9,10 +9,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...tracing.coverage import early_reads
-from ...tracing.effects import live_into, writes
-from ...tracing.memory import lanes_are_distinct
-from ...tracing.program import (
+from ...tracing.analysis.coverage import early_reads
+from ...tracing.ir.effects import live_into, writes
+from ...tracing.ir.program import (
     Block,
     Buffer,
     Compute,
@@ -29,7 +28,8 @@ from ...tracing.program import (
     Window,
     walk,
 )
-from ...tracing.scalars import Value, symbol
+from ...tracing.ir.scalars import Value, symbol
+from ...tracing.ir.windows import lanes_are_distinct
 from ..report import Unsupported, blamed_on
 from .graph import (
     Bind,

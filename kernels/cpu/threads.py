@@ -8,24 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...tracing import scalars
-from ...tracing.effects import live_into, with_liveness, writes
-from ...tracing.independence import Obstacle, footprints
-from ...tracing.numerics import constant
-from ...tracing.optimise import Note
+from ...tracing.analysis.independence import Obstacle, footprints
+from ...tracing.ir import scalars
+from ...tracing.ir.effects import live_into, with_liveness, writes
+from ...tracing.ir.program import Block, Buffer, Compute, Dim, For, Load, Statement, Store, Window
+from ...tracing.ir.scalars import Value
+from ...tracing.jaxprs.dtypes import constant
+from ...tracing.passes.optimise import Note
 from ...tracing.passes.private import with_private_scratch
-from ...tracing.program import (
-    Block,
-    Buffer,
-    Compute,
-    Dim,
-    For,
-    Load,
-    Statement,
-    Store,
-    Window,
-)
-from ...tracing.scalars import Value
 from .tiles import scratch
 
 # Waking a thread takes about as long as this many instructions on single elements, vectorised.

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 import numpy as np
 
-from ...tracing.numerics import constant, is_float
-from ...tracing.program import Buffer, Dim, Level, Scope, Site, Window
-from ...tracing.scalars import Index
+from ...tracing.ir.program import Buffer, Dim, Level, Scope, Site, Window
+from ...tracing.ir.scalars import Index
+from ...tracing.jaxprs.dtypes import constant, is_float
 from . import formats
 from .arithmetic import RULES, identity_of
 from .graph import (

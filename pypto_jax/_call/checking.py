@@ -10,9 +10,9 @@ import numpy as np
 from ..kernels.report import NATIVE
 from ..tracing.checks.findings import CheckError, Finding
 from ..tracing.checks.instrument import Checks, instrument
-from ..tracing.errors import KernelError, Location, warn
-from ..tracing.program import Buffer, Program
-from ..tracing.replay import replay
+from ..tracing.ir.errors import KernelError, Location, warn
+from ..tracing.ir.program import Buffer, Program
+from ..tracing.replay.replay import replay
 from .compiled import Compiled, Use, is_tracing
 from .sources import Immutable, Mutable, Source, is_traced
 

@@ -12,13 +12,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..kernels.deferred import on_any_mesh
 from ..kernels.plan import Plan, dispatch, plan
-from ..kernels.sealed import on_any_mesh
-from ..tracing.compat import has_mesh, without_mesh
-from ..tracing.errors import KernelError
-from ..tracing.evaluate import width_for
-from ..tracing.optimise import Optimised, optimise
-from ..tracing.program import Program
+from ..tracing.ir.errors import KernelError
+from ..tracing.ir.program import Program
+from ..tracing.jaxprs.compat import has_mesh, without_mesh
+from ..tracing.jaxprs.dtypes import width_for
+from ..tracing.passes.optimise import Optimised, optimise
 from . import forks, in_place
 from .sources import Host, Mutable, Source, is_traced
 from .transforms import is_transformed, transformable

@@ -6,7 +6,7 @@ import os
 import weakref
 from typing import Any
 
-from ..tracing.errors import KernelError
+from ..tracing.ir.errors import KernelError
 
 _kernels: weakref.WeakSet[Any] = weakref.WeakSet()
 _has_called = False

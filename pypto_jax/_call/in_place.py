@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 from ..kernels.cpu.runtime import INTERRUPTED
-from ..tracing.errors import KernelError
-from ..tracing.program import Buffer, Program
+from ..tracing.ir.errors import KernelError
+from ..tracing.ir.program import Buffer, Program
 from .sources import Host, Source, empty_tensor, host_view, is_traced, returns_tensors
 
 # What JAX asks of memory that it takes over without a copy.

@@ -21,13 +21,13 @@ from .._pictures import display
 from ..kernels.plan import CPU_FORMS, PLATFORMS, Plan
 from ..tracing.checks.findings import Finding
 from ..tracing.checks.instrument import Checks
-from ..tracing.compat import without_mesh
-from ..tracing.effects import writes
-from ..tracing.errors import KernelValueError, warn
-from ..tracing.optimise import STEPS
-from ..tracing.program import Buffer, Declare, Level, Scope
-from ..tracing.recorder import Recorder
-from ..tracing.widening import in_fp32
+from ..tracing.ir.effects import writes
+from ..tracing.ir.errors import KernelValueError, warn
+from ..tracing.ir.program import Buffer, Declare, Level, Scope
+from ..tracing.jaxprs.compat import without_mesh
+from ..tracing.passes.optimise import STEPS
+from ..tracing.passes.widening import in_fp32
+from ..tracing.record.recorder import Recorder
 from . import checking, forks, offline
 from .checking import Checked, Outcome
 from .compiled import Compiled, Use, platform_of

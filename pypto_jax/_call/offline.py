@@ -17,13 +17,13 @@ from typing import Any, NamedTuple
 import jax
 
 from ..kernels import compile_worker
+from ..kernels.deferred import on_any_mesh
 from ..kernels.plan import Plan, plan, prints
-from ..kernels.sealed import on_any_mesh
-from ..tracing import compat
-from ..tracing.errors import KernelError, KernelValueError
-from ..tracing.evaluate import width_for
-from ..tracing.optimise import Optimised
-from ..tracing.program import Program
+from ..tracing.ir.errors import KernelError, KernelValueError
+from ..tracing.ir.program import Program
+from ..tracing.jaxprs import compat
+from ..tracing.jaxprs.dtypes import width_for
+from ..tracing.passes.optimise import Optimised
 
 # Without these the plugins look for hardware, and libtpu asks a cloud metadata server.
 # A compiler opens no device, so it need not have libtpu to itself.

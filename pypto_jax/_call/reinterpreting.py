@@ -13,13 +13,13 @@ import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun, jaxprs_in_params
 
-from ..tracing.compat import callee, equations, rebind
-from ..tracing.emitter import trace
-from ..tracing.errors import Location
-from ..tracing.numerics import is_float
-from ..tracing.program import Block, Compute, Load, Mask, Program, Store, walk
-from ..tracing.refusals import no_derivative
-from ..tracing.scalars import Expr, Value, values_in
+from ..tracing.ir.errors import Location
+from ..tracing.ir.program import Block, Compute, Load, Mask, Program, Store, walk
+from ..tracing.ir.scalars import Expr, Value, values_in
+from ..tracing.jaxprs.compat import callee, equations, rebind
+from ..tracing.jaxprs.dtypes import is_float
+from ..tracing.record.emitter import trace
+from ..tracing.replay.refusals import no_derivative
 
 _BITCAST = "bitcast_convert_type"
 _MOVES = ("broadcast_in_dim", "concatenate", "reshape", "slice", "squeeze", "stack", "transpose")

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..tracing.errors import KernelError, KernelTypeError, KernelValueError
-from ..tracing.scalars import INT32_MAX
+from ..tracing.ir.errors import KernelError, KernelTypeError, KernelValueError
+from ..tracing.ir.scalars import INT32_MAX
 
 
 def is_torch(value: Any) -> bool:

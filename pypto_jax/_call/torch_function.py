@@ -10,9 +10,8 @@ import jax
 import jax.numpy as jnp
 import torch
 
-from ..tracing.errors import KernelTypeError
-from ..tracing.evaluate import width_for
-from ..tracing.numerics import is_float
+from ..tracing.ir.errors import KernelTypeError
+from ..tracing.jaxprs.dtypes import is_float, width_for
 from .sources import host_view, is_array, is_torch, source_of, to_torch
 
 if TYPE_CHECKING:

@@ -12,9 +12,9 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import get_opaque_trace_state
 
 from ..kernels.sharding import partitionable
-from ..tracing.optimise import Optimised, optimise
-from ..tracing.program import Program
-from ..tracing.replay import replay
+from ..tracing.ir.program import Program
+from ..tracing.passes.optimise import Optimised, optimise
+from ..tracing.replay.replay import replay
 from .reinterpreting import without_lost_derivatives
 
 Function = Callable[..., tuple[Any, ...]]

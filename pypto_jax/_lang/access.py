@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from ..tracing import scalars
-from ..tracing.errors import KernelError, KernelTypeError, KernelValueError
-from ..tracing.program import Operand, StoreMode, Window
-from ..tracing.scalars import Index, Value
+from ..tracing.ir import scalars
+from ..tracing.ir.errors import KernelError, KernelTypeError, KernelValueError
+from ..tracing.ir.program import Operand, StoreMode, Window
+from ..tracing.ir.scalars import Index, Value
 from . import rules
 from .contents import Content
 from .enums import data_type

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from .._call.sources import host_view, is_array, is_torch
-from ..tracing.errors import KernelValueError
+from ..tracing.ir.errors import KernelValueError
 from .libraries import is_library
 from .snapshot import attributes_of
 from .tensor import Tensor

@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..tracing import scalars
-from ..tracing.errors import KernelTypeError, KernelValueError
-from ..tracing.numerics import round_to, widen
-from ..tracing.scalars import INT32_MAX, Value
+from ..tracing.ir import scalars
+from ..tracing.ir.errors import KernelTypeError, KernelValueError
+from ..tracing.ir.scalars import INT32_MAX, Value
+from ..tracing.replay.rounding import round_to, widen
 from . import access, rules
 from .enums import DataType, TileOpFormat
 from .kernel import jit

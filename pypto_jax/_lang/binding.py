@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .._call.sources import Source, source_of
-from ..tracing.errors import KernelTypeError, user_frame
+from ..tracing.ir.errors import KernelTypeError, user_frame
 from . import hooks, interop, rules
 from .arguments import Flattener
 from .enums import DataType, Size, TileOpFormat

@@ -8,9 +8,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ..tracing import scalars
-from ..tracing.errors import KernelError, Location, user_location, warn
-from ..tracing.scalars import Index
+from ..tracing.ir import scalars
+from ..tracing.ir.errors import KernelError, Location, user_location, warn
+from ..tracing.ir.scalars import Index
 from .contents import Content, choice
 from .signatures import public
 from .snapshot import Snapshot, Watch, describe, is_log

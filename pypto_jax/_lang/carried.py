@@ -7,8 +7,8 @@ import itertools
 import types
 from typing import Any
 
-from ..tracing import scalars
-from ..tracing.errors import Location, warn
+from ..tracing.ir import scalars
+from ..tracing.ir.errors import Location, warn
 from .branches import merge
 from .loops import LoopScope
 from .snapshot import Snapshot, Watch, by_key, describe, is_log, is_same_constant

@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 import numpy as np
 
-from ..tracing import scalars
-from ..tracing.emitter import Emitter
-from ..tracing.errors import KernelError
-from ..tracing.program import Buffer, Operand, StoreMode, Window
-from ..tracing.recorder import Cell
-from ..tracing.scalars import Index, Value
+from ..tracing.ir import scalars
+from ..tracing.ir.errors import KernelError
+from ..tracing.ir.program import Buffer, Operand, StoreMode, Window
+from ..tracing.ir.scalars import Index, Value
+from ..tracing.record.emitter import Emitter
+from ..tracing.record.recorder import Cell
 from .state import emitter, recorder, state
 
 MAX_REBINDINGS = 64

@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ..tracing.errors import KernelError, KernelTypeError
+from ..tracing.ir.errors import KernelError, KernelTypeError
 from .signatures import public
 
 

@@ -10,9 +10,9 @@ import types
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from ..tracing import scalars
-from ..tracing.errors import Location, user_location
-from ..tracing.scalars import Index
+from ..tracing.ir import scalars
+from ..tracing.ir.errors import Location, user_location
+from ..tracing.ir.scalars import Index
 from . import carried, rewrite
 from .branches import NO_RESULT, BranchScope, conflicted, truth
 from .libraries import is_library

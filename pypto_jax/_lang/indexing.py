@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ..tracing import scalars
-from ..tracing.errors import KernelError, KernelTypeError, KernelValueError
-from ..tracing.scalars import Index
+from ..tracing.ir import scalars
+from ..tracing.ir.errors import KernelError, KernelTypeError, KernelValueError
+from ..tracing.ir.scalars import Index
 from . import access
 from .access import Tile
 from .symbolic import index_of, is_float_scalar, is_integer, is_scalar, symbolic

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._call.sources import Host, Immutable, Source, host_view, is_torch, is_traced, source_of
-from ..tracing.eager import Held
-from ..tracing.errors import KernelError, KernelTypeError, KernelValueError
-from ..tracing.evaluate import width_for
+from ..tracing.ir.errors import KernelError, KernelTypeError, KernelValueError
+from ..tracing.jaxprs.dtypes import width_for
+from ..tracing.record.eager import Held
 from . import access
 from .contents import Storage
 from .enums import DataType, TileOpFormat, data_type

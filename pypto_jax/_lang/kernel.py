@@ -23,12 +23,11 @@ from .._call.sources import (
     require_writable,
     result_converter,
 )
-from ..tracing.eager import Eager
-from ..tracing.errors import KernelTypeError, warn
-from ..tracing.evaluate import width_for
-from ..tracing.numerics import is_float
-from ..tracing.program import Buffer
-from ..tracing.recorder import Recorder
+from ..tracing.ir.errors import KernelTypeError, warn
+from ..tracing.ir.program import Buffer
+from ..tracing.jaxprs.dtypes import is_float, width_for
+from ..tracing.record.eager import Eager
+from ..tracing.record.recorder import Recorder
 from . import access, hooks, interop, options
 from .arguments import is_constant
 from .binding import Binding, tensor_annotations

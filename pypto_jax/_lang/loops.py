@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
-from ..tracing import scalars
-from ..tracing.errors import KernelError, KernelValueError, Location, user_location, warn
-from ..tracing.scalars import INT32_MAX, Index
+from ..tracing.ir import scalars
+from ..tracing.ir.errors import KernelError, KernelValueError, Location, user_location, warn
+from ..tracing.ir.scalars import INT32_MAX, Index
 from .branches import conflicted, unfinished
 from .contents import Content
 from .libraries import is_library

@@ -8,7 +8,7 @@ import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..tracing.errors import KernelTypeError, KernelValueError
+from ..tracing.ir.errors import KernelTypeError, KernelValueError
 from .enums import CompStage, PassConfigKey, RunMode
 from .signatures import public, public_methods
 from .state import state

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..tracing.program import Operand
+from ..tracing.ir.program import Operand
 from . import access
 from .branches import BranchScope, truth
 from .signatures import public

@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from .._call.kernel import Slot
-from ..tracing.errors import KernelError
+from ..tracing.ir.errors import KernelError
 from . import access
 from .arguments import Flattener
 from .state import emitter

@@ -7,11 +7,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ..tracing import scalars
 from ..tracing.checks.bounds import BLOCK_BYTES
 from ..tracing.checks.findings import Finding
-from ..tracing.errors import Location, user_location
-from ..tracing.scalars import Index
+from ..tracing.ir import scalars
+from ..tracing.ir.errors import Location, user_location
+from ..tracing.ir.scalars import Index
 from .enums import DataType, Size, TileOpFormat
 from .state import emitter, recorder, state
 from .tensor import Tensor, content_of

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from ..tracing.errors import KernelError, KernelTypeError
+from ..tracing.ir.errors import KernelError, KernelTypeError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Class = TypeVar("Class", bound=type)

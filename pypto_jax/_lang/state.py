@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..tracing.eager import Eager
-from ..tracing.emitter import Emitter
-from ..tracing.errors import KernelError
-from ..tracing.recorder import Recorder
+from ..tracing.ir.errors import KernelError
+from ..tracing.record.eager import Eager
+from ..tracing.record.emitter import Emitter
+from ..tracing.record.recorder import Recorder
 
 
 class Ambient(NamedTuple):

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 import jax
 import numpy as np
 
-from ..tracing import scalars
-from ..tracing.errors import KernelError, KernelTypeError, KernelValueError, MissingName
-from ..tracing.numerics import constant, round_to
-from ..tracing.program import Operand
-from ..tracing.scalars import Index, Value
+from ..tracing.ir import scalars
+from ..tracing.ir.errors import KernelError, KernelTypeError, KernelValueError, MissingName
+from ..tracing.ir.program import Operand
+from ..tracing.ir.scalars import Index, Value
+from ..tracing.jaxprs.dtypes import constant
+from ..tracing.replay.rounding import round_to
 from .enums import DataType, data_type
 from .signatures import public, public_methods
 from .state import emitter

@@ -13,12 +13,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..tracing.eager import Held
-from ..tracing.errors import KernelError, KernelTypeError, KernelValueError, MissingName
-from ..tracing.evaluate import width_for
-from ..tracing.program import Buffer, Window
-from ..tracing.recorder import TEMPORARY
-from ..tracing.scalars import Index
+from ..tracing.ir.errors import KernelError, KernelTypeError, KernelValueError, MissingName
+from ..tracing.ir.program import TEMPORARY, Buffer, Window
+from ..tracing.ir.scalars import Index
+from ..tracing.jaxprs.dtypes import width_for
+from ..tracing.record.eager import Held
 from .contents import Content, Memory, Storage
 from .enums import CachePolicy, DataType, Size, TileOpFormat, data_type
 from .signatures import public_methods

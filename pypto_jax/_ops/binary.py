@@ -17,8 +17,8 @@ from .._lang.access import Tile
 from .._lang.enums import PrecisionType
 from .._lang.symbolic import is_float_scalar, is_scalar
 from .._lang.tensor import Tensor
-from ..tracing.numerics import is_float
-from ..tracing.program import Operand
+from ..tracing.ir.program import Operand
+from ..tracing.jaxprs.dtypes import is_float
 from .checks import (
     is_int,
     known_number,

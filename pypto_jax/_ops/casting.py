@@ -12,8 +12,9 @@ from jax import lax
 from .._lang.access import Tile, reshape_value, wrap
 from .._lang.enums import CastMode, DataType, SaturationMode, data_type
 from .._lang.tensor import Tensor
-from ..tracing import scalars
-from ..tracing.numerics import is_float, widen
+from ..tracing.ir import scalars
+from ..tracing.jaxprs.dtypes import is_float
+from ..tracing.replay.rounding import widen
 from .checks import is_int, member_of, name_of, require, require_rank, require_type, tile_of
 from .declare import ANY, FLOATS, INTS, LONGS, U8, compute, op
 from .extents import require_at_run_time, reshaped_extents

@@ -22,9 +22,9 @@ from .._lang.symbolic import (
     static_int,
 )
 from .._lang.tensor import Tensor, content_of, sizes_of
-from ..tracing.errors import KernelTypeError, KernelValueError
-from ..tracing.numerics import is_float
-from ..tracing.program import Operand
+from ..tracing.ir.errors import KernelTypeError, KernelValueError
+from ..tracing.ir.program import Operand
+from ..tracing.jaxprs.dtypes import is_float
 
 Member = TypeVar("Member", bound=enum.Enum)
 

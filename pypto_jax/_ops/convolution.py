@@ -12,9 +12,10 @@ from .._lang.access import Tile, reshape_value
 from .._lang.enums import ConvReLuType, DataType, data_type
 from .._lang.symbolic import static_int
 from .._lang.tensor import Tensor
-from ..tracing import scalars
-from ..tracing.numerics import is_float, widen
-from ..tracing.scalars import Index
+from ..tracing.ir import scalars
+from ..tracing.ir.scalars import Index
+from ..tracing.jaxprs.dtypes import is_float
+from ..tracing.replay.rounding import widen
 from .checks import member_of, name_of, require, require_rank, require_shape, tile_of
 from .declare import FLOATS, Unit, compute, op
 from .extents import limited

@@ -14,7 +14,7 @@ from .._lang.access import extents_of, wrap
 from .._lang.enums import DataType, data_type
 from .._lang.symbolic import SymInt, index_of, is_float_scalar, is_integer
 from .._lang.tensor import Tensor, dynamic_axes
-from ..tracing import scalars
+from ..tracing.ir import scalars
 from .checks import integers_of, known_number, new_shape, require, require_type, scalar_of
 from .declare import BOOL, FLOATS, FP32, I8, I16, I32, I64, INTS, compute, op
 from .pointwise import FLOAT32, INT32

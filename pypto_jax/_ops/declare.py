@@ -14,9 +14,9 @@ from .._lang import rules
 from .._lang.signatures import wrong_call
 from .._lang.state import emitter, recorder
 from .._lang.tensor import Tensor
-from ..tracing.errors import KernelError
-from ..tracing.program import Operand
-from ..tracing.scalars import Value
+from ..tracing.ir.errors import KernelError
+from ..tracing.ir.program import Operand
+from ..tracing.ir.scalars import Value
 from .chip_dtypes import DataTypes, expect_dtypes, named_types
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -8,8 +8,8 @@ from typing import Any
 
 from .._lang.access import Tile
 from .._lang.state import emitter
-from ..tracing import scalars
-from ..tracing.scalars import Index
+from ..tracing.ir import scalars
+from ..tracing.ir.scalars import Index
 from .checks import require
 
 

@@ -17,9 +17,9 @@ from .._lang import access, rules
 from .._lang.access import Tile, wrap
 from .._lang.state import emitter, recorder
 from .._lang.tensor import Tensor, content_of, window_of
-from ..tracing import scalars
-from ..tracing.program import Dim, Window
-from ..tracing.scalars import Index, Value
+from ..tracing.ir import scalars
+from ..tracing.ir.program import Dim, Window
+from ..tracing.ir.scalars import Index, Value
 from .checks import (
     axis_of,
     integers_of,

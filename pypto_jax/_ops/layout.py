@@ -12,8 +12,8 @@ from .._lang import access
 from .._lang.access import Tile, extents_of, reshape_value, wrap
 from .._lang.symbolic import SymInt, static_int
 from .._lang.tensor import Tensor, content_of, dynamic_axes
-from ..tracing import scalars
-from ..tracing.scalars import Index
+from ..tracing.ir import scalars
+from ..tracing.ir.scalars import Index
 from .checks import (
     axis_of,
     new_shape,

@@ -16,10 +16,10 @@ from .._lang.signatures import public
 from .._lang.state import emitter
 from .._lang.symbolic import SymInt, index_of, is_float_scalar, is_integer, static_int
 from .._lang.tensor import MAX_RANK, Tensor
-from ..tracing import scalars
-from ..tracing.errors import KernelValueError
-from ..tracing.program import Operand
-from ..tracing.scalars import Value
+from ..tracing.ir import scalars
+from ..tracing.ir.errors import KernelValueError
+from ..tracing.ir.program import Operand
+from ..tracing.ir.scalars import Value
 from .checks import is_int, name_of, require, require_rank, require_type, scalar_of, tile_of
 from .declare import FLOATS, I8, I16, I32, INTS, U16, U32, compute, op
 from .pointwise import BOOLEAN

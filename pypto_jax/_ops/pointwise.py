@@ -13,11 +13,12 @@ import numpy as np
 from .._lang.access import Tile, wrap
 from .._lang.symbolic import is_scalar
 from .._lang.tensor import Tensor
-from ..tracing import scalars
-from ..tracing.errors import KernelValueError
-from ..tracing.numerics import is_float, widen
-from ..tracing.program import Operand
-from ..tracing.scalars import Index
+from ..tracing.ir import scalars
+from ..tracing.ir.errors import KernelValueError
+from ..tracing.ir.program import Operand
+from ..tracing.ir.scalars import Index
+from ..tracing.jaxprs.dtypes import is_float
+from ..tracing.replay.rounding import widen
 from .checks import require_type, same_dtype, scalar_of, tile_of
 from .declare import compute
 from .rounding import narrow

@@ -17,9 +17,10 @@ from jax import lax
 from .._lang.access import Tile, wrap
 from .._lang.enums import CastMode, DataType, ReLuType, TransMode, data_type
 from .._lang.tensor import MAX_RANK, Tensor
-from ..tracing import scalars
-from ..tracing.numerics import is_float, widen
-from ..tracing.program import Operand
+from ..tracing.ir import scalars
+from ..tracing.ir.program import Operand
+from ..tracing.jaxprs.dtypes import is_float
+from ..tracing.replay.rounding import widen
 from .checks import (
     floats_of,
     is_int,

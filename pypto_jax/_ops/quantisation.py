@@ -17,7 +17,7 @@ from jax import lax
 from .._lang.access import Tile, reshape_value, wrap
 from .._lang.enums import DataType, DequantScaleRoundingMode, data_type
 from .._lang.tensor import Tensor
-from ..tracing import scalars
+from ..tracing.ir import scalars
 from .checks import (
     axis_of,
     floats_of,

@@ -18,7 +18,7 @@ from .._lang.access import wrap
 from .._lang.enums import DataType, data_type
 from .._lang.symbolic import SymInt, index_of, scalar_operand, symbolic
 from .._lang.tensor import Tensor
-from ..tracing.numerics import is_float
+from ..tracing.jaxprs.dtypes import is_float
 from .checks import name_of, new_shape, require, require_type
 from .declare import FLOATS, compute, op
 from .rounding import narrow

@@ -16,9 +16,10 @@ from jax import lax
 
 from .._lang.access import Tile, wrap
 from .._lang.tensor import Tensor
-from ..tracing import scalars
-from ..tracing.numerics import is_float, widen
-from ..tracing.scalars import Index
+from ..tracing.ir import scalars
+from ..tracing.ir.scalars import Index
+from ..tracing.jaxprs.dtypes import is_float
+from ..tracing.replay.rounding import widen
 from .checks import axis_of, floats_of, numbers_of, require, require_shape, scalar_of, tile_of
 from .declare import BF16, FLOATS, FP32, I8, I16, I32, U8, compute, op
 from .extents import limited

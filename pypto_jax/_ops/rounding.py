@@ -11,7 +11,8 @@ import numpy as np
 from jax import lax
 
 from .._lang.enums import CastMode
-from ..tracing.numerics import is_float, round_to, widen
+from ..tracing.jaxprs.dtypes import is_float
+from ..tracing.replay.rounding import round_to, widen
 
 
 def _to_odd(x: jax.Array) -> jax.Array:

@@ -19,8 +19,8 @@ from .._lang.access import Tile, reshape_value, wrap
 from .._lang.enums import ScatterMode
 from .._lang.symbolic import is_scalar
 from .._lang.tensor import Tensor, content_of, window_of
-from ..tracing import scalars
-from ..tracing.program import Dim, StoreMode
+from ..tracing.ir import scalars
+from ..tracing.ir.program import Dim, StoreMode
 from .checks import (
     axis_of,
     integers_of,

@@ -16,8 +16,8 @@ from .._lang.access import Tile, wrap
 from .._lang.enums import TopKAlgo
 from .._lang.symbolic import static_int
 from .._lang.tensor import Tensor
-from ..tracing.numerics import is_float
-from ..tracing.scalars import Value
+from ..tracing.ir.scalars import Value
+from ..tracing.jaxprs.dtypes import is_float
 from .checks import axis_of, member_of, numbers_of, require
 from .declare import FLOATS, FP16, FP32, INTS, compute, compute_all, op
 from .extents import replaced

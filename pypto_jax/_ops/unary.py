@@ -17,7 +17,7 @@ from .._lang.access import wrap
 from .._lang.enums import LogBaseType, PrecisionType
 from .._lang.symbolic import static_int
 from .._lang.tensor import Tensor
-from ..tracing.numerics import is_float
+from ..tracing.jaxprs.dtypes import is_float
 from .checks import (
     floats_of,
     is_int,

@@ -12,7 +12,7 @@ from .._lang.enums import DataType, data_type
 from .._lang.signatures import public
 from .._lang.symbolic import SymInt
 from .._lang.tensor import Tensor
-from ..tracing.program import StoreMode
+from ..tracing.ir.program import StoreMode
 from .casting import reinterpret
 from .checks import new_shape, require, require_type, shape_of, tile_of
 from .declare import ANY, FLOATS, I8, I16, I32, Unit, op

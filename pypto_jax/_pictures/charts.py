@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 
-from ..tracing.visits import Count
+from ..tracing.analysis.visits import Count
 from .maps import CORES
 from .markup import Markup, amount, in_bytes, shortened, tag
 from .usage import Occupancy

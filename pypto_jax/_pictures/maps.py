@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from ..tracing.checks.findings import Finding
-from ..tracing.program import Buffer
-from ..tracing.scalars import symbol
+from ..tracing.ir.program import Buffer
+from ..tracing.ir.scalars import symbol
 from .markup import Markup, tag
 from .tiles import Boxes, Tiles, place, rows_and_columns, runs_as_boxes
 

@@ -7,7 +7,7 @@ import html
 from collections.abc import Iterable
 from typing import Any
 
-from ..tracing.visits import Count
+from ..tracing.analysis.visits import Count
 
 MAX_TEXT = 600
 

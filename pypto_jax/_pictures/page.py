@@ -10,10 +10,10 @@ from importlib import resources
 from typing import Any
 
 from ..kernels.plan import Plan
+from ..tracing.analysis.traffic import Traffic
+from ..tracing.analysis.visits import Count
 from ..tracing.checks.findings import Finding
-from ..tracing.program import Load, Store
-from ..tracing.traffic import Traffic
-from ..tracing.visits import Count
+from ..tracing.ir.program import Load, Store
 from . import charts, maps, source
 from .display import Log, Subject
 from .markup import Markup, amount, joined, prose, tag

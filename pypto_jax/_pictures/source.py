@@ -9,10 +9,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from ..kernels.plan import Plan
+from ..tracing.analysis.traffic import Traffic
 from ..tracing.checks.findings import Finding
-from ..tracing.errors import Location
-from ..tracing.program import Declare, Program, walk
-from ..tracing.traffic import Traffic
+from ..tracing.ir.errors import Location
+from ..tracing.ir.program import Declare, Program, walk
 from .markup import Markup, amount, prose, shortened, tag
 
 MAX_LINES = 300

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..tracing import scalars
-from ..tracing.program import Block, Buffer, For, Load, Store, Window
-from ..tracing.scalars import Value
-from ..tracing.traffic import Access, Traffic
-from ..tracing.visits import MAX_VISITS, Count, follow
+from ..tracing.analysis.traffic import Access, Traffic
+from ..tracing.analysis.visits import MAX_VISITS, Count, follow
+from ..tracing.ir import scalars
+from ..tracing.ir.program import Block, Buffer, For, Load, Store, Window
+from ..tracing.ir.scalars import Value
 
 # For one tensor. A strided tile that would pass this is drawn as the stretch that it lies in.
 MAX_RECTANGLES = 2 * MAX_VISITS

@@ -6,14 +6,14 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from .._ascend.chips import ITEMSIZE, MEMORIES
 from .._lang.rules import UB_BYTES
 from ..tik import _tree as tree
-from ..tik._chips import ITEMSIZE, MEMORIES
 from ..tik._kernel import TikKernel
 from ..tik._record.builder import end_of
-from ..tracing.errors import Location
-from ..tracing.program import Declare, Level, Program, walk
-from ..tracing.traffic import Traffic, traffic_of
+from ..tracing.analysis.traffic import Traffic, traffic_of
+from ..tracing.ir.errors import Location
+from ..tracing.ir.program import Declare, Level, Program, walk
 from .display import Subject
 
 

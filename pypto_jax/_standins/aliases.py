@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from ..tracing.errors import warn
+from ..tracing.ir.errors import warn
 from .imports import when_imported
 
 _PACKAGE = __name__.partition(".")[0]

@@ -6,7 +6,7 @@ import numpy as np
 
 import pypto_jax as pypto
 from pypto_jax import Tensor
-from pypto_jax.tracing.errors import KernelValueError
+from pypto_jax.tracing.ir.errors import KernelValueError
 
 
 class RunningSoftmax:

@@ -7,7 +7,7 @@ from typing import Any
 
 import pypto_jax as pypto
 from pypto_jax import Tensor
-from pypto_jax.tracing.errors import KernelTypeError, KernelValueError
+from pypto_jax.tracing.ir.errors import KernelTypeError, KernelValueError
 
 
 def match_shapes(**patterns: tuple[Tensor | None, str]) -> dict[str, int]:

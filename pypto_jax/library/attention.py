@@ -6,7 +6,7 @@ import math
 
 import pypto_jax as pypto
 from pypto_jax import SymInt, Tensor
-from pypto_jax.tracing.errors import KernelValueError
+from pypto_jax.tracing.ir.errors import KernelValueError
 
 from ._softmax import RunningSoftmax, heads_per_key
 from ._tiles import has_no_work, match_shapes, positions, require_dtype, store

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pypto_jax as pypto
 from pypto_jax import Tensor
-from pypto_jax.tracing.errors import KernelValueError
+from pypto_jax.tracing.ir.errors import KernelValueError
 
 from ._tiles import has_no_work, load, match_shapes, store
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from .._ascend.chips import MEMORIES, find_soc
 from .._call.kernel import Kernel
 from .._lang.state import state
 from .._pictures.usage import occupancy_of, traffic_in
-from ..tik._chips import MEMORIES, find_soc
 from ..tik._kernel import TikKernel
-from ..tracing.errors import Location
+from ..tracing.ir.errors import Location
 from ._promises import recorded
 
 # A memory, the bytes that are taken of it, and the line that takes them.

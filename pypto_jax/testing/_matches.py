@@ -20,10 +20,10 @@ from .._lang.kernel import _BoundKernel
 from .._lang.tensor import Tensor
 from .._pictures.tiles import place, rows_and_columns, tiles_of
 from .._pictures.usage import traffic_in
-from ..tracing.errors import KernelError, KernelTypeError, Location
-from ..tracing.numerics import is_float
-from ..tracing.program import Buffer, Store
-from ..tracing.traffic import Traffic
+from ..tracing.analysis.traffic import Traffic
+from ..tracing.ir.errors import KernelError, KernelTypeError, Location
+from ..tracing.ir.program import Buffer, Store
+from ..tracing.jaxprs.dtypes import is_float
 
 # A few roundings of the 16-bit types; for fp32, room for sums in another order.
 TOLERANCES = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 
 from .._call.kernel import Kernel, Signature, Slot
-from ..tracing.errors import KernelTypeError
-from ..tracing.evaluate import width_for
+from ..tracing.ir.errors import KernelTypeError
+from ..tracing.jaxprs.dtypes import width_for
 
 # Loop counters, indices and the like, which even a kernel with no copy needs.
 _SLACK_BYTES = 4096

@@ -1,6 +1,6 @@
 """The TIK language: `from pypto_jax import tik`."""
 
-from ._chips import (
+from .._ascend.chips import (
     Dprofile,
     get_soc_spec,
     scope_ca,

@@ -13,11 +13,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from .._ascend.chips import GM
 from .._call import checking
 from .._call.kernel import Argument, Call, Kernel, Recording, Slot
-from ..tracing.errors import KernelError, KernelTypeError, KernelValueError, user_location, warn
+from ..tracing.ir.errors import KernelError, KernelTypeError, KernelValueError, user_location, warn
 from . import _tree as tree
-from ._chips import GM
 from ._elaborate.arguments import GlobalArrays, checked_number, loaded_number
 from ._elaborate.cores import separate_cores
 from ._elaborate.jumps import without_jumps

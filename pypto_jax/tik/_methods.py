@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from ..tracing.errors import KernelError, KernelTypeError
+from ..tracing.ir.errors import KernelError, KernelTypeError
 from ._instructions import INSTRUCTIONS, UNIMPLEMENTED
 from ._instructions.declare import Instruction
 from ._record.builder import Builder

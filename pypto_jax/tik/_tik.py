@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ..tracing.errors import KernelError, KernelTypeError, KernelValueError, user_location
-from ..tracing.scalars import INT32_MAX
-from ._chips import Dprofile
+from .._ascend.chips import Dprofile
+from ..tracing.ir.errors import KernelError, KernelTypeError, KernelValueError, user_location
+from ..tracing.ir.scalars import INT32_MAX
 from ._instructions.printing import debug_print
 from ._kernel import TikKernel, build
 from ._methods import Instructions

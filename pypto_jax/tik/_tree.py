@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from ..tracing.errors import Location
-from ._chips import GM, Memory
+from .._ascend.chips import GM, Memory
+from ..tracing.ir.errors import Location
 
 
 @dataclass(eq=False)

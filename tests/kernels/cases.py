@@ -10,7 +10,7 @@ import numpy as np
 import pypto_jax as pypto
 from pypto_jax._call.offline import job_of
 from pypto_jax.kernels.plan import plan
-from pypto_jax.tracing.compat import equations
+from pypto_jax.tracing.jaxprs.compat import equations
 
 F32, F16, BF16 = np.float32, np.float16, jnp.bfloat16
 TOLERANCE = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}

@@ -109,7 +109,7 @@ def eight_devices():
         large_kernels_gather_nothing(mesh)
         mapped, place = works_in_shard_map(mesh), placer(mesh)
     sorting_stands_in_for_top_k(mesh)
-    assert pallas_calls(normalise.with_settings(cpu="xla"), X, GAIN, Y)
+    assert pallas_calls(library.rms_norm.with_settings(cpu="xla"), X, GAIN, Y)
 
     # Here only the compiler learns of the shardings.
     rows = jax.NamedSharding(jax.make_mesh((8,), ("d",), (AxisType.Auto,)), P("d"))

@@ -26,8 +26,8 @@ from tests.kernels.cases import (
     scan_between,
 )
 from tests.kernels.compilers import compile_programs, compiled, every_target, needing
-from tests.kernels.test_cpu import doubled
-from tests.kernels.test_gpu_loops import marked_rows, modes
+from tests.kernels.cpu.test_one_block import doubled
+from tests.kernels.gpu.test_loops import marked_rows, modes
 from tests.platforms import OFFLINE
 
 slow = pytest.mark.slow

@@ -40,7 +40,7 @@ def run_alone(trial):
 def test_every_op_in_every_dtype(monkeypatch, platform, start):
     programs = []
 
-    def interpreted(program, _):
+    def interpreted(program, _, **__):
         programs.append(program)
         return plan(program, platform, interpret=True)
 

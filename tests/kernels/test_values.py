@@ -9,8 +9,8 @@ from jax.experimental.pallas import tpu as pltpu
 
 import pypto_jax as pypto
 from pypto_jax import library
-from pypto_jax.kernels import tpu
 from pypto_jax.kernels.plan import plan
+from pypto_jax.kernels.tpu import blocked as tpu
 from tests.kernels.cases import (
     BF16,
     F16,

@@ -6,8 +6,8 @@ import random
 import jax.numpy as jnp
 import numpy as np
 
-from pypto_jax.tracing import scalars
-from pypto_jax.tracing.program import (
+from pypto_jax.tracing.ir import scalars
+from pypto_jax.tracing.ir.program import (
     Buffer,
     Compute,
     Declare,
@@ -21,8 +21,8 @@ from pypto_jax.tracing.program import (
     Store,
     Window,
 )
-from pypto_jax.tracing.recorder import Cell, Recorder
-from pypto_jax.tracing.scalars import Value
+from pypto_jax.tracing.ir.scalars import Value
+from pypto_jax.tracing.record.recorder import Cell, Recorder
 
 INT = np.dtype(np.int32)
 GLOBAL, LOCAL = Scope("gm", Level.GLOBAL), Scope("ubuf", Level.LOCAL)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from .. import scalars
-from ..program import Level, Load, Store
-from ..scalars import Index
+from ..ir import scalars
+from ..ir.program import Level, Load, Store
+from ..ir.scalars import Index
 from .findings import Finding, name_of
 from .ledger import Ledger
 

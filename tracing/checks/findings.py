@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import KernelError, Location
-from ..program import Buffer
+from ..ir.errors import KernelError, Location
+from ..ir.program import Buffer
 
 
 @dataclass(frozen=True)

@@ -17,12 +17,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .. import scalars
-from ..effects import reads, writes
-from ..errors import Location
-from ..independence import Obstacle, footprints
-from ..program import REGISTER, Buffer, For, Level, Load, Operand, Program, Store, Window, walk
-from ..scalars import INT32_MAX, Index, Value
+from ..analysis.independence import Obstacle, footprints
+from ..ir import scalars
+from ..ir.effects import reads, writes
+from ..ir.errors import Location
+from ..ir.program import REGISTER, Buffer, For, Level, Load, Operand, Program, Store, Window, walk
+from ..ir.scalars import INT32_MAX, Index, Value
 from .findings import Finding, elements_of
 from .ledger import INT32, Ledger
 

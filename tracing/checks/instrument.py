@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from .. import scalars
-from ..effects import with_liveness
-from ..errors import Location, user_location
-from ..numerics import constant, is_float, widen
-from ..program import (
+from ..ir import scalars
+from ..ir.effects import with_liveness
+from ..ir.errors import Location, user_location
+from ..ir.program import (
     Block,
     Buffer,
     Compute,
@@ -28,7 +27,9 @@ from ..program import (
     Statement,
     Store,
 )
-from ..scalars import Value
+from ..ir.scalars import Value
+from ..jaxprs.dtypes import constant, is_float
+from ..replay.rounding import widen
 from .bounds import check_bounds
 from .findings import Finding
 from .history import History

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .. import scalars
+from ..ir import scalars
+from ..ir.program import REGISTER, Block, Buffer, Dim, If, Operand, Window
+from ..ir.scalars import INT32_MAX, INT32_MIN, Index, Value
 from ..passes.builder import Builder
-from ..program import REGISTER, Block, Buffer, Dim, If, Operand, Window
-from ..scalars import INT32_MAX, INT32_MIN, Index, Value
 from .findings import Finding
 
 INT32 = np.dtype(np.int32)

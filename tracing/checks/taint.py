@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
-from ..compat import callee, rebind
+from ..jaxprs.compat import callee, rebind
 
 MARK = np.dtype(np.uint16)
 

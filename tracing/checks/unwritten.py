@@ -14,12 +14,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from .. import scalars
-from ..coverage import early_reads
-from ..effects import writes
-from ..errors import KernelError, Location
-from ..evaluate import widest_in
-from ..program import (
+from ..analysis.coverage import early_reads
+from ..ir import scalars
+from ..ir.effects import writes
+from ..ir.errors import KernelError, Location
+from ..ir.program import (
     REGISTER,
     Buffer,
     Compute,
@@ -36,7 +35,8 @@ from ..program import (
     values_read,
     walk,
 )
-from ..scalars import Expr, Value
+from ..ir.scalars import Expr, Value
+from ..jaxprs.dtypes import widest_in
 from .findings import Finding, elements_of, name_of
 from .history import History
 from .ledger import INT32, Ledger

@@ -12,11 +12,10 @@ import jax
 import numpy as np
 from jax.extend.core import Jaxpr
 
-from .. import scalars
-from ..compat import equations
-from ..effects import live_into
-from ..independence import Footprint, Obstacle, defined_in
-from ..program import (
+from ..analysis.independence import Footprint, Obstacle, defined_in
+from ..ir import scalars
+from ..ir.effects import live_into
+from ..ir.program import (
     Block,
     Buffer,
     Compute,
@@ -30,8 +29,9 @@ from ..program import (
     values_read,
     walk,
 )
-from ..replay import Replay
-from ..scalars import Index, Value
+from ..ir.scalars import Index, Value
+from ..jaxprs.compat import equations
+from ..replay.replay import Replay
 from .builder import Builder
 from .temporaries import reduces
 

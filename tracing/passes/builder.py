@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..emitter import Emitter
-from ..program import Compute, Operand, Site, Statement
-from ..scalars import Value
+from ..ir.program import Compute, Operand, Site, Statement
+from ..ir.scalars import Value
+from ..record.emitter import Emitter
 
 # Keeps the leading lanes of its operand; lanes that it adds are never used.
 PREFIX = "prefix"

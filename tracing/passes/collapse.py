@@ -8,10 +8,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from .. import scalars
-from ..independence import Footprint
-from ..program import Block, Buffer, Compute, For, Load, Mask, Statement, Store, Window, values_read
-from ..scalars import INT32_MAX, Index, Value
+from ..analysis.independence import Footprint
+from ..ir import scalars
+from ..ir.program import (
+    Block,
+    Buffer,
+    Compute,
+    For,
+    Load,
+    Mask,
+    Statement,
+    Store,
+    Window,
+    values_read,
+)
+from ..ir.scalars import INT32_MAX, Index, Value
 from . import sums
 from .stretch import (
     Strand,

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 
-from .. import scalars
-from ..axes import axes_of
-from ..effects import live_before
-from ..program import (
+from ..ir import scalars
+from ..ir.effects import live_before
+from ..ir.program import (
     Block,
     Buffer,
     Compute,
@@ -22,7 +21,8 @@ from ..program import (
     Window,
     values_read,
 )
-from ..scalars import Value
+from ..ir.scalars import Value
+from ..jaxprs.axes import axes_of
 from .builder import PREFIX
 
 # For each Value in use, how many leading lanes of each axis are.

@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import scalars
-from ..effects import writes
-from ..numerics import round_to, widen
-from ..program import (
+from ..ir import scalars
+from ..ir.effects import writes
+from ..ir.program import (
     Block,
     Buffer,
     Compute,
@@ -27,7 +26,8 @@ from ..program import (
     Store,
     Window,
 )
-from ..scalars import INT32_MAX, Expr, Index, Value
+from ..ir.scalars import INT32_MAX, Expr, Index, Value
+from ..replay.rounding import round_to, widen
 from .builder import PIECES, Builder, is_named
 from .pieces import ZEROS, Box, Piece, Pieces, Resolver, after_store, hull, is_box
 

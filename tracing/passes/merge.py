@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from .. import scalars
-from ..axes import axes_of, resize
-from ..effects import reads, writes
-from ..program import Block, Buffer, Compute, Load, Mask, Statement, Store, Window
-from ..scalars import Value
+from ..ir import scalars
+from ..ir.effects import reads, writes
+from ..ir.program import Block, Buffer, Compute, Load, Mask, Statement, Store, Window
+from ..ir.scalars import Value
+from ..jaxprs.axes import axes_of, resize
 from .builder import PREFIX
 from .forward import operand_key
 from .stretch import (

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import memory, scalars
-from ..program import Buffer, Dim, Level, Operand, Window
-from ..scalars import Expr, Index, Value, proves_le
+from ..ir import scalars
+from ..ir.program import Buffer, Dim, Level, Operand, Window
+from ..ir.scalars import Expr, Index, Value, proves_le
+from ..ir.windows import lanes_are_distinct
+from ..replay import memory
 from .builder import Builder
 
 MAX_PIECES = 48
@@ -170,7 +172,7 @@ def _is_same_lanes(load: Window, store: Window) -> bool:
         (load.frame, load.offsets, load.shape) == (store.frame, store.offsets, store.shape)
         and all(a[:3] == b[:3] and proves_le(a.valid, b.valid) for a, b in dims)
         and all(map(store.is_inside, range(len(store.frame))))
-        and memory.lanes_are_distinct(store)
+        and lanes_are_distinct(store)
     )
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..coverage import early_reads
-from ..effects import live_into, writes
-from ..program import Buffer, Declare, For, Level
+from ..analysis.coverage import early_reads
+from ..ir.effects import live_into, writes
+from ..ir.program import Buffer, Declare, For, Level
 
 
 def with_private_scratch(loop: For, live_after: frozenset[Buffer]) -> For:

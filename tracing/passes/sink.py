@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from .. import scalars
-from ..effects import reads, writes
-from ..independence import defined_in
-from ..program import (
+from ..analysis.independence import defined_in
+from ..ir import scalars
+from ..ir.effects import reads, writes
+from ..ir.program import (
     REGISTER,
     Block,
     Buffer,
@@ -23,7 +23,7 @@ from ..program import (
     values_read,
     walk,
 )
-from ..scalars import Value
+from ..ir.scalars import Value
 from .builder import Builder
 
 

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from .. import scalars
-from ..program import Block, For, If, walk
-from ..scalars import Apply, Expr, Index, Value
+from ..ir import scalars
+from ..ir.program import Block, For, If, walk
+from ..ir.scalars import Apply, Expr, Index, Value
 
 MAX_CUTS = 3
 

@@ -12,9 +12,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ..axes import axes_of, resize
-from ..program import Compute, Load, Mask, Statement, Store, Window
-from ..scalars import Index, Value
+from ..ir.program import Compute, Load, Mask, Statement, Store, Window
+from ..ir.scalars import Index, Value
+from ..jaxprs.axes import axes_of, resize
 from .builder import PREFIX, Builder
 
 # A value, and which of its axes is being stretched.

@@ -9,13 +9,13 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Literal
 
-from .. import scalars
-from ..compat import rebind
-from ..effects import reads, writes
-from ..evaluate import width_for
-from ..memory import lanes_are_distinct
-from ..program import Block, Compute, Declare, For, If, Load, Statement, Store, values_read, walk
-from ..scalars import Value
+from ..ir import scalars
+from ..ir.effects import reads, writes
+from ..ir.program import Block, Compute, Declare, For, If, Load, Statement, Store, values_read, walk
+from ..ir.scalars import Value
+from ..ir.windows import lanes_are_distinct
+from ..jaxprs.compat import rebind
+from ..jaxprs.dtypes import width_for
 from .stretch import with_size
 
 _LAYOUT = ("reshape", "broadcast_in_dim", "squeeze", "transpose")

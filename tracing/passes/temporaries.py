@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .. import scalars
-from ..compat import equations
-from ..effects import writes
-from ..emitter import trace
-from ..program import Block, Compute, For, Load, Mask, Statement, Store, Window
-from ..scalars import Index, Value
+from ..ir import scalars
+from ..ir.effects import writes
+from ..ir.program import Block, Compute, For, Load, Mask, Statement, Store, Window
+from ..ir.scalars import Index, Value
+from ..jaxprs.compat import equations
+from ..record.emitter import trace
 from .stretch import Strand, Stretcher, Unstretchable, cone, stored_strands, with_size
 
 _LARGE_ELEMENTS = 2**22

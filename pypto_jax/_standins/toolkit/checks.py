@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ...tracing.errors import KernelTypeError, KernelValueError
+from ...tracing.ir.errors import KernelTypeError, KernelValueError
 
 _LISTS = (list, tuple)
 _ATTRIBUTES = {

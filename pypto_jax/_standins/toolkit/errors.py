@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from ...tracing.errors import KernelError
+from ...tracing.ir.errors import KernelError
 
 
 def __getattr__(name: str) -> Callable[..., NoReturn]:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 
 from ... import tik
+from ..._ascend.chips import BLOCK_BYTES, ITEMSIZE, REPEAT_BYTES, current_soc
 from ...tik import Dprofile, Tik, get_soc_spec, set_current_compile_soc_info
-from ...tik._chips import BLOCK_BYTES, ITEMSIZE, REPEAT_BYTES, current_soc
 from ...tik._instructions import INSTRUCTIONS
 from ...tik._instructions.convert import CONVERSIONS
 from ...tik._instructions.vector import MAX_REPEATS
-from ...tracing.errors import KernelValueError, warn
+from ...tracing.ir.errors import KernelValueError, warn
 
 _KEYS = "SOC_VERSION AICORE_TYPE CORE_NUM UB_SIZE L1_SIZE L2_SIZE L0A_SIZE L0B_SIZE L0C_SIZE"
 _CONSTANTS = {key: key for key in _KEYS.split()} | {

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ...tracing.errors import warn
+from ...tracing.ir.errors import warn
 from ..imports import when_imported
 from . import _operators, _placement, _registration, npu
 

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from ..._call.kernel import Kernel, interceptor
 from ..._call.sources import Host, source_of
-from ...tracing.errors import KernelError
+from ...tracing.ir.errors import KernelError
 
 
 def _tensors_in(tree: object) -> list[torch.Tensor]:

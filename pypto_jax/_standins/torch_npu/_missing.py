@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
-from ...tracing.errors import MissingName
+from ...tracing.ir.errors import MissingName
 
 
 def missing_from(module: str) -> Callable[[str], Callable[..., NoReturn]]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...tracing.errors import KernelValueError
+from ...tracing.ir.errors import KernelValueError
 
 __all__ = [
     "fast_gelu",

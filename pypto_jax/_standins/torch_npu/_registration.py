@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ...tracing.errors import KernelError
+from ...tracing.ir.errors import KernelError
 
 _CPU_KEYS = {
     f"{prefix}{name}": f"{prefix}CPU"

@@ -15,7 +15,7 @@ import jax
 import torch
 
 from ..._call.kernel import interceptor
-from ...tracing.errors import KernelValueError
+from ...tracing.ir.errors import KernelValueError
 from ._graphs import NPUGraph, graph  # noqa: F401
 from ._missing import missing_from
 from ._placement import Device, npu_device

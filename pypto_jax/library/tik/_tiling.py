@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ... import tik
-from ...tracing.errors import KernelValueError
+from ...tracing.ir.errors import KernelValueError
 
 MAX_REPEATS = 255
 

@@ -11,7 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ...tracing.errors import KernelError, KernelValueError
+from ...tracing.ir.errors import KernelError, KernelValueError
 from ._model import Config, Model
 
 DEFAULT_MODEL = "distilbert/distilgpt2"

@@ -13,7 +13,7 @@ import numpy as np
 
 from ... import library
 from ..._call.sources import is_traced
-from ...tracing.errors import KernelValueError
+from ...tracing.ir.errors import KernelValueError
 
 # A prompt is read this many tokens at a time, so that one compilation serves every length.
 PROMPT_CHUNK = 16

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from ..._ascend.chips import FLOATS, GM, ITEMSIZE
 from ..._call.kernel import Slot
-from ...tracing import scalars
-from ...tracing.errors import KernelError, KernelTypeError, KernelValueError, warn
-from ...tracing.program import Buffer, Window
-from ...tracing.scalars import Index
-from .._chips import FLOATS, GM, ITEMSIZE
+from ...tracing.ir import scalars
+from ...tracing.ir.errors import KernelError, KernelTypeError, KernelValueError, warn
+from ...tracing.ir.program import Buffer, Window
+from ...tracing.ir.scalars import Index
 from .._record.builder import end_of
 from .._record.expr import term_of
 from .._record.scalar import InputScalar

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...tracing import scalars
-from ...tracing.numerics import constant, widen
-from ...tracing.program import Operand
-from ...tracing.recorder import Recorder
-from ...tracing.scalars import Expr, Index, Value
-from .._chips import FLOATS, ITEMSIZE
+from ..._ascend.chips import FLOATS, ITEMSIZE
+from ...tracing.ir import scalars
+from ...tracing.ir.program import Operand
+from ...tracing.ir.scalars import Expr, Index, Value
+from ...tracing.jaxprs.dtypes import constant
+from ...tracing.record.recorder import Recorder
+from ...tracing.replay.rounding import widen
 
 # An integer is an Index. A float is a Python float or a 0-d Value.
 Number = Index | float | Value

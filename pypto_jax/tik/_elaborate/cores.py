@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from ...tracing import scalars
-from ...tracing.errors import KernelError
-from ...tracing.program import Buffer, Level, Scope, Window
-from ...tracing.scalars import Index
+from ...tracing.ir import scalars
+from ...tracing.ir.errors import KernelError
+from ...tracing.ir.program import Buffer, Level, Scope, Window
+from ...tracing.ir.scalars import Index
 from .. import _tree as tree
 from .._tree import Assign, Barrier, Branch, Call, Loop, Node, Nodes, State, Storage, Variable
 from .machine import Machine

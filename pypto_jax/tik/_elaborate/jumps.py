@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ...tracing.errors import Location
+from ...tracing.ir.errors import Location
 from .._tree import (
     ONE,
     ZERO,

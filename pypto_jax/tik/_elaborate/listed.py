@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..._ascend.chips import BLOCK_BYTES, GM, ITEMSIZE
 from ..._call.kernel import Slot
-from ...tracing.errors import KernelValueError
-from ...tracing.program import Buffer, Window
-from .._chips import BLOCK_BYTES, GM, ITEMSIZE
+from ...tracing.ir.errors import KernelValueError
+from ...tracing.ir.program import Buffer, Window
 from .._record.addresses import END_SHIFT, TensorAddrList
 from .._tree import Storage
 from .machine import Machine

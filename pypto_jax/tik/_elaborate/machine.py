@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import lax
 
-from ...tracing import scalars
-from ...tracing.errors import KernelError
-from ...tracing.program import Buffer, Window
-from ...tracing.recorder import Recorder
-from ...tracing.scalars import INT32_MAX, Expr, Index
+from ..._ascend.chips import BLOCK_BYTES, GM, ITEMSIZE, Chip
+from ...tracing.ir import scalars
+from ...tracing.ir.errors import KernelError
+from ...tracing.ir.program import Buffer, Window
+from ...tracing.ir.scalars import INT32_MAX, Expr, Index
+from ...tracing.record.recorder import Recorder
 from .. import _tree as tree
-from .._chips import BLOCK_BYTES, GM, ITEMSIZE, Chip
 from .._record.allocation import out_of_space
 from .._record.builder import end_of, misaligned
 from .._tree import Const, Nodes, Storage, Variable

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...tracing import scalars
-from ...tracing.emitter import type_of
-from ...tracing.errors import KernelError
-from ...tracing.program import Buffer, Dim, Operand, StoreMode, Window
-from ...tracing.recorder import Recorder
-from ...tracing.scalars import Index, Value
-from .._chips import BLOCK_BYTES, GM, ITEMSIZE
+from ..._ascend.chips import BLOCK_BYTES, GM, ITEMSIZE
+from ...tracing.ir import scalars
+from ...tracing.ir.errors import KernelError
+from ...tracing.ir.program import Buffer, Dim, Operand, StoreMode, Window
+from ...tracing.ir.scalars import Index, Value
+from ...tracing.record.emitter import type_of
+from ...tracing.record.recorder import Recorder
 from .._tree import Storage
 
 

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ...tracing import scalars
 from ...tracing.checks.findings import Finding
-from ...tracing.errors import Location
-from ...tracing.numerics import round_to, widen
-from ...tracing.program import Operand, Window
-from ...tracing.scalars import Value
+from ...tracing.ir import scalars
+from ...tracing.ir.errors import Location
+from ...tracing.ir.program import Operand, Window
+from ...tracing.ir.scalars import Value
+from ...tracing.replay.rounding import round_to, widen
 from .memory import Region
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...tracing.errors import Location
+from ...tracing.ir.errors import Location
 from .. import _tree as tree
 from .._tree import Const, Loop, Node, Nodes, State, Sum, Table, Variable
 

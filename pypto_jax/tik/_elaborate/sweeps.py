@@ -7,11 +7,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ...tracing import scalars
-from ...tracing.memory import lanes_are_distinct
-from ...tracing.program import Dim, Window
-from ...tracing.scalars import Index, proves_le
-from .._chips import ITEMSIZE
+from ..._ascend.chips import ITEMSIZE
+from ...tracing.ir import scalars
+from ...tracing.ir.program import Dim, Window
+from ...tracing.ir.scalars import Index, proves_le
+from ...tracing.ir.windows import lanes_are_distinct
 from .machine import Machine
 from .memory import Axis, Region, reach
 from .overflow import write_result

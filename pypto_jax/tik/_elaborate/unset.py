@@ -9,8 +9,8 @@ import functools
 from collections.abc import Mapping
 
 from ...tracing.checks.findings import Finding
-from ...tracing.errors import Location
-from ...tracing.scalars import Index
+from ...tracing.ir.errors import Location
+from ...tracing.ir.scalars import Index
 from .. import _tree as tree
 from .._tree import Assign, Branch, Call, Jump, Loop, Node, Nodes, Variable
 from .machine import Machine

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...tracing import scalars
-from ...tracing.program import REGISTER, Buffer, Load, Statement, Store, Window
-from ...tracing.recorder import Recorder
-from ...tracing.scalars import Expr, Index, Value
+from ...tracing.ir import scalars
+from ...tracing.ir.program import REGISTER, Buffer, Load, Statement, Store, Window
+from ...tracing.ir.scalars import Expr, Index, Value
+from ...tracing.record.recorder import Recorder
 from .._tree import Variable
 from .arithmetic import Arithmetic, Number
 

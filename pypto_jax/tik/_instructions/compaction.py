@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...tracing import scalars
-from ...tracing.scalars import Index
-from .._chips import ITEMSIZE
+from ..._ascend.chips import ITEMSIZE
+from ...tracing.ir import scalars
+from ...tracing.ir.scalars import Index
 from .._elaborate.machine import Machine
 from .._elaborate.memory import Axis, Region
 from .._elaborate.sweeps import fit, sweep

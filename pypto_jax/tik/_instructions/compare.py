@@ -8,8 +8,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ...tracing.errors import KernelTypeError
-from .._chips import BLOCK_BYTES, FLOATS, ITEMSIZE
+from ..._ascend.chips import BLOCK_BYTES, FLOATS, ITEMSIZE
+from ...tracing.ir.errors import KernelTypeError
 from .._record.builder import Builder, offset_term, size_term
 from .._record.expr import COMPARISONS, Integer, Number, Whole, is_same
 from .._record.tensor import Tensor, lanes, require_dtype, require_tensor

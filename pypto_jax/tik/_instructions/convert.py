@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...tracing.errors import KernelTypeError
-from .._chips import ITEMSIZE
+from ..._ascend.chips import ITEMSIZE
+from ...tracing.ir.errors import KernelTypeError
 from .._elaborate.overflow import HALF_MAX, Overflow, may_overflow
 from .._record.builder import Builder
 from .._record.expr import Number, Whole

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...tracing.errors import KernelTypeError
-from ...tracing.numerics import widen
-from .._chips import FRACTAL_BYTES, GM, L0A, L0B, L1, L1OUT, UB
+from ..._ascend.chips import FRACTAL_BYTES, GM, L0A, L0B, L1, L1OUT, UB
+from ...tracing.ir.errors import KernelTypeError
+from ...tracing.replay.rounding import widen
 from .._elaborate.machine import Machine
 from .._elaborate.memory import Region
 from .._elaborate.overflow import Overflow, may_overflow, narrow

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from ...tracing.errors import KernelTypeError
-from .._chips import GENERATIONS, ITEMSIZE, Chip
+from ..._ascend.chips import GENERATIONS, ITEMSIZE, Chip
+from ...tracing.ir.errors import KernelTypeError
 from .._elaborate.sweeps import run_function
 from .._record.builder import Builder
 from .._record.expr import number, term_of

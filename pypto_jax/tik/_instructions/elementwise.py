@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...tracing.numerics import widen
-from .._chips import FLOATS
+from ..._ascend.chips import FLOATS
+from ...tracing.replay.rounding import widen
 from .._elaborate.overflow import Overflow, may_overflow, narrow
 from .._record.builder import Builder
 from .._record.expr import Number, Whole, round_up

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ...tracing import scalars
-from ...tracing.errors import KernelTypeError
-from ...tracing.numerics import widen
-from ...tracing.program import Buffer, Operand, Window
-from ...tracing.scalars import Index
-from .._chips import BLOCK_BYTES, FLAGS, FLOATS, FRACTAL_BYTES, L0A, L0B, L1, UB
+from ..._ascend.chips import BLOCK_BYTES, FLAGS, FLOATS, FRACTAL_BYTES, L0A, L0B, L1, UB
+from ...tracing.ir import scalars
+from ...tracing.ir.errors import KernelTypeError
+from ...tracing.ir.program import Buffer, Operand, Window
+from ...tracing.ir.scalars import Index
+from ...tracing.replay.rounding import widen
 from .._elaborate.machine import Machine
 from .._elaborate.memory import Axis, Region
 from .._elaborate.overflow import HALF_MAX, Overflow, narrow, write_result

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ...tracing import scalars
-from ...tracing.errors import KernelError, KernelTypeError, user_location
-from ...tracing.scalars import Index
-from .._chips import BLOCK_BYTES, GM, ITEMSIZE, L1, L1OUT, UB, Memory
+from ..._ascend.chips import BLOCK_BYTES, GM, ITEMSIZE, L1, L1OUT, UB, Memory
+from ...tracing.ir import scalars
+from ...tracing.ir.errors import KernelError, KernelTypeError, user_location
+from ...tracing.ir.scalars import Index
 from .._elaborate.machine import Machine
 from .._elaborate.memory import Axis, Region, reach
 from .._elaborate.overflow import write_result

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ...tracing.errors import KernelTypeError, user_frame, user_location
-from .._chips import MEMORIES
+from ..._ascend.chips import MEMORIES
+from ...tracing.ir.errors import KernelTypeError, user_frame, user_location
 from .._elaborate.machine import Machine
 from .._elaborate.memory import Region
 from .._elaborate.sweeps import fit

@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...tracing import scalars
-from ...tracing.errors import KernelTypeError, user_location
-from ...tracing.numerics import widen
-from ...tracing.program import Buffer, Window
-from .._chips import FLOATS, ITEMSIZE, SCALARS
+from ..._ascend.chips import FLOATS, ITEMSIZE, SCALARS
+from ...tracing.ir import scalars
+from ...tracing.ir.errors import KernelTypeError, user_location
+from ...tracing.ir.program import Buffer, Window
+from ...tracing.replay.rounding import widen
 from .._elaborate.machine import Machine
 from .._elaborate.memory import Axis, Region
 from .._elaborate.overflow import Overflow, may_overflow, narrow

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...tracing import scalars
-from ...tracing.numerics import widen
-from ...tracing.scalars import Index
-from .._chips import BLOCK_BYTES, FLOATS, ITEMSIZE
+from ..._ascend.chips import BLOCK_BYTES, FLOATS, ITEMSIZE
+from ...tracing.ir import scalars
+from ...tracing.ir.scalars import Index
+from ...tracing.replay.rounding import widen
 from .._elaborate.machine import Machine
 from .._elaborate.memory import Axis, Region
 from .._elaborate.overflow import Overflow, may_overflow, narrow, write_result

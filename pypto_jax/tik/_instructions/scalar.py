@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ...tracing.errors import KernelTypeError
-from .._chips import FLOATS
+from ..._ascend.chips import FLOATS
+from ...tracing.ir.errors import KernelTypeError
 from .._elaborate.machine import Machine
 from .._record.builder import Builder
 from .._record.expr import Expr, Number, binary, number, term_of

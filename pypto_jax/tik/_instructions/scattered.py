@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from ...tracing.errors import KernelTypeError
-from ...tracing.scalars import Index
-from .._chips import ITEMSIZE
+from ..._ascend.chips import ITEMSIZE
+from ...tracing.ir.errors import KernelTypeError
+from ...tracing.ir.scalars import Index
 from .._elaborate.machine import Machine
 from .._elaborate.memory import Region
 from .._elaborate.overflow import write_result

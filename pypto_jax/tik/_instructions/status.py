@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...tracing.errors import KernelTypeError
+from ...tracing.ir.errors import KernelTypeError
 from .._elaborate.machine import Machine
 from .._record.builder import Builder, offset_term
 from .._record.expr import Whole, term_of

@@ -7,8 +7,8 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from ...tracing.errors import KernelTypeError
-from .._chips import ITEMSIZE
+from ..._ascend.chips import ITEMSIZE
+from ...tracing.ir.errors import KernelTypeError
 from .._elaborate.machine import Machine
 from .._elaborate.memory import Axis, Region
 from .._elaborate.sweeps import run_function, run_whole, sweep

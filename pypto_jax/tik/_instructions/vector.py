@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...tracing import scalars
-from ...tracing.program import Operand
-from ...tracing.scalars import Index, Value
-from .._chips import BLOCK_BYTES, ITEMSIZE, REPEAT_BYTES
+from ..._ascend.chips import BLOCK_BYTES, ITEMSIZE, REPEAT_BYTES
+from ...tracing.ir import scalars
+from ...tracing.ir.program import Operand
+from ...tracing.ir.scalars import Index, Value
 from .._elaborate.machine import Machine
 from .._elaborate.memory import Axis, Region, recast
 from .._elaborate.overflow import write_result

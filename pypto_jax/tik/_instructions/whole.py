@@ -10,9 +10,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ...tracing.errors import KernelTypeError
-from ...tracing.numerics import widen
-from .._chips import FLOATS, GM, UB
+from ..._ascend.chips import FLOATS, GM, UB
+from ...tracing.ir.errors import KernelTypeError
+from ...tracing.replay.rounding import widen
 from .._elaborate.machine import Machine
 from .._elaborate.memory import Region
 from .._elaborate.overflow import Overflow, may_overflow, narrow, write_result

@@ -6,8 +6,8 @@ starts there, and in its upper half the byte at which it ends.
 
 from __future__ import annotations
 
-from ...tracing.errors import KernelTypeError, KernelValueError
-from .._chips import GM, ITEMSIZE, UB
+from ..._ascend.chips import GM, ITEMSIZE, UB
+from ...tracing.ir.errors import KernelTypeError, KernelValueError
 from .builder import Builder
 from .expr import Expr, Integer, Whole, whole
 from .tensor import Tensor, require_tensor

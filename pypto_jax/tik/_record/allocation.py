@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ...tracing.errors import (
+from ..._ascend.chips import GM, ITEMSIZE, MEMORIES, UB, capacity
+from ...tracing.ir.errors import (
     KernelError,
     KernelTypeError,
     KernelValueError,
@@ -16,7 +17,6 @@ from ...tracing.errors import (
     user_location,
     warn,
 )
-from .._chips import GM, ITEMSIZE, MEMORIES, UB, capacity
 from .._tree import Assign, Declare, Storage, Variable
 from .builder import Builder
 from .expr import Expr, Integer, dtype_name, round_up, term_of, whole

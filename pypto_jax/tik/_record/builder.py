@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...tracing.errors import KernelError, KernelValueError, Location, user_location
-from .._chips import BLOCK_BYTES, FLAGS, GM, ITEMSIZE, Chip, Dprofile, Memory
+from ..._ascend.chips import BLOCK_BYTES, FLAGS, GM, ITEMSIZE, Chip, Dprofile, Memory
+from ...tracing.ir.errors import KernelError, KernelValueError, Location, user_location
 from .._tree import (
     ZERO,
     Assign,

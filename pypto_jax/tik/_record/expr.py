@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from ...tracing.errors import KernelError, KernelTypeError, user_frame
-from ...tracing.numerics import constant
-from .._chips import FLOATS, ITEMSIZE
+from ..._ascend.chips import FLOATS, ITEMSIZE
+from ...tracing.ir.errors import KernelError, KernelTypeError, user_frame
+from ...tracing.jaxprs.dtypes import constant
 from .._tree import Const, Op, Sum, Term
 
 # Terms are walked recursively, and a shared part is walked each time it occurs.

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ...tracing.errors import KernelError, KernelTypeError, user_location
-from .._chips import SCALARS
+from ..._ascend.chips import SCALARS
+from ...tracing.ir.errors import KernelError, KernelTypeError, user_location
 from .._tree import Assign, Assigned, Declare, Element, Lanes, Storage, Term, Variable
 from .allocation import checked_name
 from .builder import Builder, offset_term

@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from ...tracing.errors import KernelError, KernelTypeError, KernelValueError
-from .._chips import BLOCK_BYTES, GM, ITEMSIZE, UB, Memory
+from ..._ascend.chips import BLOCK_BYTES, GM, ITEMSIZE, UB, Memory
+from ...tracing.ir.errors import KernelError, KernelTypeError, KernelValueError
 from .._tree import Element, Lanes, Op, Storage, Term
 from .builder import Builder, Reach, offset_term, size_term
 from .expr import Expr, Integer, Number, Operand, Whole, dtype_name, is_same, number, term_of, whole

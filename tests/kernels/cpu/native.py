@@ -9,9 +9,9 @@ import pytest
 
 from pypto_jax.kernels.backend import Target
 from pypto_jax.kernels.cpu.native import Native
-from pypto_jax.kernels.cpu.processor import this_processor
-from pypto_jax.tracing.program import Buffer, Window
-from pypto_jax.tracing.recorder import Recorder
+from pypto_jax.kernels.processor import this_processor
+from pypto_jax.tracing.ir.program import Buffer, Window
+from pypto_jax.tracing.record.recorder import Recorder
 from tests.tracing.generated import GLOBAL
 
 HOST = dataclasses.replace(this_processor(), threads=2)

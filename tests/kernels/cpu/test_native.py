@@ -15,8 +15,8 @@ import pypto_jax as pypto
 from pypto_jax import library
 from pypto_jax.kernels import plan
 from pypto_jax.kernels.cpu import generate, loader
-from pypto_jax.kernels.cpu.processor import Processor
 from pypto_jax.kernels.cpu.runtime import runtime_text
+from pypto_jax.kernels.processor import Processor
 from pypto_jax.library import tik
 from tests.kernels.cases import optimised
 from tests.kernels.cpu.native import HOST, needs_native

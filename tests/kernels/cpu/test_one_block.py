@@ -6,8 +6,8 @@ import pytest
 
 import pypto_jax as pypto
 from pypto_jax.kernels import forms
-from pypto_jax.tracing.compat import equations
-from pypto_jax.tracing.replay import replay
+from pypto_jax.tracing.jaxprs.compat import equations
+from pypto_jax.tracing.replay.replay import replay
 from tests.kernels.cases import F16, F32, Case, axpy, pallas_calls, running_sum, softmax
 
 FULL = (512, 512)

@@ -7,11 +7,11 @@ import pytest
 from pypto_jax.kernels.backend import Target
 from pypto_jax.kernels.cpu import nests, threads
 from pypto_jax.kernels.cpu.native import Native
-from pypto_jax.tracing import scalars
-from pypto_jax.tracing.listing import listing
-from pypto_jax.tracing.optimise import optimise
-from pypto_jax.tracing.program import Buffer, Dim, Window
-from pypto_jax.tracing.recorder import Recorder
+from pypto_jax.tracing.ir import scalars
+from pypto_jax.tracing.ir.listing import listing
+from pypto_jax.tracing.ir.program import Buffer, Dim, Window
+from pypto_jax.tracing.passes.optimise import optimise
+from pypto_jax.tracing.record.recorder import Recorder
 from tests.kernels.cpu.native import needs_native, runner, some_width
 from tests.tracing.generated import GLOBAL, Generator, interpret
 

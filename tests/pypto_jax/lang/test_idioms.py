@@ -210,8 +210,8 @@ def test_moving_an_updated_cache(run, has_other):
 
 
 def test_a_moved_cache_is_copied_once_and_not_in_each_iteration():
-    from pypto_jax.tracing.effects import writes
-    from pypto_jax.tracing.program import For
+    from pypto_jax.tracing.ir.effects import writes
+    from pypto_jax.tracing.ir.program import For
 
     cache = jax.ShapeDtypeStruct((4096, 2, 4), np.float32)
     kernel, args = pypto.jit(update_cache), (cache, np.int32([[4], [1]]), normal(2, 4), cache)

@@ -10,8 +10,9 @@ from pypto_jax import library, tik
 from pypto_jax._pictures.tiles import place, rows_and_columns, tiles_of
 from pypto_jax._pictures.usage import occupancy_of, traffic_in
 from pypto_jax.library import tik as operators
-from pypto_jax.tracing import scalars, visits
-from pypto_jax.tracing.program import Load, Store
+from pypto_jax.tracing.analysis import visits
+from pypto_jax.tracing.ir import scalars
+from pypto_jax.tracing.ir.program import Load, Store
 from tests.pypto_jax.pictures.samples import saxpy, spec, tiled, two_cores
 
 

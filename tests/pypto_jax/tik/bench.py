@@ -3,7 +3,7 @@
 import numpy as np
 
 from pypto_jax import tik
-from pypto_jax.tracing.program import walk
+from pypto_jax.tracing.ir.program import walk
 
 
 def blocks(tensor):

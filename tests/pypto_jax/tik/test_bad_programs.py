@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from pypto_jax import KernelError, tik
-from pypto_jax.tracing.program import Expect
+from pypto_jax.tracing.ir.program import Expect
 from tests.pypto_jax.tik.bench import Bench
 
 BAD = {

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pypto_jax import KernelError, tik
-from pypto_jax.tracing.program import For, Level, Load, Store
+from pypto_jax.tracing.ir.program import For, Level, Load, Store
 from tests.pypto_jax.tik.bench import Bench, noise
 
 

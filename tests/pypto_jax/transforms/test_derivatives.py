@@ -7,7 +7,7 @@ import pytest
 
 import pypto_jax as pypto
 from pypto_jax import tik
-from pypto_jax.tik import _chips
+from pypto_jax._ascend import chips as _chips
 from tests.support import equations, line_of, normal
 
 

@@ -1,0 +1,204 @@
+"""The Triton form of a grid: each step reads and writes global memory under a mask."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as pltriton
+
+from ...tracing.ir.program import Buffer, For, Load, walk
+from ...tracing.jaxprs.compat import output_type
+from ...tracing.jaxprs.dtypes import is_float, width_for
+from ..grid import arithmetic
+from ..grid.blocks import Tiling
+from ..grid.carriers import F32, I32
+from ..grid.dialect import FLOAT, Dialect, native, without_units
+from ..grid.grid import Grid, accesses
+from ..report import Launch, Placement, Shape, Unsupported
+from . import common as gpu
+from .triton_body import PointerBody, pitch, spilled_buffers
+
+FAST_ELEMENTS, LARGE_ELEMENTS, MOST_ELEMENTS = 2048, 8192, 32768
+# Of an H100's 227 KiB for each block, through which the operands of a matmul pass.
+SHARED_BYTES = 192 * 1024
+MATMUL_BLOCK = (128, 32)
+# Of an H100's 50 MiB of L2 cache.
+SCRATCH_BYTES = 16 * 2**20
+_SPILLED = "global memory, private to each step"
+_SMALLEST_MATMUL, _WARP = 16, 32
+
+_WORDS = {
+    "legal": "sizes raised to powers of two, and to a warp along rows",
+    "fast": f"tiles merged to {FAST_ELEMENTS} elements, to keep a block's threads busy",
+    "fit": "cut to fit the registers",
+}
+
+
+def grids_of_tiling(tiling: Tiling) -> Iterator[Grid]:
+    tiling = tiling.flattened()
+
+    # Neighbouring threads should touch neighbouring elements of each matrix.
+    moves = accesses(tiling.program.body)
+    long = ([a for a in tiling.labels_of(move) if tiling.sizes[a] > 1] for move in moves)
+    minor = {labels[-1] for labels in long if len(labels) > 1}
+
+    def legal(label: int, size: int) -> int:
+        least = _WARP if label in minor else 1
+        return min(pl.next_power_of_2(max(size, least)), tiling.sizes[label])
+
+    def fits(blocks: dict[int, int]) -> bool:
+        smallest = all(blocks[label] == legal(label, 1) for label in tiling.cuttable)
+        most = MOST_ELEMENTS if smallest or tiling.has_matmul else LARGE_ELEMENTS
+        return tiling.largest({a: pl.next_power_of_2(n) for a, n in blocks.items()}) <= most
+
+    blocks, changes = tiling.choose(legal, FAST_ELEMENTS, fits, MATMUL_BLOCK)
+    yield tiling.cut(blocks, tiling.reason(changes, _WORDS))
+
+
+class TritonDialect(Dialect):
+    """Arrays are padded to powers of two, with anything; it is masked where it counts."""
+
+    name = "Triton"
+    floats = (
+        FLOAT
+        | native("acos", "asin", "atan", "atan2", "ceil", "cosh", "expm1", "floor", "log1p", "pow")
+        | native("sinh", "sqrt", "tan")
+        | {"erf": arithmetic.erf}
+        # Triton's own maximum and minimum drop a NaN.
+        | {"max": arithmetic.keeping_nan(lax.max), "min": arithmetic.keeping_nan(lax.min)}
+    )
+
+    def held(self, shape: Shape) -> Shape:
+        padded = tuple(map(pl.next_power_of_2, shape))
+        if math.prod(padded) > MOST_ELEMENTS:
+            raise Unsupported(f"an array of shape {shape} does not fit a block's registers")
+        return padded
+
+    def can_regroup(self, old: Shape, new: Shape) -> bool:
+        old, new = without_units(old), without_units(new)
+        while old and new and old[0] == new[0]:
+            old, new = old[1:], new[1:]
+        return self.held(old) == old and self.held(new) == new
+
+    def without_padding(self, x: Any, shape: Shape, axis: int, kind: str = "sum") -> Any:
+        is_exact = x.shape[axis] == shape[axis]
+        return x if is_exact else super().without_padding(x, shape, axis, kind)
+
+    def reduce(self, kind: str, x: Any, shape: Shape, axis: int) -> Any:
+        x = self.without_padding(x, shape, axis, kind)
+        result = super().reduce(kind, x, shape, axis)
+        if kind == "sum" or x.dtype != F32:
+            return result
+        has_nan = super().reduce("max", arithmetic.as_number(x != x), shape, axis) != 0
+        return jnp.where(has_nan, np.float32(np.nan), result)
+
+    def matmul(
+        self, a: Any, b: Any, shapes: tuple[Shape, Shape], axes: list[int], dtype: np.dtype
+    ) -> Any:
+        a, b = map(self.without_padding, (a, b), shapes, axes)
+        if (a.size + b.size) * dtype.itemsize > SHARED_BYTES:
+            raise Unsupported("the operands of a matmul do not fit shared memory")
+        if min(*a.shape, *b.shape) >= _SMALLEST_MATMUL * (1 if is_float(dtype) else 2):
+            # Triton transposes an operand only on the right.
+            return super().matmul(a if axes[0] else a.T, b, shapes, [1, axes[1]], dtype)
+        rows, columns = a if axes[0] else a.T, b.T if axes[1] else b
+        self.held((*rows.shape, columns.shape[1]))
+        return lax.reduce_sum(rows[:, :, None] * columns[None], (1,))
+
+    def cut(self, shape: Shape, axis: int, start: int, size: int, stride: int, x: Any) -> Any:
+        length, width = x.shape[axis], pl.next_power_of_2(size)
+        if stride == 1 and not start % width:
+            pair, along, chosen = (length // width, width), axis, start // width
+        elif stride * width == length and start < stride:
+            pair, along, chosen = (width, stride), axis + 1, start
+        else:
+            raise self.refuse("slices, other than power-of-two parts")
+        parts = x.reshape(*x.shape[:axis], *pair, *x.shape[axis + 1 :])
+        return arithmetic.pick(parts, self.iota(parts.shape, along) == chosen, along)
+
+    def join(self, parts: Sequence[Any], shapes: Sequence[Shape], axis: int) -> Any:
+        first = parts[0].shape
+        if any(shape[axis] != first[axis] for shape in shapes):
+            raise self.refuse("concatenation, other than of equal power-of-two parts")
+        stacked = self.held((*first[:axis], len(parts), *first[axis:]))
+        joined = jnp.broadcast_to(jnp.expand_dims(parts[0], axis), stacked)
+        for k, part in enumerate(parts[1:], 1):
+            joined = jnp.where(self.iota(stacked, axis) == k, jnp.expand_dims(part, axis), joined)
+        return joined.reshape(*first[:axis], -1, *first[axis + 1 :])
+
+
+def launch(grid: Grid, interpret: Any) -> Launch:
+    windows, spilled = gpu.largest_windows(grid), spilled_buffers(grid)
+    program = grid.program
+    fresh = [b for b in program.outputs if b not in program.parameters and grid.fills(b)]
+    inputs = [buffer for buffer in grid.operands if buffer not in fresh]
+    block = grid.block or windows[program.outputs[0]].shape
+    grid = _with_room_for(grid, spilled)
+    steps = math.prod(grid.shape)
+
+    def kernel(*refs: Any) -> None:
+        given = dict(zip((*inputs, *program.outputs, *spilled), refs, strict=True))
+        body = PointerBody(grid, TritonDialect(interpret), given, pl.program_id(0))
+        body.run(gpu.unravel(grid, pl.program_id(0)))
+
+    values = [value for statement in walk(program.body) for value in statement.defines]
+    largest = max((math.prod(value.shape) for value in values), default=1)
+    looped = [m for s in walk(program.body) if isinstance(s, For) for m in accesses(s.body)]
+    staged = sum(
+        math.prod(map(pl.next_power_of_2, move.window.shape)) * move.window.buffer.dtype.itemsize
+        for move in set(looped)
+        if isinstance(move, Load) and move.window.buffer in grid.operands
+    )
+    changed = {*program.outputs, *spilled}
+    # A load that is started a trip early could miss what the trip before it writes.
+    is_reread = any(isinstance(m, Load) and m.window.buffer in changed for m in looped)
+    call = pl.pallas_call(
+        kernel,
+        out_shape=[
+            *(output_type((buffer.size,), buffer.dtype) for buffer in program.outputs),
+            *(output_type((steps * pitch(buffer),), buffer.dtype) for buffer in spilled),
+        ],
+        grid=(steps,),
+        input_output_aliases={
+            inputs.index(b): k for k, b in enumerate(program.outputs) if b in inputs
+        },
+        compiler_params=pltriton.CompilerParams(
+            num_warps=4 << (largest >= LARGE_ELEMENTS) + (largest > 2 * LARGE_ELEMENTS),
+            num_stages=2 if 0 < staged <= SHARED_BYTES // 3 and not is_reread else 1,
+        ),
+        interpret=bool(interpret),
+        name=grid.name,
+    )
+
+    def run(*arrays: Any) -> tuple[Any, ...]:
+        contents = grid.contents(arrays)
+        results = call(*(_flat(contents(buffer)) for buffer in inputs))
+        return tuple(x.reshape(b.shape) for b, x in zip(program.outputs, results, strict=False))
+
+    places = (*gpu.placements(windows), *(Placement(buffer, _SPILLED) for buffer in spilled))
+    return Launch(TritonDialect.name, run, grid.shape, block, grid.reason, places, "registers")
+
+
+def _flat(array: Any) -> Any:
+    with width_for(array.dtype):
+        words = lax.bitcast_convert_type(array, I32) if array.dtype == np.int64 else array
+        return words.reshape(-1)
+
+
+def _with_room_for(grid: Grid, spilled: Sequence[Buffer]) -> Grid:
+    """The grid in few enough steps that all their scratch stays in the cache."""
+    each = sum(pitch(buffer) * buffer.dtype.itemsize for buffer in spilled)
+    if each > SCRATCH_BYTES:
+        raise Unsupported("the on-chip tensors that are accessed in part do not fit the cache")
+    room, factors = SCRATCH_BYTES // each if each else math.prod(grid.shape), {}
+    for index, count in zip(grid.indices, grid.shape, strict=True):
+        factors[index] = pl.cdiv(count, room)
+        room //= pl.cdiv(count, factors[index])
+    is_merged = any(factor > 1 for factor in factors.values())
+    return grid.merged(factors, grid.program.body[-1].site) if is_merged else grid

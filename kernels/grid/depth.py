@@ -1,0 +1,83 @@
+"""Run a deep matrix product as a loop over slices of its depth, which fit on the chip."""
+
+from __future__ import annotations
+
+import collections
+from dataclasses import replace
+
+import numpy as np
+
+from ...tracing.ir import scalars
+from ...tracing.ir.program import (
+    TEMPORARY,
+    Buffer,
+    Compute,
+    For,
+    Load,
+    Program,
+    Statement,
+    Window,
+    values_read,
+)
+from ...tracing.ir.scalars import Value
+from ...tracing.passes.builder import Builder
+from ...tracing.passes.stretch import with_size
+from ...tracing.passes.sums import summed_axes, with_longer_sum
+
+Factors = list[tuple[Load, int]]
+
+
+def products(program: Program) -> dict[Compute, Factors]:
+    """The 32-bit products of matrices straight from memory, with each one's depth axis."""
+    uses = collections.Counter(value for s in program.body for value in values_read(s))
+    loads = {
+        s.result: s
+        for s in program.body
+        if isinstance(s, Load) and uses[s.result] == 1 and not s.window.indices
+        if s.window.buffer not in program.outputs and s.window.buffer in program.parameters
+    }
+    found = {}
+    for s in program.body:
+        if isinstance(s, Compute) and len(s.args) == 2 and s.results[0].dtype.itemsize == 4:
+            factors = [loads[x] for x in s.args if isinstance(x, Value) and x in loads]
+            if len(factors) == 2 and (axes := summed_axes(s.jaxpr)):
+                found[s] = list(zip(factors, axes, strict=True))
+    return found
+
+
+def with_depth_loops(program: Program, depth: int) -> Program:
+    deep = {s: f for s, f in products(program).items() if f[0][0].result.shape[f[0][1]] > depth}
+    moved = {load for factors in deep.values() for load, _ in factors}
+    body: list[Statement] = []
+    for statement in program.body:
+        if isinstance(statement, Compute) and statement in deep:
+            body += _looped(statement, deep[statement], depth)
+        elif statement not in moved:
+            body.append(statement)
+    return replace(program, body=tuple(body))
+
+
+def _added(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return a + b
+
+
+def _looped(product: Compute, factors: Factors, depth: int) -> list[Statement]:
+    (result,) = product.results
+    total = Window.whole(Buffer("", result.shape, result.dtype, TEMPORARY))
+    length = factors[0][0].result.shape[factors[0][1]]
+    index = Value((), np.int32, (0, (length - 1) // depth), "k")
+    start = scalars.symbol(index) * depth
+    step, slices = Builder(product.site), []
+    for load, axis in factors:
+        window, dim = load.window, load.window.dims[axis]
+        valid = scalars.clamp(dim.valid - start, 0, depth)
+        offsets = with_size(window.offsets, dim.axis, window.offsets[dim.axis] + start * dim.stride)
+        dims = with_size(window.dims, axis, dim._replace(size=depth, valid=valid))
+        lanes = step.load(replace(window, offsets=offsets, dims=dims))
+        slices.append(step.mask(lanes, with_size(lanes.shape, axis, valid), 0))
+    part = Value(result.shape, result.dtype)
+    jaxpr = with_longer_sum(product.jaxpr, [axis for _, axis in factors], depth)
+    step.emit(replace(product, results=(part,), jaxpr=jaxpr, args=tuple(slices)))
+    step.store(total, step.compute("add", _added, step.load(total), part))
+    loop = For(product.site, index, index.hi + 1, tuple(step.statements))
+    return [loop, Load(product.site, result, total)]

@@ -1,0 +1,356 @@
+"""Evaluate a jaxpr with only what one Pallas back end is known to compile.
+
+Equations keep their own shapes and dtypes. The arrays that stand for them are carriers, in
+whatever shape the back end holds them in.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+
+from ...tracing.ir.scalars import INT32_MAX, INT32_MIN
+from ...tracing.jaxprs.axis_rules import ELEMENTWISE
+from ...tracing.jaxprs.compat import interpret as interpret_jaxpr
+from ...tracing.jaxprs.dtypes import is_float
+from ...tracing.replay.exact import BY_LIBM, GUARDS, ROUNDING, flushed, opaque
+from ..report import Shape, Unsupported
+from . import arithmetic, carriers
+from .arithmetic import SIGN_BIT, as_number
+from .carriers import BOOL, F32, I32, carrier
+from .wide import wide_of
+
+Operations = dict[str, Callable[..., Any]]
+
+
+def native(*names: str) -> Operations:
+    return {name: getattr(lax, name) for name in names}
+
+
+_ORDERING = native("lt", "le", "gt", "ge", "max", "min")
+_MODULAR: Operations = native("add", "sub", "mul", "eq", "ne") | {
+    "square": lambda x: x * x,
+    "and": lax.bitwise_and,
+    "or": lax.bitwise_or,
+    "xor": lax.bitwise_xor,
+}
+_INTEGER = _MODULAR | _ORDERING | arithmetic.INTEGER
+_UINT32 = {*_MODULAR, "not", "neg", "shift_left", "shift_right_logical"}
+_BOOLEAN: Operations = {name: _MODULAR[name] for name in ("and", "or", "xor")} | {
+    "not": lax.bitwise_not,
+    "ne": lax.bitwise_xor,
+    "eq": lambda a, b: ~(a ^ b),
+    "max": lax.bitwise_or,
+    "min": lax.bitwise_and,
+}
+FLOAT: Operations = (
+    _MODULAR
+    | _ORDERING
+    | native("abs", "cos", "exp", "exp2", "log", "logistic", "rsqrt", "sin", "tanh")
+    | arithmetic.FLOAT
+)
+# Their result is one of their operands, so it needs no rounding.
+_EXACT = {"abs", "ceil", "floor", "max", "min", "neg", "sign"}
+_LOGICAL = {"reduce_or": "max", "reduce_and": "min"}
+_REDUCTIONS = {"reduce_sum": "sum", "reduce_max": "max", "reduce_min": "min"} | _LOGICAL
+
+
+def without_units(shape: Sequence[int]) -> Shape:
+    return tuple(size for size in shape if size != 1)
+
+
+class Dialect:
+    """What all back ends share. A `lower_x` method gets the primitive's types and parameters."""
+
+    name: str
+    floats: Operations = FLOAT
+
+    def __init__(self, interpret: Any = False) -> None:
+        self.interpret = interpret
+
+    def refuse(self, what: str) -> Unsupported:
+        return Unsupported(f"{self.name} has no {what}")
+
+    def held(self, shape: Shape) -> Shape:
+        """The shape in which the back end holds an array."""
+        return shape
+
+    def settle(self, x: Any, dtype: np.dtype) -> Any:
+        """A carrier, rounded or wrapped to a value of `dtype`."""
+        if x.dtype == dtype:
+            return x
+        return x.astype(dtype).astype(F32) if is_float(dtype) else carriers.wrap(x, dtype)
+
+    def iota(self, shape: Shape, axis: int) -> Any:
+        return lax.broadcasted_iota(I32, self.held(shape), axis)
+
+    def spread(self, x: Any, shape: Shape) -> Any:
+        """A scalar, or an array of the same rank, broadcast."""
+        return jnp.broadcast_to(x, self.held(shape))
+
+    def constant(self, array: Any, dtype: np.dtype) -> Any:
+        array = np.asarray(array).astype(dtype)
+        if not array.size or array.tobytes() != array.reshape(-1)[:1].tobytes() * array.size:
+            raise Unsupported("a Pallas kernel cannot hold a table of constants")
+        number = jnp.asarray(array.reshape(-1)[0].astype(carrier(dtype)))
+        # The interpreter compiles with XLA, which would fold (x + c) - c to x.
+        is_hidden = self.interpret is True and is_float(dtype)
+        return self.spread(lax.optimization_barrier(number) if is_hidden else number, array.shape)
+
+    def evaluate(self, jaxpr: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
+        return interpret_jaxpr(jaxpr, args, self._apply, self.constant)
+
+    def _apply(self, eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
+        name = eqn.primitive.name
+        if name in ("optimization_barrier", "copy", "stop_gradient"):
+            return args
+        if name in GUARDS:  # From a batched loop. Products are kept apart below.
+            return args[:1] or [self.constant(-0.0, F32)]
+        rule = getattr(self, f"lower_{name}", None)
+        if name in _REDUCTIONS:
+            rule = functools.partial(self._reduction, name)
+        elif rule is None and name in ELEMENTWISE:
+            rule = functools.partial(self._elementwise, name)
+        if rule is None:
+            raise self.refuse(name)
+        types: list[Any] = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
+        if name == "convert_element_type" and _changes_width(*types):
+            (x,), (source, target) = args, (aval.dtype for aval in types)
+            x = wide_of(x, source == np.uint32)
+            return [x if target == np.int64 else carriers.wrap(x.low, target)]
+        for aval in types:
+            carrier(aval.dtype)
+            if 0 in aval.shape:
+                raise Unsupported("Pallas takes no empty array")
+        results = rule(types, *args, **eqn.params)
+        return results if eqn.primitive.multiple_results else [results]
+
+    def _elementwise(self, name: str, types: list[Any], *args: Any, **_: Any) -> Any:
+        dtype, result = types[0].dtype, types[-1]
+        table = self.floats if is_float(dtype) else _BOOLEAN if dtype == BOOL else _INTEGER
+        is_unsigned = dtype == np.uint32
+        # Narrow signed integers are carried with copies of their sign bit above them.
+        shifts_in_sign = name == "shift_right_logical" and dtype.kind == "i" and dtype != I32
+        is_known = not is_unsigned or name in _UINT32 or name in _ORDERING
+        if name not in table or not is_known or any(t.dtype != dtype for t in types[:-1]):
+            raise self.refuse(f"{name} of {dtype.name}")
+        if name == "shift_right_arithmetic" and dtype.kind == "u":
+            args = (carriers.wrap(args[0], np.dtype(f"i{dtype.itemsize}")), args[1])
+        if shifts_in_sign:
+            args = (carriers.wrap(args[0], np.dtype(f"u{dtype.itemsize}")), args[1])
+        if is_unsigned and name in _ORDERING:
+            x = table[name](*(arg ^ SIGN_BIT for arg in args))
+            return x if x.dtype == BOOL else x ^ SIGN_BIT
+        args = tuple(self.spread(arg, result.shape) for arg in args)
+        if self.interpret and name == "div" and is_float(dtype):
+            args = (args[0], jnp.where(args[0] != args[0], *args))  # Or XLA takes a reciprocal.
+        if self.interpret and name in BY_LIBM and is_float(dtype):
+            args = tuple(map(flushed, args))
+        x = table[name](*args)
+        if name in ROUNDING and is_float(result.dtype):
+            x = self.unmerged(x, is_product=name in ("mul", "square"))
+        return x if name in _EXACT and is_float(dtype) else self.settle(x, result.dtype)
+
+    def unmerged(self, x: Any, is_product: bool) -> Any:
+        """A real back end would fuse a product into the next sum; an interpreter's XLA, more."""
+        return opaque(x) if is_product or self.interpret else x
+
+    def lower_clamp(self, types: list[Any], lo: Any, x: Any, hi: Any) -> Any:
+        return self._elementwise("min", types, self._elementwise("max", types, lo, x), hi)
+
+    def lower_integer_pow(self, types: list[Any], x: Any, y: int) -> Any:
+        x, dtype = arithmetic.power(x, y), types[-1].dtype
+        return self.settle(self.unmerged(x, True) if is_float(dtype) else x, dtype)
+
+    def lower_round(self, types: list[Any], x: Any, rounding_method: Any) -> Any:
+        return arithmetic.round_half(x, rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN)
+
+    def lower_select_n(self, types: list[Any], which: Any, *cases: Any) -> Any:
+        if types[0].dtype != BOOL or len(cases) != 2:
+            raise self.refuse("selection by an integer")
+        return self.select(self.spread(which, types[-1].shape), cases[1], cases[0])
+
+    def select(self, condition: Any, a: Any, b: Any) -> Any:
+        if a.dtype == BOOL:
+            return (condition & a) | (~condition & b)
+        return jnp.where(condition, a, b)
+
+    def lower_convert_element_type(self, types: list[Any], x: Any, **_: Any) -> Any:
+        source, target = (aval.dtype for aval in types)
+        if source == target:
+            return x
+        if BOOL in (source, target):
+            return x != x.dtype.type(0) if target == BOOL else as_number(x, carrier(target))
+        if is_float(source) != is_float(target) and np.uint32 in (source, target):
+            raise self.refuse("conversion between uint32 and floats")
+        if is_float(source) and not is_float(target):
+            return carriers.truncate(x, target)
+        return self.settle(x.astype(carrier(target)), target)
+
+    def lower_bitcast_convert_type(self, types: list[Any], x: Any, **_: Any) -> Any:
+        return carriers.reinterpret(x, types[0].dtype, types[1].dtype)
+
+    def lower_reduce_precision(
+        self, types: list[Any], x: Any, exponent_bits: int, mantissa_bits: int
+    ) -> Any:
+        if (exponent_bits, mantissa_bits) != (8, 7):
+            raise self.refuse("reduce_precision, other than to bfloat16")
+        return carriers.round_to_bfloat16(x)
+
+    def lower_iota(self, types: list[Any], dimension: int, **_: Any) -> Any:
+        dtype = types[0].dtype
+        return self.settle(self.iota(types[0].shape, dimension).astype(carrier(dtype)), dtype)
+
+    def lower_broadcast_in_dim(
+        self, types: list[Any], x: Any, shape: Shape, broadcast_dimensions: Any, **_: Any
+    ) -> Any:
+        if types[0].shape:
+            lengths = dict(zip(broadcast_dimensions, types[0].shape, strict=True))
+            x = self.reshape(x, types[0].shape, tuple(lengths.get(k, 1) for k in range(len(shape))))
+        return self.spread(x, shape)
+
+    def lower_reshape(self, types: list[Any], x: Any, dimensions: Any, **_: Any) -> Any:
+        if dimensions is not None:
+            raise self.refuse("reshape that transposes")
+        return self.reshape(x, types[0].shape, types[1].shape)
+
+    def lower_squeeze(self, types: list[Any], x: Any, **_: Any) -> Any:
+        return self.reshape(x, types[0].shape, types[1].shape)
+
+    def reshape(self, x: Any, old: Shape, new: Shape) -> Any:
+        if without_units(old) != without_units(new) and not self.can_regroup(old, new):
+            raise self.refuse(f"reshape from {old} to {new}")
+        if x.shape == self.held(new):
+            return x
+        if not x.shape:
+            return self.spread(x, new)
+        return as_numbers(lambda lanes: lanes.reshape(self.held(new)), x)
+
+    def can_regroup(self, old: Shape, new: Shape) -> bool:
+        return False
+
+    def lower_transpose(self, types: list[Any], x: Any, permutation: Any) -> Any:
+        old, new = types[0].shape, types[1].shape
+        moving = [axis for axis in permutation if old[axis] != 1]
+        if moving == sorted(moving):
+            return self.reshape(x, old, new)
+        if len(moving) > 2:
+            raise self.refuse("transpose of more than two axes")
+        matrix = self.reshape(x, old, without_units(old))
+        return self.reshape(as_numbers(jnp.transpose, matrix), without_units(new), new)
+
+    def _reduction(self, name: str, types: list[Any], x: Any, axes: Any, **_: Any) -> Any:
+        (source, result), kind = types, _REDUCTIONS[name]
+        is_unordered = source.dtype == np.uint32 and kind != "sum"
+        if is_unordered or (name in _LOGICAL and source.dtype != BOOL):
+            raise self.refuse(f"{name} of {source.dtype.name}")
+
+        def reduce(lanes: Any) -> Any:
+            shape = source.shape
+            for axis in sorted((axis for axis in axes if shape[axis] > 1), reverse=True):
+                lanes = self.reduce(kind, lanes, shape, axis)
+                shape = (*shape[:axis], 1, *shape[axis + 1 :])
+            return self.reshape(lanes, shape, result.shape)
+
+        if kind == "sum":
+            return self.settle(as_numbers(reduce, x), result.dtype)
+        if not (self.interpret and is_float(source.dtype)):
+            return as_numbers(reduce, x)
+        # An interpreter's XLA drops NaN from a long row.
+        marks = reduce(jnp.where(x != x, np.float32(1 if kind == "max" else -1), np.float32(0)))
+        return jnp.where(marks != 0, np.float32(np.nan), reduce(x))
+
+    def without_padding(self, x: Any, shape: Shape, axis: int, kind: str = "sum") -> Any:
+        """Lanes held beyond the end of an axis, set to what a reduction ignores."""
+        lo, hi = (-np.inf, np.inf) if x.dtype == F32 else (INT32_MIN, INT32_MAX)
+        fill = x.dtype.type({"sum": 0, "max": lo, "min": hi}[kind])
+        return jnp.where(self.iota(shape, axis) < shape[axis], x, fill)
+
+    def reduce(self, kind: str, x: Any, shape: Shape, axis: int) -> Any:
+        """The "sum", "max" or "min" along an axis, which keeps length 1."""
+        return getattr(jnp, kind)(x, axis=axis, keepdims=True)
+
+    def lower_dot_general(
+        self, types: list[Any], a: Any, b: Any, dimension_numbers: Any, **_: Any
+    ) -> Any:
+        contracted, batch = dimension_numbers
+        matrices, axes = [], []
+        for x, aval, summed, shared in zip((a, b), types, contracted, batch, strict=False):
+            long = [axis for axis, size in enumerate(aval.shape) if size > 1]
+            if len(summed) != 1 or set(long) & set(shared) or len(set(long) - set(summed)) > 1:
+                raise self.refuse("batched matmul")
+            depth = aval.shape[summed[0]]
+            axes.append(int(not long or long[-1] <= summed[0]))
+            other = math.prod(aval.shape) // depth
+            shape = (other, depth) if axes[-1] else (depth, other)
+            matrices.append((self.reshape(x, aval.shape, shape), shape))
+        dtype, result = types[0].dtype, types[2]
+        if types[1].dtype != dtype or not (is_float(dtype) or dtype == np.int8):
+            raise self.refuse(f"matmul of {dtype.name} and {types[1].dtype.name}")
+        if carrier(result.dtype) != carrier(dtype):
+            raise self.refuse(f"matmul of {dtype.name} into {result.dtype.name}")
+        (a, a_shape), (b, b_shape) = matrices
+        product = self.matmul(a, b, (a_shape, b_shape), axes, dtype)
+        product = self.reshape(product, (a_shape[1 - axes[0]], b_shape[1 - axes[1]]), result.shape)
+        return self.settle(product, result.dtype)
+
+    def matmul(
+        self, a: Any, b: Any, shapes: tuple[Shape, Shape], axes: list[int], dtype: np.dtype
+    ) -> Any:
+        """The product of two matrices of `dtype`, summed along `axes` in 32 bits."""
+        return lax.dot_general(
+            a.astype(dtype),
+            b.astype(dtype),
+            (((axes[0],), (axes[1],)), ((), ())),
+            precision=lax.Precision.HIGHEST if dtype == F32 else lax.Precision.DEFAULT,
+            preferred_element_type=carrier(dtype),
+        )
+
+    def lower_slice(
+        self, types: list[Any], x: Any, start_indices: Any, strides: Any, **_: Any
+    ) -> Any:
+        shape = types[0].shape
+        for axis, size in enumerate(types[1].shape):
+            if size != shape[axis]:
+                stride = strides[axis] if strides and size > 1 else 1
+                cut = functools.partial(self.cut, shape, axis, start_indices[axis], size, stride)
+                x, shape = as_numbers(cut, x), (*shape[:axis], size, *shape[axis + 1 :])
+        return x
+
+    def lower_split(self, types: list[Any], x: Any, sizes: Any, axis: int) -> list[Any]:
+        starts = np.cumsum([0, *sizes]).tolist()
+        return [
+            as_numbers(functools.partial(self.cut, types[0].shape, axis, start, int(size), 1), x)
+            for start, size in zip(starts, sizes, strict=False)
+        ]
+
+    def cut(self, shape: Shape, axis: int, start: int, size: int, stride: int, x: Any) -> Any:
+        raise self.refuse("slices")
+
+    def lower_concatenate(self, types: list[Any], *parts: Any, dimension: int) -> Any:
+        shapes = [aval.shape for aval in types[:-1]]
+        return as_numbers(lambda *lanes: self.join(lanes, shapes, dimension), *parts)
+
+    def join(self, parts: Sequence[Any], shapes: Sequence[Shape], axis: int) -> Any:
+        raise self.refuse("concatenation")
+
+
+def _changes_width(source: Any, target: Any) -> bool:
+    """Whether this converts an integer scalar to or from int64."""
+    dtypes = source.dtype, target.dtype
+    is_integral = all(dtype.kind in "iu" and dtype != np.uint64 for dtype in dtypes)
+    return is_integral and np.int64 in dtypes and not source.shape
+
+
+def as_numbers(move: Callable[..., Any], *arrays: Any) -> Any:
+    """Rearrange arrays. Booleans are masks in hardware, and travel as integers."""
+    if arrays[0].dtype == BOOL:
+        return move(*map(as_number, arrays)) != 0
+    return move(*arrays)

@@ -1,0 +1,226 @@
+"""Cut a Program into stages: Pallas kernels where a back end can, and plain XLA in between."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ...tracing.ir.effects import live_into, reads, writes
+from ...tracing.ir.program import (
+    REGISTER,
+    TEMPORARY,
+    Block,
+    Buffer,
+    Compute,
+    Declare,
+    Expect,
+    Load,
+    Mask,
+    Program,
+    Statement,
+    Store,
+    Window,
+    values_read,
+    walk,
+)
+from ...tracing.ir.scalars import Value
+from ...tracing.replay.replay import replay
+from ..report import Launch, Run, Unsupported
+
+# Each attempt traces a part of the Program, so their number is bounded.
+MAX_ATTEMPTS = 48
+# XLA fuses these into their neighbours, so they are not worth a kernel of their own.
+_FREE = ("reshape", "squeeze", "broadcast_in_dim", "slice")
+
+
+class Stage(NamedTuple):
+    """Without a `launch` it runs as plain XLA, and `reasons` says why for each statement."""
+
+    program: Program
+    launch: Launch | None
+    reasons: tuple[tuple[Statement, str], ...] = ()
+
+
+def needed(block: Block) -> Block:
+    """The block without checks, and without computations that nothing uses."""
+    used: set[Value] = set()
+    kept = []
+    for statement in reversed(block):
+        is_pure = isinstance(statement, Load | Compute | Mask | Expect)
+        if not is_pure or used.intersection(statement.defines):
+            statement = statement.with_blocks([needed(inner) for inner in statement.blocks])
+            used.update(value for s in walk((statement,)) for value in values_read(s))
+            kept.append(statement)
+    return tuple(reversed(kept))
+
+
+def buffer_for(value: Value) -> Buffer:
+    """A buffer in which a Value passes from one kernel to another."""
+    return Buffer("intermediate", value.shape, value.dtype, TEMPORARY if value.shape else REGISTER)
+
+
+class Cutter:
+    """Makes a Program of any range of another's statements."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        body = self.body = needed(program.body)
+        self.homes = {value: k for k, s in enumerate(body) for value in s.defines}
+        self.users: dict[Value, list[int]] = {}
+        for k, statement in enumerate(body):
+            for value in (v for s in walk((statement,)) for v in values_read(s)):
+                self.users.setdefault(value, []).append(k)
+        self.spills = {value: buffer_for(value) for value in self.homes}
+        self.repeatable: set[Value] = set()
+        self._find_repeatable()
+
+    def _last_use(self, value: Value) -> int:
+        return self.users.get(value, [0])[-1]
+
+    def _find_repeatable(self) -> None:
+        """Loads of what stays as it is, and arithmetic on such scalars, need no passing on."""
+        last_write = {b: k for k, s in enumerate(self.body) for b in writes((s,))}
+        lasting: set[Value] = set()  # These are right in every later stage.
+        for home, statement in enumerate(self.body):
+            if not lasting.issuperset(values_read(statement)):
+                continue
+            if isinstance(statement, Load):
+                value, buffer = statement.result, statement.window.buffer
+                if last_write.get(buffer, -1) < home:
+                    lasting.add(value)
+                elif buffer not in writes(self.body[home : self._last_use(value)]):
+                    self.repeatable.add(value)
+            elif is_scalar_step(statement):
+                lasting.update(statement.defines)
+        self.repeatable |= lasting
+
+    def _repeatable_before(self, position: int) -> list[Statement]:
+        return [s for s in self.body[:position] if self.repeatable.intersection(s.defines)]
+
+    def part(self, start: int, stop: int) -> Program:
+        program, body = self.program, self.body
+        exports, spilled = [], []
+        imports = self._repeatable_before(start)
+        for value, home in self.homes.items():
+            users, whole = self.users.get(value, []), Window.whole(self.spills[value])
+            if value in self.repeatable:
+                continue
+            if home < start and any(start <= user < stop for user in users):
+                imports.append(Load(body[home].site, value, whole))
+                spilled.append(value)
+            elif start <= home < stop <= self._last_use(value):
+                exports.append(Store(body[home].site, whole, value))
+        block = needed((*imports, *body[start:stop], *exports))
+
+        straddling = [v for v, home in self.homes.items() if home < stop <= self._last_use(v)]
+        later = live_into(body[stop:], program.outputs) | {self.spills[v] for v in straddling}
+        later |= live_into(needed((*self._repeatable_before(stop), *body[stop:])), ())
+        existing = self.existing(start) | dict.fromkeys(self.spills[v] for v in spilled)
+        touched: set[Buffer] = set()
+        kept = []
+        for statement in block:
+            # A buffer that starts as zeros is simply not passed in.
+            if isinstance(statement, Declare) and statement.buffer not in touched:
+                existing.pop(statement.buffer, None)
+            else:
+                kept.append(statement)
+                touched |= {*reads((statement,)), *writes((statement,))}
+        wanted = touched & {*live_into(block, later), *program.parameters}
+        parameters = tuple(buffer for buffer in existing if buffer in wanted)
+        outputs = tuple(b for b in writes(tuple(kept)) if b in later or b in parameters)
+        return replace(program, parameters=parameters, body=tuple(kept), outputs=outputs)
+
+    def existing(self, position: int) -> dict[Buffer, None]:
+        """The buffers that may hold more than zeros before a statement."""
+        found = dict.fromkeys(self.program.parameters)
+        for statement in self.body[:position]:
+            found |= dict.fromkeys(writes((statement,)))
+            if isinstance(statement, Declare):
+                del found[statement.buffer]
+        return found
+
+
+def stages_of(program: Program, build: Callable[[Program], Launch]) -> list[Stage]:
+    """As few stages as were found, with as little as possible left to XLA."""
+    cutter = Cutter(program)
+    body, attempts = cutter.body, 0
+    found: list[tuple[int, int, Launch | str]] = []
+    pending: list[tuple[int, int, str]] = [(0, len(body), "")]
+    while pending:
+        start, stop, reason = pending.pop()
+        working = [k for k in range(start, stop) if does_work(body[k])]
+        if not reason and not working and stop - start < len(body):
+            reason = "it only moves data to or from a neighbouring stage"
+        elif not reason and attempts == MAX_ATTEMPTS:
+            reason = "the kernel would fall into too many pieces"
+        if reason:
+            found.append((start, stop, reason))
+            continue
+        attempts += 1
+        try:
+            found.append((start, stop, build(cutter.part(start, stop))))
+        except Unsupported as refusal:
+            pending += _split(body, start, stop, working, refusal)[::-1]
+    return _merged(cutter, found)
+
+
+def is_scalar_step(statement: Statement) -> bool:
+    values = (*values_read(statement), *statement.defines)
+    return isinstance(statement, Compute) and not any(value.shape for value in values)
+
+
+def does_work(statement: Statement) -> bool:
+    if not isinstance(statement, Compute):
+        return bool(statement.blocks)
+    return not is_scalar_step(statement) and any(
+        eqn.primitive.name not in _FREE for eqn in statement.jaxpr.eqns
+    )
+
+
+def _split(
+    body: Block, start: int, stop: int, working: list[int], refusal: Unsupported
+) -> list[tuple[int, int, str]]:
+    """Set aside the statement at fault, or else halve the range."""
+    guilty = (
+        k for k in range(start, stop) if any(s.site is refusal.site for s in walk((body[k],)))
+    )
+    at = next(guilty, None)
+    if at is not None:
+        ranges = [(start, at, ""), (at, at + 1, refusal.reason), (at + 1, stop, "")]
+    elif len(working) > 1:
+        loops = [k for k in working if body[k].blocks]
+        middle = max(loops[0], working[0] + 1) if loops else working[len(working) // 2]
+        ranges = [(start, middle, ""), (middle, stop, "")]
+    else:
+        ranges = [(start, stop, refusal.reason)]
+    return [(a, b, reason) for a, b, reason in ranges if a < b]
+
+
+def _merged(cutter: Cutter, found: Sequence[tuple[int, int, Launch | str]]) -> list[Stage]:
+    stages: list[Stage] = []
+    first = 0
+    for start, stop, outcome in found:
+        if isinstance(outcome, Launch):
+            stages.append(Stage(cutter.part(start, stop), outcome))
+            first = stop
+            continue
+        reasons = tuple((statement, outcome) for statement in cutter.body[start:stop])
+        reasons = stages.pop().reasons + reasons if first < start else reasons
+        stages.append(Stage(cutter.part(first, stop), None, reasons))
+    program = cutter.program
+    # No stage writes an output that is cleared last of all.
+    cleared = [b for b in program.outputs if b not in cutter.existing(len(cutter.body))]
+    zeros = replace(program, parameters=(), body=(), outputs=tuple(cleared))
+    return [stage for stage in (*stages, Stage(zeros, None)) if stage.program.outputs]
+
+
+def in_sequence(program: Program, stages: Sequence[Stage]) -> Run:
+    def run(*arrays: Any) -> tuple[Any, ...]:
+        contents = dict(zip(program.parameters, arrays, strict=True))
+        for part, launch, _ in stages:
+            results = (launch.run if launch else replay(part))(*map(contents.get, part.parameters))
+            contents.update(zip(part.outputs, results, strict=True))
+        return tuple(contents[buffer] for buffer in program.outputs)
+
+    return run

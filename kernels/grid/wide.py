@@ -1,0 +1,159 @@
+"""Indices that need 64 bits, as pairs of int32 scalars, since Pallas kernels have no int64."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ...tracing.ir import scalars
+from ...tracing.ir.scalars import Apply, Atom, Expr, Index, Value
+from ...tracing.jaxprs.dtypes import constant
+from ...tracing.replay.evaluate import evaluate
+from ..report import Unsupported
+from .arithmetic import SIGN_BIT, as_number
+
+# Long division goes 16 bits at a time, and its remainder must leave room for them.
+_LARGEST_DIVISOR = 2**15
+
+
+class Wide(NamedTuple):
+    """`high * 2**32 + low`, where `low` counts as unsigned."""
+
+    high: Any
+    low: Any
+
+
+def wide_of(number: Any, is_unsigned: bool = False) -> Wide:
+    """A Python int, or a 32-bit or boolean scalar, extended."""
+    if isinstance(number, Wide):
+        return number
+    if isinstance(number, int):
+        return Wide(*(jnp.asarray(constant(part, np.int32)) for part in (number >> 32, number)))
+    low = jnp.asarray(number).astype(np.int32)
+    return Wide(jnp.zeros_like(low) if is_unsigned else low >> 31, low)
+
+
+def _below(a: Any, b: Any) -> Any:
+    return (a ^ SIGN_BIT) < (b ^ SIGN_BIT)
+
+
+def _halves(x: Any) -> tuple[Any, Any]:
+    return (x >> 16) & 0xFFFF, x & 0xFFFF
+
+
+def _add(a: Wide, b: Wide) -> Wide:
+    low = a.low + b.low
+    return Wide(a.high + b.high + as_number(_below(low, a.low)), low)
+
+
+def _multiply(a: Wide, b: Wide) -> Wide:
+    (a1, a0), (b1, b0) = _halves(a.low), _halves(b.low)
+    first = a1 * b0 + _halves(a0 * b0)[0]
+    second = a0 * b1 + (first & 0xFFFF)
+    carry = a1 * b1 + _halves(first)[0] + _halves(second)[0]
+    return Wide(carry + a.high * b.low + a.low * b.high, a.low * b.low)
+
+
+def _less(a: Wide, b: Wide) -> Any:
+    return (a.high < b.high) | ((a.high == b.high) & _below(a.low, b.low))
+
+
+def _select(condition: Any, a: Wide, b: Wide) -> Wide:
+    return Wide(jnp.where(condition, a.high, b.high), jnp.where(condition, a.low, b.low))
+
+
+def _floor_divide(a: Wide, divisor: int) -> Wide:
+    while divisor % 2 == 0:
+        bits = min((divisor & -divisor).bit_length() - 1, 31)
+        low = lax.shift_right_logical(a.low, np.int32(bits)) | (a.high << 32 - bits)
+        a, divisor = Wide(a.high >> bits, low), divisor >> bits
+    if divisor == 1:
+        return a
+    if divisor > _LARGEST_DIVISOR:
+        raise Unsupported(f"a 64-bit index is divided by a multiple of {divisor}")
+    # For a negative number, floor(a / d) is ~(~a / d).
+    sign, rest, digits = a.high >> 31, jnp.int32(0), []
+    for half in (*_halves(a.high ^ sign), *_halves(a.low ^ sign)):
+        digits.append(lax.div((rest << 16) | half, np.int32(divisor)))
+        rest = ((rest << 16) | half) - digits[-1] * divisor
+    return Wide(((digits[0] << 16) | digits[1]) ^ sign, ((digits[2] << 16) | digits[3]) ^ sign)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_narrow(index: Index) -> bool:
+    """Whether `evaluate` would use nothing but int32."""
+    return scalars.fits_int32(index) and all(
+        atom.dtype.itemsize < 8 if isinstance(atom, Value) else all(map(_is_narrow, atom.args))
+        for atom in (index.terms if isinstance(index, Expr) else ())
+    )
+
+
+class Indices:
+    """Evaluates indices whose Values are int32 carriers, or Wide; each atom only once."""
+
+    def __init__(self, lookup: Callable[[Value], Any], outer: Indices | None = None) -> None:
+        self._lookup = lookup
+        # What a loop or branch evaluates must not be used outside it.
+        self._narrow: dict[Any, Any] = dict(outer._narrow) if outer else {}
+        self._done: dict[Atom, Wide] = dict(outer._done) if outer else {}
+
+    def low(self, index: Index) -> Any:
+        """The index, wrapped to int32."""
+        if _is_narrow(index):
+            return jnp.asarray(evaluate(index, self._lookup, memo=self._narrow))
+        assert isinstance(index, Expr)
+        terms = (self._atom(atom).low * constant(n, np.int32) for atom, n in index.terms.items())
+        return sum(terms, constant(index.const, np.int32))
+
+    def wide(self, index: Index) -> Wide:
+        if isinstance(index, int):
+            return wide_of(index)
+        total = wide_of(index.const)
+        for atom, weight in index.terms.items():
+            term = self._atom(atom)
+            total = _add(total, term if weight == 1 else _multiply(term, wide_of(weight)))
+        return total
+
+    def _atom(self, atom: Atom) -> Wide:
+        if isinstance(atom, Value):
+            return wide_of(self._lookup(atom), atom.dtype == np.uint32)
+        if atom not in self._done:
+            if all(map(scalars.fits_int32, (scalars.symbol(atom), *atom.args))):
+                self._done[atom] = wide_of(self._in_32_bits(atom))
+            else:
+                self._done[atom] = self._apply(atom, *map(self.wide, atom.args))
+        return self._done[atom]
+
+    def _in_32_bits(self, atom: Apply) -> Any:
+        """An operation on numbers that fit, though their own parts may not."""
+        values = [Value((), np.int32, scalars.bounds(arg)) for arg in atom.args]
+        args = tuple(map(scalars.symbol, values))
+        numbers = dict(zip(values, map(self.low, atom.args), strict=True))
+        return evaluate(scalars.symbol(Apply(atom.op, args, atom.lo, atom.hi)), numbers.__getitem__)
+
+    def _apply(self, atom: Apply, a: Wide, *rest: Wide) -> Wide:
+        match atom.op:
+            case "mul":
+                return _multiply(a, *rest)
+            case "min":
+                return _select(_less(a, *rest), a, rest[0])
+            case "max":
+                return _select(_less(a, *rest), rest[0], a)
+            case "ge0":
+                return wide_of(as_number(a.high >= 0))
+            case "eq0":
+                return wide_of(as_number((a.high | a.low) == 0))
+            case "select":
+                return _select((a.high | a.low) != 0, *rest)
+        divisor = atom.args[1]
+        if not isinstance(divisor, int):
+            raise Unsupported("a 64-bit index is divided by a run-time value")
+        quotient = _floor_divide(a, divisor)
+        return (
+            quotient if atom.op == "floordiv" else _add(a, _multiply(quotient, wide_of(-divisor)))
+        )

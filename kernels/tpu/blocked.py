@@ -1,0 +1,177 @@
+"""The TPU form of a grid: Pallas pipelines each step's blocks between HBM and VMEM."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from ...tracing.ir.effects import writes
+from ...tracing.ir.program import Compute, Program, values_read, walk
+from ...tracing.ir.scalars import Value
+from ...tracing.jaxprs.compat import output_type
+from ..grid.blocks import Blocks, Tiling
+from ..grid.grid import Grid, accesses
+from ..report import Launch, Placement, Shape, Unsupported
+from .body import BlockBody, FlatBody, is_flat
+from .dialect import FlatDialect, TpuDialect, retyped, stored_type
+from .operands import (
+    MERGED,
+    Operand,
+    block_units,
+    legalised,
+    operands_of,
+    padded,
+    with_matrix_frames,
+)
+from .slabs import Slabs, slabs_for
+
+MIB = 2**20
+# A v5e or v6e core has 128 MiB, of which the compiler grants 16 unless it is asked for more.
+VMEM_GRANTED, VMEM_BUDGET, VMEM_LIMIT = 16 * MIB, 40 * MIB, 62 * MIB
+# A step costs a fraction of a microsecond, which blocks of this many elements hide.
+FAST_ELEMENTS = 128 * 1024
+# Mosaic unrolls an operation over its registers, so compile time grows with the block.
+MOST_ELEMENTS = 1024 * 1024
+MATMUL_DEPTH = 512
+
+_WORDS = {
+    "legal": MERGED,
+    "fast": f"tiles merged to {FAST_ELEMENTS} elements, to hide the cost of a step",
+    "fit": "cut to fit VMEM",
+}
+
+
+def grids_of_tiling(tiling: Tiling) -> Iterator[Grid]:
+    units = dict.fromkeys(tiling.sizes, 1)
+    for move in accesses(tiling.program.body):
+        window = move.window
+        for dim, label in zip(window.dims, tiling.labels_of(move), strict=True):
+            # A vector beside matrices is passed as a one-row matrix.
+            frame = (1,) * (len(tiling.main) > 1) + window.frame
+            unit = block_units(frame, window.buffer.dtype)[dim.axis - len(window.frame)]
+            units[label] = max(units[label], unit)
+
+    def legal(label: int, size: int) -> int:
+        return min(math.lcm(size, units[label]), tiling.sizes[label])
+
+    def fits(most: int, blocks: Blocks) -> bool:
+        shapes = [tiling.shape(labels, blocks) for labels in tiling.labels.values()]
+        smallest = all(blocks[label] == legal(label, 1) for label in tiling.cuttable)
+        return max(map(padded, shapes)) <= (MOST_ELEMENTS if smallest else most)
+
+    # Many operands can overflow VMEM at a size that suits a few, so smaller blocks follow.
+    for most, side in ((MOST_ELEMENTS // 2, 256), (2**16, 128), (2**13, 128), (0, 128)):
+        test = functools.partial(fits, most)
+        blocks, changes = tiling.choose(legal, FAST_ELEMENTS, test, (side, MATMUL_DEPTH))
+        yield tiling.cut(blocks, tiling.reason(changes, _WORDS))
+
+
+def launch(grid: Grid, interpret: Any) -> Launch:
+    grid = legalised(with_matrix_frames(grid))
+    program = grid.program
+    by_window = operands_of(grid)
+    operands = list(dict.fromkeys(by_window.values()))
+    outputs = [by_window[grid.windows(buffer)[0]] for buffer in program.outputs]
+    slabs = slabs_for(grid, operands, interpret)
+    filled = [o for o in outputs if o.is_overwritten and grid.fills(o.buffer)]
+    # Any other output keeps its own memory by an alias.
+    fresh = [o for o in filled if o.buffer not in program.parameters or o in slabs.axes]
+    inputs = [operand for operand in operands if operand not in fresh]
+    flat = is_flat(program, by_window)
+    needed = _vmem_bytes(program, [*(o for o in inputs if not o.is_overwritten), *outputs], flat)
+    if needed > VMEM_BUDGET:
+        raise Unsupported(f"a step would need about {needed // MIB} MiB of VMEM")
+
+    body_type, dialect_type = (FlatBody, FlatDialect) if flat else (BlockBody, TpuDialect)
+
+    def kernel(*refs: Any) -> None:
+        given = dict(zip(inputs, refs, strict=False))
+        current = given | dict(zip(outputs, refs[-len(outputs) :], strict=True))
+        for operand in outputs:
+            # An output block starts undefined, even where it aliases an input.
+            if not operand.is_overwritten:
+                current[operand][...] = given[operand][...]
+        steps = [pl.program_id(k) for k in range(len(grid.indices))]
+        if slabs.axes:
+            steps[slabs.along] += refs[len(inputs)][0]
+        body = body_type(program, dialect_type(interpret), by_window, current)
+        body.run(zip(grid.indices, steps, strict=True))
+
+    # An input that is only there to be aliased is not fetched. An interpreter must see its
+    # blocks all the same, to pad the array for a ragged one.
+    in_specs = [
+        pl.BlockSpec(memory_space=pl.ANY)
+        if o.is_overwritten and not interpret
+        else o.spec(grid.indices)
+        for o in inputs
+    ]
+
+    def call(
+        shape: Shape, frames: Mapping[Operand, Shape], arrays: Mapping[Operand, Any], *first: Any
+    ) -> list[Any]:
+        """The kernel on the whole grid, or on a slab of it that starts at the step `first`."""
+        results = pl.pallas_call(
+            kernel,
+            out_shape=[output_type(frames[o], stored_type(o.buffer.dtype)) for o in outputs],
+            grid=shape,
+            in_specs=in_specs + [pl.BlockSpec(memory_space=pltpu.SMEM)] * len(first),
+            out_specs=[operand.spec(grid.indices) for operand in outputs],
+            input_output_aliases={inputs.index(o): k for k, o in enumerate(outputs) if o in inputs},
+            compiler_params=pltpu.CompilerParams(
+                dimension_semantics=[pltpu.PARALLEL] * len(shape),
+                vmem_limit_bytes=VMEM_LIMIT if needed > VMEM_GRANTED // 2 else None,
+            ),
+            interpret=interpret,
+            name=grid.name,
+        )(*(arrays[operand] for operand in inputs), *first)
+        return [retyped(result, o.buffer.dtype) for o, result in zip(outputs, results, strict=True)]
+
+    def run(*arrays: Any) -> tuple[Any, ...]:
+        contents = grid.contents(arrays)
+        whole = {o: o.given(contents(o.buffer)) for o in inputs if o not in slabs.axes}
+        if slabs.axes:
+            cut = {operand: contents(operand.buffer) for operand in slabs.axes}
+            results = slabs.run(call, whole, cut, outputs)
+        else:
+            results = call(grid.shape or (1,), {o: o.frame for o in outputs}, whole)
+        return tuple(x.reshape(b.shape) for b, x in zip(program.outputs, results, strict=True))
+
+    places = [Placement(o.buffer, _space(o, slabs), o.block or None) for o in operands]
+    block = grid.block or outputs[0].block
+    return Launch(TpuDialect.name, run, grid.shape, block, grid.reason, tuple(places), "VMEM")
+
+
+def _space(operand: Operand, slabs: Slabs) -> str:
+    how = "a slab at a time" if operand in slabs.axes else "whole"
+    copy = f" (copied {operand.repacking}, {how})" if operand.repacking else ""
+    return "SMEM" if operand.in_smem else f"HBM{copy}, through VMEM"
+
+
+def _vmem_bytes(program: Program, operands: list[Operand], flat: bool) -> int:
+    """Two copies of each block, the arrays that are alive at once, and room to compute."""
+    blocks = sum(2 * padded(o.block, o.buffer.dtype) * o.buffer.dtype.itemsize for o in operands)
+    statements = list(walk(program.body))
+    last_use = {value: k for k, s in enumerate(statements) for value in values_read(s)}
+    alive: dict[Value, int] = {}
+    peak = largest = 0
+    for k, statement in enumerate(statements):
+        alive |= {value: padded(value.shape) for value in statement.defines}
+        peak, largest = max(peak, sum(alive.values())), max(largest, *alive.values(), 0)
+        alive = {value: size for value, size in alive.items() if last_use.get(value, 0) > k}
+        if isinstance(statement, Compute):
+            inner: list[Any] = [v.aval for eqn in statement.jaxpr.eqns for v in eqn.outvars]
+            largest = max(largest, *(padded(aval.shape) for aval in inner), 0)
+    if largest > MOST_ELEMENTS:
+        raise Unsupported(f"a step would compute on {largest} elements at once")
+    scratch = set(writes(program.body)) - set(program.outputs)
+    values = peak + 4 * largest + sum(padded(buffer.shape) for buffer in scratch)
+    # Widening a vector of narrow elements may leave it in one row of each register.
+    is_sparse = not flat and any(
+        len(o.block) == 1 and o.buffer.dtype.itemsize < 4 for o in operands
+    )
+    return blocks + 4 * values * (8 if is_sparse else 1)

@@ -1,0 +1,1 @@
+"""The Ascend chips as data."""

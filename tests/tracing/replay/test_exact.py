@@ -1,0 +1,51 @@
+"""What mends XLA's rounding and division on an accelerator."""
+
+import jax
+import numpy as np
+import pytest
+
+import pypto_jax as pypto
+from pypto_jax.tracing.replay.exact import refine_quotient
+
+F32 = np.float32
+
+
+def moved(x, places):
+    return (x.view(np.int32) + np.int32(places)).view(F32)
+
+
+@pytest.mark.parametrize("places", [-2, -1, 0, 1, 2])
+def test_a_quotient_two_places_off_comes_right(places):
+    rng = np.random.default_rng(0)
+    whole, b = rng.integers(1, 4000, (2, 50_000)).astype(F32)
+    a = np.append(whole * b, rng.standard_normal(50_000) * 1e3).astype(F32)
+    b = np.append(b, rng.standard_normal(50_000)).astype(F32)
+    near = moved(a / b, places)
+    # Op by op, nothing is fused.
+    np.testing.assert_array_equal(refine_quotient(*map(jax.numpy.asarray, (near, a, b))), a / b)
+    np.testing.assert_array_equal(
+        jax.jit(refine_quotient, static_argnums=3)(near, a, b, True), a / b
+    )
+
+
+def test_special_quotients_stay_as_they_are():
+    special = np.array([0, -0.0, 1, -3, 1.2345678e-36, 3e38, np.inf, -np.inf, np.nan], F32)
+    a, b = np.meshgrid(special, special[[0, 1, 2, 3, 6, 7, 8]])
+    with np.errstate(all="ignore"):
+        want = a / b
+    got = np.asarray(jax.jit(refine_quotient)(want, a, b))
+    np.testing.assert_array_equal(got, want)
+    assert (np.signbit(got) == np.signbit(want))[~np.isnan(want)].all()
+
+
+@pypto.jit
+def ratio(a, b):
+    return pypto.cast(a / b, pypto.DT_FP32)
+
+
+def test_only_an_accelerator_pays_for_the_mending():
+    x = jax.ShapeDtypeStruct((4, 8), np.float16)
+    traced = jax.jit(jax.vmap(ratio)).trace(x, x)
+    on_cpu, on_gpu = (traced.lower(lowering_platforms=(p,)).as_text() for p in ("cpu", "cuda"))
+    assert "reduce_precision" in on_gpu and "reduce_precision" not in on_cpu
+    assert (on_cpu.count("stablehlo.divide"), on_gpu.count("stablehlo.divide")) == (1, 2)

@@ -1,0 +1,228 @@
+"""What a Program does as written: the bytes that it moves between scopes, and its arithmetic."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax.extend.core import jaxprs_in_params
+
+from ..ir.errors import Location
+from ..ir.program import (
+    REGISTER,
+    TEMPORARY,
+    Compute,
+    For,
+    Level,
+    Load,
+    Mask,
+    Program,
+    Statement,
+    Store,
+    Window,
+)
+from ..ir.scalars import Value
+from .visits import ONE, Count, Range, Visits, follow
+
+# A Compute of these alone, or with one of these names, only rearranges or relabels its lanes.
+# fmt: off
+_LAYOUT = frozenset({
+    "reshape", "squeeze", "transpose", "broadcast_in_dim", "slice", "dynamic_slice", "split", "pad",
+    "dynamic_update_slice", "concatenate", "rev", "copy", "bitcast_convert_type",
+})
+# fmt: on
+_OUR_OWN = frozenset({"if", "table", "scalar"})
+# Scopes that model something other than a memory of the chip.
+_NOT_MEMORY = frozenset({"saved", "flags"})
+
+
+class Access(NamedTuple):
+    statement: Load | Store
+    visits: Visits
+    # Whether lanes outside the tensor are moved too, or the language lets tiles overhang.
+    is_exact: bool
+
+    @property
+    def window(self) -> Window:
+        return self.statement.window
+
+    def extents(self) -> list[Range]:
+        """For each of the window's dims, the lanes in use."""
+        statement = self.statement
+        counts = statement.lanes_used if isinstance(statement, Load) else self.window.valid
+        return [
+            self.visits.range(count).map(lambda end, size=size: np.clip(end, 0, size))
+            for count, size in zip(counts, self.window.shape, strict=True)
+        ]
+
+    def boxed(self) -> tuple[list[Range], list[Range]]:
+        """The offsets and the extents, without the lanes that overhang the frame."""
+        window, extents = self.window, self.extents()
+        offsets = [self.visits.range(at) for at in window.offsets]
+        for k, (_, axis, stride, _) in enumerate(window.dims):
+            is_plain = stride == 1 and [dim.axis for dim in window.dims].count(axis) == 1
+            if is_plain and not (self.is_exact or window.indices or window.is_inside(axis)):
+                at, extent = offsets[axis], extents[k]
+                offsets[axis] = at.map(lambda end: np.maximum(end, 0))
+                room = offsets[axis].scaled(-1).map(np.add, Range.of(window.frame[axis]))
+                inside = extent.map(lambda n, at: n + np.minimum(at, 0), at)
+                extents[k] = inside.map(lambda n, room: np.maximum(np.minimum(n, room), 0), room)
+        return offsets, extents
+
+    def lanes(self) -> Range:
+        lanes = ONE
+        for extent in self.boxed()[1]:
+            lanes = lanes.map(np.multiply, extent)
+        mask = self.statement.mask if isinstance(self.statement, Store) else None
+        size = math.prod(self.window.shape)
+        if isinstance(mask, np.ndarray) and np.all(lanes.lo == size):
+            return Range.of(float(np.count_nonzero(mask) * (size // mask.size)))
+        return lanes if mask is None else Range(0.0, lanes.hi)
+
+    def nbytes(self) -> Count:
+        return self.visits.total(self.lanes()).times(self.window.buffer.dtype.itemsize)
+
+
+class Operation(NamedTuple):
+    """One op of the user's. `amount` is multiply-adds for a product, and otherwise elements."""
+
+    name: str
+    is_product: bool
+    amount: Count
+    sources: list[Access]
+    target: Access
+
+
+def _counts() -> Any:
+    return field(default_factory=lambda: defaultdict(Count))
+
+
+@dataclass
+class Traffic:
+    accesses: list[Access] = field(default_factory=list)
+    operations: list[Operation] = field(default_factory=list)
+    # In bytes, by the names of the two scopes.
+    moved: dict[tuple[str, str], Count] = _counts()
+    moved_at: dict[Location, Count] = _counts()
+    iterations_at: dict[Location, Count] = _counts()
+
+
+def traffic_of(program: Program, exact_windows: bool, skipped: Location | None = None) -> Traffic:
+    """`skipped` is a line at which the front end recorded statements of its own."""
+    traffic = Traffic()
+    makers: dict[Value, Statement] = {}
+    loads: dict[Statement, Access] = {}
+    charged: set[Statement] = set()
+    counted: set[Statement] = set()
+    iterations: dict[For, Count] = {}
+    # What lies between GM and the arithmetic, when the program names no scope for it.
+    staging = (REGISTER if exact_windows else TEMPORARY).name
+
+    def charge(access: Access, source: str, target: str) -> None:
+        if access.statement not in charged and not {source, target} & _NOT_MEMORY:
+            charged.add(access.statement)
+            size, where = access.nbytes(), access.statement.site.where
+            traffic.moved[source, target] = traffic.moved[source, target].plus(size)
+            traffic.moved_at[where] = traffic.moved_at[where].plus(size)
+
+    for statement, visits in follow(program.body):
+        makers.update(dict.fromkeys(statement.defines, statement))
+        if visits.loop is not None and statement is visits.loop.body[0]:
+            iterations[visits.loop] = visits.total()
+            for outer in visits.loops[:-1]:
+                if outer.site.where == visits.loop.site.where:
+                    iterations.pop(outer, None)
+        if not isinstance(statement, Load | Store) or statement.site.where == skipped:
+            continue
+        access, scope = Access(statement, visits, exact_windows), statement.window.buffer.scope
+        if scope.level is not Level.SCALAR:
+            traffic.accesses.append(access)
+        if isinstance(statement, Load):
+            loads[statement] = access
+            continue
+        chain = _making(statement.value, makers)
+        sources = [loads[s] for s in chain if s in loads]
+        sources = [s for s in sources if s.window.buffer.scope.level is not Level.SCALAR]
+        on_chip = staging if scope.level is Level.GLOBAL else scope.name
+        for source in sources:
+            origin = source.window.buffer.scope
+            if origin.level is Level.GLOBAL:
+                charge(source, origin.name, on_chip)
+            elif scope.level is Level.GLOBAL:
+                charge(access, origin.name, scope.name)
+            elif origin != scope and origin != TEMPORARY:
+                charge(source, origin.name, scope.name)
+        if scope.level is Level.GLOBAL:
+            charge(access, staging, scope.name)
+        working = [s for s in chain if isinstance(s, Compute) and _is_arithmetic(s)]
+        # An op with two results is counted at the first.
+        parts = {*working, *(source.statement for source in sources)}
+        if working and scope.level is not Level.SCALAR and not parts & counted:
+            counted |= parts
+            traffic.operations.append(_operation(working, sources, access))
+    for access in loads.values():
+        if access.window.buffer.scope.level is Level.GLOBAL:
+            charge(access, access.window.buffer.scope.name, REGISTER.name)
+    for loop, count in iterations.items():
+        traffic.iterations_at[loop.site.where] = traffic.iterations_at[loop.site.where].plus(count)
+    return traffic
+
+
+def _making(operand: Any, makers: dict[Value, Statement]) -> list[Statement]:
+    """The statements that make an array, back to its loads, the last one first."""
+    found: dict[Statement, None] = {}
+    pending = [operand]
+    while pending:
+        value = pending.pop()
+        maker = makers.get(value) if isinstance(value, Value) else None
+        if maker is None or maker in found:
+            continue
+        found[maker] = None
+        if isinstance(maker, Compute | Mask):
+            # A scalar that is an operand of an array op was made by another op.
+            arrays = (x for x in maker.operands if isinstance(x, Value))
+            pending += [x for x in arrays if x.shape or not value.shape]
+    return list(found)
+
+
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    for equation in jaxpr.eqns:
+        inner = list(jaxprs_in_params(equation.params))
+        yield from (found for each in inner for found in _equations(each)) if inner else [equation]
+
+
+def _is_arithmetic(compute: Compute) -> bool:
+    names = {equation.primitive.name for equation in _equations(compute.jaxpr.jaxpr)}
+    return compute.name not in _OUR_OWN and not names <= _LAYOUT
+
+
+def _multiply_adds(equation: Any) -> int:
+    if equation.primitive.name == "dot_general":
+        (summed, _), _ = equation.params["dimension_numbers"]
+        depth = math.prod(equation.invars[0].aval.shape[axis] for axis in summed)
+    elif equation.primitive.name == "conv_general_dilated":
+        weight = equation.invars[1].aval.shape
+        depth = math.prod(
+            weight[axis] for axis in equation.params["dimension_numbers"].rhs_spec[1:]
+        )
+    else:
+        return 0
+    return depth * equation.outvars[0].aval.size
+
+
+def _operation(working: list[Compute], sources: list[Access], target: Access) -> Operation:
+    products = {c: sum(map(_multiply_adds, _equations(c.jaxpr.jaxpr))) for c in working}
+    nearby = [source for source in sources if source.visits is target.visits]
+    if any(products.values()):
+        most = float(sum(products.values()))
+        is_full = all(source.window.valid == source.window.shape for source in sources)
+        amount = target.visits.total(Range.of(most) if is_full else Range(0.0, most))
+        return Operation(max(working, key=products.__getitem__).name, True, amount, sources, target)
+    lanes = target.lanes().map(
+        lambda *ends: np.max(np.broadcast_arrays(*ends), axis=0), *(s.lanes() for s in nearby)
+    )
+    return Operation(working[0].name, False, target.visits.total(lanes), sources, target)

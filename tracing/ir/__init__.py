@@ -1,0 +1,1 @@
+"""The Program, its integers and its errors."""

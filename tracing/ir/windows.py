@@ -1,0 +1,49 @@
+"""The geometry of a window's lanes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from . import scalars
+from .program import Dim, Window
+
+
+def moving_dims(window: Window, axis: int) -> list[int]:
+    """The dims that step along a frame axis, longest stride first."""
+    moving = [k for k, d in enumerate(window.dims) if d.axis == axis and d.size > 1 and d.stride]
+    return sorted(moving, key=lambda k: -window.dims[k].stride)
+
+
+def reach(dims: Sequence[Dim]) -> int:
+    return 1 + sum((dim.size - 1) * dim.stride for dim in dims)
+
+
+def nests(dims: Sequence[Dim]) -> bool:
+    return all(dim.stride >= reach(dims[k + 1 :]) for k, dim in enumerate(dims))
+
+
+def lanes_are_distinct(window: Window) -> bool:
+    """Whether no two lanes can meet in one element."""
+    if window.indices or any(dim.size > 1 and not dim.stride for dim in window.dims):
+        return False
+    axes = range(len(window.frame))
+    return all(nests([window.dims[k] for k in moving_dims(window, axis)]) for axis in axes)
+
+
+def with_rows(window: Window) -> Window:
+    """Split a frame axis in two where that turns gaps between lanes into a plain box."""
+    for axis, length in enumerate(window.frame):
+        moving = moving_dims(window, axis)
+        dims = [window.dims[k] for k in moving]
+        if not dims or dims[0].stride <= reach(dims[1:]) or length % dims[0].stride:
+            continue
+        pitch = dims[0].stride
+        row, column = window.offsets[axis] // pitch, window.offsets[axis] % pitch
+        if not scalars.proves_le(column + reach(dims[1:]), pitch):
+            continue
+        moved = [d._replace(axis=d.axis + (d.axis >= axis)) for d in window.dims]
+        moved[moving[0]] = dims[0]._replace(stride=1)
+        frame = (*window.frame[:axis], length // pitch, pitch, *window.frame[axis + 1 :])
+        offsets = (*window.offsets[:axis], row, column, *window.offsets[axis + 1 :])
+        return with_rows(Window(window.buffer, frame, offsets, tuple(moved)))
+    return window

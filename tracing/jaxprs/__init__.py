@@ -1,0 +1,1 @@
+"""JAX's unstable corners, and what is known about its primitives."""

@@ -1,0 +1,141 @@
+"""JAX's less stable corners, in one place."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+
+# Before 0.12, XLA divides by multiplying, and widens a whole bf16 array to update part of it.
+HAS_OLD_XLA = jax.__version_info__ < (0, 12)
+# Primitives that only call a jaxpr, with the parameter that holds it.
+_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
+# Custom calls with no stable format, which `jax.export` refuses unless told not to.
+UNSTABLE_CALLS = (
+    "__gpu$xla.gpu.triton",
+    "triton_kernel_call",
+    "triton_kernel_call_ffi",
+    "LayoutConstraint",
+)
+
+
+def callee(eqn: JaxprEqn) -> ClosedJaxpr | None:
+    """The jaxpr whose results are this equation's, if it is a plain call."""
+    return eqn.params.get(_CALLS.get(eqn.primitive.name, ""))
+
+
+def rebind(eqn: JaxprEqn, args: Sequence[Any], **changes: Any) -> list[Any]:
+    """Apply an equation's primitive to other arguments, with some parameters changed."""
+    results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params | changes))
+    return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def interpret(
+    jaxpr: ClosedJaxpr,
+    args: Sequence[Any],
+    apply: Callable[[JaxprEqn, list[Any]], Sequence[Any]],
+    constant: Callable[[Any, Any], Any] = lambda array, _dtype: array,
+    calls: Collection[str] = _CALLS,
+) -> list[Any]:
+    """Evaluate a jaxpr, its `calls` inlined, with one's own equations and constants."""
+    inner: Any = jaxpr.jaxpr
+    arrays = dict(zip(inner.invars, args, strict=True))
+    for var, const in zip(inner.constvars, jaxpr.consts, strict=True):
+        arrays[var] = constant(const, var.aval.dtype)
+
+    def read(atom: Any) -> Any:
+        aval = atom.aval
+        return constant(atom.val, aval.dtype) if isinstance(atom, Literal) else arrays[atom]
+
+    for eqn in inner.eqns:
+        operands = list(map(read, eqn.invars))
+        if eqn.primitive.name in calls and (called := callee(eqn)):
+            results: Sequence[Any] = interpret(called, operands, apply, constant, calls)
+        else:
+            results = apply(eqn, operands)
+        arrays.update(zip(eqn.outvars, results, strict=True))
+    return list(map(read, inner.outvars))
+
+
+def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are fixed, and how many are carried."""
+    if "ft_in" in params:
+        fixed, carried, _ = params["ft_in"].unpack()
+        return len(fixed), len(carried)
+    return params["num_consts"], params["num_carry"]
+
+
+def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """Every equation, nested ones too."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from equations(inner)
+
+
+def load_in_layout(ref: Any, layout: Any) -> Any:
+    """Mosaic GPU's load of a whole ref in global memory. JAX 0.10 wants an index too."""
+    from jax.experimental.pallas import mosaic_gpu
+
+    load: Any = mosaic_gpu.load
+    index = [()] if "idx" in inspect.signature(load).parameters else []
+    return load(ref, *index, layout=layout, optimized=False)
+
+
+def varying_axes(array: Any) -> frozenset[Any]:
+    """The axes of an enclosing `jax.shard_map` along which an array differs."""
+    return frozenset(jax.typeof(array).manual_axis_type.varying)
+
+
+def vary(array: Any, axes: frozenset[Any]) -> Any:
+    missing = tuple(axes - varying_axes(array))
+    return jax.lax.pcast(array, missing, to="varying") if missing else array
+
+
+def has_mesh(arrays: Sequence[Any]) -> bool:
+    """Whether these arrays, or those made here, carry a mesh in their types."""
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
+    return not all(mesh.empty for mesh in meshes)
+
+
+def without_mesh(keep_device: bool = False) -> contextlib.AbstractContextManager[Any]:
+    """A context for tracing what will be reused under other meshes, or none."""
+    mesh = jax.sharding.get_abstract_mesh()
+    device = mesh.abstract_device if keep_device else None
+    if mesh.empty and mesh.abstract_device == device:
+        return contextlib.nullcontext()
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
+
+
+def output_type(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
+    """The type of a Pallas output. Inside `jax.shard_map` it must say how it varies."""
+    return jax.ShapeDtypeStruct(shape, dtype, manual_axis_type=jax.sharding.ManualAxisType())
+
+
+def typed_like(avals: Sequence[Any], shape: tuple[int, ...], dtype: Any) -> Any:
+    """An array type that varies like the operands, and is sharded like the first of its shape."""
+    alike = next((aval for aval in avals if aval.shape == shape), None)
+    if alike is not None:
+        return alike.update(dtype=dtype, weak_type=False)
+    if not avals:
+        return jax.core.ShapedArray(shape, dtype)
+    whole = avals[0].sharding.update(spec=jax.P(*[None] * len(shape)))
+    return avals[0].update(shape=shape, dtype=dtype, weak_type=False, sharding=whole)
+
+
+def is_partitioned(lowering: Any) -> bool:
+    """Whether the compiler will spread the operation being lowered over several devices."""
+    context = lowering.module_context.axis_context
+    if hasattr(context, "manual_axes"):
+        return bool(
+            set(context.mesh.axis_names) - {*context.manual_axes, *context.mesh.manual_axes}
+        )
+    return bool(context.num_devices > 1)
+
+
+def is_for_export(lowering: Any) -> bool:
+    return bool(lowering.module_context.lowering_parameters.for_export)

@@ -1,0 +1,168 @@
+"""What a front end calls to load, compute and store, whether recording or running at once."""
+
+from __future__ import annotations
+
+import abc
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr
+
+from ..ir import scalars
+from ..ir.errors import Location, user_location
+from ..ir.program import (
+    Buffer,
+    Compute,
+    Declare,
+    Expect,
+    Load,
+    Mask,
+    Operand,
+    Print,
+    Site,
+    Statement,
+    Store,
+    StoreMode,
+    Window,
+)
+from ..ir.scalars import Expr, Index, Value
+from ..jaxprs.compat import without_mesh
+from ..jaxprs.dtypes import constant, is_float, width_for
+from ..replay.evaluate import index_dtype
+
+# Exprs are walked recursively, so deeper ones are cut into a computed Value.
+MAX_EXPR_DEPTH = 24
+
+
+def type_of(operand: Operand) -> tuple[tuple[int, ...], np.dtype]:
+    if isinstance(operand, int | Expr):
+        return (), index_dtype(operand)
+    return operand.shape, operand.dtype
+
+
+def trace(function: Callable[..., Any], operands: Sequence[Operand], **static: Any) -> ClosedJaxpr:
+    """The jaxpr of `function(*operands, **static)`; the same object for the same request."""
+    options = tuple(static.items())
+    # The repr tells 1 from 1.0 and 0.0 from -0.0, which compare equal.
+    return _trace(function, tuple(map(type_of, operands)), options, repr(options))
+
+
+@functools.lru_cache(maxsize=4096)
+def _trace(
+    function: Callable[..., Any], types: tuple[Any, ...], options: tuple[Any, ...], _spelling: str
+) -> ClosedJaxpr:
+    dtypes = [dtype for _, dtype in types] + [v for _, v in options if isinstance(v, np.dtype)]
+    with (
+        width_for(*dtypes),
+        without_mesh(),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+    ):
+        specs = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in types]
+        return jax.make_jaxpr(lambda *args: _strong(function(*args, **dict(options))))(*specs)
+
+
+def _strong(results: Any) -> list[Any]:
+    """Weakly typed results would change type when a loop carries them."""
+    arrays = map(jax.numpy.asarray, jax.tree.leaves(results))
+    return [x.astype(x.dtype) if x.weak_type else x for x in arrays]
+
+
+def _same(x: Any) -> Any:
+    return x
+
+
+class Emitter(abc.ABC):
+    """Builds statements. A subclass decides what happens to each."""
+
+    where: Location | None = None  # Set by a front end that knows the user's line already.
+
+    def __init__(self, tile: Callable[[], tuple[int, ...]] = tuple) -> None:
+        self._tile = tile
+
+    @abc.abstractmethod
+    def emit(self, statement: Statement) -> None: ...
+
+    def site(self) -> Site:
+        return Site(self.where or user_location(), self._tile())
+
+    def declare(self, buffer: Buffer) -> Buffer:
+        self.emit(Declare(self.site(), buffer))
+        return buffer
+
+    def load(self, window: Window, used: Sequence[Index] = ()) -> Value:
+        result = Value(window.shape, window.buffer.dtype)
+        self.emit(Load(self.site(), result, window, tuple(used)))
+        return result
+
+    def store(
+        self, window: Window, value: Operand, mask: Operand | None = None, mode: StoreMode = "set"
+    ) -> None:
+        if not isinstance(value, int | Expr):
+            assert type_of(value) == (window.shape, window.buffer.dtype), (type_of(value), window)
+        self.emit(Store(self.site(), window, value, mask, mode))
+
+    def compute_all(
+        self, name: str, function: Callable[..., Any], /, *operands: Operand, **static: Any
+    ) -> tuple[Value, ...]:
+        """The results of `function(*operands, **static)`, a pure `jax.numpy` function.
+
+        Traces are cached by `function` and the hashable `static`, so prefer a module-level
+        function to a closure. 64-bit types are on if an operand, or a NumPy dtype among
+        `static`, has 64 bits.
+        """
+        jaxpr = trace(function, operands, **static)
+        results = tuple(Value(aval.shape, aval.dtype) for aval in jaxpr.out_avals)
+        self.emit(Compute(self.site(), results, name, jaxpr, operands))
+        return results
+
+    def compute(
+        self, name: str, function: Callable[..., Any], /, *operands: Operand, **static: Any
+    ) -> Value:
+        """`compute_all` for a function with one result."""
+        (result,) = self.compute_all(name, function, *operands, **static)
+        return result
+
+    def mask(self, value: Value, valid: Sequence[Index], fill: Any, guard: bool = False) -> Value:
+        """`value` with `fill` outside the box `valid`. See `Mask` for guards."""
+        if tuple(valid) == value.shape or (guard and not is_float(value.dtype)):
+            return value
+        result = Value(value.shape, value.dtype)
+        filler = constant(fill, value.dtype)
+        self.emit(Mask(self.site(), result, value, tuple(valid), filler, guard))
+        return result
+
+    def as_index(self, value: Value) -> Index:
+        """A 0-d integer or boolean Value, for use in offsets, extents and conditions."""
+        return scalars.symbol(value)
+
+    def element(self, window: Window) -> Index:
+        """The one lane of a window of an integer buffer."""
+        return self.as_index(
+            self.compute("reshape", jax.numpy.reshape, self.load(window), shape=())
+        )
+
+    def shallow(self, index: Index, max_depth: int = MAX_EXPR_DEPTH) -> Index:
+        """The same number, in a form that further arithmetic can safely build on."""
+        if scalars.depth(index) <= max_depth:
+            return index
+        value = self.compute("scalar", _same, index)
+        value.lo, value.hi = scalars.bounds(index)
+        return self.as_index(value)
+
+    def print(self, show: Callable[..., None], *operands: Operand) -> None:
+        self.emit(Print(self.site(), show, operands))
+
+    def expect(
+        self,
+        condition: Index,
+        describe: Callable[..., Any],
+        *witnesses: Index,
+        is_error: bool = True,
+    ) -> None:
+        """State a rule for checked runs. See `Expect`."""
+        if condition != 1:
+            self.emit(Expect(self.site(), condition, describe, witnesses, is_error))

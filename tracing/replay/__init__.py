@@ -1,0 +1,1 @@
+"""The Program as a pure jaxpr."""

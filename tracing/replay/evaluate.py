@@ -1,0 +1,83 @@
+"""Symbolic integers as JAX values, each in the narrowest type that cannot wrap."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from ..ir.scalars import Apply, Atom, Index, Value, bounds, fits_int32, symbol
+from ..jaxprs.dtypes import constant, width_for
+
+Lookup = Callable[[Value], Any]
+
+
+def index_dtype(*indices: Index) -> np.dtype:
+    return np.dtype(np.int32 if all(map(fits_int32, indices)) else np.int64)
+
+
+def repeat(count: int, step: Callable[[Any, Any], Any], state: Any) -> Any:
+    """`lax.fori_loop` from 0, with a counter that is int32 whatever the x64 setting."""
+
+    def advance(carry: tuple[Any, Any], _: None) -> tuple[Any, None]:
+        return (carry[0] + np.int32(1), step(*carry)), None
+
+    return lax.scan(advance, (np.int32(0), state), length=count)[0][1]
+
+
+def evaluate(index: Index, lookup: Lookup, dtype: Any = None, memo: dict | None = None) -> Any:
+    """`index` as a 0-d array, of `dtype` if given. `lookup` supplies each Value."""
+    memo = {} if memo is None else memo
+    exact = index_dtype(index)
+    dtype = exact if dtype is None else np.dtype(dtype)
+    if isinstance(index, int):
+        return constant(index, dtype)
+    if index not in memo:
+        total: Any = None
+        # Partial sums may wrap: two's complement makes the final sum right all the same.
+        for atom, weight in index.terms.items():
+            term = _convert(_atom(atom, lookup, memo), exact)
+            with width_for(exact):
+                term = term if weight == 1 else lax.mul(term, constant(weight, exact))
+                total = term if total is None else lax.add(total, term)
+        with width_for(exact):
+            memo[index] = lax.add(total, constant(index.const, exact)) if index.const else total
+    return _convert(memo[index], dtype)
+
+
+def _convert(x: Any, dtype: np.dtype) -> Any:
+    if x.dtype == dtype:
+        return x
+    with width_for(x.dtype, dtype):
+        return lax.convert_element_type(x, dtype)
+
+
+def _atom(atom: Atom, lookup: Lookup, memo: dict) -> Any:
+    if isinstance(atom, Value):
+        return lookup(atom)
+    if atom not in memo:
+        dtype = index_dtype(symbol(atom), *atom.args)
+        args = [evaluate(arg, lookup, dtype, memo) for arg in atom.args]
+        with width_for(dtype):
+            memo[atom] = _apply(atom, args, constant(0, dtype))
+    return memo[atom]
+
+
+def _apply(atom: Apply, args: list[Any], zero: np.ndarray) -> Any:
+    match atom.op:
+        case "mul" | "min" | "max":
+            return getattr(lax, atom.op)(*args)
+        case "ge0" | "eq0":
+            return getattr(lax, atom.op[:2])(args[0], zero).astype(np.int32)
+        case "select":
+            return lax.select(lax.ne(args[0], zero), args[1], args[2])
+    a, b = args
+    if bounds(atom.args[0])[0] >= 0 and bounds(atom.args[1])[0] > 0:
+        return lax.div(a, b) if atom.op == "floordiv" else lax.rem(a, b)
+    # lax.div truncates, and Python floors.
+    rest = lax.rem(a, b)
+    adjust = (lax.ne(rest, zero) & lax.ne(lax.lt(rest, zero), lax.lt(b, zero))).astype(zero.dtype)
+    result = lax.div(a, b) - adjust if atom.op == "floordiv" else rest + adjust * b
+    return lax.select(lax.eq(b, zero), zero, result)
