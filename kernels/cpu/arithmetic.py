@@ -44,7 +44,7 @@ def _extreme(name: str) -> Rule:
     def emit(dtype: np.dtype, a: Reg, b: Reg) -> Reg:
         return a.intrinsic(f"{name}imum" if a.is_float else _sign_letter(dtype) + name, b)
 
-    return Rule(emit, 2)
+    return Rule(emit, 4)
 
 
 def _divided(name: str, dtype: np.dtype, a: Reg, b: Reg) -> Reg:

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import numpy as np
+from jax.extend.core import JaxprEqn
+
 from ...tracing.ir.program import Compute, For, Load, Program, Store, walk
 from ...tracing.jaxprs.compat import equations
 from ...tracing.passes.optimise import Optimised
@@ -10,9 +15,24 @@ from .arithmetic import RULES
 _MOVES = ("broadcast_in_dim", "convert_element_type", "jit", "reshape", "squeeze", "stop_gradient")
 
 
-def _primitives(program: Program) -> set[str]:
+# XLA keeps up with memory for about this many instructions on each element.
+_LIGHT = 8
+# From here on, blocks chosen for the caches beat tiles that were chosen for the chip.
+_LARGE_SIDE = 512
+
+
+def _work(program: Program) -> list[JaxprEqn]:
     computes = (s for s in walk(program.body) if isinstance(s, Compute))
-    return {eqn.primitive.name for s in computes for eqn in equations(s.jaxpr.jaxpr)}
+    eqns = (eqn for s in computes for eqn in equations(s.jaxpr.jaxpr))
+    return [eqn for eqn in eqns if eqn.primitive.name not in _MOVES]
+
+
+def _is_large_product(eqn: JaxprEqn) -> bool:
+    operands: list[Any] = [atom.aval for atom in eqn.invars]
+    return eqn.primitive.name == "dot_general" and all(
+        aval.dtype == np.float32 and aval.ndim == 2 and min(aval.shape) >= _LARGE_SIDE
+        for aval in operands
+    )
 
 
 def _has_loops(program: Program) -> bool:
@@ -25,10 +45,13 @@ def reason_for_xla(optimised: Optimised) -> str | None:
     if _has_loops(program):
         return None
     windows = [s.window for s in walk(program.body) if isinstance(s, Load | Store)]
-    is_cheap = all(
-        name in _MOVES or name in RULES and RULES[name].cost <= 2 for name in _primitives(program)
-    )
-    if is_cheap and all(window.is_whole for window in windows):
+    work = _work(program)
+    rules = [RULES.get(eqn.primitive.name) for eqn in work if not _is_large_product(eqn)]
+    if not all(rules) or sum(rule.cost for rule in rules if rule) > _LIGHT:
+        return None
+    if len(rules) < len(work):
+        return "it is a large fp32 product, which XLA's library blocks for the caches"
+    if all(window.is_whole for window in windows):
         return "it is one pass of light arithmetic over whole arrays, which runs at memory speed"
     return None
 
@@ -36,8 +59,6 @@ def reason_for_xla(optimised: Optimised) -> str | None:
 def for_native(optimised: Optimised) -> Program:
     """Tiles keep a reduction's operands in cache. Element-wise work streams best without them."""
     program = optimised.tiled
-    if not _has_loops(program) and all(
-        name in _MOVES or name in RULES for name in _primitives(program)
-    ):
+    if not _has_loops(program) and all(eqn.primitive.name in RULES for eqn in _work(program)):
         return program
     return optimised.looped

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,12 +18,15 @@ from .indices import FAR, Indices, Place, dense_strides, flattened
 from .llvm import Reg, Variable, Writer
 from .tiles import INT64
 
+LINE_BYTES = 64
+
 
 class Block(NamedTuple):
-    """Memory from `start` bytes past a pointer on."""
+    """Memory from `start` bytes past a pointer on. What lies `ahead` bytes on is read next."""
 
     base: Reg
     start: int = 0
+    ahead: int = 0
 
     def at(self, offset: Reg | int, dtype: np.dtype) -> Reg:
         return self.base.offset(self.start).offset(offset, formats.memory_kind(dtype))
@@ -166,7 +169,14 @@ class Lanes:
             first, step, width = run
             start = block.at(self.indices.evaluate(first), dtype)
             if width == 1 or step == 1:
+                for line in range(width * dtype.itemsize // LINE_BYTES if block.ahead else 0):
+                    start.offset(block.ahead + line * LINE_BYTES).prefetch()
                 return formats.from_memory(start.load(kind, width), dtype)
+            if step == 2:
+                # The second load steps back by one, so that it ends at the last lane.
+                low, high = (start.offset(k, kind).load(kind, width) for k in (0, width - 1))
+                picks = [2 * k + (2 * k >= width) for k in range(width)]
+                return formats.from_memory(low.shuffled(picks, high), dtype)
             self.scattered += 1
             places = [start.offset(k * step, kind) for k in range(width)]
         vector = Reg(self.ir, "poison", kind, len(places))
@@ -187,9 +197,18 @@ class Lanes:
 
     def locate(self, node: Node, place: Place) -> tuple[Block, Index] | None:
         """Where an element lies, if the tile is a rearrangement of one in memory."""
+        found = self.origin(node, place, ())
+        return found and found[:2]
+
+    def origin(
+        self, node: Node, place: Place, through: Any = Convert
+    ) -> tuple[Block, Index, np.dtype] | None:
+        """The same, looking `through` these kinds of node too, and with the dtype in memory."""
         while node not in self.views:
-            if not isinstance(node, Remap | Reshape) or node.limits:
+            if isinstance(node, Remap | Reshape) and not node.limits:
+                place = node.source(place)
+            elif not isinstance(node, through):
                 return None
-            place = node.source(place)
             node = node.operands[0]
-        return self.views[node].block, flattened(place, self.views[node].strides)
+        view = self.views[node]
+        return view.block, flattened(place, view.strides), node.dtype

@@ -111,6 +111,10 @@ class Reg:
     def store(self, value: Reg) -> None:
         self.ir.line(f"store {value}, {self}, align 1")
 
+    def prefetch(self) -> None:
+        """Ask for this line in the second cache. It cannot fault, wherever it points."""
+        self.ir.run("llvm.prefetch.p0", self, *(self.ir.constant(n, "i32") for n in (0, 2, 1)))
+
     def __add__(self, other: Number) -> Reg:
         return self.binary("fadd" if self.is_float else "add", other)
 

@@ -23,6 +23,7 @@ from .tiles import arithmetic_dtype, scratch
 
 # Threads take a long row in pieces of this many elements.
 _PIECE = 2**14
+_BEYOND_CACHE, _MOST_AHEAD = 2**22, 2**16
 _SQUARE = 8
 # Three rounds of these shuffles transpose a square. Each is one instruction on x86.
 _ROUNDS = (
@@ -67,6 +68,17 @@ def _strides(window: Window) -> tuple[int, ...]:
     return tuple(d.stride * strides[d.axis] if d.stride and d.size > 1 else 0 for d in window.dims)
 
 
+def _ahead(read: Read) -> int:
+    """How far away the next tile lies, if tiles like this one follow each other in memory.
+
+    Later passes over a tile find it in cache, and would leave the memory bus idle.
+    """
+    dense = tuple(s * (n > 1) for s, n in zip(dense_strides(read.shape), read.shape, strict=True))
+    if read.window.buffer.nbytes < _BEYOND_CACHE or _strides(read.window) != dense:
+        return 0
+    return min(read.size * read.dtype.itemsize, _MOST_AHEAD)
+
+
 def open_window(nests: Nests, read: Read, is_copied: bool) -> Block | None:
     """Give a plain window a view, and return the scratch that it holds, if any.
 
@@ -83,7 +95,7 @@ def open_window(nests: Nests, read: Read, is_copied: bool) -> Block | None:
     start = evaluate(flattened(positions, dense_strides(window.frame)))
     can_be_inside = min(rooms, default=1) > 0
     if can_be_inside and not tests:
-        nests.views[read] = View(Block(source.at(start, read.dtype)), own)
+        nests.views[read] = View(Block(source.at(start, read.dtype), 0, _ahead(read)), own)
         if not is_copied:
             return None
     block = nests.arena.take(read.size * read.dtype.itemsize)
@@ -101,7 +113,7 @@ def open_window(nests: Nests, read: Read, is_copied: bool) -> Block | None:
             a if a == b or n == 1 else _either(nests, is_inside, a, b)
             for a, b, n in zip(own, dense_strides(read.shape), read.shape, strict=True)
         )
-        dense = View(Block(pointer), strides)
+        dense = View(Block(pointer, 0, _ahead(read)), strides)
     nests.views[read] = dense
     return block
 

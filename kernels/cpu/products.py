@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from ...tracing.ir import scalars
 from ...tracing.ir.scalars import Index
@@ -12,7 +14,7 @@ from ..processor import Processor
 from . import formats
 from .graph import Node, Product, part_of
 from .indices import Place, dense_strides, flattened
-from .lanes import Block, View
+from .lanes import LINE_BYTES, Block, View
 from .llvm import Reg, Variable
 from .moves import fill
 from .nests import Nests
@@ -23,6 +25,16 @@ _FEW = 8
 # A panel of the right operand stays in the first cache, and a block of the left in the second.
 _PANEL_BYTES = 16 * 1024
 _BLOCK_ROWS, _BLOCK_COLUMNS = 192, 512
+_FAR_APART = 2048
+_UNROLLED = 4
+
+
+class _Rows(NamedTuple):
+    start: Reg
+    pitch: Reg  # In bytes.
+
+    def row(self, k: Reg) -> Reg:
+        return self.start.offset(k * self.pitch)
 
 
 def _vectors(processor: Processor) -> int:
@@ -87,8 +99,11 @@ class Multiplier:
             self._packed()
 
     @contextlib.contextmanager
-    def _in_memory(self, x: Node) -> Iterator[View]:
-        """A matrix with contiguous rows: where it lies already, or else a copy."""
+    def _in_memory(self, x: Node, is_reused: bool = False) -> Iterator[View]:
+        """A matrix with contiguous rows: where it lies already, or else a copy.
+
+        Rows that lie far apart would evict each other before they were reused.
+        """
         nests = self._nests
         unknown = Reg(nests.ir, "undef", "i64")
         row, column = (nests.indices.named(unknown, 0, size - 1) for size in x.shape)
@@ -98,7 +113,8 @@ class Multiplier:
                 scalars.substitute(offset, dict.fromkeys(scalars.values_in(column), 0) | at)
                 for at in (dict.fromkeys(scalars.values_in(row), k) for k in (0, 1))
             )
-            if offset == first + row * (second - first) + column:
+            is_sparse = scalars.bounds(second - first)[1] * x.dtype.itemsize >= _FAR_APART
+            if offset == first + row * (second - first) + column and not (is_reused and is_sparse):
                 start = block.at(nests.indices.evaluate(first), x.dtype)
                 yield View(Block(start), (second - first, 1))
                 return
@@ -191,8 +207,9 @@ class Multiplier:
                 row = nests.first_lane(down, rows, self._rows)
                 k = nests.first_lane(step, depth, self._depth)
                 skipped, width = step * depth - k, min(panel, self._columns)
+                block = part_of(self._left, (*batch, row, k), (rows, depth))
                 with (
-                    self._in_memory(part_of(self._left, (*batch, row, k), (rows, depth))) as left,
+                    self._in_memory(block, is_reused=group >= 4) as left,
                     nests.temporary((depth + 1, panel), dtype) as packed,
                 ):
                     if self._columns % panel:
@@ -203,58 +220,97 @@ class Multiplier:
                         right = part_of(self._right, (*batch, k, column), (depth, width))
                         fill(nests, packed, right, (depth, panel))
                         b = packed.at(evaluate(skipped * panel + across * panel - column), dtype)
-                        a = View(left.block, left.strides)
-                        shift = flattened((top - row, skipped), left.strides)
-                        self._panel(
-                            (a, shift), b, corner + across * panel, height, depth - skipped, step
+                        a = left, flattened((top - row, skipped), left.strides)
+                        # After the last panel comes the next step, even in the user's own loop.
+                        is_last = scalars.less_equal(stop, across + 1)
+                        ahead = scalars.select(is_last, start, across + 1) * panel
+                        coming = (
+                            self._rows_at(self._left, (*batch, top, k + depth), across - start),
+                            self._rows_at(self._right, (*batch, k + is_last * depth, ahead), 0),
                         )
+                        at = corner + across * panel
+                        self._panel(a, b, coming, at, height, depth - skipped, step)
+
+    def _rows_at(self, x: Node, place: Place, part: Index) -> _Rows | None:
+        """An operand's rows in memory from this place on, and `part` pairs of lines further."""
+        nests, below = self._nests, (*place[:-2], place[-2] + 1, place[-1])
+        first, second = (nests.origin(x, at) for at in (place, below))
+        if not (first and second):
+            return None
+        block, offset, dtype = first
+        pitch = (second[1] - offset) * dtype.itemsize
+        if scalars.bounds(pitch)[1] < _FAR_APART // 4:  # The hardware prefetches those by itself.
+            return None
+        start, evaluate = block.at(nests.indices.evaluate(offset), dtype), nests.indices.evaluate
+        return _Rows(start.offset(evaluate(part * 2 * LINE_BYTES)), evaluate(pitch))
 
     def _panel(
         self,
         left: tuple[View, Index],
         b: Reg,
+        coming: tuple[_Rows | None, _Rows | None],
         corner: Index,
         height: Index,
         depth: Index,
         step: Index,
     ) -> None:
-        """`height` rows of one panel of results, which are added to after the first step."""
+        """`height` rows of one panel of results, which are added to after the first step.
+
+        `coming` is what to prefetch of each operand.
+        """
         nests, dtype, evaluate = self._nests, self._node.dtype, self._nests.indices.evaluate
-        (a, shift), pitch = left, self._strides[-2]
-        rests = (height % _ROWS,) if isinstance(height, int) else (4, 2, 1)
+        (a, shift), (next_a, next_b), pitch = left, coming, self._strides[-2]
         done: Index = 0
-        for rows in filter(None, (_ROWS, *rests)):
+        for rows in (_ROWS, 4, 2, 1):
             count = (height - done) // rows
+            if rows == _ROWS:  # Two rows alone leave the multipliers idle; twice four do not.
+                count = scalars.maximum(count - scalars.equal(height % _ROWS, 2), 0)
             if count != 0:
                 with nests.loop(0, count) as block:
                     row = done + block * rows
+                    for r, line in itertools.product(range(rows), (0, LINE_BYTES)):
+                        if next_a:
+                            next_a.row(evaluate(row + r)).offset(line).prefetch()
                     nests.ir.run(
-                        self._block_function(rows),
+                        self._block_function(rows, bool(next_b)),
                         a.block.at(evaluate(shift + row * a.strides[0]), dtype),
                         evaluate(a.strides[0]),
                         b,
                         self._target.at(evaluate(corner + row * pitch), dtype),
                         *map(evaluate, (pitch, depth, step)),
+                        *((next_b.row(evaluate(row // _ROWS % 2)), next_b.pitch) if next_b else ()),
                     )
             done += count * rows
 
-    def _block_function(self, rows: int) -> str:
+    def _block_function(self, rows: int, prefetches: bool) -> str:
         ir, kind, lanes = self._nests.ir, self._kind, self._nests.processor.lanes
         vectors = _panel_columns(self._columns, self._nests.processor) // lanes
-        name = f"multiply_{kind}{'_pairs' * self._node.has_pairs}_{rows}x{vectors}"
+        name = f"multiply_{kind}{'_pairs' * self._node.has_pairs}_{rows}x{vectors}_{prefetches}"
         if name in ir:
             return name
-        kinds = ("ptr", "i64", "ptr", "ptr", "i64", "i64", "i64")
-        with ir.function(name, kinds) as (a, a_pitch, b, c, c_pitch, depth, step):
+        kinds = ("ptr", "i64", "ptr", "ptr", "i64", "i64", "i64", *("ptr", "i64") * prefetches)
+        with ir.function(name, kinds) as (a, a_pitch, b, c, c_pitch, depth, step, *coming):
             totals = self._zeros(rows, vectors, lanes)
             starts = [a.offset(a_pitch * r, kind) for r in range(rows)]
-            with ir.count(ir.constant(0), depth) as k:
+
+            def add(k: Reg) -> None:
                 line = b.offset(k * (vectors * lanes), kind)
                 right = [line.offset(v * lanes, kind).load(kind, lanes) for v in range(vectors)]
                 for start, sums in zip(starts, totals, strict=True):
                     factor = start.offset(k, kind).load(kind)
                     for vector, total in zip(right, sums, strict=True):
                         total.set(self._multiply_add(factor, vector, total.get()))
+
+            with ir.count(ir.constant(0), depth.binary("udiv", _UNROLLED)) as group:
+                first = group * _UNROLLED
+                for k in range(_UNROLLED):
+                    # Calls take the even and the odd rows in turn, which spreads out the misses.
+                    if prefetches and k % 2 == 0:
+                        for line in range(0, vectors * lanes * 4, LINE_BYTES):
+                            _Rows(*coming).row(first + k).offset(line).prefetch()
+                    add(first + k)
+            with ir.count(depth & -_UNROLLED, depth) as rest:
+                add(rest)
 
             def put(adds: bool) -> None:
                 for r, sums in enumerate(totals):

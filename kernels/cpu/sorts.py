@@ -14,6 +14,8 @@ from .tiles import INT64
 
 # Up to this many, a pass over the row for each beats sorting it.
 _MOST_SELECTED = 32
+# Up to this many, comparing every pair beats merging.
+_MOST_RANKED = 32
 _LARGEST = 2**63 - 1
 
 
@@ -26,6 +28,9 @@ def sort(nests: Nests, node: Sorted, target: Block) -> None:
     ):
         fill(nests, row, part_of(source, (*outer, 0), (length,)))
         first = flattened((*outer, 0), dense_strides(node.shape))
+        if count == length <= _MOST_RANKED:
+            _rank(nests, row, length, target, first)
+            return
         if count <= _MOST_SELECTED and 2 * count <= length:
             _select(nests, row, length, count, target, first)
             return
@@ -34,6 +39,17 @@ def sort(nests: Nests, node: Sorted, target: Block) -> None:
         args = (row.at(0, INT64), row.at(length, INT64), ir.constant(length))
         ordered = ir.call("merge_sort", "ptr", 1, args)
         ir.copy(target.at(nests.indices.evaluate(first), INT64), ordered, ir.constant(8 * count))
+
+
+def _rank(nests: Nests, row: Block, length: int, target: Block, first: Index) -> None:
+    width = 1 << (length - 1).bit_length()
+    spare = nests.indices.evaluate(nests.indices.lane(width)) >= length
+    keys = spare.select(_LARGEST, nests.load(row, nests.indices.lane(width), INT64))
+    with nests.loop(0, length) as k:
+        key = nests.load(row, k, INT64)
+        bits = nests.ir.pure(f"i{width}", 1, f"bitcast {keys < key} to i{width}")
+        smaller = bits.intrinsic("ctpop").resized("i64", is_signed=False)
+        nests.store(target, first + nests.indices.named(smaller, 0, length - 1), key, INT64)
 
 
 def _select(nests: Nests, row: Block, length: int, count: int, target: Block, first: Index) -> None:
@@ -59,11 +75,16 @@ def _define_merge_sort(ir: Writer) -> None:
         source, target = Variable(keys), Variable(spare)
 
         def key(k: Reg) -> Reg:
-            return source.get().offset(k.intrinsic("smin", length - 1), "i64").load("i64")
+            return source.get().offset(k, "i64").load("i64")
 
         def end_of_run(start: Reg) -> Reg:
             end = Variable((start + 1).intrinsic("smin", length))
-            with ir.while_(lambda: (end.get() < length) & (key(end.get() - 1) < key(end.get()))):
+
+            def ascends() -> Reg:
+                at = end.get().intrinsic("smin", length - 1)
+                return (end.get() < length) & (key(end.get() - 1) < key(at))
+
+            with ir.while_(ascends):
                 end.set(end.get() + 1)
             return end.get()
 
@@ -73,13 +94,16 @@ def _define_merge_sort(ir: Writer) -> None:
                 middle = end_of_run(start.get())
                 stop = end_of_run(middle)
                 left, right = Variable(start.get()), Variable(middle)
-                with ir.count(start.get(), stop) as k:
-                    a = (left.get() < middle).select(key(left.get()), _LARGEST)
-                    b = (right.get() < stop).select(key(right.get()), _LARGEST)
-                    target.get().offset(k, "i64").store(a.intrinsic("smin", b))
+                with ir.while_(lambda: (left.get() < middle) & (right.get() < stop)):
+                    a, b = key(left.get()), key(right.get())
+                    place = target.get().offset(left.get() + right.get() - middle, "i64")
+                    place.store(a.intrinsic("smin", b))
                     is_left = (a <= b).cast("zext", "i64")
                     left.set(left.get() + is_left)
                     right.set(right.get() + (is_left ^ 1))
+                done = left.get() + right.get() - middle
+                rest = source.get().offset((left.get() < middle).select(left.get(), done), "i64")
+                ir.copy(target.get().offset(done, "i64"), rest, (stop - done) * 8)
                 start.set(stop)
                 merges.set(merges.get() + 1)
             merged = target.get()

@@ -142,8 +142,9 @@ def _merged(*operands: Any, suspends: bool, size: int) -> list[Any]:
     left = jnp.concatenate([n - place for n, place in zip(lengths, places, strict=True)])
     # A merge takes heads only, so no proposal passes a lower one before it in its list.
     keys = jnp.concatenate([-lax.cummin(widen(x[:, SCORE])) for x in lists])
-    lane = lax.iota(np.int32, len(owner))
-    *_, order = lax.sort((left <= 0, keys, lane), num_keys=2, is_stable=True)
+    # NaN sorts last, which is where the lanes past a list's end belong.
+    keys = jnp.where(left > 0, jnp.where(keys == keys, keys, np.inf), np.nan)
+    _, order = lax.sort((keys, lax.iota(np.int32, len(owner))), num_keys=1, is_stable=True)
     is_taken = left[order] > 0
     if suspends:
         is_last = left[order] == 1
