@@ -7,6 +7,7 @@ from tests.platforms import (  # noqa: F401
     pytest_configure,
     pytest_runtest_setup,
 )
+from tests.verified import verify_every_pass
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -17,6 +18,11 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def verified():
+    verify_every_pass()
 
 
 @pytest.fixture(autouse=True)

@@ -9,10 +9,11 @@ from jax.extend.core import JaxprEqn
 
 from ...tracing.ir.program import Compute, For, Load, Program, Store, walk
 from ...tracing.jaxprs.compat import equations
+from ...tracing.jaxprs.kinds import RESHAPES
 from ...tracing.passes.optimise import Optimised
 from .arithmetic import RULES
 
-_MOVES = ("broadcast_in_dim", "convert_element_type", "jit", "reshape", "squeeze", "stop_gradient")
+_FREE = (*RESHAPES, "convert_element_type", "jit", "stop_gradient")
 
 
 # XLA keeps up with memory for about this many instructions on each element.
@@ -24,7 +25,7 @@ _LARGE_SIDE = 512
 def _work(program: Program) -> list[JaxprEqn]:
     computes = (s for s in walk(program.body) if isinstance(s, Compute))
     eqns = (eqn for s in computes for eqn in equations(s.jaxpr.jaxpr))
-    return [eqn for eqn in eqns if eqn.primitive.name not in _MOVES]
+    return [eqn for eqn in eqns if eqn.primitive.name not in _FREE]
 
 
 def _is_large_product(eqn: JaxprEqn) -> bool:

@@ -12,8 +12,8 @@ from . import formats
 from .arithmetic import RULES, identity_of
 from .graph import Fold, Running
 from .indices import Place, dense_strides, flattened, replaced
-from .lanes import Block
-from .llvm import Reg, Variable
+from .lanes import Pointer
+from .llvm import Reg, StackSlot
 from .nests import Nests, vector_axis
 
 # A float sum starts a fresh subtotal after this many steps, so that its error grows slowly.
@@ -66,7 +66,7 @@ class Combiner:
     ) -> Reg:
         if most == 1:
             return term(0).spread(width)
-        total = Variable(self.identity.spread(width))
+        total = StackSlot(self.identity.spread(width))
         with self._nests.loop(start, stop, most) as k:
             x = term(k)
             total.set(self(total.get(), x))
@@ -77,7 +77,7 @@ def _counts(shape: Sequence[int], axis: int | None, width: int) -> list[int]:
     return [-(-n // width) if k == axis else n for k, n in enumerate(shape)]
 
 
-def fold(nests: Nests, node: Fold, target: Block) -> None:
+def fold(nests: Nests, node: Fold, target: Pointer) -> None:
     (source,), combine = node.operands, Combiner(nests, node.combine, node.dtype)
     axis = vector_axis(source.shape)
     assert axis is not None
@@ -108,7 +108,7 @@ def fold(nests: Nests, node: Fold, target: Block) -> None:
         nests.store(target, offset, combine.finished(result), node.dtype)
 
 
-def running(nests: Nests, node: Running, target: Block) -> None:
+def running(nests: Nests, node: Running, target: Pointer) -> None:
     (source,), combine = node.operands, Combiner(nests, node.combine, node.dtype)
     axis = vector_axis(node.shape)
     axis = None if axis == node.axis else axis
@@ -117,7 +117,7 @@ def running(nests: Nests, node: Running, target: Block) -> None:
     with nests.loops(counts, 32 * node.shape[node.axis]) as place:
         if axis is not None:
             place = replaced(place, axis, nests.vector(place[axis], width, node.shape[axis]))
-        total = Variable(combine.identity.spread(width))
+        total = StackSlot(combine.identity.spread(width))
         with nests.loop(0, node.shape[node.axis]) as k:
             place = replaced(place, node.axis, k)
             total.set(combine(total.get(), nests.value(source, place)))

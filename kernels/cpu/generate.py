@@ -17,8 +17,8 @@ from . import folds, formats, moves, products, sorts
 from .fusion import Fused, fuse, rows_of
 from .graph import (
     Bind,
-    Branch,
     Clear,
+    Conditional,
     Constant,
     Define,
     Fold,
@@ -36,7 +36,7 @@ from .graph import (
     window_part,
 )
 from .indices import Place, dense_strides, flattened
-from .lanes import Block, View
+from .lanes import Pointer, View
 from .llvm import Reg, Writer
 from .nests import Arena, Nests
 from .schedule import Schedule, is_plain
@@ -47,7 +47,7 @@ ENTRY = "kernel"
 _CLEARED_AT_ONCE = 2**16
 
 
-class Source(NamedTuple):
+class LlvmModule(NamedTuple):
     """A module whose entry takes a call with the Program's parameters, then its outputs.
 
     Its scratch is `common_bytes`, then `private_bytes` for each of `threads`.
@@ -64,7 +64,7 @@ class Source(NamedTuple):
         return self.common_bytes + self.threads * self.private_bytes
 
 
-def generate(program: Program, processor: Processor) -> Source:
+def generate(program: Program, processor: Processor) -> LlvmModule:
     threading = Threading(processor.threads)
     body = threading.rewrite(program.body, frozenset(program.outputs))
     threaded = Program(program.name, program.parameters, body, program.outputs)
@@ -72,16 +72,18 @@ def generate(program: Program, processor: Processor) -> Source:
     ir = Writer()
     with ir.function(ENTRY, ["ptr"], is_public=True) as (call,):
         nests = Nests(ir, processor, call)
-        nests.blocks.update({buffer: Block(nests.call.array(k)) for k, buffer in enumerate(given)})
-        _Generator(nests, Schedule(steps, given)).block(steps)
+        nests.blocks.update(
+            {buffer: Pointer(nests.call.array(k)) for k, buffer in enumerate(given)}
+        )
+        _CodeGenerator(nests, Schedule(steps, given)).block(steps)
     threads = processor.threads if nests.has_threads else 1
-    return Source(str(ir), nests.common.size, nests.private_bytes, threads, (*threading.notes,))
+    return LlvmModule(str(ir), nests.common.size, nests.private_bytes, threads, (*threading.notes,))
 
 
-class _Generator:
+class _CodeGenerator:
     def __init__(self, nests: Nests, schedule: Schedule) -> None:
         self._nests, self._schedule = nests, schedule
-        self._held: dict[Node | Buffer, tuple[Arena, Block]] = {}
+        self._held: dict[Node | Buffer, tuple[Arena, Pointer]] = {}
 
     def block(self, steps: list[Step]) -> None:
         for item in fuse(steps, self._schedule):
@@ -120,7 +122,7 @@ class _Generator:
         nests.views.update({x: View.dense(block, self._frame(x)) for x, block in kept.items()})
 
     def _chunk(
-        self, fused: Fused, corner: Place, sizes: tuple[int, ...], kept: dict[Node, Block]
+        self, fused: Fused, corner: Place, sizes: tuple[int, ...], kept: dict[Node, Pointer]
     ) -> None:
         """A tile's view starts before its chunk's memory, so that places keep their meaning."""
         nests, own = self._nests, []
@@ -140,20 +142,20 @@ class _Generator:
             part = rows_of(node, corner, sizes, isinstance(node, Stored))
             offset = nests.indices.evaluate(flattened(corner, strides[: len(corner)]))
             if node in kept:
-                whole, block = kept[node], Block(kept[node].at(offset, node.dtype))
+                whole, block = kept[node], Pointer(kept[node].at(offset, node.dtype))
             else:
                 block = self._take(part, math.prod(self._frame(part)))
-                whole = Block(block.at(-offset, node.dtype))
+                whole = Pointer(block.at(-offset, node.dtype))
                 own.append(part)
             self._compute(part, block)
             nests.views[node] = View(whole, strides)
         for part in own:
             self._give_back(part)
 
-    def _take(self, owner: Node | Buffer, size: int) -> Block:
+    def _take(self, owner: Node | Buffer, size: int) -> Pointer:
         nests = self._nests
         if size == 1:
-            return Block(nests.ir.stack(formats.memory_kind(owner.dtype)))
+            return Pointer(nests.ir.stack(formats.memory_kind(owner.dtype)))
         self._held[owner] = nests.arena, nests.arena.take(size * owner.dtype.itemsize)
         return self._held[owner][1]
 
@@ -178,14 +180,14 @@ class _Generator:
                 self._clear(step.buffer)
             case Repeat():
                 self._repeat(step)
-            case Branch():
+            case Conditional():
                 arms = (functools.partial(self.block, arm) for arm in (step.then, step.otherwise))
                 nests.ir.branch(nests.indices.holds(step.condition), *arms)
 
     def _define(self, node: Node) -> None:
         nests, is_stored = self._nests, node in self._schedule.stored
         if isinstance(node, Constant) and node.size > 1:
-            block = Block(nests.ir.data(formats.as_stored(node.array).tobytes()))
+            block = Pointer(nests.ir.data(formats.as_stored(node.array).tobytes()))
             nests.views[node] = View.dense(block, node.shape)
         elif isinstance(node, Read) and is_plain(node):
             if copy := moves.open_window(nests, node, is_stored):
@@ -197,7 +199,7 @@ class _Generator:
             self._compute(node, block)
             nests.views[node] = View.dense(block, self._frame(node))
 
-    def _compute(self, node: Node, block: Block) -> None:
+    def _compute(self, node: Node, block: Pointer) -> None:
         match node:
             case Fold():
                 folds.fold(self._nests, node, block)

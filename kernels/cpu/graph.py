@@ -191,7 +191,7 @@ class Repeat(Step):
 
 
 @dataclass(eq=False)
-class Branch(Step):
+class Conditional(Step):
     condition: Index
     then: list[Step]
     otherwise: list[Step] = field(default_factory=list)

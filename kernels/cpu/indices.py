@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...tracing.ir import scalars
-from ...tracing.ir.scalars import Apply, Atom, Expr, Index, Value
+from ...tracing.ir.scalars import Apply, Atom, Index, IndexExpr, Value
 from .llvm import Reg, Writer
 
 Place = tuple[Index, ...]
@@ -33,12 +33,12 @@ def replaced(place: Sequence[Index], axis: int, index: Index) -> Place:
 def flattened(place: Sequence[Index], strides: Sequence[Index]) -> Index:
     """The sum of products, in which `n * (a // n) + a % n` has become `a` again."""
     total: Index = sum(at * stride for at, stride in zip(place, strides, strict=True))
-    while isinstance(total, Expr):
+    while isinstance(total, IndexExpr):
         for atom, weight in total.terms.items():
             if isinstance(atom, Apply) and atom.op == "mod" and isinstance(atom.args[1], int):
                 whole, divisor = atom.args
                 quotient = whole // divisor
-                if isinstance(quotient, Expr) and quotient.terms.keys() <= total.terms.keys():
+                if isinstance(quotient, IndexExpr) and quotient.terms.keys() <= total.terms.keys():
                     total += (whole - quotient * divisor - scalars.symbol(atom)) * weight
                     break
         else:
@@ -56,10 +56,10 @@ def unflattened(flat: Index, shape: Sequence[int]) -> Place:
 
 def _divmod(index: Index, divisor: int) -> tuple[Index, Index]:
     """Like `divmod`, but a lane that cannot carry into the quotient stays outside both atoms."""
-    if isinstance(index, Expr):
+    if isinstance(index, IndexExpr):
         low = {atom: weight for atom, weight in index.terms.items() if weight == 1}
         unit = math.gcd(divisor, *(weight for weight in index.terms.values() if weight != 1))
-        rest = Expr(low, index.const % unit) if low else index.const % unit
+        rest = IndexExpr(low, index.const % unit) if low else index.const % unit
         if unit > 1 and scalars.bounds(rest)[0] >= 0 and scalars.bounds(rest)[1] < unit:
             units = (index - rest) // unit
             return units // (divisor // unit), units % (divisor // unit) * unit + rest
@@ -70,7 +70,7 @@ def _may_wrap(index: Index, seen: set[Atom]) -> bool:
     lo, hi = scalars.bounds(index)
     if lo < _INT64.min or hi > _INT64.max:
         return True
-    for atom in index.terms if isinstance(index, Expr) else ():
+    for atom in index.terms if isinstance(index, IndexExpr) else ():
         if atom not in seen:
             seen.add(atom)
             parts = (scalars.symbol(atom), *(atom.args if isinstance(atom, Apply) else ()))
@@ -119,10 +119,12 @@ class Indices:
 
     def as_run(self, index: Index) -> tuple[Index, int, int] | None:
         """`(first, step, width)`, if the lanes of `index` are evenly spaced."""
-        varying = [a for a in index.terms if self._varies(a)] if isinstance(index, Expr) else []
+        varying = (
+            [a for a in index.terms if self._varies(a)] if isinstance(index, IndexExpr) else []
+        )
         if not varying:
             return index, 0, 1
-        assert isinstance(index, Expr)
+        assert isinstance(index, IndexExpr)
         lane, step = varying[0], index.terms[varying[0]]
         if len(varying) > 1 or self._lanes.get(lane.hi + 1) is not lane:
             return None

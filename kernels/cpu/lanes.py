@@ -15,13 +15,13 @@ from ...tracing.ir.scalars import Index
 from . import formats
 from .graph import Constant, Convert, Formula, Node, Padded, Pointwise, Read, Remap, Reshape
 from .indices import FAR, Indices, Place, dense_strides, flattened
-from .llvm import Reg, Variable, Writer
+from .llvm import Reg, StackSlot, Writer
 from .tiles import INT64
 
 LINE_BYTES = 64
 
 
-class Block(NamedTuple):
+class Pointer(NamedTuple):
     """Memory from `start` bytes past a pointer on. What lies `ahead` bytes on is read next."""
 
     base: Reg
@@ -35,22 +35,22 @@ class Block(NamedTuple):
 class View(NamedTuple):
     """Where a tile's elements lie. Every place in the tile's shape may be read."""
 
-    block: Block
+    block: Pointer
     strides: tuple[Index, ...]
 
     @staticmethod
-    def dense(block: Block, shape: Sequence[int]) -> View:
+    def dense(block: Pointer, shape: Sequence[int]) -> View:
         return View(block, dense_strides(shape))
 
 
-class Lanes:
+class TileEvaluator:
     """Knows where the stored tiles and the buffers are, and computes all other tiles."""
 
     def __init__(self, ir: Writer) -> None:
         self.ir, self.indices = ir, Indices(ir)
         self.views: dict[Node, View] = {}
         self.numbers: dict[Node, Reg] = {}
-        self.blocks: dict[Buffer, Block] = {}
+        self.blocks: dict[Buffer, Pointer] = {}
         self.scattered = 0  # Counts the loads that take their lanes one by one.
 
     def value(self, node: Node, place: Place) -> Reg:
@@ -111,7 +111,7 @@ class Lanes:
         # Nearly all vectors lie wholly inside, which one branch finds out.
         ends = [first + step * (count - 1) for first, step, count in runs]
         tests = [evaluate(end) < evaluate(n) for end, (_, n) in zip(ends, limits, strict=True)]
-        result = Variable(value.spread(max(width, value.lanes, fill.lanes)))
+        result = StackSlot(value.spread(max(width, value.lanes, fill.lanes)))
         with self.ir.when(~self.all(tests), is_rare=True):
             result.set(selected())
         return result.get()
@@ -159,7 +159,7 @@ class Lanes:
         loaded = self.load(self.blocks[window.buffer], offset, read.dtype)
         return self.all(tests).select(loaded, zero) if tests else loaded
 
-    def load(self, block: Block, offset: Index, dtype: np.dtype) -> Reg:
+    def load(self, block: Pointer, offset: Index, dtype: np.dtype) -> Reg:
         kind, run = formats.memory_kind(dtype), self.indices.as_run(offset)
         if run is None:
             self.scattered += 1
@@ -184,7 +184,7 @@ class Lanes:
             vector = vector.with_lane(k, place.load(kind))
         return formats.from_memory(vector, dtype)
 
-    def store(self, block: Block, offset: Index, value: Reg, dtype: np.dtype) -> None:
+    def store(self, block: Pointer, offset: Index, value: Reg, dtype: np.dtype) -> None:
         run = self.indices.as_run(offset)
         assert run is not None
         first, step, width = run
@@ -195,14 +195,14 @@ class Lanes:
         for k in range(width):
             start.offset(k * step, value.kind).store(value.lane(k))
 
-    def locate(self, node: Node, place: Place) -> tuple[Block, Index] | None:
+    def locate(self, node: Node, place: Place) -> tuple[Pointer, Index] | None:
         """Where an element lies, if the tile is a rearrangement of one in memory."""
         found = self.origin(node, place, ())
         return found and found[:2]
 
     def origin(
         self, node: Node, place: Place, through: Any = Convert
-    ) -> tuple[Block, Index, np.dtype] | None:
+    ) -> tuple[Pointer, Index, np.dtype] | None:
         """The same, looking `through` these kinds of node too, and with the dtype in memory."""
         while node not in self.views:
             if isinstance(node, Remap | Reshape) and not node.limits:

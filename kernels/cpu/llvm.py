@@ -44,11 +44,11 @@ class Reg:
     def __str__(self) -> str:
         return f"{self.type} {self.text}"
 
-    def binary(self, name: str, other: Number) -> Reg:
+    def binary(self, name: str, other: RegOrNumber) -> Reg:
         a, b = self.ir.alike(self, other)
         return self.ir.pure(a.kind, a.lanes, f"{name} {a}, {b.text}")
 
-    def compare(self, predicate: str, other: Number) -> Reg:
+    def compare(self, predicate: str, other: RegOrNumber) -> Reg:
         a, b = self.ir.alike(self, other)
         return self.ir.pure("i1", a.lanes, f"{'fi'[not a.is_float]}cmp {predicate} {a}, {b.text}")
 
@@ -65,13 +65,13 @@ class Reg:
         grows = int(kind[1:]) > int(self.kind[1:])
         return self.cast(("sext" if is_signed else "zext") if grows else "trunc", kind)
 
-    def intrinsic(self, name: str, *others: Number) -> Reg:
+    def intrinsic(self, name: str, *others: RegOrNumber) -> Reg:
         """An intrinsic whose operands and result all have one type."""
         args = self.ir.alike(self, *others)
         first = args[0]
         return self.ir.call(f"llvm.{name}.{first.suffix}", first.kind, first.lanes, args, pure=True)
 
-    def select(self, if_true: Number, if_false: Number) -> Reg:
+    def select(self, if_true: RegOrNumber, if_false: RegOrNumber) -> Reg:
         a, b = self.ir.alike(if_true, if_false, lanes=self.lanes)
         return self.ir.pure(a.kind, a.lanes, f"select {self}, {a}, {b}")
 
@@ -115,16 +115,16 @@ class Reg:
         """Ask for this line in the second cache. It cannot fault, wherever it points."""
         self.ir.run("llvm.prefetch.p0", self, *(self.ir.constant(n, "i32") for n in (0, 2, 1)))
 
-    def __add__(self, other: Number) -> Reg:
+    def __add__(self, other: RegOrNumber) -> Reg:
         return self.binary("fadd" if self.is_float else "add", other)
 
-    def __sub__(self, other: Number) -> Reg:
+    def __sub__(self, other: RegOrNumber) -> Reg:
         return self.binary("fsub" if self.is_float else "sub", other)
 
-    def __mul__(self, other: Number) -> Reg:
+    def __mul__(self, other: RegOrNumber) -> Reg:
         return self.binary("fmul" if self.is_float else "mul", other)
 
-    def __truediv__(self, other: Number) -> Reg:
+    def __truediv__(self, other: RegOrNumber) -> Reg:
         return self.binary("fdiv", other)
 
     def __rtruediv__(self, other: float) -> Reg:
@@ -135,48 +135,48 @@ class Reg:
             return self.ir.pure(self.kind, self.lanes, f"fneg {self}")
         return self.ir.constant(0, self.kind) - self
 
-    def __and__(self, other: Number) -> Reg:
+    def __and__(self, other: RegOrNumber) -> Reg:
         return self.binary("and", other)
 
-    def __or__(self, other: Number) -> Reg:
+    def __or__(self, other: RegOrNumber) -> Reg:
         return self.binary("or", other)
 
-    def __xor__(self, other: Number) -> Reg:
+    def __xor__(self, other: RegOrNumber) -> Reg:
         return self.binary("xor", other)
 
     def __invert__(self) -> Reg:
         return self ^ -1
 
-    def __lshift__(self, other: Number) -> Reg:
+    def __lshift__(self, other: RegOrNumber) -> Reg:
         return self.binary("shl", other)
 
-    def __rshift__(self, other: Number) -> Reg:
+    def __rshift__(self, other: RegOrNumber) -> Reg:
         return self.binary("lshr", other)
 
-    def __lt__(self, other: Number) -> Reg:
+    def __lt__(self, other: RegOrNumber) -> Reg:
         return self.compare("olt" if self.is_float else "slt", other)
 
-    def __le__(self, other: Number) -> Reg:
+    def __le__(self, other: RegOrNumber) -> Reg:
         return self.compare("ole" if self.is_float else "sle", other)
 
-    def __gt__(self, other: Number) -> Reg:
+    def __gt__(self, other: RegOrNumber) -> Reg:
         return self.compare("ogt" if self.is_float else "sgt", other)
 
-    def __ge__(self, other: Number) -> Reg:
+    def __ge__(self, other: RegOrNumber) -> Reg:
         return self.compare("oge" if self.is_float else "sge", other)
 
     def is_nan(self) -> Reg:
         return self.compare("uno", self)
 
 
-Number = Reg | int | float
+RegOrNumber = Reg | int | float
 
 
 def type_name(kind: str, lanes: int) -> str:
     return kind if lanes == 1 else f"<{lanes} x {kind}>"
 
 
-class Variable:
+class StackSlot:
     """A value that changes. It is a stack slot, which LLVM turns into registers."""
 
     def __init__(self, first: Reg) -> None:
@@ -192,7 +192,7 @@ class Variable:
 
 
 @dataclass
-class _Function:
+class _OpenFunction:
     entry: list[str] = field(default_factory=list)
     lines: list[str] = field(default_factory=list)
     defined: set[str] = field(default_factory=set)
@@ -206,7 +206,7 @@ class Writer:
         self._globals: dict[str, str] = {}
         self._registers: dict[str, Reg] = {}
         self._numbers = itertools.count()
-        self._function = _Function()
+        self._function = _OpenFunction()
 
     def __str__(self) -> str:
         return "\n".join(self._globals.values())
@@ -249,7 +249,7 @@ class Writer:
         items = ", ".join(f"{kind} {number}" for number in numbers)
         return Reg(self, f"<{items}>", kind, len(numbers))
 
-    def alike(self, *numbers: Number, lanes: int = 1) -> list[Reg]:
+    def alike(self, *numbers: RegOrNumber, lanes: int = 1) -> list[Reg]:
         """The numbers as registers of one type, which is that of the first register."""
         regs = [number for number in numbers if isinstance(number, Reg)]
         lanes = max(lanes, *(reg.lanes for reg in regs))
@@ -347,7 +347,7 @@ class Writer:
     def count(
         self, start: Reg, stop: Reg, goes_on: Callable[[], Reg] | None = None
     ) -> Iterator[Reg]:
-        counter = Variable(start)
+        counter = StackSlot(start)
 
         def is_due() -> Reg:
             return (counter.get() < stop) & goes_on() if goes_on else counter.get() < stop
@@ -365,7 +365,7 @@ class Writer:
     def function(
         self, name: str, kinds: Sequence[str], returns: str = "void", is_public: bool = False
     ) -> Iterator[list[Reg]]:
-        outer, self._function = self._function, _Function()
+        outer, self._function = self._function, _OpenFunction()
         parameters = [self._fresh(kind) for kind in kinds]
         self._globals[name] = ""
         yield parameters
@@ -403,6 +403,6 @@ class Writer:
     @contextlib.contextmanager
     def discarded(self) -> Iterator[list[str]]:
         """Throw away what is written here, which only served to look at it."""
-        outer, self._function = self._function, _Function()
+        outer, self._function = self._function, _OpenFunction()
         yield self._function.lines
         self._function = outer

@@ -22,7 +22,7 @@ from llvmlite import binding
 
 from ..processor import Processor, this_processor
 from . import runtime
-from .generate import ENTRY, Source
+from .generate import ENTRY, LlvmModule
 from .nests import ALIGNMENT
 
 TARGET = "pypto_jax_native"
@@ -89,7 +89,7 @@ def _object_code(text: str, processor: Processor) -> bytes:
 class MachineCode:
     """A loaded kernel. While this lives, XLA's FFI target runs it for the attribute `key`."""
 
-    def __init__(self, process: _Process, entry: runtime.Entry, source: Source) -> None:
+    def __init__(self, process: _Process, entry: runtime.Entry, source: LlvmModule) -> None:
         self.key: int = entry.key
         self._process, self._entry, self._scratch_bytes = process, entry, source.scratch_bytes
 
@@ -154,7 +154,7 @@ class _Process:
 
         threading.Thread(target=count, name="pypto_jax Ctrl-C", daemon=True).start()
 
-    def load(self, source: Source, processor: Processor) -> MachineCode:
+    def load(self, source: LlvmModule, processor: Processor) -> MachineCode:
         key = int.from_bytes(_identity(repr(source[:4]), processor)[:8], signed=True)
         with _lock:
             if code := self._owners.get(key):

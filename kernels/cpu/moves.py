@@ -16,7 +16,7 @@ from . import formats
 from .arithmetic import RULES
 from .graph import Joined, Node, Read, joined_parts
 from .indices import Place, dense_strides, flattened, replaced
-from .lanes import Block, View
+from .lanes import Pointer, View
 from .llvm import Reg
 from .nests import Nests, vector_axis
 from .tiles import arithmetic_dtype, scratch
@@ -79,7 +79,7 @@ def _ahead(read: Read) -> int:
     return min(read.size * read.dtype.itemsize, _MOST_AHEAD)
 
 
-def open_window(nests: Nests, read: Read, is_copied: bool) -> Block | None:
+def open_window(nests: Nests, read: Read, is_copied: bool) -> Pointer | None:
     """Give a plain window a view, and return the scratch that it holds, if any.
 
     A window that lies inside its buffer is read where it lies. One at an edge is copied first,
@@ -95,7 +95,7 @@ def open_window(nests: Nests, read: Read, is_copied: bool) -> Block | None:
     start = evaluate(flattened(positions, dense_strides(window.frame)))
     can_be_inside = min(rooms, default=1) > 0
     if can_be_inside and not tests:
-        nests.views[read] = View(Block(source.at(start, read.dtype), 0, _ahead(read)), own)
+        nests.views[read] = View(Pointer(source.at(start, read.dtype), 0, _ahead(read)), own)
         if not is_copied:
             return None
     block = nests.arena.take(read.size * read.dtype.itemsize)
@@ -113,7 +113,7 @@ def open_window(nests: Nests, read: Read, is_copied: bool) -> Block | None:
             a if a == b or n == 1 else _either(nests, is_inside, a, b)
             for a, b, n in zip(own, dense_strides(read.shape), read.shape, strict=True)
         )
-        dense = View(Block(pointer, 0, _ahead(read)), strides)
+        dense = View(Pointer(pointer, 0, _ahead(read)), strides)
     nests.views[read] = dense
     return block
 
@@ -122,7 +122,7 @@ def _either(nests: Nests, condition: Reg, a: int, b: int) -> Index:
     return nests.indices.named(condition.select(nests.ir.constant(a), b), min(a, b), max(a, b))
 
 
-def _copy_edge(nests: Nests, read: Read, target: Block) -> None:
+def _copy_edge(nests: Nests, read: Read, target: Pointer) -> None:
     window, dtype, ir, evaluate = read.window, read.dtype, nests.ir, nests.indices.evaluate
     axis, source = vector_axis(read.shape), nests.blocks[window.buffer]
     assert axis is not None
@@ -147,7 +147,7 @@ def _copy_edge(nests: Nests, read: Read, target: Block) -> None:
                     nests.store(target, first + k, element, dtype)
 
 
-def fill(nests: Nests, block: Block, node: Node, frame: Sequence[int] | None = None) -> None:
+def fill(nests: Nests, block: Pointer, node: Node, frame: Sequence[int] | None = None) -> None:
     """Store a tile in the corner of a block of this shape, or of its own."""
     buffer = scratch(node.shape if frame is None else frame, node.dtype)
     nests.blocks[buffer] = block
@@ -196,14 +196,14 @@ def write(
             regs = nests.values(
                 tuple(outer) if axis is None else replaced(outer, axis, lanes), *nodes
             )
-            target = _Target(nests, window, row, mode)
+            target = _Destination(nests, window, row, mode)
             if width == 1 or (is_repeatable and (row.start, row.stop) == (0, size)):
                 target.put(lanes, regs)
             else:
                 target.put_part(block * width, start, width, regs)
 
 
-class _Target(NamedTuple):
+class _Destination(NamedTuple):
     nests: Nests
     window: Window
     row: _Row
@@ -232,7 +232,7 @@ class _Target(NamedTuple):
             with nests.loop(scalars.maximum(row.start, own), stop) as lane:
                 dtypes = (self.window.buffer.dtype, np.dtype(bool))
                 pairs = zip(slots, dtypes, strict=False)
-                self.put(lane, [nests.load(Block(slot), lane - start, t) for slot, t in pairs])
+                self.put(lane, [nests.load(Pointer(slot), lane - start, t) for slot, t in pairs])
 
         ends = scalars.less_equal(row.start, own), scalars.less_equal(own + width, row.stop)
         whole = start + nests.indices.lane(width)

@@ -18,7 +18,7 @@ from ..backend import Target
 from ..processor import Processor
 from ..report import NATIVE, Launch, Unsupported, aliases
 from . import formats, loader
-from .generate import Source, generate
+from .generate import LlvmModule, generate
 
 
 class Native:
@@ -35,7 +35,7 @@ class Native:
         if not program.outputs or not program.body:
             raise Unsupported("the kernel computes nothing")
         source = generate(program, target.processor)
-        kernel = _Kernel(program, source, target.processor)
+        kernel = _NativeKernel(program, source, target.processor)
 
         def run(*arrays: Any) -> tuple[Any, ...]:
             with width_for(*(buffer.dtype for buffer in (*program.parameters, *program.outputs))):
@@ -68,8 +68,8 @@ def _packed(array: Any, dtype: np.dtype) -> Any:
     return lax.bitcast_convert_type(array.astype(jnp.int4), dtype)
 
 
-class _Kernel:
-    def __init__(self, program: Program, source: Source, processor: Processor) -> None:
+class _NativeKernel:
+    def __init__(self, program: Program, source: LlvmModule, processor: Processor) -> None:
         self.name, self.aliases = program.name, aliases(program)
         self._source, self._processor = source, processor
         types = [
@@ -90,13 +90,13 @@ class _Kernel:
         return loader.process().load(self._source, self._processor)
 
 
-def _lower(ctx: Any, *operands: Any, kernel: _Kernel) -> Any:
+def _lower(ctx: Any, *operands: Any, kernel: _NativeKernel) -> Any:
     ctx.module_context.add_keepalive(kernel.code)
     lower = jax.ffi.ffi_lowering(loader.TARGET, operand_output_aliases=kernel.aliases)
     return lower(ctx, *operands, key=np.int64(kernel.code.key))
 
 
-def _run(*arrays: Any, kernel: _Kernel) -> Any:
+def _run(*arrays: Any, kernel: _NativeKernel) -> Any:
     with jax.disable_jit(False):
         return kernel.jitted(*arrays)
 

@@ -16,7 +16,7 @@ from ..processor import Processor
 from . import runtime
 from .graph import Node
 from .indices import Place, replaced
-from .lanes import Block, Lanes
+from .lanes import Pointer, TileEvaluator
 from .llvm import Reg, Writer
 from .threads import WORTH_A_THREAD
 
@@ -32,7 +32,7 @@ class Arena:
         self.base, self.size = base, 0
         self._taken: dict[int, int] = {}
 
-    def take(self, size: int) -> Block:
+    def take(self, size: int) -> Pointer:
         size, start = -(-max(size, 1) // ALIGNMENT) * ALIGNMENT, 0
         for other in sorted(self._taken):
             if other - start >= size:
@@ -40,9 +40,9 @@ class Arena:
             start = other + self._taken[other]
         self._taken[start] = size
         self.size = max(self.size, start + size)
-        return Block(self.base, start)
+        return Pointer(self.base, start)
 
-    def give_back(self, block: Block) -> None:
+    def give_back(self, block: Pointer) -> None:
         del self._taken[block.start]
 
 
@@ -50,16 +50,16 @@ def vector_axis(shape: Sequence[int]) -> int | None:
     return max((axis for axis, size in enumerate(shape) if size > 1), default=None)
 
 
-class Nests(Lanes):
+class Nests(TileEvaluator):
     def __init__(self, ir: Writer, processor: Processor, call: Reg) -> None:
         super().__init__(ir)
-        self.processor, self.call = processor, runtime.Call(call)
+        self.processor, self.call = processor, runtime.CallFrame(call)
         self.arena = self.common = Arena(self.call.scratch)
         self.private_bytes = 0
         self.has_threads = False
 
     @contextlib.contextmanager
-    def temporary(self, shape: Sequence[int], dtype: np.dtype) -> Iterator[Block]:
+    def temporary(self, shape: Sequence[int], dtype: np.dtype) -> Iterator[Pointer]:
         block = self.arena.take(math.prod(shape) * dtype.itemsize)
         yield block
         self.arena.give_back(block)

@@ -23,7 +23,7 @@ from . import formats
 from .arithmetic import RULES
 from .graph import (
     Bind,
-    Branch,
+    Conditional,
     Node,
     Padded,
     Pointwise,
@@ -35,7 +35,7 @@ from .graph import (
     Write,
 )
 from .indices import Place, replaced
-from .tiles import BOOL, INT32, INT64, Tiles, arithmetic_dtype, scratch
+from .tiles import BOOL, INT32, INT64, GraphBuilder, arithmetic_dtype, scratch
 
 # What only tells XLA or a derivative something.
 _IDENTITIES = ("copy", "copy_p", "optimization_barrier", "stop_gradient")
@@ -43,7 +43,7 @@ _FOLDS = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "and": "and",
 _KEPT_PARAMETERS = ("y", "rounding_method", "exponent_bits", "mantissa_bits")
 
 
-class Primitives(Tiles):
+class Primitives(GraphBuilder):
     """A method `_on_<primitive>` takes the result's shape, the operands and the parameters."""
 
     def __init__(self, *args: Any) -> None:
@@ -429,7 +429,7 @@ class Primitives(Tiles):
             with self.nested() as arm:
                 for buffer, result in zip(results, self.call(branch, args), strict=True):
                     self.write(buffer, result)
-            self.steps.append(Branch(self.site, scalars.equal(index, k), arm))
+            self.steps.append(Conditional(self.site, scalars.equal(index, k), arm))
         return [self.read(buffer) for buffer in results]
 
 

@@ -14,8 +14,8 @@ from ..processor import Processor
 from . import formats
 from .graph import Node, Product, part_of
 from .indices import Place, dense_strides, flattened
-from .lanes import LINE_BYTES, Block, View
-from .llvm import Reg, Variable
+from .lanes import LINE_BYTES, Pointer, View
+from .llvm import Reg, StackSlot
 from .moves import fill
 from .nests import Nests
 
@@ -29,7 +29,7 @@ _FAR_APART = 2048
 _UNROLLED = 4
 
 
-class _Rows(NamedTuple):
+class _RowsAhead(NamedTuple):
     start: Reg
     pitch: Reg  # In bytes.
 
@@ -78,7 +78,7 @@ def _even_size(total: int, most: int, multiple: int) -> int:
 
 
 class Multiplier:
-    def __init__(self, nests: Nests, node: Product, target: Block) -> None:
+    def __init__(self, nests: Nests, node: Product, target: Pointer) -> None:
         self._nests, self._node, self._target = nests, node, target
         self._left, self._right = node.operands
         *self._batch, self._rows, self._columns = node.shape
@@ -116,7 +116,7 @@ class Multiplier:
             is_sparse = scalars.bounds(second - first)[1] * x.dtype.itemsize >= _FAR_APART
             if offset == first + row * (second - first) + column and not (is_reused and is_sparse):
                 start = block.at(nests.indices.evaluate(first), x.dtype)
-                yield View(Block(start), (second - first, 1))
+                yield View(Pointer(start), (second - first, 1))
                 return
         with nests.temporary(x.shape, x.dtype) as block:
             fill(nests, block, x)
@@ -126,9 +126,9 @@ class Multiplier:
         offset = flattened((*batch, row, column), self._strides)
         self._nests.store(self._target, offset, value, self._node.dtype)
 
-    def _zeros(self, rows: int, columns: int, lanes: int) -> list[list[Variable]]:
+    def _zeros(self, rows: int, columns: int, lanes: int) -> list[list[StackSlot]]:
         zero = self._nests.ir.constant(0, self._kind).spread(lanes)
-        return [[Variable(zero) for _ in range(columns)] for _ in range(rows)]
+        return [[StackSlot(zero) for _ in range(columns)] for _ in range(rows)]
 
     @contextlib.contextmanager
     def _thin_blocks(self, rows: int, columns: int) -> Iterator[tuple[Place, View, Index, Index]]:
@@ -228,10 +228,10 @@ class Multiplier:
                             self._rows_at(self._left, (*batch, top, k + depth), across - start),
                             self._rows_at(self._right, (*batch, k + is_last * depth, ahead), 0),
                         )
-                        at = corner + across * panel
-                        self._panel(a, b, coming, at, height, depth - skipped, step)
+                        results = corner + across * panel
+                        self._panel(a, b, coming, results, height, depth - skipped, step)
 
-    def _rows_at(self, x: Node, place: Place, part: Index) -> _Rows | None:
+    def _rows_at(self, x: Node, place: Place, part: Index) -> _RowsAhead | None:
         """An operand's rows in memory from this place on, and `part` pairs of lines further."""
         nests, below = self._nests, (*place[:-2], place[-2] + 1, place[-1])
         first, second = (nests.origin(x, at) for at in (place, below))
@@ -242,13 +242,13 @@ class Multiplier:
         if scalars.bounds(pitch)[1] < _FAR_APART // 4:  # The hardware prefetches those by itself.
             return None
         start, evaluate = block.at(nests.indices.evaluate(offset), dtype), nests.indices.evaluate
-        return _Rows(start.offset(evaluate(part * 2 * LINE_BYTES)), evaluate(pitch))
+        return _RowsAhead(start.offset(evaluate(part * 2 * LINE_BYTES)), evaluate(pitch))
 
     def _panel(
         self,
         left: tuple[View, Index],
         b: Reg,
-        coming: tuple[_Rows | None, _Rows | None],
+        coming: tuple[_RowsAhead | None, _RowsAhead | None],
         corner: Index,
         height: Index,
         depth: Index,
@@ -307,7 +307,7 @@ class Multiplier:
                     # Calls take the even and the odd rows in turn, which spreads out the misses.
                     if prefetches and k % 2 == 0:
                         for line in range(0, vectors * lanes * 4, LINE_BYTES):
-                            _Rows(*coming).row(first + k).offset(line).prefetch()
+                            _RowsAhead(*coming).row(first + k).offset(line).prefetch()
                     add(first + k)
             with ir.count(depth & -_UNROLLED, depth) as rest:
                 add(rest)

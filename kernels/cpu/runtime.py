@@ -11,7 +11,7 @@ from ctypes import c_int32, c_int64, c_void_p
 from typing import Any
 
 from ..processor import Processor
-from .llvm import Reg, Variable, Writer
+from .llvm import Reg, StackSlot, Writer
 
 BUCKETS = 1024
 INTERRUPTED = "The kernel was stopped by Ctrl-C."
@@ -65,7 +65,7 @@ class Entry(ctypes.Structure):
     ]
 
 
-class _Call(ctypes.Structure):
+class _CallFields(ctypes.Structure):
     _fields_ = [
         ("arrays", c_void_p),
         ("scratch", c_void_p),
@@ -78,7 +78,7 @@ class _Call(ctypes.Structure):
     ]
 
 
-class _Job(ctypes.Structure):
+class _SharedLoop(ctypes.Structure):
     """It is on the heap, and the last holder frees it: a helper may start after the call ends."""
 
     _fields_ = [
@@ -132,11 +132,11 @@ def _shared_load(pointer: Reg, kind: str = "i64", order: str = "seq_cst") -> Reg
     return pointer.ir.result(kind, 1, f"load atomic {kind}, {pointer} {order}, align 8")
 
 
-class Call:
+class CallFrame:
     """What a kernel's entry is given."""
 
     def __init__(self, pointer: Reg) -> None:
-        self._fields = _Fields(_Call, pointer)
+        self._fields = _Fields(_CallFields, pointer)
         self.scratch = self._fields["scratch"]
         self._counter, self._start = self._fields["interrupts"], self._fields["interrupts_at_start"]
 
@@ -188,9 +188,9 @@ def _set_float_mode(ir: Writer, processor: Processor, mode: Reg | None = None) -
 
 def _define_work(ir: Writer, processor: Processor) -> None:
     with ir.function("work", ["ptr"]) as (pointer,):
-        job = _Fields(_Job, pointer)
+        job = _Fields(_SharedLoop, pointer)
         scratch = job["scratch"].offset(job.add("joined", 1) * job["private_bytes"])
-        first = Variable(job.add("next", job["run"]))
+        first = StackSlot(job.add("next", job["run"]))
         with ir.while_(lambda: first.get() < job["count"]):
             last = (first.get() + job["run"]).intrinsic("smin", job["count"])
             ir.run(job["task"], job["captures"], scratch, first.get(), last)
@@ -198,7 +198,7 @@ def _define_work(ir: Writer, processor: Processor) -> None:
             first.set(job.add("next", job["run"]))
 
     with ir.function("let_go", ["ptr"]) as (pointer,):
-        holders = _Fields(_Job, pointer).add("holders", -1)
+        holders = _Fields(_SharedLoop, pointer).add("holders", -1)
         with ir.when(holders.compare("eq", 1)):
             ir.run("free", pointer)
 
@@ -233,7 +233,7 @@ def _define_share(ir: Writer, process: _Fields) -> None:
     started: it takes iterations like the others, and waits only for those that they took."""
     with ir.function("share", ["ptr", "ptr", "ptr", "i64", "i64"]) as parameters:
         pointer, task, captures, count, least = parameters
-        call = _Fields(_Call, pointer)
+        call = _Fields(_CallFields, pointer)
         entry, api, context = _Fields(Entry, call["entry"]), call["api"], call["context"]
         scratch = call["scratch"].offset(entry["common_bytes"])
 
@@ -256,8 +256,8 @@ def _define_share(ir: Writer, process: _Fields) -> None:
         threads = size.load("i64").intrinsic("smin", entry["threads"])
         threads = threads.intrinsic("smin", count.binary("udiv", least))
         alone_if(threads <= 1)
-        sizes = ir.constant(1), ir.constant(ctypes.sizeof(_Job))
-        job = _Fields(_Job, ir.call("calloc", "ptr", 1, sizes))
+        sizes = ir.constant(1), ir.constant(ctypes.sizeof(_SharedLoop))
+        job = _Fields(_SharedLoop, ir.call("calloc", "ptr", 1, sizes))
         alone_if(job.pointer.compare("eq", ir.null))
         run = count.binary("udiv", threads * _RUNS_PER_THREAD).intrinsic("smax", least + 3 >> 2)
         job.set(holders=threads, count=count, run=run, task=task, captures=captures)
@@ -308,7 +308,7 @@ def _define_run(ir: Writer, processor: Processor, process: _Fields) -> None:
     """Runs an entry on its arrays and scratch, and gives 0 or one of XLA's error codes."""
     with ir.function("run", ["ptr"] * 5, "i32", is_public=True) as parameters:
         entry, (arrays, scratch, api, context) = _Fields(Entry, parameters[0]), parameters[1:]
-        call = _Fields(_Call, ir.stack(f"[{ctypes.sizeof(_Call)} x i8]"))
+        call = _Fields(_CallFields, ir.stack(f"[{ctypes.sizeof(_CallFields)} x i8]"))
         counter = process.address("interrupts")
         call.set(arrays=arrays, scratch=scratch, entry=entry.pointer, share=ir.address("share"))
         call.set(interrupts=counter, interrupts_at_start=_shared_load(counter))
@@ -321,7 +321,7 @@ def _define_run(ir: Writer, processor: Processor, process: _Fields) -> None:
             ir.run(code, call.pointer)
             _set_float_mode(ir, processor, mode)
         entry.add("running", -1)
-        status = Call(call.pointer).is_interrupted().select(ir.constant(_CANCELLED, "i32"), 0)
+        status = CallFrame(call.pointer).is_interrupted().select(ir.constant(_CANCELLED, "i32"), 0)
         ir.leave(is_loaded.select(status, _NOT_FOUND))
 
 
@@ -340,7 +340,7 @@ def _define_handler(ir: Writer) -> None:
             ir.leave(ir.null)
         attribute = frame.offset(Xla.CallFrame__attrs + Xla.Attrs__attrs).load("ptr").load("ptr")
         key = attribute.offset(Xla.Scalar__value).load("ptr").load("i64")
-        found = Variable(_shared_load(table.offset(key & BUCKETS - 1, "ptr"), "ptr"))
+        found = StackSlot(_shared_load(table.offset(key & BUCKETS - 1, "ptr"), "ptr"))
         missing = "This kernel's machine code is not loaded in this process."
 
         def is_another() -> Reg:

@@ -15,8 +15,8 @@ from ...tracing.ir.windows import lanes_are_distinct
 from . import formats
 from .graph import (
     Bind,
-    Branch,
     Clear,
+    Conditional,
     Constant,
     Convert,
     Define,
@@ -39,7 +39,7 @@ _CHEAP = 3
 _MAX_DEPTH = 48
 
 
-class _Use(NamedTuple):
+class _Consumer(NamedTuple):
     """A step evaluates a node, through these nodes that move elements about."""
 
     step: Step
@@ -101,7 +101,7 @@ class Schedule:
                     self._number(step.body, (*loops, step))
                     if step.until:
                         self._mentions[step.until].append(step)
-                case Branch():
+                case Conditional():
                     self._number(step.then + step.otherwise, loops)
             self._last[step] = len(self._order)
             self._order.append(step)
@@ -122,25 +122,25 @@ class Schedule:
         return costs
 
     def _decide(self) -> None:
-        uses: dict[Node, set[_Use]] = collections.defaultdict(set)
+        uses: dict[Node, set[_Consumer]] = collections.defaultdict(set)
         for step in reversed(self._order):
             if isinstance(step, Bind):
-                uses[step.node].add(_Use(step))
+                uses[step.node].add(_Consumer(step))
             elif isinstance(step, Write):
-                uses[step.value].add(_Use(step))
+                uses[step.value].add(_Consumer(step))
                 for node in (*step.indices, *filter(None, [step.mask])):
-                    uses[node].add(_Use(step, (node,)))
+                    uses[node].add(_Consumer(step, (node,)))
             elif isinstance(step, Define) and (own := uses.pop(step.node, None)):
                 self._settle(step, own)
                 for operand, passed in self._passed_on(step, own):
                     uses[operand] |= passed
 
-    def _end(self, define: Define, use: _Use) -> Step:
+    def _end(self, define: Define, use: _Consumer) -> Step:
         """The step after which a use is over, which may be a loop around it."""
         deeper = self._loops[use.step][len(self._loops[define]) :]
         return deeper[0] if deeper else use.step
 
-    def _settle(self, define: Define, uses: set[_Use]) -> None:
+    def _settle(self, define: Define, uses: set[_Consumer]) -> None:
         node = define.node
         self.live.add(node)
         last = max((self._end(define, use) for use in uses), key=self._last.__getitem__)
@@ -155,7 +155,7 @@ class Schedule:
             self._mentions[node.window.buffer] += [define, define if node in self.stored else last]
         self.ends[last].append(node)
 
-    def _is_overwritten(self, define: Define, uses: set[_Use], last: Step) -> bool:
+    def _is_overwritten(self, define: Define, uses: set[_Consumer], last: Step) -> bool:
         read = define.node
         assert isinstance(read, Read)
         writes = self._writes[read.window.buffer]
@@ -176,20 +176,22 @@ class Schedule:
             return False
         return True
 
-    def _passed_on(self, define: Define, uses: set[_Use]) -> Iterator[tuple[Node, set[_Use]]]:
+    def _passed_on(
+        self, define: Define, uses: set[_Consumer]
+    ) -> Iterator[tuple[Node, set[_Consumer]]]:
         node = define.node
         if isinstance(node, Product):
             # Each operand is packed once for each block of the other.
             for operand in node.operands:
-                yield operand, {_Use(define, (operand,), max(node.shape[-2:]) > 512)}
+                yield operand, {_Consumer(define, (operand,), max(node.shape[-2:]) > 512)}
             return
-        uses = {_Use(define)} if node in self.stored else uses
+        uses = {_Consumer(define)} if node in self.stored else uses
         for k, operand in enumerate(node.operands):
             if isinstance(node, Remap) and not k:
                 repeats = node.size > operand.size
                 yield (
                     operand,
-                    {_Use(u.step, (*u.through, node), u.repeats or repeats) for u in uses},
+                    {_Consumer(u.step, (*u.through, node), u.repeats or repeats) for u in uses},
                 )
             else:
                 yield operand, uses

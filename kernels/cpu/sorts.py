@@ -6,8 +6,8 @@ from ...tracing.ir.scalars import Index
 from .folds import Combiner
 from .graph import Sorted, part_of
 from .indices import dense_strides, flattened
-from .lanes import Block
-from .llvm import Reg, Variable, Writer
+from .lanes import Pointer
+from .llvm import Reg, StackSlot, Writer
 from .moves import fill
 from .nests import Nests
 from .tiles import INT64
@@ -19,7 +19,7 @@ _MOST_RANKED = 32
 _LARGEST = 2**63 - 1
 
 
-def sort(nests: Nests, node: Sorted, target: Block) -> None:
+def sort(nests: Nests, node: Sorted, target: Pointer) -> None:
     (source,), ir = node.operands, nests.ir
     length, count = source.shape[-1], node.shape[-1]
     with (
@@ -41,7 +41,7 @@ def sort(nests: Nests, node: Sorted, target: Block) -> None:
         ir.copy(target.at(nests.indices.evaluate(first), INT64), ordered, ir.constant(8 * count))
 
 
-def _rank(nests: Nests, row: Block, length: int, target: Block, first: Index) -> None:
+def _rank(nests: Nests, row: Pointer, length: int, target: Pointer, first: Index) -> None:
     width = 1 << (length - 1).bit_length()
     spare = nests.indices.evaluate(nests.indices.lane(width)) >= length
     keys = spare.select(_LARGEST, nests.load(row, nests.indices.lane(width), INT64))
@@ -52,7 +52,9 @@ def _rank(nests: Nests, row: Block, length: int, target: Block, first: Index) ->
         nests.store(target, first + nests.indices.named(smaller, 0, length - 1), key, INT64)
 
 
-def _select(nests: Nests, row: Block, length: int, count: int, target: Block, first: Index) -> None:
+def _select(
+    nests: Nests, row: Pointer, length: int, count: int, target: Pointer, first: Index
+) -> None:
     smallest = Combiner(nests, "min", INT64)
     width = min(2 * nests.processor.lanes, 1 << length.bit_length() - 1)
 
@@ -72,13 +74,13 @@ def _define_merge_sort(ir: Writer) -> None:
     It takes the keys, as much spare memory and their number, and returns one of the two.
     """
     with ir.function("merge_sort", ("ptr", "ptr", "i64"), "ptr") as (keys, spare, length):
-        source, target = Variable(keys), Variable(spare)
+        source, target = StackSlot(keys), StackSlot(spare)
 
         def key(k: Reg) -> Reg:
             return source.get().offset(k, "i64").load("i64")
 
         def end_of_run(start: Reg) -> Reg:
-            end = Variable((start + 1).intrinsic("smin", length))
+            end = StackSlot((start + 1).intrinsic("smin", length))
 
             def ascends() -> Reg:
                 at = end.get().intrinsic("smin", length - 1)
@@ -89,11 +91,11 @@ def _define_merge_sort(ir: Writer) -> None:
             return end.get()
 
         with ir.while_(lambda: ir.constant(1, "i1")):
-            start, merges = Variable(ir.constant(0)), Variable(ir.constant(0))
+            start, merges = StackSlot(ir.constant(0)), StackSlot(ir.constant(0))
             with ir.while_(lambda: start.get() < length):
                 middle = end_of_run(start.get())
                 stop = end_of_run(middle)
-                left, right = Variable(start.get()), Variable(middle)
+                left, right = StackSlot(start.get()), StackSlot(middle)
                 with ir.while_(lambda: (left.get() < middle) & (right.get() < stop)):
                     a, b = key(left.get()), key(right.get())
                     place = target.get().offset(left.get() + right.get() - middle, "i64")

@@ -33,8 +33,8 @@ from ...tracing.ir.windows import lanes_are_distinct
 from ..report import Unsupported, blamed_on
 from .graph import (
     Bind,
-    Branch,
     Clear,
+    Conditional,
     Joined,
     Node,
     Read,
@@ -54,10 +54,10 @@ _WORTH_A_PROOF = 1024
 
 
 def steps_of(program: Program, shared: Mapping[For, Sharing]) -> list[Step]:
-    return _Lowering(program, shared).steps
+    return _StepBuilder(program, shared).steps
 
 
-class _Lowering(Primitives):
+class _StepBuilder(Primitives):
     def __init__(self, program: Program, shared: Mapping[For, Sharing]) -> None:
         body = program.body
         super().__init__(body[0].site)
@@ -142,7 +142,7 @@ class _Lowering(Primitives):
                 self._loop(statement)
             case If():
                 arms = map(self._inner, statement.blocks)
-                self.steps.append(Branch(statement.site, statement.condition, *arms))
+                self.steps.append(Conditional(statement.site, statement.condition, *arms))
             case Print():
                 raise Unsupported("printing calls the host, which native code cannot do")
 

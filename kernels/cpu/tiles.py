@@ -51,7 +51,7 @@ def scratch(shape: Shape, dtype: np.dtype) -> Buffer:
     return Buffer("", tuple(shape), dtype, SCRATCH)
 
 
-class Tiles:
+class GraphBuilder:
     def __init__(self, site: Site) -> None:
         self.site = site
         self.steps: list[Step] = []

@@ -14,13 +14,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from ...tracing.analysis.overlap import is_box
 from ...tracing.ir import scalars
 from ...tracing.ir.program import Buffer, Window
 from ...tracing.jaxprs.compat import load_in_layout, output_type
-from ...tracing.passes.pieces import is_box
 from ..grid import arithmetic
 from ..grid.blocks import Tiling
-from ..grid.body import Body, widened
+from ..grid.body import PallasBody, widened
 from ..grid.carriers import BOOL, I32
 from ..grid.dialect import FLOAT, Dialect, native, without_units
 from ..grid.grid import Grid
@@ -104,7 +104,7 @@ def launch(grid: Grid, interpret: Any) -> Launch:
 
     def step(at: Any, *refs: Any) -> None:
         by_frame = dict(zip(inputs + updated + fresh, refs, strict=True))
-        _Rows(grid, MosaicDialect(interpret), by_frame).run(gpu.unravel(grid, at))
+        _RowsBody(grid, MosaicDialect(interpret), by_frame).run(gpu.unravel(grid, at))
 
     def types(keys: list[tuple[Buffer, Shape]]) -> list[Any]:
         return [output_type(frame or (1,), buffer.dtype) for buffer, frame in keys]
@@ -146,7 +146,7 @@ def launch(grid: Grid, interpret: Any) -> Launch:
     return Launch(MosaicDialect.name, run, grid.shape, block, grid.reason, places, "registers")
 
 
-class _Rows(Body):
+class _RowsBody(PallasBody):
     dialect: MosaicDialect
 
     def __init__(self, grid: Grid, dialect: Dialect, refs: dict[tuple[Buffer, Shape], Any]) -> None:

@@ -18,7 +18,7 @@ from ...tracing.ir import scalars
 from ...tracing.ir.effects import live_into
 from ...tracing.ir.program import Buffer, Declare, For, Load, Statement, Store, Window, walk
 from ...tracing.ir.scalars import Value
-from ..grid.body import Body, all_of, spans_buffer, widened
+from ..grid.body import PallasBody, all_of, spans_buffer, widened
 from ..grid.carriers import I32
 from ..grid.dialect import Dialect, without_units
 from ..grid.grid import Grid, accesses
@@ -47,7 +47,7 @@ def pitch(buffer: Buffer) -> int:
     return pl.cdiv(buffer.size, _ALIGNMENT) * _ALIGNMENT
 
 
-class PointerBody(Body):
+class PointerBody(PallasBody):
     def __init__(self, grid: Grid, dialect: Dialect, refs: dict[Buffer, Any], step: Any) -> None:
         super().__init__(grid.program, dialect, refs)
         self.refs, self.step = refs, step

@@ -41,10 +41,10 @@ from ..report import Shape, Unsupported, blamed_on
 from .arithmetic import as_number
 from .carriers import BOOL, I32, carrier, wrap
 from .dialect import Dialect
-from .wide import Indices, Wide, wide_of
+from .wide import Wide, WideIndices, wide_of
 
 
-class Body(Replay):
+class PallasBody(Replay):
     """Subclasses move lanes from and to the buffers in `refs`. The others stay values."""
 
     stores_int64 = False
@@ -53,7 +53,7 @@ class Body(Replay):
         super().__init__(program)
         self.dialect = dialect
         self.in_refs = frozenset(refs)
-        self.indices = Indices(self.lookup)
+        self.indices = WideIndices(self.lookup)
 
     def read(self, window: Window) -> Any:
         raise NotImplementedError
@@ -68,7 +68,7 @@ class Body(Replay):
             self.block(self.program.body, ())
 
     def block(self, block: Block, live_after: Iterable[Buffer]) -> None:
-        outer, self.indices = self.indices, Indices(self.lookup, self.indices)
+        outer, self.indices = self.indices, WideIndices(self.lookup, self.indices)
         for statement, live in with_liveness(block, live_after):
             with blamed_on(statement.site):
                 self.statement(statement, live - self.in_refs)

@@ -20,7 +20,7 @@ from ...tracing.ir.program import (
     values_read,
 )
 from ...tracing.ir.scalars import Value
-from ...tracing.passes.builder import Builder
+from ...tracing.passes.builder import BlockBuilder
 from ...tracing.passes.stretch import with_size
 from ...tracing.passes.sums import summed_axes, with_longer_sum
 
@@ -67,7 +67,7 @@ def _looped(product: Compute, factors: Factors, depth: int) -> list[Statement]:
     length = factors[0][0].result.shape[factors[0][1]]
     index = Value((), np.int32, (0, (length - 1) // depth), "k")
     start = scalars.symbol(index) * depth
-    step, slices = Builder(product.site), []
+    step, slices = BlockBuilder(product.site), []
     for load, axis in factors:
         window, dim = load.window, load.window.dims[axis]
         valid = scalars.clamp(dim.valid - start, 0, depth)

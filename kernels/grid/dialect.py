@@ -17,9 +17,9 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from ...tracing.ir.scalars import INT32_MAX, INT32_MIN
-from ...tracing.jaxprs.axis_rules import ELEMENTWISE
 from ...tracing.jaxprs.compat import interpret as interpret_jaxpr
 from ...tracing.jaxprs.dtypes import is_float
+from ...tracing.jaxprs.kinds import ELEMENTWISE
 from ...tracing.replay.exact import BY_LIBM, GUARDS, ROUNDING, flushed, opaque
 from ..report import Shape, Unsupported
 from . import arithmetic, carriers

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from ...tracing.analysis.overlap import hull, is_box
 from ...tracing.ir import scalars
 from ...tracing.ir.effects import live_into, writes
 from ...tracing.ir.program import (
@@ -25,9 +26,8 @@ from ...tracing.ir.program import (
     Window,
     walk,
 )
-from ...tracing.ir.scalars import Apply, Expr, Index, Value
+from ...tracing.ir.scalars import Apply, Index, IndexExpr, Value
 from ...tracing.jaxprs.dtypes import width_for
-from ...tracing.passes.pieces import hull, is_box
 from ..report import Shape, Unsupported
 
 
@@ -92,9 +92,9 @@ class Grid:
         return None
 
     def _moving_part(self, offset: Index) -> Index:
-        terms = offset.terms.items() if isinstance(offset, Expr) else ()
+        terms = offset.terms.items() if isinstance(offset, IndexExpr) else ()
         moving = {atom: n for atom, n in terms if set(atom.values) <= set(self.indices)}
-        return Expr(moving, 0) if moving else 0
+        return IndexExpr(moving, 0) if moving else 0
 
     def require_apart(self, buffer: Buffer, spans: Iterable[Span | None]) -> None:
         """Refuse unless no two steps share a block of a buffer that they write."""
@@ -164,7 +164,9 @@ def reaches_edge(at: Index, valid: Index, size: int, length: int) -> bool:
 
 def _digits(index: Index) -> list[Any]:
     """The atoms of an index, if their values can all be told from its own."""
-    terms = sorted(index.terms.items(), key=lambda t: abs(t[1])) if isinstance(index, Expr) else []
+    terms = (
+        sorted(index.terms.items(), key=lambda t: abs(t[1])) if isinstance(index, IndexExpr) else []
+    )
     reach = 0
     for atom, weight in terms:
         if abs(weight) <= reach:
@@ -185,7 +187,7 @@ def rewritten(block: Block, change: Any) -> Block:
 
 def substituted(block: Block, known: Mapping[Value, Index]) -> Block:
     def change(operand: Any) -> Any:
-        if isinstance(operand, Expr):
+        if isinstance(operand, IndexExpr):
             return scalars.substitute(operand, known)
         return known.get(operand, operand) if isinstance(operand, Value) else operand
 

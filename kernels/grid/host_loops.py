@@ -46,7 +46,7 @@ def launch(program: Program, build: Callable[[Program], Launch]) -> Launch:
         runs[block] = inner, in_sequence(inner, stages)
 
     def run(*arrays: Any) -> tuple[Any, ...]:
-        return _Host(program, runs, passed).call(arrays)
+        return _HostReplay(program, runs, passed).call(arrays)
 
     kind = "loop" if isinstance(last, For) else "branch"
     where = f"; launched by the {kind} at {last.site.where}"
@@ -56,7 +56,7 @@ def launch(program: Program, build: Callable[[Program], Launch]) -> Launch:
     return widest._replace(run=run, buffers=buffers, parts=parts)
 
 
-class _Host(Replay):
+class _HostReplay(Replay):
     """A replay in which some blocks are calls of kernels."""
 
     def __init__(

@@ -25,13 +25,14 @@ from ...tracing.ir.program import (
     walk,
 )
 from ...tracing.ir.scalars import Value
+from ...tracing.jaxprs.kinds import RESHAPES
 from ...tracing.replay.replay import replay
 from ..report import Launch, Run, Unsupported
 
 # Each attempt traces a part of the Program, so their number is bounded.
 MAX_ATTEMPTS = 48
 # XLA fuses these into their neighbours, so they are not worth a kernel of their own.
-_FREE = ("reshape", "squeeze", "broadcast_in_dim", "slice")
+_FREE = (*RESHAPES, "slice")
 
 
 class Stage(NamedTuple):

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from ...tracing.ir import scalars
-from ...tracing.ir.scalars import Apply, Atom, Expr, Index, Value
+from ...tracing.ir.scalars import Apply, Atom, Index, IndexExpr, Value
 from ...tracing.jaxprs.dtypes import constant
 from ...tracing.replay.evaluate import evaluate
 from ..report import Unsupported
@@ -89,14 +89,14 @@ def _is_narrow(index: Index) -> bool:
     """Whether `evaluate` would use nothing but int32."""
     return scalars.fits_int32(index) and all(
         atom.dtype.itemsize < 8 if isinstance(atom, Value) else all(map(_is_narrow, atom.args))
-        for atom in (index.terms if isinstance(index, Expr) else ())
+        for atom in (index.terms if isinstance(index, IndexExpr) else ())
     )
 
 
-class Indices:
+class WideIndices:
     """Evaluates indices whose Values are int32 carriers, or Wide; each atom only once."""
 
-    def __init__(self, lookup: Callable[[Value], Any], outer: Indices | None = None) -> None:
+    def __init__(self, lookup: Callable[[Value], Any], outer: WideIndices | None = None) -> None:
         self._lookup = lookup
         # What a loop or branch evaluates must not be used outside it.
         self._narrow: dict[Any, Any] = dict(outer._narrow) if outer else {}
@@ -106,7 +106,7 @@ class Indices:
         """The index, wrapped to int32."""
         if _is_narrow(index):
             return jnp.asarray(evaluate(index, self._lookup, memo=self._narrow))
-        assert isinstance(index, Expr)
+        assert isinstance(index, IndexExpr)
         terms = (self._atom(atom).low * constant(n, np.int32) for atom, n in index.terms.items())
         return sum(terms, constant(index.const, np.int32))
 

@@ -21,7 +21,7 @@ from .body import BlockBody, FlatBody, is_flat
 from .dialect import FlatDialect, TpuDialect, retyped, stored_type
 from .operands import (
     MERGED,
-    Operand,
+    KernelOperand,
     block_units,
     legalised,
     operands_of,
@@ -112,7 +112,10 @@ def launch(grid: Grid, interpret: Any) -> Launch:
     ]
 
     def call(
-        shape: Shape, frames: Mapping[Operand, Shape], arrays: Mapping[Operand, Any], *first: Any
+        shape: Shape,
+        frames: Mapping[KernelOperand, Shape],
+        arrays: Mapping[KernelOperand, Any],
+        *first: Any,
     ) -> list[Any]:
         """The kernel on the whole grid, or on a slab of it that starts at the step `first`."""
         results = pl.pallas_call(
@@ -146,13 +149,13 @@ def launch(grid: Grid, interpret: Any) -> Launch:
     return Launch(TpuDialect.name, run, grid.shape, block, grid.reason, tuple(places), "VMEM")
 
 
-def _space(operand: Operand, slabs: Slabs) -> str:
+def _space(operand: KernelOperand, slabs: Slabs) -> str:
     how = "a slab at a time" if operand in slabs.axes else "whole"
     copy = f" (copied {operand.repacking}, {how})" if operand.repacking else ""
     return "SMEM" if operand.in_smem else f"HBM{copy}, through VMEM"
 
 
-def _vmem_bytes(program: Program, operands: list[Operand], flat: bool) -> int:
+def _vmem_bytes(program: Program, operands: list[KernelOperand], flat: bool) -> int:
     """Two copies of each block, the arrays that are alive at once, and room to compute."""
     blocks = sum(2 * padded(o.block, o.buffer.dtype) * o.buffer.dtype.itemsize for o in operands)
     statements = list(walk(program.body))

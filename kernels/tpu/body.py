@@ -8,11 +8,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
+from ...tracing.analysis.overlap import hull
 from ...tracing.ir import scalars
 from ...tracing.ir.program import Program, Window, walk
 from ...tracing.ir.scalars import Index
-from ...tracing.passes.pieces import hull
-from ..grid.body import Body, all_of, widened
+from ..grid.body import PallasBody, all_of, widened
 from ..grid.carriers import BOOL
 from ..grid.grid import reaches_edge
 from ..report import Shape
@@ -26,18 +26,18 @@ from .dialect import (
     read_wide,
     rolled,
 )
-from .operands import Operand, block_units, round_up
+from .operands import KernelOperand, block_units, round_up
 
 
-class BlockBody(Body):
+class BlockBody(PallasBody):
     """Reads and writes windows of the blocks in VMEM, by whole registers."""
 
     def __init__(
         self,
         program: Program,
         dialect: TpuDialect,
-        operands: dict[Window, Operand],
-        refs: dict[Operand, Any],
+        operands: dict[Window, KernelOperand],
+        refs: dict[KernelOperand, Any],
     ) -> None:
         super().__init__(program, dialect, (operand.buffer for operand in refs))
         self.operands, self.refs = operands, refs
@@ -118,7 +118,7 @@ class BlockBody(Body):
         ref[slices] = lanes.astype(ref.dtype)
 
 
-def is_flat(program: Program, operands: Mapping[Window, Operand]) -> bool:
+def is_flat(program: Program, operands: Mapping[Window, KernelOperand]) -> bool:
     """Whether every array of a step is a scalar, or one vector block of whole registers."""
     vectors = {window: operand for window, operand in operands.items() if not operand.in_smem}
     if any(

@@ -11,10 +11,10 @@ import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from ...tracing.analysis.overlap import is_box
 from ...tracing.ir import scalars
 from ...tracing.ir.program import Buffer, Load, Store, Window
-from ...tracing.ir.scalars import Expr, Index, Value
-from ...tracing.passes.pieces import is_box
+from ...tracing.ir.scalars import Index, IndexExpr, Value
 from ...tracing.replay.evaluate import evaluate
 from ..grid.carriers import BOOL, I32, carrier
 from ..grid.dialect import without_units
@@ -45,7 +45,7 @@ def padded(shape: Shape, dtype: Any = np.float32) -> int:
 
 
 @dataclass(frozen=True, eq=False)
-class Operand:
+class KernelOperand:
     """A buffer as the kernel gets it: in blocks in VMEM, or whole in SMEM."""
 
     buffer: Buffer
@@ -154,7 +154,12 @@ def legalised(grid: Grid) -> Grid:
         frame = windows[0].frame
         units = block_units(frame, windows[0].buffer.dtype)
         for span, unit, length in zip(grid.spans(windows), units, frame, strict=True):
-            if span and span.size % unit and span.size < length and isinstance(span.number, Expr):
+            if (
+                span
+                and span.size % unit
+                and span.size < length
+                and isinstance(span.number, IndexExpr)
+            ):
                 for atom, weight in span.number.terms.items():
                     if isinstance(atom, Value):
                         factor = unit // math.gcd(unit, span.size * weight)
@@ -165,17 +170,17 @@ def legalised(grid: Grid) -> Grid:
     return replace(merged, block=(), reason=f"{grid.reason}; {MERGED}")
 
 
-def operands_of(grid: Grid) -> dict[Window, Operand]:
-    by_window: dict[Window, Operand] = {}
+def operands_of(grid: Grid) -> dict[Window, KernelOperand]:
+    by_window: dict[Window, KernelOperand] = {}
     for windows in _groups(grid):
         by_window |= dict.fromkeys(windows, _blocked(grid, windows))
     for buffer in grid.operands:
         rest = [window for window in grid.windows(buffer) if window not in by_window]
-        by_window |= dict.fromkeys(rest, Operand(buffer, (buffer.size,)))
+        by_window |= dict.fromkeys(rest, KernelOperand(buffer, (buffer.size,)))
     return by_window
 
 
-def _blocked(grid: Grid, windows: list[Window]) -> Operand:
+def _blocked(grid: Grid, windows: list[Window]) -> KernelOperand:
     buffer, frame = windows[0].buffer, windows[0].frame
     spans: list[Span | None] = []
     block = []
@@ -198,6 +203,6 @@ def _blocked(grid: Grid, windows: list[Window]) -> Operand:
     if is_written:
         grid.require_apart(buffer, spans)
     index = tuple(span.number if span else 0 for span in spans)
-    return Operand(
+    return KernelOperand(
         buffer, frame, tuple(block), index, is_written and grid.overwrites(buffer, spans)
     )

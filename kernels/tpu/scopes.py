@@ -23,7 +23,7 @@ from ...tracing.ir.program import Buffer, Declare, Level, Program, Statement, Wi
 from ...tracing.ir.scalars import Index
 from ...tracing.jaxprs.compat import output_type
 from ...tracing.jaxprs.dtypes import width_for
-from ..grid.body import Body, all_of
+from ..grid.body import PallasBody, all_of
 from ..grid.carriers import BOOL, I32, carrier
 from ..grid.grid import Grid, accesses
 from ..grid.wide import Wide
@@ -169,7 +169,7 @@ def _with_rows(x: Any, rows: int) -> Any:
     return jnp.concatenate([x, jnp.zeros((rows - x.shape[0], LANES), x.dtype)])
 
 
-class _Scopes(Body):
+class _Scopes(PallasBody):
     stores_int64 = True
 
     def __init__(

@@ -21,12 +21,12 @@ from ...tracing.replay.evaluate import repeat
 from ..grid.grid import Grid
 from ..report import Run
 from .dialect import to_stored
-from .operands import Operand, order_in_hbm, padded
+from .operands import KernelOperand, order_in_hbm, padded
 
 # Of all operands together. The kernel's own blocks may take half of VMEM.
 SLAB_BYTES = 24 * 2**20
 
-Arrays = Mapping[Operand, Any]
+Arrays = Mapping[KernelOperand, Any]
 
 _is_exported = contextvars.ContextVar("is_exported", default=False)
 
@@ -51,17 +51,21 @@ class Slabs:
     grid: Grid
     along: int = 0
     steps: int = 0
-    axes: Mapping[Operand, int] = field(default_factory=dict)
+    axes: Mapping[KernelOperand, int] = field(default_factory=dict)
     interpret: Any = False
 
     def run(
-        self, call: Callable[..., list[Any]], whole: Arrays, cut: Arrays, outputs: Sequence[Operand]
+        self,
+        call: Callable[..., list[Any]],
+        whole: Arrays,
+        cut: Arrays,
+        outputs: Sequence[KernelOperand],
     ) -> list[Any]:
         """`whole` has the arrays that every slab needs, repacked; `cut` has the others."""
         count, cut = self.grid.shape[self.along], {o: x.reshape(o.frame) for o, x in cut.items()}
         full = (count - 1) // self.steps  # The last slab holds any ragged edge, so it goes apart.
 
-        def pinned(operand: Operand, array: Any) -> Any:
+        def pinned(operand: KernelOperand, array: Any) -> Any:
             """Left to choose a layout for the loop, XLA may copy the whole array into it."""
             order = order_in_hbm(operand.frame, operand.buffer.dtype)
             is_free = self.interpret or _is_exported.get()
@@ -92,7 +96,7 @@ class Slabs:
         return slab(np.int32(done), count - done, done, written)
 
 
-def slabs_for(grid: Grid, operands: Sequence[Operand], interpret: Any) -> Slabs:
+def slabs_for(grid: Grid, operands: Sequence[KernelOperand], interpret: Any) -> Slabs:
     """The cut that leaves least to repack at once; none if the arrays are small or need none."""
 
     def repacked(slabs: Slabs) -> int:
@@ -106,11 +110,11 @@ def slabs_for(grid: Grid, operands: Sequence[Operand], interpret: Any) -> Slabs:
     return replace(best, interpret=interpret) if best and repacked(best) < at_once else Slabs(grid)
 
 
-def _bytes(operand: Operand) -> int:
+def _bytes(operand: KernelOperand) -> int:
     return padded(operand.frame, operand.buffer.dtype) * operand.buffer.dtype.itemsize
 
 
-def _along(grid: Grid, along: int, operands: Sequence[Operand]) -> Slabs | None:
+def _along(grid: Grid, along: int, operands: Sequence[KernelOperand]) -> Slabs | None:
     index, axes = grid.indices[along], {}
     for operand in operands:
         moving = [k for k, at in enumerate(operand.index) if index in scalars.values_in(at)]

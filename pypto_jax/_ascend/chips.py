@@ -11,6 +11,7 @@ from ..tracing.ir.program import Level, Scope
 BLOCK_BYTES = 32
 REPEAT_BYTES = 256
 FRACTAL_BYTES = 512
+PYPTO_UB_BYTES = 192 * 1024
 
 ITEMSIZE = {
     "uint8": 1,

@@ -17,13 +17,15 @@ from typing import Any, Literal, NamedTuple, Self
 import jax
 import numpy as np
 
+from .._ascend.occupancy import Occupancy, estimated_occupancy
 from .._pictures import display
 from ..kernels.plan import CPU_FORMS, PLATFORMS, Plan
+from ..tracing.analysis.traffic import Traffic, traffic_of
 from ..tracing.checks.findings import Finding
 from ..tracing.checks.instrument import Checks
 from ..tracing.ir.effects import writes
 from ..tracing.ir.errors import KernelValueError, warn
-from ..tracing.ir.program import Buffer, Declare, Level, Scope
+from ..tracing.ir.program import Buffer, Declare, Level, Program, Scope
 from ..tracing.jaxprs.compat import without_mesh
 from ..tracing.passes.optimise import STEPS
 from ..tracing.passes.widening import in_fp32
@@ -44,6 +46,7 @@ from .sources import (
     source_of,
 )
 from .transforms import is_transformed
+from .tuning import Tunable
 
 GM = Scope("gm", Level.GLOBAL)
 MAX_CACHED_SIGNATURES = 128
@@ -119,7 +122,7 @@ class Signature:
         return self.tree.unflatten(map(returned, self.leaves))
 
 
-class Kernel(abc.ABC):
+class Kernel(Tunable, abc.ABC):
     """A PyPTO or TIK kernel. It records and compiles once for each signature of arguments."""
 
     # Whether a window must lie inside its tensor, or the language lets tiles overhang.
@@ -227,6 +230,12 @@ class Kernel(abc.ABC):
             return deliver(outcome._replace(findings=findings), outputs)
 
         return signature.checked[checks].run([sources[k] for k in signature.parameters], drawn)
+
+    def _traffic(self, program: Program) -> Traffic:
+        return traffic_of(program, self._has_exact_windows, None)
+
+    def _occupancy(self, program: Program, traffic: Traffic) -> list[Occupancy]:
+        return list(estimated_occupancy(traffic))
 
     def _subject(self, signature: Signature, sources: list[Source]) -> display.Subject:
         return display.Subject(self, signature.compiled, platform_of([s.array for s in sources]))

@@ -55,7 +55,7 @@ gpu_device_info {
 _TPU_SLICES = {4: "2x2", 8: "2x4", 16: "4x4"}
 
 
-class Target(NamedTuple):
+class Toolchain(NamedTuple):
     """`backend` is JAX's name for the platform, and the name of the extra that installs it."""
 
     backend: str
@@ -65,9 +65,9 @@ class Target(NamedTuple):
 
 _CUDA_PLUGINS = ("jax_cuda13_plugin", "jax_cuda12_plugin")
 TARGETS = {
-    "tpu:v5e": Target("tpu", "TPU v5 lite", ("libtpu",)),
-    "tpu:v6e": Target("tpu", "TPU v6 lite", ("libtpu",)),
-    "gpu:h100": Target("cuda", "NVIDIA H100 80GB HBM3", _CUDA_PLUGINS),
+    "tpu:v5e": Toolchain("tpu", "TPU v5 lite", ("libtpu",)),
+    "tpu:v6e": Toolchain("tpu", "TPU v6 lite", ("libtpu",)),
+    "gpu:h100": Toolchain("cuda", "NVIDIA H100 80GB HBM3", _CUDA_PLUGINS),
 }
 
 

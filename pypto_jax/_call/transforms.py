@@ -13,9 +13,9 @@ from jax.extend.core import get_opaque_trace_state
 
 from ..kernels.sharding import partitionable
 from ..tracing.ir.program import Program
+from ..tracing.passes.bitcasts import without_lost_derivatives
 from ..tracing.passes.optimise import Optimised, optimise
 from ..tracing.replay.replay import replay
-from .reinterpreting import without_lost_derivatives
 
 Function = Callable[..., tuple[Any, ...]]
 

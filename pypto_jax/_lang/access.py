@@ -11,7 +11,7 @@ import numpy as np
 
 from ..tracing.ir import scalars
 from ..tracing.ir.errors import KernelError, KernelTypeError, KernelValueError
-from ..tracing.ir.program import Operand, StoreMode, Window
+from ..tracing.ir.program import Operand, Role, StoreMode, Window
 from ..tracing.ir.scalars import Index, Value
 from . import rules
 from .contents import Content
@@ -148,12 +148,12 @@ def _require_same_dtype(source: np.dtype, target: np.dtype) -> None:
 def reshape_value(value: Value, shape: Sequence[int]) -> Value:
     if value.shape == tuple(shape):
         return value
-    return emitter().compute("reshape", jnp.reshape, value, shape=tuple(shape))
+    return emitter().compute(Role.RESHAPE, jnp.reshape, value, shape=tuple(shape))
 
 
 def filled(shape: Sequence[int], number: Any, dtype: np.dtype) -> Value:
     operand = scalar_operand(number, dtype)
-    return emitter().compute("full", jnp.broadcast_to, operand, shape=tuple(shape))
+    return emitter().compute(Role.FILL, jnp.broadcast_to, operand, shape=tuple(shape))
 
 
 def reshape_in_place(tensor: Tensor, shape: Sequence[int], valid: Sequence[Index]) -> Tensor:

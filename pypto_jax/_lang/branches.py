@@ -10,6 +10,7 @@ import numpy as np
 
 from ..tracing.ir import scalars
 from ..tracing.ir.errors import KernelError, Location, user_location, warn
+from ..tracing.ir.program import Role
 from ..tracing.ir.scalars import Index
 from .contents import Content, choice
 from .signatures import public
@@ -85,7 +86,7 @@ def merge(condition: Index, a: Any, b: Any, name: str, where: Location) -> Any:
         return flags[0] if flags else symbolic(picked)
     elif all(isinstance(x, numbers.Real | SymbolicScalar | FloatScalar) for x in (a, b)):
         pair = (scalar_operand(x, np.dtype(np.float32)) for x in (a, b))
-        return FloatScalar(emitter().compute("if", jnp.where, condition, *pair))
+        return FloatScalar(emitter().compute(Role.MERGE, jnp.where, condition, *pair))
     elif type(a) is type(b) and isinstance(a, list | tuple) and len(a) == len(b):
         items = [merge(condition, x, y, name, where) for x, y in zip(a, b, strict=True)]
         return getattr(type(a), "_make", type(a))(items)

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..tracing.ir import scalars
 from ..tracing.ir.errors import KernelError
-from ..tracing.ir.program import Buffer, Operand, StoreMode, Window
+from ..tracing.ir.program import Buffer, Operand, Role, StoreMode, Window
 from ..tracing.ir.scalars import Index, Value
 from ..tracing.record.emitter import Emitter
 from ..tracing.record.recorder import Cell
@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 @dataclass(eq=False)
-class Memory:
+class Backing:
     """A buffer and its history, shared by every in-place reshape of it."""
 
     buffer: Buffer
@@ -38,7 +38,7 @@ class Memory:
 
 
 class Storage:
-    def __init__(self, memory: Memory, shape: Sequence[int], valid: Sequence[Index]) -> None:
+    def __init__(self, memory: Backing, shape: Sequence[int], valid: Sequence[Index]) -> None:
         self.memory, self.shape, self.dtype = memory, tuple(shape), memory.buffer.dtype
         self._valid = tuple(valid)
         self._cells: list[Cell] = []
@@ -48,7 +48,7 @@ class Storage:
             self._cells = [Cell(active, count, (0, size)) for count, size in pairs]
 
     @property
-    def memories(self) -> list[Memory]:
+    def memories(self) -> list[Backing]:
         return [self.memory]
 
     def _emitter(self) -> Emitter:
@@ -116,7 +116,7 @@ class Choice:
             )
 
     @property
-    def memories(self) -> list[Memory]:
+    def memories(self) -> list[Backing]:
         return [storage.memory for storage in self.options]
 
     def _arms(self) -> Iterator[tuple[Any, Storage]]:
@@ -146,7 +146,7 @@ class Choice:
                 storage.set_valid(valid)
 
     def load(self, window: Window, used: Sequence[Index] = ()) -> Value:
-        pick = functools.partial(emitter().compute, "if", _pick)
+        pick = functools.partial(emitter().compute, Role.MERGE, _pick)
         return self._picked(lambda storage: storage.load(window, used), pick)
 
     def element(self, window: Window) -> Index:

@@ -38,7 +38,7 @@ def _bindings(frame: types.FrameType, names: Sequence[str]) -> list[Any]:
     return [(local if name in own else frame.f_globals).get(name, _UNBOUND) for name in names]
 
 
-class If:
+class IfHook:
     """One execution of an `if` statement that may assign to `names`.
 
     With `then_exits`, the first arm stands for "the function has already returned".
@@ -96,7 +96,7 @@ class If:
         return dict(zip(self._names, values, strict=True)).get(rewrite.RETURNED) is True
 
 
-class For:
+class ForHook:
     """One execution of a `for` statement, which matters only if it is over a pypto.loop.
 
     `reads` maps the names that the body reads before it assigns them to that line. `tested` are

@@ -17,13 +17,13 @@ class KernelIndexError(KernelError, IndexError):
     """A key that does not fit the tensor."""
 
 
-class _Axis(NamedTuple):
+class _Subscript(NamedTuple):
     start: Index
     length: Index
     is_dropped: bool
 
 
-def _parse(shape: tuple[int, ...], key: Any) -> list[_Axis]:
+def _parse(shape: tuple[int, ...], key: Any) -> list[_Subscript]:
     keys = list(key) if isinstance(key, tuple) else [key]
     dots = [k for k, item in enumerate(keys) if item is ...]
     if len(dots) > 1 or len(keys) - len(dots) > len(shape):
@@ -36,7 +36,7 @@ def _parse(shape: tuple[int, ...], key: Any) -> list[_Axis]:
     return [_parse_axis(size, item) for size, item in zip(shape, keys, strict=True)]
 
 
-def _parse_axis(size: int, key: Any) -> _Axis:
+def _parse_axis(size: int, key: Any) -> _Subscript:
     def position(value: Any) -> Index:
         if isinstance(value, bool) or not is_integer(value):
             raise KernelTypeError(
@@ -48,16 +48,16 @@ def _parse_axis(size: int, key: Any) -> _Axis:
         return index + size if not hasattr(value, "is_concrete") and value < 0 else index
 
     if not isinstance(key, slice):
-        return _Axis(position(key), 1, True)
+        return _Subscript(position(key), 1, True)
     if key.step is not None:
         raise KernelValueError(
             "A tensor's slices take no step.", "Use pypto.gathermask, or reshape and then slice."
         )
     start = 0 if key.start is None else position(key.start)
-    return _Axis(start, (size if key.stop is None else position(key.stop)) - start, False)
+    return _Subscript(start, (size if key.stop is None else position(key.stop)) - start, False)
 
 
-def _lengths(axes: list[_Axis]) -> list[int]:
+def _lengths(axes: list[_Subscript]) -> list[int]:
     lengths = []
     for k, axis in enumerate(axes):
         if not isinstance(axis.length, int):

@@ -32,11 +32,11 @@ from . import access, hooks, interop, options
 from .arguments import is_constant
 from .binding import Binding, tensor_annotations
 from .branches import unfinished
-from .contents import Memory, Storage
+from .contents import Backing, Storage
 from .enums import data_type
 from .results import as_slot, is_run_time, scalar_tensor, valid_part
 from .signatures import Function, public
-from .state import Body, emitter, kernel_body, state, vec_tile
+from .state import BodyState, emitter, kernel_body, state, vec_tile
 from .symbolic import FloatScalar, SymbolicScalar, scalar_operand, symbolic
 from .tensor import Tensor, content_of, tensor_of
 from .trace_counts import trace_counter
@@ -114,7 +114,7 @@ class PyptoKernel(Kernel):
             for k, slot in enumerate(slots):
                 shape, valid, *_ = binding.traits(k) or (slot.shape, slot.shape)
                 data_type(slot.buffer.dtype, binding.names[k])
-                memory = Memory(slot.buffer, active, is_parameter=True)
+                memory = Backing(slot.buffer, active, is_parameter=True)
                 tensors.append(binding.annotate(k, tensor_of(Storage(memory, shape, valid))))
             result = self._run_body(binding, tensors, body)
             own = dict(zip(tensors, slots, strict=True))
@@ -124,7 +124,7 @@ class PyptoKernel(Kernel):
             warn(f"`compile_stage` stops {self.name} before it runs, so it writes nothing.")
         return Recording(active, returned, runs)
 
-    def _run_body(self, binding: Binding, tensors: list[Tensor], body: Body) -> Any:
+    def _run_body(self, binding: Binding, tensors: list[Tensor], body: BodyState) -> Any:
         """What the body returns, or else the parameters that it wrote."""
         pairs = zip(tensors, binding.is_scalar, strict=True)
         items = [_run_time_scalar(tensor) if is_scalar else tensor for tensor, is_scalar in pairs]
@@ -188,7 +188,7 @@ def _working_copies(binding: Binding, sources: Sequence[Source]) -> list[Tensor]
             copy = interop.wrap_source(Immutable(source.name, data, data))
             buffers[source.identity] = _buffer(copy)
         shape, valid, *_ = binding.traits(k) or (source.shape, source.shape)
-        memory = Memory(buffers[source.identity], None, is_parameter=True)
+        memory = Backing(buffers[source.identity], None, is_parameter=True)
         tensors.append(binding.annotate(k, tensor_of(Storage(memory, shape, valid))))
     return tensors
 

@@ -43,7 +43,7 @@ def loop(*bounds: SymInt, **options: Any) -> Iterator[SymbolicScalar]:
 
     `parallel=True` promises independent iterations. No keyword changes a result.
     """
-    return _iterate(_Range.of(bounds, options), [1], options, with_factor=False)
+    return _iterate(_LoopBounds.of(bounds, options), [1], options, with_factor=False)
 
 
 @public
@@ -56,18 +56,18 @@ def loop_unroll(*bounds: SymInt, **options: Any) -> Iterator[tuple[SymbolicScala
     factors = sorted({1, *(static_int(k, "unroll_list") for k in given)}, reverse=True)
     if factors[-1] < 1:
         raise KernelValueError(f"`unroll_list` holds {factors[-1]}.", "Use factors of 1 or more.")
-    return _iterate(_Range.of(bounds, options), factors, options, with_factor=True)
+    return _iterate(_LoopBounds.of(bounds, options), factors, options, with_factor=True)
 
 
 @dataclass(frozen=True)
-class _Range:
+class _LoopBounds:
     start: Index
     step: Index
     trips: Index
     where: Location
 
     @staticmethod
-    def of(bounds: tuple[SymInt, ...], options: dict[str, Any]) -> _Range:
+    def of(bounds: tuple[SymInt, ...], options: dict[str, Any]) -> _LoopBounds:
         names = (
             ("stop",) if len(bounds) == 1 and "stop" not in options else ("start", "stop", "step")
         )
@@ -83,11 +83,11 @@ class _Range:
                 f"A loop runs at most INT32_MAX ({INT32_MAX}) times, not {trips}.",
                 "Nest two loops.",
             )
-        return _Range(start, step, trips, user_location())
+        return _LoopBounds(start, step, trips, user_location())
 
 
 def _iterate(
-    whole: _Range, factors: list[int], options: dict[str, Any], with_factor: bool
+    whole: _LoopBounds, factors: list[int], options: dict[str, Any], with_factor: bool
 ) -> Iterator[Any]:
     body, active = state.body, recorder()
     done: Index = 0
@@ -122,7 +122,7 @@ def _iterate(
 
 
 def _positions(
-    whole: _Range, done: Index, factor: int, count: Index, options: dict[str, Any]
+    whole: _LoopBounds, done: Index, factor: int, count: Index, options: dict[str, Any]
 ) -> Iterator[Index]:
     """How many steps precede each pass through the body."""
     active = recorder()

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from .._call.kernel import Slot
 from ..tracing.ir.errors import KernelError
+from ..tracing.ir.program import Role
 from . import access
 from .arguments import Flattener
 from .state import emitter
@@ -22,7 +23,7 @@ def is_run_time(leaf: Any) -> bool:
 
 def scalar_tensor(scalar: SymbolicScalar | FloatScalar) -> Tensor:
     operand = scalar._value if isinstance(scalar, FloatScalar) else scalar._index
-    return access.wrap(emitter().compute("scalar", jnp.asarray, operand))
+    return access.wrap(emitter().compute(Role.SCALAR, jnp.asarray, operand))
 
 
 def valid_part(tensor: Tensor) -> Tensor:

@@ -228,7 +228,7 @@ class _Rewriter(ast.NodeTransformer):
     def visit_If(self, node: ast.If) -> list[ast.stmt]:
         it, names, rebind = self._names(node.body + node.orelse)
         text = (
-            f"{it} = {HOOKS}.If(TEST, {names}, {isinstance(node, _Guard)})\n"
+            f"{it} = {HOOKS}.IfHook(TEST, {names}, {isinstance(node, _Guard)})\n"
             f"if {it}.then: THEN\n"
             f"if {it}.switch(): {rebind}\n"
             f"if {it}.otherwise: ELSE\n"
@@ -256,7 +256,7 @@ class _Rewriter(ast.NodeTransformer):
         step = f"if {it}.step({{}}): [{', '.join(names)}] = {it}.bindings"
         node.body = _template(step.format(True), node) + node.body
         node.orelse = _template(step.format(False), node) + node.orelse
-        return [*_template(f"{it} = {HOOKS}.For({names}, {carried}, {tested})", node), node]
+        return [*_template(f"{it} = {HOOKS}.ForHook({names}, {carried}, {tested})", node), node]
 
     def visit_Assign(self, node: ast.Assign | ast.AugAssign) -> list[ast.stmt]:
         names = sorted(self._parameters.intersection(_assignments([node])))

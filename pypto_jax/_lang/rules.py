@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from .._ascend.chips import PYPTO_UB_BYTES
 from ..tracing.checks.bounds import BLOCK_BYTES
 from ..tracing.checks.findings import Finding
 from ..tracing.ir import scalars
@@ -17,7 +18,7 @@ from .state import emitter, recorder, state
 from .tensor import Tensor, content_of
 
 # Of the Atlas A2, the smallest chip that runs PyPTO.
-UB_BYTES, L0_BYTES, L0C_BYTES, L1_BYTES = 192 * 1024, 64 * 1024, 128 * 1024, 512 * 1024
+L0_BYTES, L0C_BYTES, L1_BYTES = 64 * 1024, 128 * 1024, 512 * 1024
 MAX_REDUCTION_TILE_BYTES = 64 * 1024
 _REDUCTIONS = ("sum", "prod", "amax", "amin", "argmax", "argmin")
 
@@ -109,7 +110,7 @@ def expect_vector_tile(name: str, tensor: Tensor, max_rank: int | None = 4) -> N
             f"On Ascend, the TileShape {list(tile)} must end in a multiple of {BLOCK_BYTES} bytes.",
             f"For {tensor.dtype.name}, make its last size a multiple of {BLOCK_BYTES // itemsize}.",
         )
-    limit = MAX_REDUCTION_TILE_BYTES if name in _REDUCTIONS else UB_BYTES
+    limit = MAX_REDUCTION_TILE_BYTES if name in _REDUCTIONS else PYPTO_UB_BYTES
     if (size := math.prod(map(min, tile, content.shape)) * itemsize) > limit:
         _warn(
             f"On Ascend, a tile of {size} bytes is over the limit of {limit}.", "Use smaller tiles."

@@ -13,13 +13,13 @@ import types
 import warnings
 from typing import Any
 
-Function = ast.FunctionDef | ast.Lambda
+Definition = ast.FunctionDef | ast.Lambda
 
 
 @functools.lru_cache(maxsize=32)
-def _functions_in(text: str) -> dict[tuple[str, int], list[tuple[Function, str | None]]]:
+def _functions_in(text: str) -> dict[tuple[str, int], list[tuple[Definition, str | None]]]:
     """Each function by its name and first line, with the class that it is written in."""
-    found: dict[tuple[str, int], list[tuple[Function, str | None]]] = {}
+    found: dict[tuple[str, int], list[tuple[Definition, str | None]]] = {}
     with warnings.catch_warnings(action="ignore"):
         pending: list[tuple[ast.AST, str | None]] = [(ast.parse(text), None)]
     while pending:
@@ -34,7 +34,7 @@ def _functions_in(text: str) -> dict[tuple[str, int], list[tuple[Function, str |
     return found
 
 
-def find(code: types.CodeType, namespace: dict[str, Any]) -> tuple[Function, str | None] | None:
+def find(code: types.CodeType, namespace: dict[str, Any]) -> tuple[Definition, str | None] | None:
     """A private copy of the tree that `code` was compiled from, and its class, if readable."""
     linecache.checkcache(code.co_filename)
     try:
@@ -52,7 +52,7 @@ def find(code: types.CodeType, namespace: dict[str, Any]) -> tuple[Function, str
 
 
 def compile_like(
-    code: types.CodeType, node: Function, owner: str | None, extra: tuple[str, ...] = ()
+    code: types.CodeType, node: Definition, owner: str | None, extra: tuple[str, ...] = ()
 ) -> types.CodeType:
     """Compile a function as if where `code` was: with its free variables, and in its class."""
     free = ", ".join((*code.co_freevars, *extra))

@@ -24,7 +24,7 @@ class Ambient(NamedTuple):
 
 
 @dataclass
-class Body:
+class BodyState:
     """What is known while one kernel's body runs, recorded or eagerly."""
 
     # Open loops and branches, outermost first.
@@ -39,12 +39,12 @@ class Body:
     failure: KernelError | None = None
 
 
-class State(threading.local):
+class ThreadState(threading.local):
     def __init__(self) -> None:
         self.ambient = Ambient()
         self.options: dict[str, dict[Any, Any]] = {}
         self.emitter: Emitter = Eager(vec_tile)
-        self.body = Body()
+        self.body = BodyState()
         self.in_kernel = False
         # While it is a list, each op adds (buffer, bytes, location) for what its tiles take.
         self.needs: list[Any] | None = None
@@ -54,7 +54,7 @@ def vec_tile() -> tuple[int, ...]:
     return state.ambient.vec_tile
 
 
-state = State()
+state = ThreadState()
 
 
 def emitter() -> Emitter:
@@ -67,10 +67,10 @@ def recorder() -> Recorder | None:
 
 
 @contextlib.contextmanager
-def kernel_body(target: Emitter) -> Iterator[Body]:
+def kernel_body(target: Emitter) -> Iterator[BodyState]:
     """Run a kernel's body. Whatever it sets or leaves open ends with it."""
     saved = dict(vars(state))
-    state.emitter, state.body, state.in_kernel = target, Body(), True
+    state.emitter, state.body, state.in_kernel = target, BodyState(), True
     try:
         yield state.body
     finally:

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..tracing.ir import scalars
 from ..tracing.ir.errors import KernelError, KernelTypeError, KernelValueError, MissingName
-from ..tracing.ir.program import Operand
+from ..tracing.ir.program import Operand, Role
 from ..tracing.ir.scalars import Index, Value
 from ..tracing.jaxprs.dtypes import constant
 from ..tracing.replay.rounding import round_to
@@ -332,7 +332,7 @@ def scalar_operand(value: Any, dtype: np.dtype) -> Operand:
         return constant(float(value) if is_float_scalar(value) else int(value), dtype)
     if isinstance(operand, Value) and operand.dtype == dtype:
         return operand
-    return emitter().compute("scalar", round_to, operand, dtype=np.dtype(dtype))
+    return emitter().compute(Role.SCALAR, round_to, operand, dtype=np.dtype(dtype))
 
 
 def _on_integers(function: Callable[[Index, Index], Index], a: SymInt, b: SymInt) -> Any:

@@ -18,7 +18,7 @@ from ..tracing.ir.program import TEMPORARY, Buffer, Window
 from ..tracing.ir.scalars import Index
 from ..tracing.jaxprs.dtypes import width_for
 from ..tracing.record.eager import Held
-from .contents import Content, Memory, Storage
+from .contents import Backing, Content, Storage
 from .enums import CachePolicy, DataType, Size, TileOpFormat, data_type
 from .signatures import public_methods
 from .state import emitter, recorder, state
@@ -34,7 +34,7 @@ MAX_RANK = 8
 _ids = itertools.count()
 
 
-class Shape(list[Any]):
+class ShapeList(list[Any]):
     """A list that also equals the tuple of the same sizes, as array libraries expect."""
 
     def __eq__(self, other: object) -> bool:
@@ -66,7 +66,7 @@ def new_storage(
             f"A tensor has at most {MAX_RANK} axes, not {len(shape)}.", "Merge axes with reshape."
         )
     buffer = Buffer(name, tuple(shape), dtype, TEMPORARY)
-    memory = Memory(buffer, recorder(), tuple(state.body.scopes))
+    memory = Backing(buffer, recorder(), tuple(state.body.scopes))
     return Storage(memory, shape, shape if valid is None else valid)
 
 
@@ -130,16 +130,16 @@ class Tensor(TensorMethods):
         return cls(*parts, **extras)
 
     @property
-    def shape(self) -> Shape:
+    def shape(self) -> ShapeList:
         """A new list each time. Dynamic axes are SymbolicScalars, the others ints."""
         if self._content is None and self._problem is None:
-            return Shape(self._dims)
+            return ShapeList(self._dims)
         sizes = enumerate(content_of(self).shape)
-        return Shape(symbolic(n) if axis in self._dynamic_axes else n for axis, n in sizes)
+        return ShapeList(symbolic(n) if axis in self._dynamic_axes else n for axis, n in sizes)
 
     @property
     def valid_shape(self) -> list[SymbolicScalar]:
-        return Shape(map(symbolic, content_of(self).valid()))
+        return ShapeList(map(symbolic, content_of(self).valid()))
 
     @property
     def dtype(self) -> DataType:

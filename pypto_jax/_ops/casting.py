@@ -14,14 +14,21 @@ from .._lang.enums import CastMode, DataType, SaturationMode, data_type
 from .._lang.tensor import Tensor
 from ..tracing.ir import scalars
 from ..tracing.jaxprs.dtypes import is_float
-from ..tracing.replay.rounding import widen
+from ..tracing.replay.rounding import TO_WHOLE, Rounding, convert, widen
 from .checks import is_int, member_of, name_of, require, require_rank, require_type, tile_of
 from .declare import ANY, FLOATS, INTS, LONGS, U8, compute, op
 from .extents import require_at_run_time, reshaped_extents
 from .pointwise import FLOAT32, lanewise, pointwise
-from .rounding import TO_WHOLE, convert
 
 _BYTE = np.dtype(np.uint8)
+ROUNDINGS = {
+    CastMode.CAST_RINT: Rounding.NEAREST_EVEN,
+    CastMode.CAST_ROUND: Rounding.NEAREST_AWAY,
+    CastMode.CAST_FLOOR: Rounding.FLOOR,
+    CastMode.CAST_CEIL: Rounding.CEIL,
+    CastMode.CAST_TRUNC: Rounding.TRUNCATE,
+    CastMode.CAST_ODD: Rounding.ODD,
+}
 
 
 @op(ANY)
@@ -49,12 +56,12 @@ def cast(
         mode = CastMode.CAST_NONE
     if tile.dtype == target:
         is_rounding = target == FLOAT32 and mode != CastMode.CAST_NONE
-        return pointwise(TO_WHOLE[mode], tile) if is_rounding else wrap(*tile)
+        return pointwise(TO_WHOLE[ROUNDINGS[mode]], tile) if is_rounding else wrap(*tile)
     if mode == CastMode.CAST_NONE:
         mode = CastMode.CAST_TRUNC if is_int(target) else CastMode.CAST_RINT
     if saturate and is_float(target) and _highest(target) < _highest(tile.dtype):
-        return lanewise(_clipped, tile, dtype=target, mode=mode)
-    return lanewise(convert, tile, dtype=target, mode=mode, saturate=saturate)
+        return lanewise(_clipped, tile, dtype=target, mode=ROUNDINGS[mode])
+    return lanewise(convert, tile, dtype=target, mode=ROUNDINGS[mode], saturate=saturate)
 
 
 def _highest(dtype: np.dtype) -> float:
@@ -63,7 +70,7 @@ def _highest(dtype: np.dtype) -> float:
     )
 
 
-def _clipped(x: jax.Array, dtype: np.dtype, mode: CastMode) -> jax.Array:
+def _clipped(x: jax.Array, dtype: np.dtype, mode: Rounding) -> jax.Array:
     top = _highest(dtype)
     x = widen(x) if is_float(x.dtype) else x.astype(FLOAT32)  # Exact, for all that is below `top`.
     return convert(jnp.where(x > top, top, jnp.where(x < -top, -top, x)), dtype, mode)

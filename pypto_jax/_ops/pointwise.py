@@ -18,17 +18,16 @@ from ..tracing.ir.errors import KernelValueError
 from ..tracing.ir.program import Operand
 from ..tracing.ir.scalars import Index
 from ..tracing.jaxprs.dtypes import is_float
-from ..tracing.replay.rounding import widen
+from ..tracing.replay.rounding import narrow, widen
 from .checks import require_type, same_dtype, scalar_of, tile_of
 from .declare import compute
-from .rounding import narrow
 
 BOOLEAN, FLOAT32, INT32 = np.dtype(bool), np.dtype(np.float32), np.dtype(np.int32)
 
-Box = tuple[Sequence[int], Sequence[Index]]  # A shape and its valid extents.
+ShapeAndValid = tuple[Sequence[int], Sequence[Index]]  # A shape and its valid extents.
 
 
-def broadcast(*boxes: Box) -> tuple[list[int], list[Index]]:
+def broadcast(*boxes: ShapeAndValid) -> tuple[list[int], list[Index]]:
     """The shape and valid extents of a result. A stretched axis sets no limit."""
     try:
         shape = list(np.broadcast_shapes(*(tuple(sizes) for sizes, _ in boxes)))

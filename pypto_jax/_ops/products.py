@@ -20,7 +20,8 @@ from .._lang.tensor import MAX_RANK, Tensor
 from ..tracing.ir import scalars
 from ..tracing.ir.program import Operand
 from ..tracing.jaxprs.dtypes import is_float
-from ..tracing.replay.rounding import widen
+from ..tracing.replay.rounding import bits_of, convert, keep_mantissa, widen
+from .casting import ROUNDINGS
 from .checks import (
     floats_of,
     is_int,
@@ -39,7 +40,6 @@ from .declare import BF16, FLOATS, FP4, FP8, FP16, I8, Unit, compute, op
 from .extents import limited
 from .layout import transpose
 from .pointwise import FLOAT32, INT32, broadcast, lanewise
-from .rounding import bits_of, convert, keep_mantissa
 from .unary import rectify
 
 _TF32_BITS = 10
@@ -63,7 +63,7 @@ def _dot(a: jax.Array, b: jax.Array, depths: tuple[int, int], rounding: TransMod
     if a.dtype.itemsize == 1 and is_float(a.dtype):
         a, b = widen(a), widen(b)
     if rounding != TransMode.CAST_NONE:
-        a, b = (keep_mantissa(x, _TF32_BITS, CastMode[rounding.name]) for x in (a, b))
+        a, b = (keep_mantissa(x, _TF32_BITS, ROUNDINGS[CastMode[rounding.name]]) for x in (a, b))
     batch = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = (jnp.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
     axes = tuple(range(len(batch)))

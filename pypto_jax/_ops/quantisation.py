@@ -18,6 +18,7 @@ from .._lang.access import Tile, reshape_value, wrap
 from .._lang.enums import DataType, DequantScaleRoundingMode, data_type
 from .._lang.tensor import Tensor
 from ..tracing.ir import scalars
+from ..tracing.replay.rounding import bits_of, convert, narrow, power_of_two
 from .checks import (
     axis_of,
     floats_of,
@@ -34,7 +35,6 @@ from .declare import FLOATS, FP32, I8, I16, compute_all, op
 from .extents import replaced
 from .pointwise import FLOAT32, INT32, lanewise, pointwise
 from .products import MX_RUN
-from .rounding import bits_of, convert, narrow, power_of_two
 
 
 def _shared_axis(tile: Tile, axis: int) -> int:

@@ -19,9 +19,9 @@ from .._lang.enums import DataType, data_type
 from .._lang.symbolic import SymInt, index_of, scalar_operand, symbolic
 from .._lang.tensor import Tensor
 from ..tracing.jaxprs.dtypes import is_float
+from ..tracing.replay.rounding import narrow
 from .checks import name_of, new_shape, require, require_type
 from .declare import FLOATS, compute, op
-from .rounding import narrow
 
 _WORD = np.dtype(np.uint32)
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57

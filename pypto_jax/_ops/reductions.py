@@ -19,12 +19,11 @@ from .._lang.tensor import Tensor
 from ..tracing.ir import scalars
 from ..tracing.ir.scalars import Index
 from ..tracing.jaxprs.dtypes import is_float
-from ..tracing.replay.rounding import widen
+from ..tracing.replay.rounding import narrow, widen
 from .checks import axis_of, floats_of, numbers_of, require, require_shape, scalar_of, tile_of
 from .declare import BF16, FLOATS, FP32, I8, I16, I32, U8, compute, op
 from .extents import limited
 from .pointwise import FLOAT32, INT32, pointwise
-from .rounding import narrow
 
 
 def extremes(dtype: np.dtype) -> tuple[Any, Any]:

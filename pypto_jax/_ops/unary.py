@@ -18,6 +18,7 @@ from .._lang.enums import LogBaseType, PrecisionType
 from .._lang.symbolic import static_int
 from .._lang.tensor import Tensor
 from ..tracing.jaxprs.dtypes import is_float
+from ..tracing.replay.rounding import power_of_two
 from .checks import (
     floats_of,
     is_int,
@@ -32,7 +33,6 @@ from .checks import (
 )
 from .declare import ANY, BF16, BOOL, FLOATS, FP16, FP32, I8, I16, I32, INTS, LONGS, U8, op
 from .pointwise import BOOLEAN, FLOAT32, float_for, pointwise
-from .rounding import power_of_two
 
 _FAST, _PRECISE = PrecisionType.INTRINSIC, PrecisionType.HIGH_PRECISION
 

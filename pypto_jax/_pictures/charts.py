@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 
+from .._ascend.occupancy import Occupancy
 from ..tracing.analysis.visits import Count
 from .maps import CORES
 from .markup import Markup, amount, in_bytes, shortened, tag
-from .usage import Occupancy
 
 WIDTH, HEIGHT = 400, 84
 MAX_TENANTS = 60

@@ -6,7 +6,9 @@ import dataclasses
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+from .._ascend.occupancy import Occupancy
 from ..kernels.plan import Plan
+from ..tracing.analysis.traffic import Traffic
 from ..tracing.checks.findings import Finding
 
 if TYPE_CHECKING:
@@ -22,6 +24,12 @@ class Subject(NamedTuple):
     kernel: Kernel
     compiled: Compiled
     platform: str
+
+    def traffic(self) -> Traffic:
+        return self.kernel._traffic(self.compiled.program)
+
+    def occupancy(self, traffic: Traffic) -> list[Occupancy]:
+        return self.kernel._occupancy(self.compiled.program, traffic)
 
 
 def _html(subject: Subject, plan: Plan | None, findings: tuple[Finding, ...] | None) -> str:

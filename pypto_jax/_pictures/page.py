@@ -18,7 +18,6 @@ from . import charts, maps, source
 from .display import Log, Subject
 from .markup import Markup, amount, joined, prose, tag
 from .tiles import tiles_of
-from .usage import occupancy_of, traffic_in
 
 MAX_MAPS = 12
 MAX_FINDINGS = 20
@@ -58,11 +57,11 @@ def _style() -> Markup:
 
 def _call(subject: Subject, plan: Plan | None, findings: tuple[Finding, ...] | None) -> Markup:
     plan = plan or subject.compiled.plan(subject.platform)
-    traffic, program = traffic_in(subject), subject.compiled.program
+    traffic, program = subject.traffic(), subject.compiled.program
     gravest = sorted(findings or (), key=lambda finding: not finding.is_error)
     numbered = list(enumerate(gravest[:MAX_FINDINGS], 1))
     how = f" on {plan.platform}: {plan.path} ({plan.backend})"
-    memories = occupancy_of(subject, traffic)
+    memories = subject.occupancy(traffic)
     legend = "Steps are numbered by source line."
     if any(memory.is_estimate for memory in memories):
         legend += " An estimate: a tile of each live vector operand."

@@ -8,7 +8,6 @@ from typing import Any
 from .._ascend.chips import MEMORIES, find_soc
 from .._call.kernel import Kernel
 from .._lang.state import state
-from .._pictures.usage import occupancy_of, traffic_in
 from ..tik._kernel import TikKernel
 from ..tracing.ir.errors import Location
 from ._promises import recorded
@@ -48,6 +47,6 @@ def _of_tiles(kernel: Kernel, args: Any, kwargs: Any) -> Iterator[Need]:
 
 def _of_tensors(kernel: Kernel, args: Any, kwargs: Any) -> Iterator[Need]:
     subject = kernel._subject(recorded(kernel, args, kwargs), [])
-    for occupancy in occupancy_of(subject, traffic_in(subject)):
+    for occupancy in subject.occupancy(subject.traffic()):
         levels = occupancy.levels()
         yield occupancy.memory, occupancy.peak, occupancy.steps[levels.index(max(levels))]

@@ -19,7 +19,6 @@ from .._call.sources import Fresh, Immutable, Mutable, Source, host_view, is_tor
 from .._lang.kernel import _BoundKernel
 from .._lang.tensor import Tensor
 from .._pictures.tiles import place, rows_and_columns, tiles_of
-from .._pictures.usage import traffic_in
 from ..tracing.analysis.traffic import Traffic
 from ..tracing.ir.errors import KernelError, KernelTypeError, Location
 from ..tracing.ir.program import Buffer, Store
@@ -30,7 +29,7 @@ TOLERANCES = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
 MAX_LISTED = 8
 _MAX_TRACED_ELEMENTS = 2000
 
-Writer = Callable[[tuple[int, ...]], Location | None]
+LastWriter = Callable[[tuple[int, ...]], Location | None]
 
 
 def assert_matches(
@@ -91,7 +90,7 @@ def assert_matches(
         return
 
     def explained(outcome: Outcome, _: Any) -> str:
-        traffic, lines = traffic_in(kernel._subject(signature, sources)), []
+        traffic, lines = kernel._subject(signature, sources).traffic(), []
         for buffer, differs, summary in mismatches:
             lines.append(summary)
             if buffer is not None and buffer in outcome.writers:
@@ -211,7 +210,7 @@ def _tiles(traffic: Traffic, buffer: Buffer, differs: np.ndarray) -> Iterator[st
         yield from [f"  and {wrong - len(listed):,} more"] * (wrong > len(listed))
 
 
-def _writers(writer: Writer, differs: np.ndarray) -> Iterator[str]:
+def _writers(writer: LastWriter, differs: np.ndarray) -> Iterator[str]:
     places = np.flatnonzero(differs)
     traced = places[
         np.linspace(0, places.size - 1, min(places.size, _MAX_TRACED_ELEMENTS), dtype=int)

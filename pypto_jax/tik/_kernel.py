@@ -14,9 +14,12 @@ import jax
 import numpy as np
 
 from .._ascend.chips import GM
+from .._ascend.occupancy import Occupancy
 from .._call import checking
 from .._call.kernel import Argument, Call, Kernel, Recording, Slot
+from ..tracing.analysis.traffic import Traffic, traffic_of
 from ..tracing.ir.errors import KernelError, KernelTypeError, KernelValueError, user_location, warn
+from ..tracing.ir.program import Program
 from . import _tree as tree
 from ._elaborate.arguments import GlobalArrays, checked_number, loaded_number
 from ._elaborate.cores import separate_cores
@@ -26,6 +29,7 @@ from ._elaborate.machine import Machine, views_of
 from ._elaborate.rolling import rolled
 from ._elaborate.unset import with_unset_checks
 from ._instructions.status import with_overflow_marks
+from ._occupancy import declared_occupancy
 from ._record.addresses import TensorAddrList
 from ._record.builder import Builder
 from ._record.expr import Expr, number
@@ -133,7 +137,7 @@ class TikKernel(Kernel):
         self,
         name: str,
         builder: Builder,
-        body: tree.Nodes,
+        body: tree.Commands,
         inputs: list[Any],
         outputs: list[Any],
         initial: dict[Variable, Any],
@@ -159,6 +163,13 @@ class TikKernel(Kernel):
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(x.name for x in xs) for xs in (self._inputs, self._outputs))
         return f"<TIK kernel {self.name}({inputs}) -> ({outputs})>"
+
+    def _traffic(self, program: Program) -> Traffic:
+        # Our own copies and conversions are recorded at the line of BuildCCE.
+        return traffic_of(program, self._has_exact_windows, self._where)
+
+    def _occupancy(self, program: Program, traffic: Traffic) -> list[Occupancy]:
+        return list(declared_occupancy(self._as_written, program))
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         names = [x.name for x in self._inputs]

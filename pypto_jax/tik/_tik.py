@@ -18,7 +18,7 @@ from ._record import addresses, scalar, tensor
 from ._record.allocation import checked_name, declare_tensor
 from ._record.builder import Builder, Reach, size_term
 from ._record.expr import Expr, Number, Whole, dtype_name, is_same, term_of, whole
-from ._tree import Jump, Loop, Node, Variable, mentioned, written
+from ._tree import Command, Jump, Loop, Variable, mentioned, written
 
 MAX_BLOCKS, MAX_THREADS = 65535, 4
 Output = tensor.Tensor | addresses.TensorAddrList
@@ -130,7 +130,7 @@ class Tik(Instructions):
             reach = Reach.ALWAYS if variable.values else Reach.NEVER
         bounds = term_of(start), size_term(stop)
         builder.require_usable(bounds)
-        body: list[Node] = []
+        body: list[Command] = []
         with builder.scope(reach, body, copies, "cores" if is_cores else "serial") as frame:
             variable.lifetime = frame.lifetime
             yield Expr(variable, dtype)

@@ -29,7 +29,7 @@ class Variable:
 
 
 @dataclass(eq=False)
-class Storage:
+class TensorStorage:
     """The memory behind a Tensor and its views. `size` is None if the shape varies."""
 
     name: str
@@ -65,7 +65,7 @@ class Sum(NamedTuple):
     dtype: str
 
 
-class Op(NamedTuple):
+class ScalarOp(NamedTuple):
     """An operation on arguments that are first converted to `dtype`."""
 
     name: str
@@ -87,13 +87,13 @@ class Bounded(NamedTuple):
     hi: int
 
 
-class Lanes(NamedTuple):
+class Addressing(NamedTuple):
     """Elements at `offset + sum(j * stride)`, for each `j` below its axis's count.
 
     Offsets and strides count elements of `dtype`, which need not be the storage's own.
     """
 
-    storage: Storage
+    storage: TensorStorage
     dtype: str
     offset: Term
     axes: tuple[tuple[Term, Term], ...] = ()
@@ -101,10 +101,10 @@ class Lanes(NamedTuple):
     alignment: int = 1
 
 
-class Element(NamedTuple):
+class ElementRead(NamedTuple):
     """The value of one lane."""
 
-    lanes: Lanes
+    lanes: Addressing
 
 
 class Typed(NamedTuple):
@@ -120,10 +120,10 @@ class Assigned(NamedTuple):
     variable: Variable
 
 
-Term = Const | Variable | Sum | Op | Table | Bounded | Element
+Term = Const | Variable | Sum | ScalarOp | Table | Bounded | ElementRead
 
 
-class Call(NamedTuple):
+class InstructionCall(NamedTuple):
     """An instruction: `run(machine, *args)`, with each term among `args` evaluated."""
 
     where: Location
@@ -140,11 +140,11 @@ class Assign(NamedTuple):
     is_initial: bool = False  # `evaluates` replaces this value.
 
 
-class Declare(NamedTuple):
+class Allocate(NamedTuple):
     """Allocate a tensor. If its fit is not yet known, `room` is the bytes that are left."""
 
     where: Location
-    storage: Storage
+    storage: TensorStorage
     size: Term | int
     room: Term | None = None
 
@@ -156,16 +156,16 @@ class Loop(NamedTuple):
     variable: Variable
     start: Term
     stop: Term
-    body: Nodes
+    body: Commands
     kind: Literal["serial", "cores", "rolled"] = "serial"
     until: Variable | None = None
 
 
-class Branch(NamedTuple):
+class IfScope(NamedTuple):
     where: Location
     condition: Term
-    then: Nodes
-    otherwise: Nodes = ()
+    then: Commands
+    otherwise: Commands = ()
 
 
 class Jump(NamedTuple):
@@ -177,9 +177,9 @@ class Barrier(NamedTuple):
     where: Location
 
 
-Node = Call | Assign | Declare | Loop | Branch | Jump | Barrier
-Nodes = tuple[Node, ...]
-State = Variable | Storage
+Command = InstructionCall | Assign | Allocate | Loop | IfScope | Jump | Barrier
+Commands = tuple[Command, ...]
+Assignable = Variable | TensorStorage
 
 ZERO, ONE = Const(0, "int"), Const(1, "int")
 
@@ -195,55 +195,55 @@ def parts(tree: Any) -> Iterator[Any]:
             stack.extend(reversed(part))
 
 
-def blocks_of(node: Node) -> tuple[Nodes, ...]:
-    if isinstance(node, Branch):
+def blocks_of(node: Command) -> tuple[Commands, ...]:
+    if isinstance(node, IfScope):
         return node.then, node.otherwise
     return (node.body,) if isinstance(node, Loop) else ()
 
 
-def map_blocks(node: Node, change: Callable[[Nodes], Nodes]) -> Node:
-    if isinstance(node, Branch):
+def map_blocks(node: Command, change: Callable[[Commands], Commands]) -> Command:
+    if isinstance(node, IfScope):
         return node._replace(then=change(node.then), otherwise=change(node.otherwise))
     return node._replace(body=change(node.body)) if isinstance(node, Loop) else node
 
 
-def walk(block: Nodes) -> Iterator[Node]:
+def walk(block: Commands) -> Iterator[Command]:
     for node in block:
         yield node
         for inner in blocks_of(node):
             yield from walk(inner)
 
 
-def is_core_loop(node: Node) -> bool:
+def is_core_loop(node: Command) -> bool:
     return isinstance(node, Loop) and node.kind == "cores"
 
 
-def declared_by(node: Node) -> State | None:
-    if isinstance(node, Declare):
+def declared_by(node: Command) -> Assignable | None:
+    if isinstance(node, Allocate):
         return node.storage
     is_declaration = isinstance(node, Loop) or (isinstance(node, Assign) and node.declares)
     return node.variable if is_declaration else None  # type: ignore[union-attr]
 
 
-def written(block: Nodes) -> list[State]:
+def written(block: Commands) -> list[Assignable]:
     """What a block may change, each once, in a repeatable order."""
-    found: dict[State, None] = {}
+    found: dict[Assignable, None] = {}
     for node in walk(block):
         if isinstance(node, Assign):
             found[node.variable] = None
-        elif isinstance(node, Call):
+        elif isinstance(node, InstructionCall):
             for part in parts(node.args):
                 if isinstance(part, Assigned):
                     found[part.variable] = None
-                elif isinstance(part, Lanes) and part.is_target:
+                elif isinstance(part, Addressing) and part.is_target:
                     found[part.storage] = None
     return list(found)
 
 
-def mentioned(tree: Any) -> list[State]:
-    return list(dict.fromkeys(part for part in parts(tree) if isinstance(part, State)))
+def mentioned(tree: Any) -> list[Assignable]:
+    return list(dict.fromkeys(part for part in parts(tree) if isinstance(part, Assignable)))
 
 
-def is_private(state: State) -> bool:
+def is_private(state: Assignable) -> bool:
     """Whether each core has its own."""
     return isinstance(state, Variable) or state.memory is not GM

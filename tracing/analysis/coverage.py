@@ -8,7 +8,7 @@ import numpy as np
 
 from ..ir import scalars
 from ..ir.program import Block, Buffer, Declare, For, Load, Store, Window, walk
-from ..ir.scalars import Expr, Value
+from ..ir.scalars import IndexExpr, Value
 
 MAX_TRACKED_ELEMENTS = 2**20
 
@@ -80,11 +80,11 @@ def _elements(window: Window, counters: frozenset[Value] | None) -> np.ndarray |
             if d.axis == axis
         ]
         steps = [(0, count - 1, stride) for count, stride in counts]
-        for atom, weight in at.terms.items() if isinstance(at, Expr) else ():
+        for atom, weight in at.terms.items() if isinstance(at, IndexExpr) else ():
             if counters is not None and atom not in counters:
                 return None
             steps.append((atom.lo, atom.hi, weight))
-        place = np.array([at.const if isinstance(at, Expr) else at])
+        place = np.array([at.const if isinstance(at, IndexExpr) else at])
         for lo, hi, stride in steps:
             if place.size * (hi - lo + 1) > MAX_TRACKED_ELEMENTS:
                 return None

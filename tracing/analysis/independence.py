@@ -13,8 +13,9 @@ from ..ir import scalars
 from ..ir.effects import writes
 from ..ir.errors import Location
 from ..ir.program import Block, Buffer, Declare, For, Level, Load, Print, Store, Window, walk
-from ..ir.scalars import Expr, Index, Value
+from ..ir.scalars import Index, IndexExpr, Value
 from ..ir.windows import with_rows
+from .overlap import clears_itself
 
 
 class Obstacle(NamedTuple):
@@ -24,7 +25,7 @@ class Obstacle(NamedTuple):
     reason: str
 
 
-class Range(NamedTuple):
+class MovingRange(NamedTuple):
     """Iteration `i` stays within `size` elements from `start + slope * i`."""
 
     start: Index
@@ -41,7 +42,7 @@ class Footprint:
 
     buffer: Buffer
     frame: tuple[int, ...]
-    ranges: tuple[Range, ...]
+    ranges: tuple[MovingRange, ...]
     is_written: bool = False
     is_summed: bool = False
 
@@ -110,14 +111,14 @@ def _footprint(
 ) -> Footprint | Obstacle:
     stores = [access for access in group if isinstance(access, Store)]
     plain = [access.window for access in group]
-    box = Footprint(buffer, buffer.shape, tuple(Range(0, 0, n) for n in buffer.shape))
+    box = Footprint(buffer, buffer.shape, tuple(MovingRange(0, 0, n) for n in buffer.shape))
     for windows in ([w if w.indices else with_rows(w) for w in plain], plain):
         if len({window.frame for window in windows}) > 1:
             continue
         frame = windows[0].frame
         ranges = tuple(_range(windows, axis, index, inner) for axis in range(len(frame)))
         candidate = Footprint(buffer, frame, ranges)
-        if any(abs(extent.slope) >= extent.size for extent in ranges):
+        if any(clears_itself(extent.size, extent.slope) for extent in ranges):
             return replace(candidate, is_written=bool(stores))
         box = candidate if windows is plain else box
     if not stores:
@@ -134,17 +135,17 @@ def _footprint(
     return Obstacle(stores[0].site.where, reason)
 
 
-def _range(windows: Iterable[Window], axis: int, index: Value, inner: set[Value]) -> Range:
+def _range(windows: Iterable[Window], axis: int, index: Value, inner: set[Value]) -> MovingRange:
     shapes, lows, highs = set(), [], []
     for window in windows:
-        whole = Range(0, 0, window.frame[axis])
+        whole = MovingRange(0, 0, window.frame[axis])
         form = scalars.affine_in(window.offsets[axis], index)
         if form is None or (window.indices and window.indices[axis] is not None):
             return whole
         slope, rest = form
-        terms = rest.terms if isinstance(rest, Expr) else {}
+        terms = rest.terms if isinstance(rest, IndexExpr) else {}
         outer = {atom: w for atom, w in terms.items() if inner.isdisjoint(atom.values)}
-        base: Index = Expr(outer, 0) if outer else 0
+        base: Index = IndexExpr(outer, 0) if outer else 0
         shapes.add((slope, base))
         dims = [dim for dim in window.dims if dim.axis == axis]
         end: Index = rest - base + 1 + sum((dim.valid - 1) * dim.stride for dim in dims)
@@ -153,4 +154,4 @@ def _range(windows: Iterable[Window], axis: int, index: Value, inner: set[Value]
     size = max(max(highs) - min(lows), 1)
     if len(shapes) > 1 or size >= 2 * whole.size or (not slope and size >= whole.size):
         return whole
-    return Range(base + min(lows), slope, size)
+    return MovingRange(base + min(lows), slope, size)

@@ -21,21 +21,16 @@ from ..ir.program import (
     Load,
     Mask,
     Program,
+    Role,
     Statement,
     Store,
     Window,
+    has_role,
 )
 from ..ir.scalars import Value
-from .visits import ONE, Count, Range, Visits, follow
+from ..jaxprs.kinds import MOVES
+from .visits import ONE, Count, Interval, Visits, follow
 
-# A Compute of these alone, or with one of these names, only rearranges or relabels its lanes.
-# fmt: off
-_LAYOUT = frozenset({
-    "reshape", "squeeze", "transpose", "broadcast_in_dim", "slice", "dynamic_slice", "split", "pad",
-    "dynamic_update_slice", "concatenate", "rev", "copy", "bitcast_convert_type",
-})
-# fmt: on
-_OUR_OWN = frozenset({"if", "table", "scalar"})
 # Scopes that model something other than a memory of the chip.
 _NOT_MEMORY = frozenset({"saved", "flags"})
 
@@ -50,7 +45,7 @@ class Access(NamedTuple):
     def window(self) -> Window:
         return self.statement.window
 
-    def extents(self) -> list[Range]:
+    def extents(self) -> list[Interval]:
         """For each of the window's dims, the lanes in use."""
         statement = self.statement
         counts = statement.lanes_used if isinstance(statement, Load) else self.window.valid
@@ -59,7 +54,7 @@ class Access(NamedTuple):
             for count, size in zip(counts, self.window.shape, strict=True)
         ]
 
-    def boxed(self) -> tuple[list[Range], list[Range]]:
+    def boxed(self) -> tuple[list[Interval], list[Interval]]:
         """The offsets and the extents, without the lanes that overhang the frame."""
         window, extents = self.window, self.extents()
         offsets = [self.visits.range(at) for at in window.offsets]
@@ -68,26 +63,26 @@ class Access(NamedTuple):
             if is_plain and not (self.is_exact or window.indices or window.is_inside(axis)):
                 at, extent = offsets[axis], extents[k]
                 offsets[axis] = at.map(lambda end: np.maximum(end, 0))
-                room = offsets[axis].scaled(-1).map(np.add, Range.of(window.frame[axis]))
+                room = offsets[axis].scaled(-1).map(np.add, Interval.of(window.frame[axis]))
                 inside = extent.map(lambda n, at: n + np.minimum(at, 0), at)
                 extents[k] = inside.map(lambda n, room: np.maximum(np.minimum(n, room), 0), room)
         return offsets, extents
 
-    def lanes(self) -> Range:
+    def lanes(self) -> Interval:
         lanes = ONE
         for extent in self.boxed()[1]:
             lanes = lanes.map(np.multiply, extent)
         mask = self.statement.mask if isinstance(self.statement, Store) else None
         size = math.prod(self.window.shape)
         if isinstance(mask, np.ndarray) and np.all(lanes.lo == size):
-            return Range.of(float(np.count_nonzero(mask) * (size // mask.size)))
-        return lanes if mask is None else Range(0.0, lanes.hi)
+            return Interval.of(float(np.count_nonzero(mask) * (size // mask.size)))
+        return lanes if mask is None else Interval(0.0, lanes.hi)
 
     def nbytes(self) -> Count:
         return self.visits.total(self.lanes()).times(self.window.buffer.dtype.itemsize)
 
 
-class Operation(NamedTuple):
+class CountedOp(NamedTuple):
     """One op of the user's. `amount` is multiply-adds for a product, and otherwise elements."""
 
     name: str
@@ -104,7 +99,7 @@ def _counts() -> Any:
 @dataclass
 class Traffic:
     accesses: list[Access] = field(default_factory=list)
-    operations: list[Operation] = field(default_factory=list)
+    operations: list[CountedOp] = field(default_factory=list)
     # In bytes, by the names of the two scopes.
     moved: dict[tuple[str, str], Count] = _counts()
     moved_at: dict[Location, Count] = _counts()
@@ -197,7 +192,8 @@ def _equations(jaxpr: Any) -> Iterator[Any]:
 
 def _is_arithmetic(compute: Compute) -> bool:
     names = {equation.primitive.name for equation in _equations(compute.jaxpr.jaxpr)}
-    return compute.name not in _OUR_OWN and not names <= _LAYOUT
+    is_ours = has_role(compute, Role.MERGE, Role.TABLE, Role.SCALAR)
+    return not is_ours and not names <= {*MOVES, "bitcast_convert_type"}
 
 
 def _multiply_adds(equation: Any) -> int:
@@ -214,15 +210,15 @@ def _multiply_adds(equation: Any) -> int:
     return depth * equation.outvars[0].aval.size
 
 
-def _operation(working: list[Compute], sources: list[Access], target: Access) -> Operation:
+def _operation(working: list[Compute], sources: list[Access], target: Access) -> CountedOp:
     products = {c: sum(map(_multiply_adds, _equations(c.jaxpr.jaxpr))) for c in working}
     nearby = [source for source in sources if source.visits is target.visits]
     if any(products.values()):
         most = float(sum(products.values()))
         is_full = all(source.window.valid == source.window.shape for source in sources)
-        amount = target.visits.total(Range.of(most) if is_full else Range(0.0, most))
-        return Operation(max(working, key=products.__getitem__).name, True, amount, sources, target)
+        amount = target.visits.total(Interval.of(most) if is_full else Interval(0.0, most))
+        return CountedOp(max(working, key=products.__getitem__).name, True, amount, sources, target)
     lanes = target.lanes().map(
         lambda *ends: np.max(np.broadcast_arrays(*ends), axis=0), *(s.lanes() for s in nearby)
     )
-    return Operation(working[0].name, False, target.visits.total(lanes), sources, target)
+    return CountedOp(working[0].name, False, target.visits.total(lanes), sources, target)

@@ -13,8 +13,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..ir.effects import live_into, writes
-from ..ir.program import Block, Buffer, Compute, Declare, For, If, Level, Load, Statement, Store
-from ..ir.scalars import Apply, Atom, Expr, Index, Value
+from ..ir.program import (
+    Block,
+    Buffer,
+    Compute,
+    Declare,
+    For,
+    If,
+    Level,
+    Load,
+    Role,
+    Statement,
+    Store,
+)
+from ..ir.scalars import Apply, Atom, Index, IndexExpr, Value
 
 # A loop nest with more iterations than this is followed with its index unknown.
 MAX_VISITS = 2**21
@@ -22,35 +34,35 @@ MAX_VISITS = 2**21
 _LARGEST_EXACT = 2.0**53
 
 
-class Range(NamedTuple):
+class Interval(NamedTuple):
     """Each end is a number, or an array with one for each visit. Exact ends are one object."""
 
     lo: Any
     hi: Any
 
     @staticmethod
-    def of(number: Any) -> Range:
-        return Range(number, number)
+    def of(number: Any) -> Interval:
+        return Interval(number, number)
 
-    def map(self, rising: Any, *others: Range) -> Range:
+    def map(self, rising: Any, *others: Interval) -> Interval:
         """Apply a function that never falls as its arguments rise."""
         lo = rising(self.lo, *(other.lo for other in others))
         if all(each.lo is each.hi for each in (self, *others)):
-            return Range.of(lo)
-        return Range(lo, rising(self.hi, *(other.hi for other in others)))
+            return Interval.of(lo)
+        return Interval(lo, rising(self.hi, *(other.hi for other in others)))
 
-    def scaled(self, weight: float) -> Range:
+    def scaled(self, weight: float) -> Interval:
         ends = self.map(lambda end: end * weight)
-        return ends if weight >= 0 else Range(ends.hi, ends.lo)
+        return ends if weight >= 0 else Interval(ends.hi, ends.lo)
 
-    def join(self, other: Range) -> Range:
-        return Range(np.minimum(self.lo, other.lo), np.maximum(self.hi, other.hi))
+    def join(self, other: Interval) -> Interval:
+        return Interval(np.minimum(self.lo, other.lo), np.maximum(self.hi, other.hi))
 
-    def take(self, positions: np.ndarray) -> Range:
+    def take(self, positions: np.ndarray) -> Interval:
         return self.map(lambda end: end[positions] if np.ndim(end) else end)
 
 
-ONE = Range.of(1.0)
+ONE = Interval.of(1.0)
 
 
 class Count(NamedTuple):
@@ -72,42 +84,42 @@ class Visits:
     def __init__(
         self,
         size: int = 1,
-        runs: Range = ONE,
+        runs: Interval = ONE,
         outer: Visits | None = None,
         origin: Any = None,
         loop: For | None = None,
     ) -> None:
         self.size, self.runs, self.outer, self.loop = size, runs, outer, loop
         self.origin = origin  # For each entry, the entry of `outer` that it lies in.
-        self.known: dict[Any, Range] = {}
+        self.known: dict[Any, Interval] = {}
 
     @property
     def loops(self) -> list[For]:
         """The enclosing loops, outermost first."""
         return [*(self.outer.loops if self.outer else ()), *filter(None, [self.loop])]
 
-    def total(self, each: Range = ONE) -> Count:
+    def total(self, each: Interval = ONE) -> Count:
         """The sum of an amount that is never negative, over all the runs."""
         lo, hi = self.runs.map(np.multiply, each).map(
             lambda end: end.sum() if np.ndim(end) else end * self.size
         )
         return Count(int(lo), int(hi))
 
-    def variable(self, loop: For) -> Range:
+    def variable(self, loop: For) -> Interval:
         """The user's variable of an enclosing loop."""
-        return self.range(loop.start + loop.step * Expr({loop.index: 1}, 0))
+        return self.range(loop.start + loop.step * IndexExpr({loop.index: 1}, 0))
 
-    def range(self, index: Index) -> Range:
+    def range(self, index: Index) -> Interval:
         if isinstance(index, int):
-            return Range.of(float(index))
+            return Interval.of(float(index))
         if index not in self.known:
-            total = Range.of(float(index.const))
+            total = Interval.of(float(index.const))
             for atom, weight in index.terms.items():
                 total = total.map(np.add, self._atom(atom).scaled(float(weight)))
             self.known[index] = total
         return self.known[index]
 
-    def _atom(self, atom: Atom) -> Range:
+    def _atom(self, atom: Atom) -> Interval:
         if atom not in self.known:
             if isinstance(atom, Apply):
                 found = _apply(atom, [self.range(arg) for arg in atom.args])
@@ -117,11 +129,11 @@ class Visits:
         return self.known[atom]
 
 
-def _anything(atom: Atom) -> Range:
-    return Range(float(atom.lo), float(atom.hi))
+def _anything(atom: Atom) -> Interval:
+    return Interval(float(atom.lo), float(atom.hi))
 
 
-def _apply(atom: Apply, args: list[Range]) -> Range:
+def _apply(atom: Apply, args: list[Interval]) -> Interval:
     if any(np.abs(end).max(initial=0) >= _LARGEST_EXACT for arg in args for end in arg):
         return _anything(atom)
     a, b = args[0], args[-1]
@@ -131,9 +143,9 @@ def _apply(atom: Apply, args: list[Range]) -> Range:
         case "ge0":
             return a.map(lambda end: (end >= 0) * 1.0)
         case "eq0" if a.lo is a.hi:
-            return Range.of((a.lo == 0) * 1.0)
+            return Interval.of((a.lo == 0) * 1.0)
         case "eq0":
-            return Range(((a.lo == 0) & (a.hi == 0)) * 1.0, ((a.lo <= 0) & (a.hi >= 0)) * 1.0)
+            return Interval(((a.lo == 0) & (a.hi == 0)) * 1.0, ((a.lo <= 0) & (a.hi >= 0)) * 1.0)
         case "select":
             return _where(a.lo > 0, args[1], _where(a.hi > 0, args[1].join(b), b))
     function = {"mul": np.multiply, "floordiv": np.floor_divide, "mod": np.mod}[atom.op]
@@ -142,18 +154,18 @@ def _apply(atom: Apply, args: list[Range]) -> Range:
         return np.where(y == 0, 0.0, function(x, np.where(y == 0, 1.0, y)))
 
     if a.lo is a.hi and b.lo is b.hi:
-        return Range.of(exact(a.lo, b.lo))
+        return Interval.of(exact(a.lo, b.lo))
     corners = [exact(x, y) for x in a for y in b]
-    hull = Range(functools.reduce(np.minimum, corners), functools.reduce(np.maximum, corners))
+    hull = Interval(functools.reduce(np.minimum, corners), functools.reduce(np.maximum, corners))
     is_monotone = atom.op == "mul" or (atom.op == "floordiv" and b.lo > 0)
     return _where(is_monotone | ((a.lo == a.hi) & (b.lo == b.hi)), hull, _anything(atom))
 
 
-def _where(condition: Any, a: Range, b: Range) -> Range:
+def _where(condition: Any, a: Interval, b: Interval) -> Interval:
     return a.map(lambda x, y: np.where(condition, x, y), b)
 
 
-Registers = dict[Buffer, Range]  # One that is absent may hold anything.
+Registers = dict[Buffer, Interval]  # One that is absent may hold anything.
 
 
 def follow(block: Block) -> Iterator[tuple[Statement, Visits]]:
@@ -188,28 +200,28 @@ def _step(statement: Statement, visits: Visits, registers: Registers) -> None:
         case Store(window=window, value=value):
             registers.pop(window.buffer, None)
             if _is_register(window.buffer) and statement.overwrites_buffer:
-                if isinstance(value, int | Expr):
+                if isinstance(value, int | IndexExpr):
                     registers[window.buffer] = visits.range(value)
                 elif isinstance(value, Value):
-                    registers[window.buffer] = visits.range(Expr({value: 1}, 0))
+                    registers[window.buffer] = visits.range(IndexExpr({value: 1}, 0))
                 else:
-                    registers[window.buffer] = Range.of(float(value))
+                    registers[window.buffer] = Interval.of(float(value))
         case Declare(buffer=buffer) if _is_register(buffer):
-            registers[buffer] = Range.of(0.0)
-        case Compute(name="scalar", args=(Expr() | int() as index,)):
+            registers[buffer] = Interval.of(0.0)
+        case Compute(role=Role.SCALAR, args=(IndexExpr() | int() as index,)):
             visits.known[statement.results[0]] = visits.range(index)
-        case Compute(name="table", args=(np.ndarray() as table, Expr() | int() as index)):
+        case Compute(role=Role.TABLE, args=(np.ndarray() as table, IndexExpr() | int() as index)):
             at = visits.range(index)
             if np.all(at.lo == at.hi):
                 entries = table.take(np.asarray(at.lo, np.int64), mode="clip")
-                visits.known[statement.results[0]] = Range.of(entries.astype(float))
+                visits.known[statement.results[0]] = Interval.of(entries.astype(float))
 
 
 def _is_register(buffer: Buffer) -> bool:
     return buffer.scope.level is Level.SCALAR and not buffer.shape and buffer.dtype.kind in "iu"
 
 
-def _arm(arm: Block, taken: Range, outer: Visits, registers: Registers, is_trial: bool) -> Any:
+def _arm(arm: Block, taken: Interval, outer: Visits, registers: Registers, is_trial: bool) -> Any:
     origin = np.flatnonzero(np.broadcast_to(taken.hi, outer.size))
     if not arm or not origin.size:
         return
@@ -230,10 +242,10 @@ def _loop(loop: For, outer: Visits, registers: Registers, is_trial: bool) -> Ite
         origin = np.repeat(np.arange(outer.size), counts)
         step = np.arange(origin.size, dtype=float) - (np.cumsum(most) - most)[origin]
         is_sure = step < least[origin]
-        index, times = Range.of(step), ONE if is_sure.all() else Range(is_sure * 1.0, 1.0)
+        index, times = Interval.of(step), ONE if is_sure.all() else Interval(is_sure * 1.0, 1.0)
     else:
         origin = np.flatnonzero(most)
-        index, times = Range(0.0, most[origin] - 1), Range(least[origin], most[origin])
+        index, times = Interval(0.0, most[origin] - 1), Interval(least[origin], most[origin])
     if not origin.size:
         return
     runs = outer.runs.take(origin).map(np.multiply, times)
@@ -267,15 +279,15 @@ def _loop(loop: For, outer: Visits, registers: Registers, is_trial: bool) -> Ite
     _merge(loop.body, visits, times.lo > 0, inner, registers)
 
 
-def _over_all(held: Range, origin: np.ndarray) -> Range:
+def _over_all(held: Interval, origin: np.ndarray) -> Interval:
     """For each entry, the range over all that have its origin."""
     is_first = np.diff(origin, prepend=-1) != 0
     starts, group = np.flatnonzero(is_first), np.cumsum(is_first) - 1
     lo, hi = (np.broadcast_to(end, origin.size) for end in held)
-    return Range(np.minimum.reduceat(lo, starts)[group], np.maximum.reduceat(hi, starts)[group])
+    return Interval(np.minimum.reduceat(lo, starts)[group], np.maximum.reduceat(hi, starts)[group])
 
 
-def _is_within(end: Range, start: Range, origin: np.ndarray) -> bool:
+def _is_within(end: Interval, start: Interval, origin: np.ndarray) -> bool:
     end = _over_all(end, origin)
     return bool(np.all((start.lo <= end.lo) & (end.hi <= start.hi)))
 
@@ -290,10 +302,10 @@ def _merge(block: Block, visits: Visits, is_sure: Any, inner: Registers, outer: 
             continue
         if before is None:
             limits = np.iinfo(buffer.dtype)
-            before = Range(float(limits.min), float(limits.max))
+            before = Interval(float(limits.min), float(limits.max))
         last = np.flatnonzero(np.diff(origin, append=-1))
         either = _over_all(inner[buffer], origin).join(before.take(origin))
         after = _where(is_sure, inner[buffer], either).take(last)
         lo, hi = (np.full(visits.outer.size, end) for end in before)
         lo[origin[last]], hi[origin[last]] = after
-        outer[buffer] = Range(lo, hi)
+        outer[buffer] = Interval(lo, hi)

@@ -23,9 +23,11 @@ from ..ir.program import (
     Load,
     Mask,
     Program,
+    Role,
     Site,
     Statement,
     Store,
+    has_role,
 )
 from ..ir.scalars import Value
 from ..jaxprs.dtypes import constant, is_float
@@ -86,7 +88,7 @@ class _Walker:
     def inline(self, block: Block, live_after: Iterable[Buffer], is_masked: bool) -> None:
         ledger = self.ledger
         # An instruction with a run-time bit mask loads lanes that it may not use.
-        masked = {s.site for s in block if isinstance(s, Compute) and s.name == "mask"}
+        masked = {s.site for s in block if has_role(s, Role.LANE_MASK)}
         for statement, live in with_liveness(block, live_after):
             ledger.at = statement.site
             has_bit_mask = is_masked or statement.site in masked
@@ -157,7 +159,7 @@ class _Walker:
             x for x in compute.args if isinstance(x, Value | np.ndarray) and is_float(x.dtype)
         ]
         results = [result for result in compute.results if is_float(result.dtype)]
-        if len(results) == 1 and compute.name not in ("reinterpret", "view", "full"):
+        if len(results) == 1 and compute.role not in (Role.REINTERPRET, Role.VIEW, Role.FILL):
             marks = self.unwritten.marks(results[0])
             code = scalars.symbol(ledger.compute("nan", _made_special, *results, marks, *inputs))
             describe = functools.partial(_describe_nan, compute)

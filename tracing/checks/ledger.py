@@ -14,7 +14,7 @@ from jax import lax
 from ..ir import scalars
 from ..ir.program import REGISTER, Block, Buffer, Dim, If, Operand, Window
 from ..ir.scalars import INT32_MAX, INT32_MIN, Index, Value
-from ..passes.builder import Builder
+from ..passes.builder import BlockBuilder
 from .findings import Finding
 
 INT32 = np.dtype(np.int32)
@@ -23,20 +23,20 @@ INT32 = np.dtype(np.int32)
 Describe = Callable[..., Finding]
 
 
-class _Entry(NamedTuple):
+class _LedgerEntry(NamedTuple):
     start: int
     witnesses: int
     loops: tuple[str, ...]
     describe: Describe
 
 
-class Ledger(Builder):
+class Ledger(BlockBuilder):
     """Each rule owns a row of one table: its place in the order of failures, then numbers."""
 
     def __init__(self) -> None:
         super().__init__()
         self.loops: list[tuple[str, Index]] = []
-        self._entries: list[_Entry] = []
+        self._entries: list[_LedgerEntry] = []
         # Element 0 counts the failures. The size is settled by `finish`.
         self.table = Buffer("findings", (1,), INT32, REGISTER)
 
@@ -68,7 +68,7 @@ class Ledger(Builder):
         self.when(fails, tuple(failed))
         self.table.shape = (start + len(numbers),)
         names = tuple(name for name, _ in self.loops)
-        self._entries.append(_Entry(start, len(given), names, describe))
+        self._entries.append(_LedgerEntry(start, len(given), names, describe))
 
     def when(self, condition: Index, then: Block) -> None:
         self.emit(If(self.site(), condition, then))
@@ -130,7 +130,7 @@ class Ledger(Builder):
 
 
 def _in_32_bits(operand: Operand) -> Operand:
-    if isinstance(operand, int | scalars.Expr):
+    if isinstance(operand, int | scalars.IndexExpr):
         return scalars.clamp(operand, INT32_MIN, INT32_MAX)
     return operand
 

@@ -12,21 +12,13 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from ..jaxprs.compat import callee, rebind
+from ..jaxprs.compat import interpret, rebind
+from ..jaxprs.kinds import MOVES
 
 MARK = np.dtype(np.uint16)
 
-# Primitives that only move lanes, and how many of their leading operands are the data.
-_MOVES: dict[str, int | None] = {
-    **dict.fromkeys(
-        ("reshape", "transpose", "slice", "broadcast_in_dim", "squeeze", "rev", "split"), 1
-    ),
-    **dict.fromkeys(("concatenate", "stack", "unstack", "tile", "pad"), None),
-    "dynamic_slice": 1,
-    "dynamic_update_slice": 2,
-}
 _MIXES_ALL = ("while", "scan", "cond", "conv_general_dilated")
 
 
@@ -35,35 +27,19 @@ def marks_of(*operands: Any, jaxpr: ClosedJaxpr) -> list[Any]:
     count = len(jaxpr.in_avals)
     args = [x.astype(aval.dtype) for x, aval in zip(operands, jaxpr.in_avals, strict=False)]
     marks = [jnp.broadcast_to(m, x.shape) for m, x in zip(operands[count:], args, strict=True)]
-    return _run(jaxpr, args, marks)[1]
+    pairs = list(zip(args, marks, strict=True))
+    return [m for _, m in interpret(jaxpr, pairs, _marked, lambda x, _: (x, _clean(x)))]
 
 
 def _clean(x: Any) -> Any:
     return jnp.zeros(jnp.shape(x), MARK)
 
 
-def _run(
-    closed: ClosedJaxpr, args: Sequence[Any], marks: Sequence[Any]
-) -> tuple[list[Any], list[Any]]:
-    jaxpr = closed.jaxpr
-    known = {var: (x, _clean(x)) for var, x in zip(jaxpr.constvars, closed.consts, strict=True)}
-    known.update(zip(jaxpr.invars, zip(args, marks, strict=True), strict=True))
-
-    def read(atoms: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        pairs = [(a.val, _clean(a.val)) if isinstance(a, Literal) else known[a] for a in atoms]
-        return [x for x, _ in pairs], [m for _, m in pairs]
-
-    for eqn in jaxpr.eqns:
-        inputs, given = read(eqn.invars)
-        inner = callee(eqn)
-        if inner is None:
-            results = rebind(eqn, inputs)
-            found = _through(eqn, inputs, given, results)
-        else:
-            results, found = _run(inner, inputs, given)
-        found = [jnp.broadcast_to(m, jnp.shape(x)) for m, x in zip(found, results, strict=True)]
-        known.update(zip(eqn.outvars, zip(results, found, strict=True), strict=True))
-    return read(jaxpr.outvars)
+def _marked(eqn: JaxprEqn, pairs: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+    inputs, marks = [x for x, _ in pairs], [m for _, m in pairs]
+    results = rebind(eqn, inputs)
+    found = zip(results, _through(eqn, inputs, marks, results), strict=True)
+    return [(x, jnp.broadcast_to(m, jnp.shape(x))) for x, m in found]
 
 
 def _largest(marks: Sequence[Any]) -> Any:
@@ -77,8 +53,8 @@ def _anywhere(marks: Sequence[Any]) -> Any:
 def _through(eqn: JaxprEqn, inputs: list[Any], marks: list[Any], results: list[Any]) -> list[Any]:
     name, params = eqn.primitive.name, eqn.params
     moved: Any
-    if name in _MOVES:
-        data = _MOVES[name] or len(marks)
+    if name in MOVES:
+        data = MOVES[name] or len(marks)
         moved = rebind(eqn, [*marks[:data], *inputs[data:]])
         return [jnp.maximum(mark, _anywhere(marks[data:])) for mark in moved]
     if name == "select_n":

@@ -35,7 +35,7 @@ from ..ir.program import (
     values_read,
     walk,
 )
-from ..ir.scalars import Expr, Value
+from ..ir.scalars import IndexExpr, Value
 from ..jaxprs.dtypes import widest_in
 from .findings import Finding, elements_of, name_of
 from .history import History
@@ -71,7 +71,7 @@ class Unwritten:
     def marks(self, operand: Any) -> Operand:
         if isinstance(operand, Value):
             return self._marks.get(operand, _CLEAN)
-        values = scalars.values_in(operand) if isinstance(operand, Expr) else ()
+        values = scalars.values_in(operand) if isinstance(operand, IndexExpr) else ()
         marked = [self._marks[value] for value in values if value in self._marks]
         return self._ledger.compute("marks", _largest, *marked) if marked else _CLEAN
 

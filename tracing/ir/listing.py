@@ -11,10 +11,10 @@ from .program import Block, Compute, Declare, For, If, Load, Mask, Program, Stor
 
 
 def listing(program: Program) -> str:
-    return "\n".join(_lines(program.body, ""))
+    return "\n".join(lines(program.body))
 
 
-def _lines(block: Block, indent: str) -> Iterator[str]:
+def lines(block: Block, indent: str = "") -> Iterator[str]:
     for statement in block:
         results = ", ".join(f"{value}{list(value.shape)}" for value in statement.defines)
         match statement:
@@ -38,7 +38,7 @@ def _lines(block: Block, indent: str) -> Iterator[str]:
         yield indent + text
         for position, inner in enumerate(statement.blocks):
             yield from [f"{indent}else:"] if position and inner else []
-            yield from _lines(inner, indent + "  ")
+            yield from lines(inner, indent + "  ")
 
 
 def _operand(operand: Any) -> str:

@@ -9,13 +9,13 @@ import enum
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeGuard
 
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from .errors import KernelError, Location
-from .scalars import Expr, Index, Value, proves_le, values_in
+from .scalars import Index, IndexExpr, Value, proves_le, values_in
 
 # A NumPy array is a constant. An Index stands for a 0-d integer array.
 Operand = Value | Index | np.ndarray
@@ -242,6 +242,23 @@ class Store(Statement):
         return replace(self, window=self.window.map(change), value=change(self.value), mask=mask)
 
 
+class Role(enum.Enum):
+    """What a Compute is for, where a pass or a check may rely on that."""
+
+    OP = "op"  # Nothing is known but its jaxpr.
+    FILL = "full"
+    RESHAPE = "reshape"
+    REINTERPRET = "reinterpret"
+    VIEW = "view"
+    PREFIX = "prefix"  # Keeps its operand's leading lanes; lanes that it adds are never used.
+    PIECES = "pieces"  # Joins, along one axis, values that were stored side by side.
+    SCALAR = "scalar"
+    TABLE = "table"  # An entry of a constant table.
+    MERGE = "if"  # The value of whichever arm of a branch ran.
+    LANE_MASK = "mask"
+    BATCH = "loop"  # Many iterations of a loop at once.
+
+
 @dataclass(frozen=True, eq=False)
 class Compute(Statement):
     """A pure function of arrays, traced once. `name` is what the user called it."""
@@ -250,6 +267,7 @@ class Compute(Statement):
     name: str
     jaxpr: ClosedJaxpr
     args: tuple[Operand, ...]
+    role: Role = Role.OP
 
     @property
     def operands(self) -> tuple[Operand, ...]:
@@ -397,6 +415,10 @@ class Program:
     faults: tuple[KernelError, ...] = ()
 
 
+def has_role(statement: Statement | None, *roles: Role) -> TypeGuard[Compute]:
+    return isinstance(statement, Compute) and statement.role in roles
+
+
 def walk(block: Block) -> Iterator[Statement]:
     """Every statement, parents before their blocks."""
     for statement in block:
@@ -410,5 +432,5 @@ def values_read(statement: Statement) -> Iterator[Value]:
     for operand in statement.operands:
         if isinstance(operand, Value):
             yield operand
-        elif isinstance(operand, Expr):
+        elif isinstance(operand, IndexExpr):
             yield from values_in(operand)

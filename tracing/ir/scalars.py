@@ -68,7 +68,7 @@ class Apply:
 Atom = Value | Apply
 
 
-class Expr:
+class IndexExpr:
     """`const + sum(weight * atom)`, with at least one atom. `==` is structural."""
 
     __slots__ = ("terms", "const", "lo", "hi", "_hash")
@@ -83,14 +83,17 @@ class Expr:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Expr) and (self.const, self.terms) == (other.const, other.terms)
+        return isinstance(other, IndexExpr) and (self.const, self.terms) == (
+            other.const,
+            other.terms,
+        )
 
     def __bool__(self) -> bool:
         raise TypeError("an Expr has no truth value while recording")
 
     def __add__(self, other: Index) -> Index:
         if isinstance(other, int):
-            return Expr(self.terms, self.const + other) if other else self
+            return IndexExpr(self.terms, self.const + other) if other else self
         terms = dict(self.terms)
         for atom, weight in other.terms.items():
             terms[atom] = terms.get(atom, 0) + weight
@@ -137,14 +140,14 @@ class Expr:
         return " + ".join(parts + [str(self.const)] * bool(self.const)).replace("+ -", "- ")
 
 
-Index = int | Expr
+Index = int | IndexExpr
 
 _interned: weakref.WeakValueDictionary[Any, Apply] = weakref.WeakValueDictionary()
 
 
 def _linear(terms: dict[Atom, int], const: int) -> Index:
     terms = {atom: weight for atom, weight in terms.items() if weight}
-    return Expr(terms, const) if terms else const
+    return IndexExpr(terms, const) if terms else const
 
 
 def _apply(op: str, args: tuple[Index, ...], lo: int, hi: int) -> Index:
@@ -154,12 +157,12 @@ def _apply(op: str, args: tuple[Index, ...], lo: int, hi: int) -> Index:
 
 def symbol(atom: Atom) -> Index:
     """The Index that is just this atom."""
-    return atom.lo if atom.lo == atom.hi else Expr({atom: 1}, 0)
+    return atom.lo if atom.lo == atom.hi else IndexExpr({atom: 1}, 0)
 
 
 def as_atom(index: Index) -> Atom | None:
     """The atom, if `index` is nothing more than one."""
-    if isinstance(index, Expr) and not index.const and list(index.terms.values()) == [1]:
+    if isinstance(index, IndexExpr) and not index.const and list(index.terms.values()) == [1]:
         return next(iter(index.terms))
     return None
 
@@ -179,7 +182,7 @@ def depth(index: Index) -> int:
 
 def values_in(*indices: Index) -> tuple[Value, ...]:
     """The Values that the indices read, each once, in a repeatable order."""
-    atoms = (atom for index in indices if isinstance(index, Expr) for atom in index.terms)
+    atoms = (atom for index in indices if isinstance(index, IndexExpr) for atom in index.terms)
     return tuple(dict.fromkeys(value for atom in atoms for value in atom.values))
 
 
@@ -187,7 +190,7 @@ def _never_positive(index: Index, budget: int) -> bool:
     lo, hi = bounds(index)
     if hi <= 0 or lo > 0 or not budget:
         return hi <= 0
-    assert isinstance(index, Expr)
+    assert isinstance(index, IndexExpr)
     # Opening an atom recovers what intervals lose, as in i + min(8, n - i) <= n.
     cases = []
     for atom, weight in index.terms.items():
@@ -240,7 +243,7 @@ def clamp(index: Index, lo: Index, hi: Index) -> Index:
     return minimum(maximum(index, lo), hi)
 
 
-def _split_multiples(index: Expr, divisor: int) -> tuple[Index, Index]:
+def _split_multiples(index: IndexExpr, divisor: int) -> tuple[Index, Index]:
     """`(whole, rest)` with `index == whole * divisor + rest`."""
     whole = {a: w // divisor for a, w in index.terms.items() if w % divisor == 0}
     rest = {a: w for a, w in index.terms.items() if w % divisor}
@@ -249,7 +252,7 @@ def _split_multiples(index: Expr, divisor: int) -> tuple[Index, Index]:
 
 def floordiv(a: Index, b: Index) -> Index:
     """`a // b`. A zero divisor gives 0, since code that never runs may hold one."""
-    if isinstance(b, Expr):
+    if isinstance(b, IndexExpr):
         lo, hi = bounds(a)
         reach = max(abs(lo), abs(hi))
         return _apply("floordiv", (a, b), 0 if lo >= 0 and b.lo >= 0 else -reach, reach)
@@ -268,7 +271,7 @@ def ceildiv(a: Index, b: Index) -> Index:
 
 def mod(a: Index, b: Index) -> Index:
     """`a % b`. A zero divisor gives 0."""
-    if isinstance(b, Expr):
+    if isinstance(b, IndexExpr):
         return _apply("mod", (a, b), min(b.lo + 1, 0), max(b.hi - 1, 0))
     if isinstance(a, int) or b == 0:
         return a % b if b else 0
@@ -354,5 +357,5 @@ def substitute(index: Index, known: Mapping[Any, Index]) -> Index:
 def affine_in(index: Index, variable: Value) -> tuple[int, Index] | None:
     """`(slope, rest)` if `index == slope * variable + rest` and `rest` is free of it."""
     slope = 0 if isinstance(index, int) else index.terms.get(variable, 0)
-    rest = index - Expr({variable: slope}, 0) if slope else index
+    rest = index - IndexExpr({variable: slope}, 0) if slope else index
     return None if variable in values_in(rest) else (slope, rest)

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxpr_as_fun
 
 from .axis_rules import Groups, groups_of
-from .compat import callee, rebind, without_mesh
+from .compat import callee, interpret, rebind, without_mesh
 from .dtypes import dtypes_of, is_float, width_for
 
 Labels = tuple[int, ...]
@@ -134,19 +134,19 @@ def _resize(jaxpr: ClosedJaxpr, changed: frozenset[tuple[int, int]]) -> ClosedJa
     def shape_of(labels: Labels) -> Shape:
         return tuple(sizes[label] for label in labels)
 
+    def fitted(atom: Any, array: Any) -> Any:
+        is_literal = isinstance(atom, Literal)
+        return array if is_literal else _stretched(array, shape_of(axes.variables[atom]))
+
+    def apply(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
+        shapes = [shape_of(axes.variables[var]) for var in eqn.outvars]
+        return list(
+            map(_stretched, _apply(eqn, list(map(fitted, eqn.invars, args)), shapes), shapes)
+        )
+
     def run(*args: Any) -> list[Any]:
-        arrays = dict(zip(inner.invars, args, strict=True))
-        for var, const in zip(inner.constvars, jaxpr.consts, strict=True):
-            arrays[var] = _stretched(const, shape_of(axes.variables[var]))
-
-        def read(atom: Any) -> Any:
-            return atom.val if isinstance(atom, Literal) else arrays[atom]
-
-        for eqn in inner.eqns:
-            shapes = [shape_of(axes.variables[var]) for var in eqn.outvars]
-            results = _apply(eqn, [read(atom) for atom in eqn.invars], shapes)
-            arrays.update(zip(eqn.outvars, map(_stretched, results, shapes), strict=True))
-        return list(map(_stretched, map(read, inner.outvars), map(shape_of, axes.outputs)))
+        results = interpret(jaxpr, args, apply, calls=())
+        return list(map(_stretched, results, map(shape_of, axes.outputs)))
 
     specs = [
         jax.ShapeDtypeStruct(shape_of(labels), aval.dtype, weak_type=aval.weak_type)

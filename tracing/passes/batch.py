@@ -24,16 +24,18 @@ from ..ir.program import (
     If,
     Load,
     Program,
+    Role,
     Store,
     Window,
+    has_role,
     values_read,
     walk,
 )
 from ..ir.scalars import Index, Value
 from ..jaxprs.compat import equations
+from ..jaxprs.kinds import REDUCTIONS
 from ..replay.replay import Replay
-from .builder import Builder
-from .temporaries import reduces
+from .builder import BlockBuilder
 
 # What the iterations of one batch may hold at once. Larger batches fall out of the cache.
 BATCH_BYTES = 16 * 2**20
@@ -91,7 +93,7 @@ def _streams(loop: For, boxes: Mapping[Buffer, Footprint]) -> bool:
     names = {eqn.primitive.name for s in computes for eqn in equations(s.jaxpr.jaxpr)}
     if any(s.blocks for s in loop.body) or names & {"while", "scan", "sort", "dot_general"}:
         return False
-    return not (any(map(reduces, computes)) or any(box.is_summed for box in boxes.values()))
+    return not (names.intersection(REDUCTIONS) or any(box.is_summed for box in boxes.values()))
 
 
 def _batch_size(count: int, limit: int) -> int:
@@ -153,10 +155,12 @@ def _one_batch(
             for box, x in zip(written, results, strict=True)
         ]
 
-    builder = Builder(loop.site)
+    builder = BlockBuilder(loop.site)
     loaded = [builder.load(_window(box, first, size)) for box in given]
     widest = max((b.dtype for b in blocks.values()), key=lambda dtype: dtype.itemsize)
-    results = builder.compute_all("loop", all_iterations, first, *captured, *loaded, widest=widest)
+    results = builder.compute_all(
+        Role.BATCH, all_iterations, first, *captured, *loaded, widest=widest
+    )
     for box, result in zip(written, results, strict=True):
         builder.store(_window(box, first, size), result, mode="add" if box.is_summed else "set")
     return tuple(builder.statements)
@@ -200,7 +204,7 @@ def _bytes_per_iteration(
     for statement in walk(loop.body):
         if not varying.isdisjoint(statement.defines):
             largest = max(largest, *map(_nbytes, statement.defines))
-            if isinstance(statement, Compute) and statement.name == "loop":
+            if has_role(statement, Role.BATCH):
                 largest = max(largest, _largest_array(statement.jaxpr.jaxpr))
     private = sum(b.nbytes for b in varying if isinstance(b, Buffer) and b not in boxes)
     blocks = sum(

@@ -9,17 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..ir.program import Compute, Operand, Site, Statement
+from ..ir.program import Operand, Role, Site, Statement
 from ..ir.scalars import Value
 from ..record.emitter import Emitter
 
-# Keeps the leading lanes of its operand; lanes that it adds are never used.
-PREFIX = "prefix"
-# Joins, along one axis, values that were stored side by side.
-PIECES = "pieces"
 
-
-class Builder(Emitter):
+class BlockBuilder(Emitter):
     def __init__(self, site: Site | None = None) -> None:
         super().__init__()
         self.at = site
@@ -33,25 +28,21 @@ class Builder(Emitter):
         return self.at
 
     def filled(self, number: Operand, shape: Sequence[int], dtype: np.dtype) -> Value:
-        return self.compute("full", _filled, number, shape=tuple(shape), dtype=dtype)
+        return self.compute(Role.FILL, _filled, number, shape=tuple(shape), dtype=dtype)
 
     def reshaped(self, value: Any, shape: Sequence[int]) -> Any:
         if value.shape == tuple(shape):
             return value
-        return self.compute("reshape", jnp.reshape, value, shape=tuple(shape))
+        return self.compute(Role.RESHAPE, jnp.reshape, value, shape=tuple(shape))
 
     def sliced(self, value: Any, starts: Sequence[int], shape: Sequence[int]) -> Any:
         if not any(starts) and value.shape == tuple(shape):
             return value
-        name = "slice" if any(starts) else PREFIX
+        name: str | Role = "slice" if any(starts) else Role.PREFIX
         return self.compute(name, _sliced, value, starts=tuple(starts), shape=tuple(shape))
 
     def joined(self, values: Sequence[Any], axis: int) -> Value:
-        return self.compute(PIECES, _joined, *values, axis=axis)
-
-
-def is_named(statement: Statement | None, name: str) -> bool:
-    return isinstance(statement, Compute) and statement.name == name
+        return self.compute(Role.PIECES, _joined, *values, axis=axis)
 
 
 def _filled(number: Any, shape: tuple[int, ...], dtype: np.dtype) -> Any:

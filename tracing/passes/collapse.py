@@ -164,7 +164,9 @@ class _Collapse:
 
     def _require_fixed(self, operands: Iterable[object]) -> None:
         for operand in operands:
-            values = scalars.values_in(operand) if isinstance(operand, scalars.Expr) else [operand]
+            values = (
+                scalars.values_in(operand) if isinstance(operand, scalars.IndexExpr) else [operand]
+            )
             if any(isinstance(value, Value) and value in self.varying for value in values):
                 raise Unstretchable
 

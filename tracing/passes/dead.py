@@ -16,6 +16,7 @@ from ..ir.program import (
     If,
     Load,
     Mask,
+    Role,
     Statement,
     Store,
     Window,
@@ -23,7 +24,6 @@ from ..ir.program import (
 )
 from ..ir.scalars import Value
 from ..jaxprs.axes import axes_of
-from .builder import PREFIX
 
 # For each Value in use, how many leading lanes of each axis are.
 Demand = dict[Value, tuple[int, ...]]
@@ -86,7 +86,7 @@ def _add_demands(statement: Statement, demand: Demand) -> None:
         partial = [(statement.source, demand[statement.result])]
     elif isinstance(statement, Compute) and len(statement.results) == 1:
         (result,), wanted = statement.results, demand[statement.results[0]]
-        if statement.name == PREFIX:
+        if statement.role is Role.PREFIX:
             partial = [(statement.args[0], wanted)]
         elif wanted != result.shape:
             axes = axes_of(statement.jaxpr)

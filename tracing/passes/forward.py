@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ..analysis.overlap import Box, hull, is_box
 from ..ir import scalars
 from ..ir.effects import writes
 from ..ir.program import (
@@ -22,14 +23,16 @@ from ..ir.program import (
     Load,
     Mask,
     Operand,
+    Role,
     Statement,
     Store,
     Window,
+    has_role,
 )
-from ..ir.scalars import INT32_MAX, Expr, Index, Value
+from ..ir.scalars import INT32_MAX, Index, IndexExpr, Value
 from ..replay.rounding import round_to, widen
-from .builder import PIECES, Builder, is_named
-from .pieces import ZEROS, Box, Piece, Pieces, Resolver, after_store, hull, is_box
+from .builder import BlockBuilder
+from .pieces import ZEROS, Piece, Pieces, Resolver, after_store
 
 # Past this depth a forwarded scalar stays in its register.
 _MAX_FORWARDED_DEPTH = 12
@@ -41,7 +44,7 @@ def fresh(value: Value) -> Value:
     return Value(value.shape, value.dtype, (value.lo, value.hi), value.name)
 
 
-class Forwarder(Builder):
+class Forwarder(BlockBuilder):
     """Rewrites a block into one with fresh Values, so it also serves to copy blocks.
 
     Buffers in `zeroed` are known to start as zeros. Without `through_memory`, loads stay,
@@ -107,7 +110,7 @@ class Forwarder(Builder):
                     self.statements.append(statement)
 
     def _operand(self, operand: Any) -> Any:
-        if isinstance(operand, Expr):
+        if isinstance(operand, IndexExpr):
             return scalars.substitute(operand, self._symbols)
         return self._known.get(operand, operand) if isinstance(operand, Value) else operand
 
@@ -128,7 +131,7 @@ class Forwarder(Builder):
             self._origins.update(dict.fromkeys(results, (statement, version)))
         return self._seen[key]
 
-    def compute_all(self, name: str, function: Any, /, *operands: Any, **static: Any) -> Any:
+    def compute_all(self, name: str | Role, function: Any, /, *operands: Any, **static: Any) -> Any:
         super().compute_all(name, function, *operands, **static)
         statement = self.statements.pop()
         assert isinstance(statement, Compute)
@@ -149,7 +152,7 @@ class Forwarder(Builder):
         pieces = self._pieces.get(window.buffer, ()) if is_open else ()
         value = self._resolver.resolve(window, pieces)
         if value is None or (
-            isinstance(value, Expr) and scalars.depth(value) > _MAX_FORWARDED_DEPTH
+            isinstance(value, IndexExpr) and scalars.depth(value) > _MAX_FORWARDED_DEPTH
         ):
             return self._once((window, self._versions[window.buffer]), load, "result")[0]
         return value
@@ -172,11 +175,11 @@ class Forwarder(Builder):
         if any(count == 0 for count in window.valid):
             return
         pieces = self._pieces.get(window.buffer, ())
-        is_plain = store.mask is None and not isinstance(store.value, int | Expr)
+        is_plain = store.mask is None and not isinstance(store.value, int | IndexExpr)
         if store.mode == "add" and is_plain and window.is_whole and self._through_memory:
             store = self._with_known_sum(store, self._resolver.resolve(window, pieces))
         origin = self._origin(store.value)[0]
-        if is_named(origin, PIECES) and is_plain and len(window.dims) == 1 and is_box(window):
+        if has_role(origin, Role.PIECES) and is_plain and len(window.dims) == 1 and is_box(window):
             self._store_pieces(store, origin)
             return
         value = store.value if store.mask is None and store.mode == "set" else None
@@ -217,7 +220,7 @@ class Forwarder(Builder):
         if buffer.shape or buffer.dtype.kind not in "iu" or not pieces:
             return None
         value = 0 if pieces[-1] is ZEROS else pieces[-1].value
-        return value if isinstance(value, int | Expr) else None
+        return value if isinstance(value, int | IndexExpr) else None
 
     def _set_register(self, buffer: Buffer, index: Index) -> None:
         self._pieces[buffer] = (Piece(Window.whole(buffer), index),)

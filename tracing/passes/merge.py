@@ -9,12 +9,23 @@ from typing import Any
 
 import numpy as np
 
+from ..analysis.overlap import clears_itself
 from ..ir import scalars
 from ..ir.effects import reads, writes
-from ..ir.program import Block, Buffer, Compute, Load, Mask, Statement, Store, Window
+from ..ir.program import (
+    Block,
+    Buffer,
+    Compute,
+    Load,
+    Mask,
+    Role,
+    Statement,
+    Store,
+    Window,
+    has_role,
+)
 from ..ir.scalars import Value
 from ..jaxprs.axes import axes_of, resize
-from .builder import PREFIX
 from .forward import operand_key
 from .stretch import (
     Strand,
@@ -29,7 +40,7 @@ from .stretch import (
 
 
 @dataclass
-class _Run:
+class _StoreRun:
     """Stores that continue one another along `axis`, covering `lanes` so far."""
 
     stores: list[Store]
@@ -40,12 +51,12 @@ class _Run:
 
 def merge_stores(block: Block, outer: Mapping[Value, Statement]) -> Block:
     merger = _Merger(block, outer)
-    runs: dict[Buffer, list[_Run]] = {}
+    runs: dict[Buffer, list[_StoreRun]] = {}
     for store in block:
         if isinstance(store, Store):
             own = runs.setdefault(store.window.buffer, [])
             if not (own and merger.extend(own[-1], store)):
-                own.append(_Run([store]))
+                own.append(_StoreRun([store]))
     replacements: dict[Statement, list[Statement]] = {}
     touched: set[Buffer] = set()
     for buffer, own in runs.items():
@@ -80,7 +91,7 @@ class _Merger:
             raise Unstretchable
         return found
 
-    def extend(self, run: _Run, store: Store) -> bool:
+    def extend(self, run: _StoreRun, store: Store) -> bool:
         first = run.stores[0]
         for axis in [run.axis] if run.lanes else range(len(first.window.dims)):
             try:
@@ -96,8 +107,8 @@ class _Merger:
                     for s in self._cone(x, axis).values()
                     if isinstance(s, Load)
                 }
-                longer = _Run([*run.stores, store], axis, lanes, run.loads | loads)
-                if not self._can_wait(longer, overlaps=shift < lanes):
+                longer = _StoreRun([*run.stores, store], axis, lanes, run.loads | loads)
+                if not self._can_wait(longer, overlaps=not clears_itself(lanes, shift)):
                     continue
                 longer.lanes = max(lanes, shift + _lanes(store.window, axis))
             except Unstretchable:
@@ -116,7 +127,7 @@ class _Merger:
             else:
                 pairs: Any = list(zip(inputs(statement), sources(statement, strand), strict=True))
                 args = [operand_key(x) if k is None else ("lanes", numbers[x, k]) for x, k in pairs]
-                is_cut = isinstance(statement, Compute) and statement.name == PREFIX
+                is_cut = has_role(statement, Role.PREFIX)
                 if is_cut and with_size(pairs[0][0].shape, along, 0) == with_size(
                     strand[0].shape, along, 0
                 ):
@@ -133,7 +144,7 @@ class _Merger:
         ]
         return [*form, operands, store.mode, _placed(store.window, axis, shift)]
 
-    def _can_wait(self, run: _Run, overlaps: bool) -> bool:
+    def _can_wait(self, run: _StoreRun, overlaps: bool) -> bool:
         """Whether all of the run can load and store at the place of its last store."""
         first, last = run.stores[0], self.positions[run.stores[-1]]
         target, own = first.window.buffer, {self.positions[store] for store in run.stores}
@@ -159,7 +170,7 @@ class _Merger:
         others = (*self.readers.get(target, ()), *self.writers[target])
         return not any(start < k < last and k not in allowed for k in others)
 
-    def join(self, run: _Run) -> list[Statement]:
+    def join(self, run: _StoreRun) -> list[Statement]:
         first, stretcher = run.stores[0], Stretcher(run.lanes)
         stretcher.stretch_all(first, run.axis, self._cone(first, run.axis), stretcher.window)
         return stretcher.statements

@@ -25,7 +25,6 @@ from .dead import without_dead_code
 from .forward import Forwarder
 from .merge import merge_stores
 from .private import with_private_scratch
-from .temporaries import without_large_temporaries
 
 STEPS = frozenset({"forward", "split", "collapse", "batch"})
 
@@ -64,7 +63,7 @@ class Optimised:
         outputs = frozenset(self.tiled.outputs)
         body = optimiser.batched(self.tiled.body, outputs)
         if "batch" in self.steps and not self.differentiable:
-            body = without_dead_code(without_large_temporaries(body, not self.is_sharded), outputs)
+            body = without_dead_code(body, outputs)
         return replace(self.tiled, body=body), (*self.tiled_notes, *optimiser.notes)
 
     @functools.cached_property

@@ -4,45 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from ..analysis.overlap import Box, are_apart, hull, is_box
 from ..ir import scalars
-from ..ir.program import Buffer, Dim, Level, Operand, Window
-from ..ir.scalars import Expr, Index, Value, proves_le
+from ..ir.program import Buffer, Dim, Level, Operand, Role, Window
+from ..ir.scalars import IndexExpr, Value, proves_le
 from ..ir.windows import lanes_are_distinct
 from ..replay import memory
-from .builder import Builder
+from .builder import BlockBuilder
 
 MAX_PIECES = 48
-
-
-class Box(NamedTuple):
-    """A rectangle of a frame: `sizes` lanes from `offsets`, of which `valid` count."""
-
-    offsets: tuple[Index, ...]
-    sizes: tuple[int, ...]
-    valid: tuple[Index, ...]
-
-
-def hull(window: Window) -> Box:
-    """The box around a window that has no index tensors."""
-    axes = range(len(window.frame))
-    valid: list[Index] = [window.span(axis) for axis in axes]
-    if is_box(window):
-        for dim in window.dims:
-            if dim.size > 1 or dim.valid != 1:
-                valid[dim.axis] = dim.valid
-    return Box(window.offsets, tuple(map(window.span, axes)), tuple(valid))
-
-
-def is_box(window: Window) -> bool:
-    """Whether the lanes are those of the hull, in order."""
-    dims = [dim for dim in window.dims if dim.size > 1 or dim.valid != 1]
-    axes = [dim.axis for dim in dims]
-    is_dense = all(dim.stride == 1 or dim.size == 1 for dim in dims)
-    return not window.indices and is_dense and axes == sorted(set(axes))
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +46,7 @@ class Resolver:
     `reload(value, box)` may give a box of a value by loading it from where that came from.
     """
 
-    def __init__(self, builder: Builder, reload: Callable[[Any, Box], Value | None]) -> None:
+    def __init__(self, builder: BlockBuilder, reload: Callable[[Any, Box], Value | None]) -> None:
         self._builder, self._reload = builder, reload
 
     def resolve(self, window: Window, pieces: Pieces) -> Operand | None:
@@ -88,12 +62,12 @@ class Resolver:
                 None if box is None else self._shaped(box, hull(window).sizes, window.shape, buffer)
             )
         dims = tuple(dim._replace(valid=dim.size) for dim in window.dims)
-        return self._builder.compute("view", _strided, box, dims=dims)
+        return self._builder.compute(Role.VIEW, _strided, box, dims=dims)
 
     def _shaped(
         self, value: Any, old: tuple[int, ...], new: tuple[int, ...], buffer: Buffer
     ) -> Any:
-        if not isinstance(value, int | Expr):
+        if not isinstance(value, int | IndexExpr):
             return self._builder.reshaped(value, new)
         if not new and buffer.dtype.kind in "iu":
             lo, hi = scalars.bounds(value)
@@ -107,7 +81,7 @@ class Resolver:
         return self._builder.filled(0, box.sizes, self._buffer.dtype)
 
     def _box(self, box: Box, pieces: Pieces) -> Any:
-        if _is_apart(box, Box((0,) * len(self._frame), self._frame, self._frame)):
+        if are_apart(box, Box((0,) * len(self._frame), self._frame, self._frame)):
             return self._zeros(box)
         for position in reversed(range(len(pieces))):
             piece = pieces[position]
@@ -119,7 +93,7 @@ class Resolver:
             if window.frame != self._frame:
                 return None
             stored = _inside_frame(hull(window), self._frame)
-            if _is_apart(box, stored):
+            if are_apart(box, stored):
                 continue
             if piece.value is None or not is_box(window):
                 return None
@@ -135,7 +109,7 @@ class Resolver:
             k for k, (d, n, m) in enumerate(ends) if not (proves_le(0, d) and proves_le(d + n, m))
         ]
         if not sticks_out:
-            if isinstance(value, int | Expr):
+            if isinstance(value, int | IndexExpr):
                 return self._builder.filled(value, box.sizes, self._buffer.dtype)
             if getattr(value, "shape", None) == stored.sizes != box.sizes:
                 reloaded = self._reload(value, Box(tuple(shifts), box.sizes, box.valid))
@@ -179,11 +153,6 @@ def _is_same_lanes(load: Window, store: Window) -> bool:
 def _inside_frame(box: Box, frame: tuple[int, ...]) -> Box:
     axes = zip(box.offsets, box.valid, frame, strict=True)
     return box._replace(valid=tuple(scalars.minimum(n, size - at) for at, n, size in axes))
-
-
-def _is_apart(a: Box, b: Box) -> bool:
-    axes = zip(a.offsets, a.valid, b.offsets, b.valid, strict=True)
-    return any(proves_le(x + m, y) or proves_le(y + n, x) or 0 in (m, n) for x, m, y, n in axes)
 
 
 def _part(box: Box, axis: int, start: int, stop: int) -> Box:

@@ -13,18 +13,19 @@ from ..ir.program import (
     REGISTER,
     Block,
     Buffer,
-    Compute,
     For,
     If,
     Load,
+    Role,
     Statement,
     Store,
     Window,
+    has_role,
     values_read,
     walk,
 )
 from ..ir.scalars import Value
-from .builder import Builder
+from .builder import BlockBuilder
 
 
 def sink_copy(loop: For) -> Block | None:
@@ -35,7 +36,7 @@ def sink_copy(loop: For) -> Block | None:
             if not (isinstance(store, Store) and store.overwrites_buffer and store.window.shape):
                 continue
             load = definitions.get(store.value) if isinstance(store.value, Value) else None
-            if isinstance(load, Compute) and load.name == "reshape":
+            if has_role(load, Role.RESHAPE):
                 load = definitions.get(load.args[0]) if isinstance(load.args[0], Value) else None
             if (
                 isinstance(load, Load)
@@ -65,7 +66,7 @@ def _with_copy_after(loop: For, load: Load, store: Store) -> Block:
         mark = Store(store.site, copied, 1)
         return tuple(mark if s is store else s.with_blocks([*map(marked, s.blocks)]) for s in block)
 
-    after, copy = Builder(store.site), Builder(store.site)
+    after, copy = BlockBuilder(store.site), BlockBuilder(store.site)
     copy.store(store.window, copy.reshaped(copy.load(load.window), store.window.shape))
     flag = scalars.symbol(after.load(copied))
     after.emit(If(store.site, scalars.nonzero(flag), tuple(copy.statements)))

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..ir import scalars
 from ..ir.program import Block, For, If, walk
-from ..ir.scalars import Apply, Expr, Index, Value
+from ..ir.scalars import Apply, Index, IndexExpr, Value
 
 MAX_CUTS = 3
 
@@ -21,7 +21,7 @@ def cuts(loop: For, control_only: bool) -> list[int]:
     With `control_only`, only those that decide a branch or an inner loop's length count.
     """
     statements = [s for s in walk(loop.body) if not control_only or isinstance(s, For | If)]
-    exprs = {x: None for s in statements for x in s.operands if isinstance(x, Expr)}
+    exprs = {x: None for s in statements for x in s.operands if isinstance(x, IndexExpr)}
     found = {cut for atom in _atoms(exprs) for cut in _turning_points(atom, loop.index)}
     assert isinstance(loop.count, int)
     inside = sorted(cut for cut in found if 0 < cut < loop.count)
@@ -32,7 +32,7 @@ def _atoms(indices: Iterable[Index]) -> Iterator[Apply]:
     seen, pending = set(), list(indices)
     while pending:
         index = pending.pop()
-        for atom in index.terms if isinstance(index, Expr) else ():
+        for atom in index.terms if isinstance(index, IndexExpr) else ():
             if isinstance(atom, Apply) and atom not in seen:
                 seen.add(atom)
                 pending += atom.args

@@ -12,10 +12,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ..ir.program import Compute, Load, Mask, Statement, Store, Window
+from ..ir.program import Compute, Load, Mask, Role, Statement, Store, Window
 from ..ir.scalars import Index, Value
 from ..jaxprs.axes import axes_of, resize
-from .builder import PREFIX, Builder
+from .builder import BlockBuilder
 
 # A value, and which of its axes is being stretched.
 Strand = tuple[Value, int]
@@ -44,7 +44,7 @@ def sources(statement: Statement, strand: Strand) -> list[int | None]:
     if isinstance(statement, Mask):
         return [axis]
     assert isinstance(statement, Compute)
-    if statement.name == PREFIX and _is_prefix_along(statement, axis):
+    if statement.role is Role.PREFIX and _is_prefix_along(statement, axis):
         return [axis]
     axes = axes_of(statement.jaxpr)
     label = axes.outputs[statement.results.index(value)][axis]
@@ -83,7 +83,7 @@ def cone(
     return found
 
 
-class Stretcher(Builder):
+class Stretcher(BlockBuilder):
     """Emits stretched copies of statements. `stretched` maps each strand to its new value."""
 
     def __init__(self, size: int) -> None:
@@ -118,7 +118,7 @@ class Stretcher(Builder):
             return
         pairs: Any = zip(compute.args, sources(compute, strand), strict=True)
         args = tuple(x if axis is None else self.stretched[x, axis] for x, axis in pairs)
-        if compute.name == PREFIX and _is_prefix_along(compute, strand[1]):
+        if compute.role is Role.PREFIX and _is_prefix_along(compute, strand[1]):
             self.stretched[strand] = args[0]
             return
         axes = axes_of(compute.jaxpr)

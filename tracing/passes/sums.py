@@ -14,11 +14,10 @@ from ..ir.effects import reads, writes
 from ..ir.program import Block, Compute, Declare, For, If, Load, Statement, Store, values_read, walk
 from ..ir.scalars import Value
 from ..ir.windows import lanes_are_distinct
-from ..jaxprs.compat import rebind
+from ..jaxprs.compat import interpret, rebind
 from ..jaxprs.dtypes import width_for
+from ..jaxprs.kinds import RESHAPES
 from .stretch import with_size
-
-_LAYOUT = ("reshape", "broadcast_in_dim", "squeeze", "transpose")
 
 
 def as_sums(block: Block, index: Value) -> Block:
@@ -118,7 +117,7 @@ def summed_axes(jaxpr: ClosedJaxpr) -> list[int] | None:
             return None
         if found is not None:
             keeps_type = eqn.outvars[0].aval.dtype == eqn.invars[0].aval.dtype
-            if name not in (*_LAYOUT, "convert_element_type") or not keeps_type:
+            if name not in (*RESHAPES, "transpose", "convert_element_type") or not keeps_type:
                 return None
         elif not all(atom in origins for atom in eqn.invars):
             return None
@@ -146,12 +145,7 @@ def with_longer_sum(jaxpr: ClosedJaxpr, axes: list[int], size: int) -> ClosedJax
     """The same sum or product over `size` terms."""
 
     def run(*args: Any) -> list[Any]:
-        arrays = dict(zip(jaxpr.jaxpr.invars, args, strict=True))
-        for eqn in jaxpr.jaxpr.eqns:
-            arrays.update(
-                zip(eqn.outvars, rebind(eqn, [arrays[v] for v in eqn.invars]), strict=True)
-            )
-        return [arrays[var] for var in jaxpr.jaxpr.outvars]
+        return interpret(jaxpr, args, rebind)
 
     pairs = zip(jaxpr.in_avals, axes, strict=True)
     specs = [jax.ShapeDtypeStruct(with_size(a.shape, axis, size), a.dtype) for a, axis in pairs]

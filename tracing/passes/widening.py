@@ -8,17 +8,17 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Literal
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from ..ir.effects import reads, writes
 from ..ir.errors import user_location
 from ..ir.program import Block, Buffer, Compute, Declare, Load, Mask, Program, Site, Store, Window
 from ..ir.scalars import Value
-from ..jaxprs.compat import callee, rebind
+from ..jaxprs.compat import interpret, rebind
 from ..jaxprs.dtypes import widest_in
 from ..record.emitter import trace
 from ..replay.rounding import round_to
-from .builder import Builder
+from .builder import BlockBuilder
 
 _FP32 = np.dtype(np.float32)
 # These depend on the exact type, or hold jaxprs of their own, so they run as they were.
@@ -62,7 +62,7 @@ def in_fp32(program: Program) -> Program:
         return tuple(rewritten)
 
     def copies(pairs: Sequence[tuple[Buffer, Buffer]]) -> Block:
-        builder = Builder(program.body[0].site if program.body else Site(user_location()))
+        builder = BlockBuilder(program.body[0].site if program.body else Site(user_location()))
         for source, target in pairs:
             value = builder.compute(
                 "cast", round_to, builder.load(Window.whole(source)), dtype=target.dtype
@@ -75,26 +75,21 @@ def in_fp32(program: Program) -> Program:
     return replace(program, body=before + widened(program.body) + after)
 
 
-def _run_wide(*args: Any, jaxpr: ClosedJaxpr, widest: np.dtype | None = None) -> list[Any]:
-    inner: Any = jaxpr.jaxpr
-    pairs = zip((*inner.constvars, *inner.invars), (*jaxpr.consts, *args), strict=True)
-    known = {var: jnp.asarray(x).astype(_wide(var.aval.dtype)) for var, x in pairs}
+def _run_wide(*args: Any, jaxpr: ClosedJaxpr, widest: np.dtype) -> list[Any]:
+    def held(x: Any, dtype: np.dtype) -> Any:
+        return jnp.asarray(x, _wide(dtype))
 
-    def read(atom: Any) -> Any:
-        aval: Any = atom.aval
-        return np.asarray(atom.val, _wide(aval.dtype)) if isinstance(atom, Literal) else known[atom]
+    dtypes = (aval.dtype for aval in jaxpr.in_avals)
+    return interpret(jaxpr, list(map(held, args, dtypes)), _apply_wide, held)
 
-    for eqn in inner.eqns:
-        name, inputs, called = eqn.primitive.name, list(map(read, eqn.invars)), callee(eqn)
-        if called is not None:
-            results = _run_wide(*inputs, jaxpr=called)
-        elif name == "reduce_precision":
-            results = inputs
-        elif name in _AS_THEY_ARE or name.startswith("scatter-"):
-            narrow = [x.astype(atom.aval.dtype) for x, atom in zip(inputs, eqn.invars, strict=True)]
-            results = [x.astype(_wide(x.dtype)) for x in rebind(eqn, narrow)]
-        else:
-            dtypes = {key: _wide(v) for key, v in eqn.params.items() if isinstance(v, np.dtype)}
-            results = rebind(eqn, inputs, **dtypes)
-        known.update(zip(eqn.outvars, results, strict=True))
-    return list(map(read, inner.outvars))
+
+def _apply_wide(eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
+    name = eqn.primitive.name
+    if name == "reduce_precision":
+        return inputs
+    if name in _AS_THEY_ARE or name.startswith("scatter-"):
+        avals: list[Any] = [atom.aval for atom in eqn.invars]
+        narrow = [x.astype(aval.dtype) for x, aval in zip(inputs, avals, strict=True)]
+        return [x.astype(_wide(x.dtype)) for x in rebind(eqn, narrow)]
+    dtypes = {key: _wide(v) for key, v in eqn.params.items() if isinstance(v, np.dtype)}
+    return rebind(eqn, inputs, **dtypes)

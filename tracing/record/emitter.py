@@ -22,13 +22,14 @@ from ..ir.program import (
     Mask,
     Operand,
     Print,
+    Role,
     Site,
     Statement,
     Store,
     StoreMode,
     Window,
 )
-from ..ir.scalars import Expr, Index, Value
+from ..ir.scalars import Index, IndexExpr, Value
 from ..jaxprs.compat import without_mesh
 from ..jaxprs.dtypes import constant, is_float, width_for
 from ..replay.evaluate import index_dtype
@@ -38,7 +39,7 @@ MAX_EXPR_DEPTH = 24
 
 
 def type_of(operand: Operand) -> tuple[tuple[int, ...], np.dtype]:
-    if isinstance(operand, int | Expr):
+    if isinstance(operand, int | IndexExpr):
         return (), index_dtype(operand)
     return operand.shape, operand.dtype
 
@@ -101,12 +102,12 @@ class Emitter(abc.ABC):
     def store(
         self, window: Window, value: Operand, mask: Operand | None = None, mode: StoreMode = "set"
     ) -> None:
-        if not isinstance(value, int | Expr):
+        if not isinstance(value, int | IndexExpr):
             assert type_of(value) == (window.shape, window.buffer.dtype), (type_of(value), window)
         self.emit(Store(self.site(), window, value, mask, mode))
 
     def compute_all(
-        self, name: str, function: Callable[..., Any], /, *operands: Operand, **static: Any
+        self, name: str | Role, function: Callable[..., Any], /, *operands: Operand, **static: Any
     ) -> tuple[Value, ...]:
         """The results of `function(*operands, **static)`, a pure `jax.numpy` function.
 
@@ -116,11 +117,12 @@ class Emitter(abc.ABC):
         """
         jaxpr = trace(function, operands, **static)
         results = tuple(Value(aval.shape, aval.dtype) for aval in jaxpr.out_avals)
-        self.emit(Compute(self.site(), results, name, jaxpr, operands))
+        name, role = (name.value, name) if isinstance(name, Role) else (name, Role.OP)
+        self.emit(Compute(self.site(), results, name, jaxpr, operands, role))
         return results
 
     def compute(
-        self, name: str, function: Callable[..., Any], /, *operands: Operand, **static: Any
+        self, name: str | Role, function: Callable[..., Any], /, *operands: Operand, **static: Any
     ) -> Value:
         """`compute_all` for a function with one result."""
         (result,) = self.compute_all(name, function, *operands, **static)
@@ -142,14 +144,14 @@ class Emitter(abc.ABC):
     def element(self, window: Window) -> Index:
         """The one lane of a window of an integer buffer."""
         return self.as_index(
-            self.compute("reshape", jax.numpy.reshape, self.load(window), shape=())
+            self.compute(Role.RESHAPE, jax.numpy.reshape, self.load(window), shape=())
         )
 
     def shallow(self, index: Index, max_depth: int = MAX_EXPR_DEPTH) -> Index:
         """The same number, in a form that further arithmetic can safely build on."""
         if scalars.depth(index) <= max_depth:
             return index
-        value = self.compute("scalar", _same, index)
+        value = self.compute(Role.SCALAR, _same, index)
         value.lo, value.hi = scalars.bounds(index)
         return self.as_index(value)
 

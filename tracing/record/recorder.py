@@ -28,7 +28,7 @@ from ..ir.program import (
     Window,
     values_read,
 )
-from ..ir.scalars import INT32_MAX, Expr, Index, Value
+from ..ir.scalars import INT32_MAX, Index, IndexExpr, Value
 from ..replay.evaluate import index_dtype
 from .emitter import Emitter
 
@@ -36,11 +36,11 @@ MAX_NESTING = 32
 
 
 @dataclass(eq=False)
-class Region:
+class OpenBlock:
     """A block under construction. A nested list holds a place for later insertions."""
 
-    parent: Region | None = None
-    loop: Region | None = None  # The innermost loop body that is, or holds, this region.
+    parent: OpenBlock | None = None
+    loop: OpenBlock | None = None  # The innermost loop body that is, or holds, this region.
     items: list[Statement | list[Statement]] = field(default_factory=list)
     is_open: bool = True
     counter: Index = 0  # For a loop body: how many iterations came before this one.
@@ -60,12 +60,12 @@ class Recorder(Emitter):
 
     def __init__(self, tile: Callable[[], tuple[int, ...]] = tuple) -> None:
         super().__init__(tile)
-        self.root = self.region = Region()
+        self.root = self.region = OpenBlock()
         self._depth = 0
-        self._homes: dict[Value, Region] = {}
+        self._homes: dict[Value, OpenBlock] = {}
         self._exports: dict[Value, Buffer] = {}
-        self._arms: dict[int, list[Region]] = {}
-        self._elements: dict[Buffer, dict[Window, tuple[Index, Region]]] = {}
+        self._arms: dict[int, list[OpenBlock]] = {}
+        self._elements: dict[Buffer, dict[Window, tuple[Index, OpenBlock]]] = {}
         self._faults: list[KernelError] = []
         self._status = Buffer("status", (), np.dtype(np.int32), REGISTER)
 
@@ -82,7 +82,7 @@ class Recorder(Emitter):
             known[window] = super().element(window), self.region
         return known[window][0]
 
-    def is_current(self, region: Region) -> bool:
+    def is_current(self, region: OpenBlock) -> bool:
         """Whether what was recorded in `region` has surely run, with no loop entered since."""
         return region.is_open and region.loop is self.region.loop
 
@@ -95,13 +95,13 @@ class Recorder(Emitter):
         symbols = {old: scalars.symbol(new) for old, new in loaded.items()}
 
         def change(operand: Any) -> Any:
-            if isinstance(operand, Expr):
+            if isinstance(operand, IndexExpr):
                 return scalars.substitute(operand, symbols)
             return loaded.get(operand, operand) if isinstance(operand, Value) else operand
 
         return statement.map(change)
 
-    def _home(self, value: Value) -> Region:
+    def _home(self, value: Value) -> OpenBlock:
         if value not in self._homes:
             raise KernelError(
                 "This value belongs to another kernel's recording, or to eager mode.",
@@ -120,7 +120,7 @@ class Recorder(Emitter):
         return copy
 
     @contextlib.contextmanager
-    def _inside(self, region: Region) -> Iterator[None]:
+    def _inside(self, region: OpenBlock) -> Iterator[None]:
         if self._depth == MAX_NESTING:
             raise KernelError(
                 f"Loops and branches nest more than {MAX_NESTING} deep.",
@@ -135,7 +135,7 @@ class Recorder(Emitter):
             self.region, region.is_open = outer, False
             self._depth -= 1
 
-    def _open(self, head: Statement, *regions: Region) -> None:
+    def _open(self, head: Statement, *regions: OpenBlock) -> None:
         self.region.items.append(head)
         self._arms[id(head)] = list(regions)
 
@@ -153,7 +153,7 @@ class Recorder(Emitter):
         count = scalars.maximum(count, 0)
         last = min(max(scalars.bounds(count)[1], 1), INT32_MAX) - 1
         index = Value((), np.int32, (0, last), name)
-        body = Region(self.region, counter=scalars.symbol(index))
+        body = OpenBlock(self.region, counter=scalars.symbol(index))
         body.loop = self._homes[index] = body
         head = For(self.site(), index, count, (), kind, until, start, step)
         self._open(self._reachable(head), body)
@@ -162,7 +162,9 @@ class Recorder(Emitter):
 
     def branch(self, condition: Index) -> tuple[Any, Any]:
         """Two context managers, one for each arm. Enter the first, then the second if needed."""
-        then, otherwise = (Region(self.region, self.region.loop, is_open=False) for _ in range(2))
+        then, otherwise = (
+            OpenBlock(self.region, self.region.loop, is_open=False) for _ in range(2)
+        )
         head = If(self.site(), scalars.nonzero(condition), ())
         self._open(self._reachable(head), then, otherwise)
         return self._inside(then), self._inside(otherwise)
@@ -183,7 +185,7 @@ class Recorder(Emitter):
         body = self._close(self.root)
         return Program(name, tuple(parameters), body, outputs, tuple(self._faults))
 
-    def _close(self, region: Region) -> Block:
+    def _close(self, region: OpenBlock) -> Block:
         block: list[Statement] = []
         for item in region.items:
             if isinstance(item, list):

@@ -20,9 +20,9 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
-from ..jaxprs.axis_rules import ELEMENTWISE
 from ..jaxprs.compat import HAS_OLD_XLA, equations, interpret, rebind
 from ..jaxprs.dtypes import is_float
+from ..jaxprs.kinds import ELEMENTWISE, REDUCTIONS
 
 # The primitives that round, which XLA may merge with their neighbours.
 ROUNDING = ELEMENTWISE - frozenset(
@@ -35,7 +35,6 @@ _END_IN_NO_PRODUCT = ("add", "sub", "div", "rem", "sqrt", "convert_element_type"
 _START_WITH_NO_SUM = ("mul", "square", "div", "exp", "erf", "dot_general", "reduce_precision")
 # The C library's routines give nonsense for a subnormal while XLA has the CPU read those as zero.
 BY_LIBM = ("atan2", "cbrt", "pow")
-_REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min")
 _SHORT_ROW = 8
 _FUSED_SIZE = 4096  # An element-wise op on fewer elements stays out of the routine of a reduction.
 _HALF = np.finfo(np.float16)
@@ -201,7 +200,7 @@ class Ops:
             spread = (jnp.broadcast_to(part, result.shape) for part in self._extremes[id(x)][1:])
             return _with_nan_of(*map(_hidden_p.bind, spread))
         # A long sum is rounded in no fixed order anyway.
-        is_long = name in _REDUCTIONS and operand.size > _SHORT_ROW * result.size
+        is_long = name in REDUCTIONS and operand.size > _SHORT_ROW * result.size
         return self._products[id(x)][1] if is_long or name in _START_WITH_NO_SUM else x
 
 
@@ -213,7 +212,7 @@ def _is_a_replay(jaxpr: ClosedJaxpr) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _reduces(jaxpr: ClosedJaxpr) -> bool:
-    eqns = (eqn for eqn in equations(jaxpr.jaxpr) if eqn.primitive.name in _REDUCTIONS)
+    eqns = (eqn for eqn in equations(jaxpr.jaxpr) if eqn.primitive.name in REDUCTIONS)
     return any(is_float(_types(eqn)[1].dtype) for eqn in eqns)
 
 

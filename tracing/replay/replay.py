@@ -36,7 +36,7 @@ from .evaluate import evaluate, repeat
 from .exact import Ops
 from .refusals import no_derivative
 
-Memory = dict[Buffer, Any]
+BufferArrays = dict[Buffer, Any]
 
 # A loop of unknown length differentiates by running this many masked steps at most.
 MAX_MASKED_TRIPS = 2**16
@@ -92,7 +92,7 @@ class Replay:
         self.program = program
         self.differentiable = differentiable
         self.values: dict[Value, Any] = {}
-        self.memory: Memory = {}
+        self.memory: BufferArrays = {}
         self.isolated = set() if differentiable else hazards.loads_to_isolate(program)
         self.as_bits = set() if differentiable else hazards.buffers_to_hold_as_bits(program)
         self.frames = {} if differentiable else hazards.frames_to_hold(program)

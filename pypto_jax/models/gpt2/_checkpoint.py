@@ -16,7 +16,7 @@ from ._model import Config, Model
 
 DEFAULT_MODEL = "distilbert/distilgpt2"
 
-Source = str | os.PathLike[str]
+PathOrName = str | os.PathLike[str]
 
 # Settings that would change the arithmetic, with the one value that the model implements.
 _FIXED = {
@@ -47,7 +47,7 @@ def extra(module: str) -> Any:
         ) from error
 
 
-def _file(source: Source, name: str) -> str:
+def _file(source: PathOrName, name: str) -> str:
     folder = pathlib.Path(source).expanduser()
     if (folder / name).is_file():
         return str(folder / name)
@@ -60,7 +60,7 @@ def _file(source: Source, name: str) -> str:
         raise KernelValueError(f"Cannot fetch {name} of {source}: {error}", fix) from error
 
 
-def _config(source: Source) -> Config:
+def _config(source: PathOrName) -> Config:
     path, fix = _file(source, "config.json"), "Use a plain GPT-2 checkpoint."
     try:
         settings = dict(json.loads(pathlib.Path(path).read_text("utf-8")))
@@ -80,7 +80,7 @@ def _config(source: Source) -> Config:
     )
 
 
-def load(source: Source = DEFAULT_MODEL) -> Model:
+def load(source: PathOrName = DEFAULT_MODEL) -> Model:
     """The model in a folder, or else the one of that name on the hub."""
     safetensors, config = extra("safetensors"), _config(source)
     path, weights = _file(source, "model.safetensors"), {}
@@ -98,6 +98,6 @@ def load(source: Source = DEFAULT_MODEL) -> Model:
     return Model(config, weights)
 
 
-def load_tokenizer(source: Source = DEFAULT_MODEL) -> Any:
+def load_tokenizer(source: PathOrName = DEFAULT_MODEL) -> Any:
     """The model's `tokenizers.Tokenizer`: use `encode(text).ids` and `decode(tokens)`."""
     return extra("tokenizers").Tokenizer.from_file(_file(source, "tokenizer.json"))

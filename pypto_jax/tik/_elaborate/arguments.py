@@ -18,8 +18,8 @@ from .._record.builder import end_of
 from .._record.expr import term_of
 from .._record.scalar import InputScalar
 from .._record.tensor import Tensor
-from .._tree import Storage
-from .arithmetic import Number, fits
+from .._tree import TensorStorage
+from .arithmetic import ScalarValue, fits
 from .machine import UNSIZED, Machine
 from .memory import storage_dtype
 
@@ -39,7 +39,7 @@ def checked_number(declared: InputScalar, value: int | float) -> int | float:
     return int(value)
 
 
-def loaded_number(machine: Machine, declared: InputScalar, slot: Slot) -> Number:
+def loaded_number(machine: Machine, declared: InputScalar, slot: Slot) -> ScalarValue:
     buffer = slot.buffer
     kinds = "fiu" if declared.dtype in FLOATS else "iub"
     if buffer.size != 1 or buffer.dtype.kind not in kinds:
@@ -57,8 +57,8 @@ class GlobalArrays:
 
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
-        self._slots: dict[Storage, Slot] = {}
-        self._outputs: list[tuple[Storage, Slot | None]] = []
+        self._slots: dict[TensorStorage, Slot] = {}
+        self._outputs: list[tuple[TensorStorage, Slot | None]] = []
         # Arrays that are accessed in units narrower than their dtype are worked on as a copy.
         self._copies: dict[Buffer, Buffer] = {}
 
@@ -96,7 +96,7 @@ class GlobalArrays:
             self.add(tensor, fresh)
             self._copy(fresh.buffer, source)
 
-    def _check_size(self, storage: Storage, size: Index) -> None:
+    def _check_size(self, storage: TensorStorage, size: Index) -> None:
         """An array may be smaller than its tensor, as long as the kernel stays inside it."""
         buffer, itemsize = self._slots[storage].buffer, ITEMSIZE[storage.dtype]
         given = f"`{storage.name}` was given an array of {buffer.nbytes // itemsize} elements"
@@ -114,7 +114,7 @@ class GlobalArrays:
                 raise error
             self._machine.memory.short[storage] = error
 
-    def _check_writes(self, storage: Storage, buffer: Buffer) -> None:
+    def _check_writes(self, storage: TensorStorage, buffer: Buffer) -> None:
         """The chip lets a write pass a tensor's end, but what lands there is not returned."""
         end, where = storage.furthest_write or (0, storage.where)
         if end <= end_of(storage, buffer.nbytes):
@@ -128,7 +128,7 @@ class GlobalArrays:
             raise KernelValueError(cause, fix, where)
         warn(f"{cause} The rest is dropped.\n{fix}", where)
 
-    def _check_use(self, storage: Storage, buffer: Buffer) -> None:
+    def _check_use(self, storage: TensorStorage, buffer: Buffer) -> None:
         """An array may be larger than its tensor if the declared size is a placeholder."""
         declared = (storage.size or UNSIZED) * ITEMSIZE[storage.dtype]
         may_go_on = self._machine.memory.furthest.get(storage, 0) > end_of(storage, declared)
@@ -162,7 +162,7 @@ class GlobalArrays:
         for storage in self._slots:
             self._place(storage)
 
-    def _place(self, storage: Storage) -> None:
+    def _place(self, storage: TensorStorage) -> None:
         machine, buffer = self._machine, self._slots[storage].buffer
         sharing = (other for other, slot in self._slots.items() if slot.buffer is buffer)
         views = {view for other in sharing for view in machine.views.get(other, ())}

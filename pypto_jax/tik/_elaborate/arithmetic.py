@@ -11,14 +11,14 @@ from jax import lax
 
 from ..._ascend.chips import FLOATS, ITEMSIZE
 from ...tracing.ir import scalars
-from ...tracing.ir.program import Operand
-from ...tracing.ir.scalars import Expr, Index, Value
+from ...tracing.ir.program import Operand, Role
+from ...tracing.ir.scalars import Index, IndexExpr, Value
 from ...tracing.jaxprs.dtypes import constant
 from ...tracing.record.recorder import Recorder
 from ...tracing.replay.rounding import widen
 
 # An integer is an Index. A float is a Python float or a 0-d Value.
-Number = Index | float | Value
+ScalarValue = Index | float | Value
 INT64_MAX = 2**63 - 1
 
 
@@ -165,48 +165,50 @@ class Arithmetic:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
 
-    def number(self, value: Value) -> Number:
+    def number(self, value: Value) -> ScalarValue:
         return value if value.dtype.kind == "f" else scalars.symbol(value)
 
-    def convert(self, value: Number, dtype: str) -> Number:
+    def convert(self, value: ScalarValue, dtype: str) -> ScalarValue:
         """`value` as C converts it to `dtype`."""
         if isinstance(value, int | float):
             if isinstance(value, float) and dtype not in FLOATS:
                 limits = np.iinfo(dtype if ITEMSIZE[dtype] >= 4 else np.int32)
                 value = min(max(value, limits.min), limits.max) if value == value else 0
             return constant(value, dtype).item()
-        if isinstance(value, Expr) and dtype not in FLOATS and fits(value, dtype):
+        if isinstance(value, IndexExpr) and dtype not in FLOATS and fits(value, dtype):
             return value
         return self.number(self._converted(value, dtype))
 
-    def _converted(self, value: Expr | Value, dtype: str) -> Value:
-        atom = scalars.as_atom(value) if isinstance(value, Expr) else value
+    def _converted(self, value: IndexExpr | Value, dtype: str) -> Value:
+        atom = scalars.as_atom(value) if isinstance(value, IndexExpr) else value
         if isinstance(atom, Value) and atom.dtype == dtype:
             return atom
         via = dtype
-        if isinstance(value, Expr) and value.lo >= 0 and value.hi > INT64_MAX:
+        if isinstance(value, IndexExpr) and value.lo >= 0 and value.hi > INT64_MAX:
             via = "uint64"
         elif isinstance(value, Value) and dtype not in FLOATS and ITEMSIZE[dtype] < 4:
             via = "int32"
         types = {"via": np.dtype(via), "dtype": np.dtype(dtype)}
-        return self._recorder.compute("scalar", _convert, value, **types)
+        return self._recorder.compute(Role.SCALAR, _convert, value, **types)
 
-    def array(self, value: Number, dtype: str) -> Operand:
+    def array(self, value: ScalarValue, dtype: str) -> Operand:
         """`value` as a 0-d array of `dtype`."""
         if isinstance(value, int | float):
             return np.array(self.convert(value, dtype), dtype)
         return self._converted(value, dtype)
 
-    def bits(self, element: Number, dtype: str) -> Number:
+    def bits(self, element: ScalarValue, dtype: str) -> ScalarValue:
         assert not isinstance(element, float)
-        return self.number(self._recorder.compute("scalar", _bits, element, dtype=np.dtype(dtype)))
+        return self.number(
+            self._recorder.compute(Role.SCALAR, _bits, element, dtype=np.dtype(dtype))
+        )
 
-    def wrapped(self, value: Index, dtype: str) -> Number:
+    def wrapped(self, value: Index, dtype: str) -> ScalarValue:
         """An intermediate result of type `dtype`."""
         value = self._recorder.shallow(value)
         return self.convert(value, dtype) if dtype.startswith("u") else value
 
-    def apply(self, name: str, args: list[Number], dtype: str) -> Number:
+    def apply(self, name: str, args: list[ScalarValue], dtype: str) -> ScalarValue:
         if dtype in FLOATS:
             return self._computed(name, [self.array(arg, dtype) for arg in args], dtype)
         indices: list[Any] = [self.wrapped(arg, dtype) for arg in args]  # type: ignore[arg-type]
@@ -222,9 +224,9 @@ class Arithmetic:
         width = dtype if dtype.startswith("u") else "int32" if is_narrow else "int64"
         return self._computed(name, indices, width)
 
-    def _computed(self, name: str, args: list[Any], dtype: str) -> Number:
+    def _computed(self, name: str, args: list[Any], dtype: str) -> ScalarValue:
         value = self._recorder.compute(
-            "scalar", _apply, *args, operation=name, dtype=np.dtype(dtype)
+            Role.SCALAR, _apply, *args, operation=name, dtype=np.dtype(dtype)
         )
         if name in ("eq", "ne", "lt", "le", "gt", "ge"):
             value.lo, value.hi = 0, 1

@@ -16,33 +16,44 @@ from ...tracing.ir.errors import KernelError
 from ...tracing.ir.program import Buffer, Level, Scope, Window
 from ...tracing.ir.scalars import Index
 from .. import _tree as tree
-from .._tree import Assign, Barrier, Branch, Call, Loop, Node, Nodes, State, Storage, Variable
+from .._tree import (
+    Assign,
+    Assignable,
+    Barrier,
+    Command,
+    Commands,
+    IfScope,
+    InstructionCall,
+    Loop,
+    TensorStorage,
+    Variable,
+)
 from .machine import Machine
 
 SAVED = Scope("saved", Level.GLOBAL)
 MAX_SAVED_BYTES = 2**28
 
 
-def separate_cores(body: Nodes) -> Nodes:
+def separate_cores(body: Commands) -> Commands:
     return _block(body, body)
 
 
-def _changed_outer(loop: Any) -> list[State]:
+def _changed_outer(loop: Any) -> list[Assignable]:
     """The private state that a loop changes but does not declare."""
     own = {tree.declared_by(node) for node in tree.walk(loop.body)}
     return [s for s in tree.written(loop.body) if tree.is_private(s) and s not in own]
 
 
-def _has(nodes: Nodes, test: Any) -> bool:
+def _has(nodes: Commands, test: Any) -> bool:
     return any(map(test, tree.walk(nodes)))
 
 
-def _is_barrier(node: Node) -> bool:
+def _is_barrier(node: Command) -> bool:
     return isinstance(node, Barrier)
 
 
-def _block(nodes: Nodes, program: Nodes) -> Nodes:
-    done: list[Node] = []
+def _block(nodes: Commands, program: Commands) -> Commands:
+    done: list[Command] = []
     position = 0
     while position < len(nodes):
         node = nodes[position]
@@ -56,24 +67,24 @@ def _block(nodes: Nodes, program: Nodes) -> Nodes:
     return tuple(done)
 
 
-def _touched_before(program: Nodes, loop: Loop) -> set[State]:
+def _touched_before(program: Commands, loop: Loop) -> set[Assignable]:
     """What may have been written when the loop is reached."""
     earlier = []
     for node in tree.walk(program):
         if node is loop:
             break
-        if isinstance(node, Call):
+        if isinstance(node, InstructionCall):
             earlier.append(node)
         elif isinstance(node, Loop) and _has(node.body, lambda inner: inner is loop):
             earlier.append(node)  # type: ignore[arg-type]
     return set(tree.written(tuple(earlier)))
 
 
-def _is_reset(node: Node) -> bool:
+def _is_reset(node: Command) -> bool:
     return isinstance(node, Assign) and isinstance(node.value, tree.Const)
 
 
-def _with_followers(loop: Loop, rest: Nodes) -> tuple[Loop, int]:
+def _with_followers(loop: Loop, rest: Commands) -> tuple[Loop, int]:
     """The loop, grown by the nodes after it that need each core's state; and their number."""
     # A Scalar that every core leaves at one immediate, as set_atomic_add(0) does, is shared.
     last = {state: node for node in loop.body for state in tree.written((node,))}
@@ -92,21 +103,21 @@ def _with_followers(loop: Loop, rest: Nodes) -> tuple[Loop, int]:
     for position, node in enumerate(rest[:taken]):
         if not position or tree.is_core_loop(node) or tree.is_core_loop(rest[position - 1]):
             body.append(Barrier(node.where))
-        steps: Nodes = (node,)
+        steps: Commands = (node,)
         if isinstance(node, Loop) and node.kind == "cores":
             steps = Assign(node.where, node.variable, loop.variable, declares=True), *node.body
         for flag in filter(None, returned):
-            goes_on = tree.Op("eq", (flag, tree.ZERO), "int32")
-            steps = tuple(s if _is_barrier(s) else Branch(s.where, goes_on, (s,)) for s in steps)
+            goes_on = tree.ScalarOp("eq", (flag, tree.ZERO), "int32")
+            steps = tuple(s if _is_barrier(s) else IfScope(s.where, goes_on, (s,)) for s in steps)
         body += steps
         if isinstance(node, Loop) and node.kind == "cores":
             returned.append(node.until)
     return loop._replace(body=tuple(body), until=None), taken
 
 
-def _needed(nodes: Nodes) -> set[State]:
+def _needed(nodes: Commands) -> set[Assignable]:
     """What the nodes may read before they replace it."""
-    needed: set[State] = set()
+    needed: set[Assignable] = set()
     for node in reversed(nodes):
         if isinstance(node, Assign):
             needed.discard(node.variable)
@@ -118,10 +129,10 @@ def _needed(nodes: Nodes) -> set[State]:
     return needed
 
 
-def _phases(loop: Loop, touched: set[State]) -> Iterator[Node]:
+def _phases(loop: Loop, touched: set[Assignable]) -> Iterator[Command]:
     """The loop, split at its barriers."""
     where, outer = loop.where, _changed_outer(loop)
-    restores: list[Node] = []
+    restores: list[Command] = []
     for state in outer:
         if isinstance(state, Variable):
             copy = Variable(state.name, state.dtype)
@@ -132,7 +143,7 @@ def _phases(loop: Loop, touched: set[State]) -> Iterator[Node]:
             yield _saved(loop, state, key, tree.ZERO, tree.ONE)
             restores.append(_restored(loop, state, key, tree.ZERO, tree.ONE))
         else:
-            restores.append(Call(where, "for_range", _clear, (state,)))
+            restores.append(InstructionCall(where, "for_range", _clear, (state,)))
     body = (*restores, *loop.body)
     if not _has(body, _is_barrier):
         yield loop._replace(body=body)
@@ -143,8 +154,12 @@ def _phases(loop: Loop, touched: set[State]) -> Iterator[Node]:
 
 
 def _split(
-    loop: Loop, nodes: Nodes, varying: set[State], needed_later: set[State], key: object
-) -> Iterator[Node]:
+    loop: Loop,
+    nodes: Commands,
+    varying: set[Assignable],
+    needed_later: set[Assignable],
+    key: object,
+) -> Iterator[Command]:
     start = 0
     for position, node in enumerate((*nodes, Barrier(loop.where))):
         if not _has((node,), _is_barrier):
@@ -160,7 +175,7 @@ def _split(
             restores = [_restored(loop, s, *place) for s in shared if s in needed]
             saves = [_saved(loop, s, *place) for s in shared if s in later]
             yield loop._replace(body=(*restores, *phase, *saves))
-        if isinstance(node, Loop | Branch):
+        if isinstance(node, Loop | IfScope):
             head = tree.mentioned(tree.map_blocks(node, lambda _: ()))
             if varying & set(head) - {tree.declared_by(node)}:
                 raise KernelError(
@@ -176,18 +191,22 @@ def _split(
             )
 
 
-def _saved(loop: Loop, state: State, key: object, core: tree.Term, cores: tree.Term) -> Call:
+def _saved(
+    loop: Loop, state: Assignable, key: object, core: tree.Term, cores: tree.Term
+) -> InstructionCall:
     label = tree.Assigned(state) if isinstance(state, Variable) else state
-    return Call(loop.where, "for_range", _save, (label, key, core, cores))
+    return InstructionCall(loop.where, "for_range", _save, (label, key, core, cores))
 
 
-def _restored(loop: Loop, state: State, key: object, core: tree.Term, cores: tree.Term) -> Call:
+def _restored(
+    loop: Loop, state: Assignable, key: object, core: tree.Term, cores: tree.Term
+) -> InstructionCall:
     return _saved(loop, state, key, core, cores)._replace(run=_restore)
 
 
 def _row(machine: Machine, state: Any, key: object, core: Index, cores: Index) -> Window:
     """Where one core's copy of a tensor or Scalar is kept."""
-    if isinstance(state, Storage):
+    if isinstance(state, TensorStorage):
         buffer = machine.memory.buffers[state]
         name, size, dtype = state.name, buffer.size, buffer.dtype
     else:
@@ -207,7 +226,7 @@ def _row(machine: Machine, state: Any, key: object, core: Index, cores: Index) -
 def _save(machine: Machine, state: Any, *place: Any) -> None:
     row = _row(machine, state, *place)
     value: Any
-    if isinstance(state, Storage):
+    if isinstance(state, TensorStorage):
         value = machine.recorder.load(Window.whole(machine.memory.buffers[state]))
     else:
         value = machine.scalars.array(machine.variables.get(state.variable), state.variable.dtype)
@@ -216,12 +235,12 @@ def _save(machine: Machine, state: Any, *place: Any) -> None:
 
 def _restore(machine: Machine, state: Any, *place: Any) -> None:
     value = machine.recorder.load(_row(machine, state, *place))
-    if isinstance(state, Storage):
+    if isinstance(state, TensorStorage):
         machine.recorder.store(Window.whole(machine.memory.buffers[state]), value)
     else:
         value = machine.memory.recast(value, (), value.dtype)
         machine.assign(state, machine.scalars.number(value))
 
 
-def _clear(machine: Machine, storage: Storage) -> None:
+def _clear(machine: Machine, storage: TensorStorage) -> None:
     machine.recorder.declare(machine.memory.buffers[storage])

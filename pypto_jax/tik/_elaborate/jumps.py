@@ -9,19 +9,19 @@ from .._tree import (
     ONE,
     ZERO,
     Assign,
-    Branch,
+    Command,
+    Commands,
+    IfScope,
     Jump,
     Loop,
-    Node,
-    Nodes,
-    Op,
+    ScalarOp,
     Variable,
     map_blocks,
     walk,
 )
 
 
-class _Level(NamedTuple):
+class _Nesting(NamedTuple):
     """A loop, or the program. `skip` ends the pass, and `stop` the loop, or just this core."""
 
     kind: str
@@ -29,19 +29,19 @@ class _Level(NamedTuple):
     stop: Variable
 
 
-def _level(kind: str) -> _Level:
-    return _Level(kind, Variable("skip", "int32"), Variable("stop", "int32"))
+def _level(kind: str) -> _Nesting:
+    return _Nesting(kind, Variable("skip", "int32"), Variable("stop", "int32"))
 
 
-def _sets(nodes: Nodes, flag: Variable) -> bool:
+def _sets(nodes: Commands, flag: Variable) -> bool:
     return any(isinstance(node, Assign) and node.variable is flag for node in walk(nodes))
 
 
-def _cleared(where: Location, flag: Variable, nodes: Nodes) -> Nodes:
+def _cleared(where: Location, flag: Variable, nodes: Commands) -> Commands:
     return (Assign(where, flag, ZERO, declares=True),) if _sets(nodes, flag) else ()
 
 
-def without_jumps(body: Nodes) -> Nodes:
+def without_jumps(body: Commands) -> Commands:
     if not any(isinstance(node, Jump) for node in walk(body)):
         return body
     program = _level("program")
@@ -49,20 +49,20 @@ def without_jumps(body: Nodes) -> Nodes:
     return (*_cleared(body[0].where, program.skip, lowered), *lowered)
 
 
-def _block(nodes: Nodes, levels: tuple[_Level, ...]) -> Nodes:
+def _block(nodes: Commands, levels: tuple[_Nesting, ...]) -> Commands:
     skip = levels[-1].skip
-    stretches: list[list[Node]] = [[]]
+    stretches: list[list[Command]] = [[]]
     for node in nodes:
         lowered = _node(node, levels)
         stretches[-1] += lowered
         if _sets(lowered, skip):
             stretches.append([])
-    goes_on = Op("eq", (skip, ZERO), "int32")
-    guarded = (Branch(rest[0].where, goes_on, tuple(rest)) for rest in stretches[1:] if rest)
+    goes_on = ScalarOp("eq", (skip, ZERO), "int32")
+    guarded = (IfScope(rest[0].where, goes_on, tuple(rest)) for rest in stretches[1:] if rest)
     return (*stretches[0], *guarded)
 
 
-def _node(node: Node, levels: tuple[_Level, ...]) -> Nodes:
+def _node(node: Command, levels: tuple[_Nesting, ...]) -> Commands:
     if isinstance(node, Jump):
         return tuple(Assign(node.where, flag, ONE) for flag in _flags(node, levels))
     if not isinstance(node, Loop):
@@ -75,7 +75,7 @@ def _node(node: Node, levels: tuple[_Level, ...]) -> Nodes:
     return (loop._replace(body=(*stop, *body)),) if node.kind == "cores" else (*stop, loop)
 
 
-def _flags(jump: Jump, levels: tuple[_Level, ...]) -> list[Variable]:
+def _flags(jump: Jump, levels: tuple[_Nesting, ...]) -> list[Variable]:
     flags = []
     for level in reversed(levels):
         flags.append(level.skip)

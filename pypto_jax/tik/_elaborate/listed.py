@@ -11,13 +11,16 @@ from ..._call.kernel import Slot
 from ...tracing.ir.errors import KernelValueError
 from ...tracing.ir.program import Buffer, Window
 from .._record.addresses import END_SHIFT, TensorAddrList
-from .._tree import Storage
+from .._tree import TensorStorage
 from .machine import Machine
 
 
 class ListedArrays:
     def __init__(
-        self, machine: Machine, storage: Storage, lists: Sequence[tuple[TensorAddrList, list[Slot]]]
+        self,
+        machine: Machine,
+        storage: TensorStorage,
+        lists: Sequence[tuple[TensorAddrList, list[Slot]]],
     ) -> None:
         self._machine = machine
         buffers = dict.fromkeys(slot.buffer for _, slots in lists for slot in slots)
@@ -41,7 +44,7 @@ class ListedArrays:
         for declared, slots in lists:
             self._fill_table(declared._table._storage, slots)
 
-    def _fill_table(self, table: Storage, slots: list[Slot]) -> None:
+    def _fill_table(self, table: TensorStorage, slots: list[Slot]) -> None:
         entries = np.zeros(-(-(table.size or len(slots)) // 4) * 4, np.int64)
         for k, slot in enumerate(slots):
             start = self._starts[slot.buffer]

@@ -13,15 +13,15 @@ from jax import lax
 from ..._ascend.chips import BLOCK_BYTES, GM, ITEMSIZE, Chip
 from ...tracing.ir import scalars
 from ...tracing.ir.errors import KernelError
-from ...tracing.ir.program import Buffer, Window
-from ...tracing.ir.scalars import INT32_MAX, Expr, Index
+from ...tracing.ir.program import Buffer, Role, Window
+from ...tracing.ir.scalars import INT32_MAX, Index, IndexExpr
 from ...tracing.record.recorder import Recorder
 from .. import _tree as tree
 from .._record.allocation import out_of_space
 from .._record.builder import end_of, misaligned
-from .._tree import Const, Nodes, Storage, Variable
-from .arithmetic import Arithmetic, Number, fits
-from .memory import Axis, Memory, Region, storage_dtype
+from .._tree import Commands, Const, TensorStorage, Variable
+from .arithmetic import Arithmetic, ScalarValue, fits
+from .memory import Axis, Buffers, Region, storage_dtype
 from .variables import Variables
 
 # A GM tensor this large stands for "as large as the caller's array".
@@ -39,7 +39,7 @@ def _out_of_range(name: str, rule: tree.Bounded, value: int) -> tuple[str, str]:
     return cause, "Split the work, or skip the instruction with if_scope."
 
 
-class _Rule(NamedTuple):
+class _Requirement(NamedTuple):
     """What an operand must satisfy. With no repeats, only `holds_when_idle` is tested."""
 
     holds: Index
@@ -48,11 +48,11 @@ class _Rule(NamedTuple):
     holds_when_idle: Index = 1
 
 
-def views_of(body: Nodes) -> dict[Storage, set[str]]:
+def views_of(body: Commands) -> dict[TensorStorage, set[str]]:
     """The dtypes that each tensor is accessed as."""
     views = defaultdict(set)
     for part in tree.parts(body):
-        if isinstance(part, tree.Lanes):
+        if isinstance(part, tree.Addressing):
             views[part.storage].add(part.dtype)
     return views
 
@@ -61,25 +61,25 @@ class Machine:
     """One elaboration. An instruction's `run` function is handed it, and evaluated operands."""
 
     def __init__(
-        self, chip: Chip, views: dict[Storage, set[str]], initial: dict[Variable, Number]
+        self, chip: Chip, views: dict[TensorStorage, set[str]], initial: dict[Variable, ScalarValue]
     ) -> None:
         self.chip, self.saturates = chip, chip.saturates
         self.finds_nans = False
-        self.overflow_flag: Storage | None = None  # Kept only for a kernel that reads it.
+        self.overflow_flag: TensorStorage | None = None  # Kept only for a kernel that reads it.
         self.recorder = Recorder()
-        self.memory = Memory(self.recorder)
+        self.memory = Buffers(self.recorder)
         self.scalars = Arithmetic(self.recorder)
         self.variables = Variables(self.recorder, self.scalars)
         self.name = ""
         self.views = views
-        self.sizes: dict[Storage, int] = {}  # Of GM scratch, as the caller gave them.
+        self.sizes: dict[TensorStorage, int] = {}  # Of GM scratch, as the caller gave them.
         # For the kernel's own tensors: what to do once a declaration has given their size.
-        self.on_declaration: dict[Storage, Callable[[Index], None]] = {}
+        self.on_declaration: dict[TensorStorage, Callable[[Index], None]] = {}
         self.banks: dict[Any, Buffer] = {}
         self._initial = initial
         self._depth = 0
         self._evaluated: dict[Any, Any] = {}
-        self._rules: list[_Rule] = []
+        self._rules: list[_Requirement] = []
 
     def value(self, term: tree.Term) -> Any:
         match term:
@@ -90,11 +90,11 @@ class Machine:
             case tree.Sum():
                 parts = (self.value(part) * weight for part, weight in term.terms)
                 return self.scalars.wrapped(sum(parts, self.value(term.const)), term.dtype)
-            case tree.Op(name="cast"):
+            case tree.ScalarOp(name="cast"):
                 return self.scalars.convert(self.value(term.args[0]), term.dtype)
-            case tree.Op(name="bits"):
+            case tree.ScalarOp(name="bits"):
                 return self.scalars.bits(self.value(term.args[0]), term.dtype)
-            case tree.Op():
+            case tree.ScalarOp():
                 return self.scalars.apply(term.name, [*map(self.value, term.args)], term.dtype)
         # A table of ints would compare equal to one of whole floats.
         key = term, type(term.values[0]) if isinstance(term, tree.Table) else None
@@ -102,15 +102,17 @@ class Machine:
             self._evaluated[key] = self._fetch(term)
         return self._evaluated[key]
 
-    def _fetch(self, term: tree.Term) -> Number:
-        if isinstance(term, tree.Element):
+    def _fetch(self, term: tree.Term) -> ScalarValue:
+        if isinstance(term, tree.ElementRead):
             return self.scalars.number(self.memory.read(self.region(term.lanes)))
         if isinstance(term, tree.Bounded):
             value = self.value(term.term)
             holds = scalars.minimum(*map(scalars.less_equal, (term.lo, value), (value, term.hi)))
             describe = functools.partial(_out_of_range, self.name, term)
             least = min(term.lo, 0)
-            self._rules.append(_Rule(holds, describe, value, scalars.less_equal(least, value)))
+            self._rules.append(
+                _Requirement(holds, describe, value, scalars.less_equal(least, value))
+            )
             return scalars.maximum(value, least)
         assert isinstance(term, tree.Table)
         lo, hi = min(term.values), max(term.values)
@@ -119,21 +121,21 @@ class Machine:
         else:
             dtype = next(d for d in ("int32", "int64", "uint64") if fits(lo, d) and fits(hi, d))
             table = np.array(term.values, dtype)
-        entry = self.recorder.compute("table", _pick, table, self.value(term.position))
+        entry = self.recorder.compute(Role.TABLE, _pick, table, self.value(term.position))
         entry.lo, entry.hi = (0, 1) if isinstance(lo, float) else (lo, hi)
         return self.scalars.number(entry)
 
-    def region(self, lanes: tree.Lanes) -> Region:
+    def region(self, lanes: tree.Addressing) -> Region:
         offset = self.value(lanes.offset)
         aligned = scalars.equal(offset * ITEMSIZE[lanes.dtype] % lanes.alignment, 0)
         if aligned != 1:
             describe = functools.partial(misaligned, self.name, lanes)
-            self._rules.append(_Rule(aligned, describe, offset))
+            self._rules.append(_Requirement(aligned, describe, offset))
         axes = (Axis(*(scalars.maximum(self.value(n), 0) for n in axis)) for axis in lanes.axes)
         return Region(lanes.storage, lanes.dtype, offset, tuple(axes), lanes.is_target)
 
     def argument(self, argument: Any) -> Any:
-        if isinstance(argument, tree.Lanes):
+        if isinstance(argument, tree.Addressing):
             return self.region(argument)
         if isinstance(argument, tree.Typed):
             return self.scalars.array(self.value(argument.term), argument.dtype)
@@ -141,31 +143,31 @@ class Machine:
             return self.value(argument)
         return tuple(map(self.argument, argument)) if type(argument) is tuple else argument
 
-    def assign(self, target: tree.Assigned | Region, value: Number) -> None:
+    def assign(self, target: tree.Assigned | Region, value: ScalarValue) -> None:
         if isinstance(target, Region):
             self.memory.write(target, self.scalars.array(value, target.dtype))
         else:
             self.variables.set(target.variable, value)
 
-    def block(self, nodes: Nodes) -> None:
+    def block(self, nodes: Commands) -> None:
         for node in nodes:
             self.recorder.where = node.where
             self._evaluated, self._rules = {}, []
             match node:
-                case tree.Call():
+                case tree.InstructionCall():
                     self._call(node)
                 case tree.Assign():
                     is_given = node.is_initial and node.variable in self._initial
                     value = self._initial[node.variable] if is_given else self.value(node.value)
                     self.variables.set(node.variable, value)
-                case tree.Declare():
+                case tree.Allocate():
                     self._declare(node)
                 case tree.Loop():
                     self._loop(node)
-                case tree.Branch():
+                case tree.IfScope():
                     self._branch(node)
 
-    def _call(self, call: tree.Call) -> None:
+    def _call(self, call: tree.InstructionCall) -> None:
         self.name = call.name
         args = self.argument(call.args)
         first = next((arg for arg in args if isinstance(arg, Region) and arg.axes), None)
@@ -181,7 +183,7 @@ class Machine:
             raise error
         self.recorder.fail_unless(condition, error)
 
-    def _declare(self, node: tree.Declare) -> None:
+    def _declare(self, node: tree.Allocate) -> None:
         storage, itemsize = node.storage, ITEMSIZE[node.storage.dtype]
         size = node.size if isinstance(node.size, int) else self.value(node.size)
         wanted = storage.max_bytes or size * itemsize
@@ -217,7 +219,7 @@ class Machine:
         if storage.is_atomic_add:
             self.recorder.store(Window.whole(buffer), 0)
 
-    def _require_room(self, node: tree.Declare, wanted: Index) -> int:
+    def _require_room(self, node: tree.Allocate, wanted: Index) -> int:
         """Check that a tensor of `wanted` bytes fits. Returns the most that can."""
         assert node.room is not None
         storage, room = node.storage, self.value(node.room)
@@ -235,18 +237,18 @@ class Machine:
         self.require(scalars.less_equal(taken, room), error)
         return scalars.bounds(room)[1]
 
-    def _nested(self, nodes: Nodes) -> None:
+    def _nested(self, nodes: Commands) -> None:
         self._depth += 1
         self.block(nodes)
         self._depth -= 1
 
-    def _branch(self, branch: tree.Branch) -> None:
+    def _branch(self, branch: tree.IfScope) -> None:
         is_open: Index = 1
         while True:
             self.recorder.where, self._evaluated = branch.where, {}
             condition = scalars.nonzero(self.value(branch.condition))
             rest = branch.otherwise
-            goes_on = len(rest) == 1 and isinstance(rest[0], tree.Branch)
+            goes_on = len(rest) == 1 and isinstance(rest[0], tree.IfScope)
             if is_open == 1 and not (goes_on and self._depth >= MAX_CHAIN_DEPTH):
                 self._arms(branch, condition, branch.then, rest)
                 return
@@ -257,7 +259,7 @@ class Machine:
                 return
             branch = rest[0]  # type: ignore[assignment]
 
-    def _arms(self, branch: tree.Branch, condition: Index, *blocks: Nodes) -> None:
+    def _arms(self, branch: tree.IfScope, condition: Index, *blocks: Commands) -> None:
         if isinstance(condition, int):
             self.block(blocks[not condition])
             return
@@ -301,14 +303,14 @@ class Machine:
         self, loop: tree.Loop, assigned: list[Variable], count: Index
     ) -> dict[Variable, tuple[Index, Index]]:
         """The first value and the step of each Scalar that every pass moves on by as much."""
-        last: dict[Variable, tuple[int, tree.Node]] = {}
+        last: dict[Variable, tuple[int, tree.Command]] = {}
         for node in loop.body:
             for variable in _assigned((node,)):
                 last[variable] = last.get(variable, (0,))[0] + 1, node
         steps: dict[Variable, tuple[Index, Index]] = {}
         for variable, (times, node) in last.items():
             first = self.variables.known.get(variable)
-            if not isinstance(node, tree.Assign) or not isinstance(first, int | Expr):
+            if not isinstance(node, tree.Assign) or not isinstance(first, int | IndexExpr):
                 continue
             if node.declares or node.is_initial:
                 continue
@@ -321,7 +323,7 @@ class Machine:
         return steps
 
 
-def _assigned(nodes: Nodes) -> list[Variable]:
+def _assigned(nodes: Commands) -> list[Variable]:
     return [state for state in tree.written(nodes) if isinstance(state, Variable)]
 
 
@@ -332,5 +334,7 @@ def _increment(node: tree.Assign, changing: set[Variable]) -> tree.Sum | None:
         return None
     others = tuple(pair for pair in total.terms if pair[0] is not node.variable)
     rest = tree.Sum(others, total.const, "int64")
-    varies = any(isinstance(state, Storage) or state in changing for state in tree.mentioned(rest))
+    varies = any(
+        isinstance(state, TensorStorage) or state in changing for state in tree.mentioned(rest)
+    )
     return None if varies else rest

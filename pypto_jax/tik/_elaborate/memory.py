@@ -13,11 +13,11 @@ from jax import lax
 from ..._ascend.chips import BLOCK_BYTES, GM, ITEMSIZE
 from ...tracing.ir import scalars
 from ...tracing.ir.errors import KernelError
-from ...tracing.ir.program import Buffer, Dim, Operand, StoreMode, Window
+from ...tracing.ir.program import Buffer, Dim, Operand, Role, StoreMode, Window
 from ...tracing.ir.scalars import Index, Value
 from ...tracing.record.emitter import type_of
 from ...tracing.record.recorder import Recorder
-from .._tree import Storage
+from .._tree import TensorStorage
 
 
 class Axis(NamedTuple):
@@ -33,7 +33,7 @@ class Axis(NamedTuple):
 class Region(NamedTuple):
     """Lanes, evaluated."""
 
-    storage: Storage
+    storage: TensorStorage
     dtype: str
     offset: Index
     axes: tuple[Axis, ...]
@@ -98,16 +98,16 @@ def storage_dtype(own: np.dtype, views: set[str]) -> np.dtype:
     return own if narrowest >= own.itemsize else np.dtype(f"u{narrowest}")
 
 
-class Memory:
+class Buffers:
     """The Buffers of one elaboration."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self.buffers: dict[Storage, Buffer] = {}
+        self.buffers: dict[TensorStorage, Buffer] = {}
         # Arrays that are smaller than their tensors, and the error if the run passes their end.
-        self.short: dict[Storage, KernelError] = {}
+        self.short: dict[TensorStorage, KernelError] = {}
         # For each GM tensor, the most bytes into it that any access may reach.
-        self.furthest: dict[Storage, int] = {}
+        self.furthest: dict[TensorStorage, int] = {}
 
     def capacity(self, region: Region) -> int:
         """The elements of the region's dtype that its buffer holds. A block may overhang GM."""
@@ -151,8 +151,8 @@ class Memory:
         if isinstance(value, np.ndarray):
             return value.reshape(-1).view(dtype).reshape(shape)
         if value.dtype == dtype:
-            return self._recorder.compute("reshape", lax.reshape, value, new_sizes=shape)
-        return self._recorder.compute("reinterpret", recast, value, shape=shape, dtype=dtype)
+            return self._recorder.compute(Role.RESHAPE, lax.reshape, value, new_sizes=shape)
+        return self._recorder.compute(Role.REINTERPRET, recast, value, shape=shape, dtype=dtype)
 
     def spread(self, value: Operand, over: tuple[int, ...], shape: tuple[int, ...]) -> Value:
         return self._recorder.compute("broadcast", _spread, value, over=over, shape=shape)

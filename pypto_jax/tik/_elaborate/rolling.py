@@ -16,7 +16,7 @@ import numpy as np
 
 from ...tracing.ir.errors import Location
 from .. import _tree as tree
-from .._tree import Const, Loop, Node, Nodes, State, Sum, Table, Variable
+from .._tree import Assignable, Command, Commands, Const, Loop, Sum, Table, Variable
 
 # Fewer statements than this compile quickly, and stay as they were written.
 MIN_STATEMENTS = 24
@@ -33,16 +33,16 @@ PASS = "pass of a Python loop"
 class _Form(NamedTuple):
     """A node taken apart. Nodes with one `outline` differ only in `states` and `numbers`."""
 
-    node: Node
+    node: Command
     outline: tuple[Any, ...]
-    states: list[State]
+    states: list[Assignable]
     numbers: list[Const]
     weight: int
 
 
-def _form(node: Node) -> _Form:
+def _form(node: Command) -> _Form:
     outline: list[Any] = []
-    states: list[State] = []
+    states: list[Assignable] = []
     numbers: list[Const] = []
     inner = list(tree.walk((node,)))
     # What a loop or branch declares is known by its order.
@@ -52,7 +52,7 @@ def _form(node: Node) -> _Form:
         if isinstance(part, Const):
             numbers.append(part)
             outline.append(part.kind)
-        elif isinstance(part, State):
+        elif isinstance(part, Assignable):
             outline.append(order.get(part))
             states += [part] * (part not in order)
         elif isinstance(part, Table):
@@ -66,13 +66,13 @@ def _form(node: Node) -> _Form:
     return _Form(node, tuple(outline), states, numbers, len(inner))
 
 
-def _traits(state: State) -> tuple[Any, ...]:
+def _traits(state: Assignable) -> tuple[Any, ...]:
     if isinstance(state, Variable):
         return (state.dtype,)
     return state.dtype, state.memory, state.size, state.max_bytes
 
 
-def rolled(nodes: Nodes, pinned: frozenset[State] = frozenset()) -> Nodes:
+def rolled(nodes: Commands, pinned: frozenset[Assignable] = frozenset()) -> Commands:
     """The block with its runs rolled. What is `pinned` is known to the caller by identity."""
     if sum(1 for _ in tree.walk(nodes)) < MIN_STATEMENTS:
         return nodes
@@ -82,7 +82,7 @@ def rolled(nodes: Nodes, pinned: frozenset[State] = frozenset()) -> Nodes:
         for redeclares in (False, True):
             while len(shorter := _roll_once(forms, pinned, sizes_vary, redeclares)) < len(forms):
                 forms = shorter
-    done: list[Node] = []
+    done: list[Command] = []
     for is_movable, group in itertools.groupby(forms, _is_movable):
         stretch = list(group)
         loop = _looked_up(stretch) if is_movable and len(stretch) >= MIN_LOOKED_UP else None
@@ -95,7 +95,7 @@ def _is_movable(form: _Form) -> bool:
     return not declares and not _orders_cores(form.node)
 
 
-def _orders_cores(node: Node) -> bool:
+def _orders_cores(node: Command) -> bool:
     return any(isinstance(n, tree.Barrier) or tree.is_core_loop(n) for n in tree.walk((node,)))
 
 
@@ -117,25 +117,27 @@ def _looked_up(forms: list[_Form]) -> Loop | None:
     # For each step: its kind, and its number among the statements of that kind.
     places = {k: (kind, n) for kind, ks in enumerate(kinds.values()) for n, k in enumerate(ks)}
     kind, number = (Table(c, step) for c in zip(*map(places.get, range(len(forms))), strict=True))
-    arms: list[Node] = []
+    arms: list[Command] = []
     for positions in kinds.values():
         columns = _columns([forms[k] for k in positions], 1)
         if columns is None:
             return None
         arms += _generalised([forms[positions[0]]], columns, lambda c, _: Table(c, number))
 
-    def choice(first: int, last: int) -> Node:
+    def choice(first: int, last: int) -> Command:
         if first == last:
             return arms[first]
         middle = (first + last) // 2
-        test = tree.Op("le", (kind, Const(middle, "int")), "int32")
-        return tree.Branch(where, test, (choice(first, middle),), (choice(middle + 1, last),))
+        test = tree.ScalarOp("le", (kind, Const(middle, "int")), "int32")
+        return tree.IfScope(where, test, (choice(first, middle),), (choice(middle + 1, last),))
 
     body = (choice(0, len(arms) - 1),)
     return Loop(where, step, tree.ZERO, Const(len(forms), "size"), body, "rolled")
 
 
-def _short_lived(forms: list[_Form], pinned: frozenset[State]) -> dict[State, tuple[int, int]]:
+def _short_lived(
+    forms: list[_Form], pinned: frozenset[Assignable]
+) -> dict[Assignable, tuple[int, int]]:
     """The first and last use of what a line of this block declares again and again."""
     lines = collections.Counter(form.node.where for form in forms)
     spans = {}
@@ -149,7 +151,7 @@ def _short_lived(forms: list[_Form], pinned: frozenset[State]) -> dict[State, tu
 
 
 def _roll_once(
-    forms: list[_Form], pinned: frozenset[State], sizes_vary: bool, redeclares: bool
+    forms: list[_Form], pinned: frozenset[Assignable], sizes_vary: bool, redeclares: bool
 ) -> list[_Form]:
     spans = _short_lived(forms, pinned) if redeclares else {}
     if redeclares and not spans:
@@ -232,7 +234,7 @@ def _columns(forms: list[_Form], period: int) -> list[tuple[Any, ...]] | None:
 
 def _generalised(
     forms: list[_Form], columns: list[tuple[Any, ...]], varying: Callable[..., tree.Term]
-) -> Nodes:
+) -> Commands:
     """The nodes, with `varying(column, immediate)` for each immediate whose column varies."""
     remaining = iter(columns)
 
@@ -243,7 +245,7 @@ def _generalised(
     return tuple(_rebuilt(form.node, change) for form in forms)
 
 
-def _loop(forms: list[_Form], period: int, pinned: frozenset[State]) -> Loop | None:
+def _loop(forms: list[_Form], period: int, pinned: frozenset[Assignable]) -> Loop | None:
     periods, columns = len(forms) // period, _columns(forms, period)
     if columns is None:
         return None

@@ -12,7 +12,7 @@ from ...tracing.checks.findings import Finding
 from ...tracing.ir.errors import Location
 from ...tracing.ir.scalars import Index
 from .. import _tree as tree
-from .._tree import Assign, Branch, Call, Jump, Loop, Node, Nodes, Variable
+from .._tree import Assign, Command, Commands, IfScope, InstructionCall, Jump, Loop, Variable
 from .machine import Machine
 
 
@@ -26,7 +26,7 @@ def _expect_set(machine: Machine, is_set: Index, name: str, declared: Location) 
     machine.recorder.expect(is_set, functools.partial(_describe, name, declared))
 
 
-def _reads_and_writes(node: Node) -> tuple[list[Variable], list[Variable]]:
+def _reads_and_writes(node: Command) -> tuple[list[Variable], list[Variable]]:
     """Of the node itself, without its blocks."""
     if isinstance(node, Assign):
         head: object = node.value
@@ -40,19 +40,21 @@ def _reads_and_writes(node: Node) -> tuple[list[Variable], list[Variable]]:
     return list(dict.fromkeys(read)), [node.variable] if isinstance(node, Assign) else written
 
 
-def with_unset_checks(body: Nodes, unset: Mapping[Variable, Location]) -> Nodes:
+def with_unset_checks(body: Commands, unset: Mapping[Variable, Location]) -> Commands:
     """`unset` are the Scalars that are declared without a value, and where."""
     flags: dict[Variable, Variable] = {}
 
-    def checked(nodes: Nodes, doubtful: set[Variable]) -> Nodes:
+    def checked(nodes: Commands, doubtful: set[Variable]) -> Commands:
         """`doubtful` are those that may not be set, which the nodes update."""
-        done: list[Node] = []
+        done: list[Command] = []
         for node in nodes:
             read, written = _reads_and_writes(node)
             for variable in filter(doubtful.__contains__, read):
                 flag = flags.setdefault(variable, Variable(f"{variable.name}_is_set", "int32"))
-                done.append(Call(node.where, "Scalar", _expect_set, (flag, *names[variable])))
-            if isinstance(node, Branch):
+                done.append(
+                    InstructionCall(node.where, "Scalar", _expect_set, (flag, *names[variable]))
+                )
+            if isinstance(node, IfScope):
                 arms = set(doubtful), set(doubtful)
                 then, otherwise = map(checked, tree.blocks_of(node), arms)
                 node = node._replace(then=then, otherwise=otherwise)

@@ -8,10 +8,10 @@ import numpy as np
 
 from ...tracing.ir import scalars
 from ...tracing.ir.program import REGISTER, Buffer, Load, Statement, Store, Window
-from ...tracing.ir.scalars import Expr, Index, Value
+from ...tracing.ir.scalars import Index, IndexExpr, Value
 from ...tracing.record.recorder import Recorder
 from .._tree import Variable
-from .arithmetic import Arithmetic, Number
+from .arithmetic import Arithmetic, ScalarValue
 
 
 class InRegister(NamedTuple):
@@ -22,7 +22,7 @@ class InRegister(NamedTuple):
 
 
 # A Variable that is absent is in its register.
-Known = dict[Variable, Number | InRegister]
+Known = dict[Variable, ScalarValue | InRegister]
 
 
 class Variables:
@@ -47,7 +47,7 @@ class Variables:
             place.append(store)
         return self._buffer(variable)
 
-    def get(self, variable: Variable) -> Number:
+    def get(self, variable: Variable) -> ScalarValue:
         held = self.known.get(variable)
         if held is None or isinstance(held, InRegister):
             value = Value((), variable.dtype, held, variable.name)
@@ -56,7 +56,7 @@ class Variables:
             held = self.known[variable] = self._arithmetic.number(value)
         return held
 
-    def set(self, variable: Variable, value: Number) -> None:
+    def set(self, variable: Variable, value: ScalarValue) -> None:
         value = self.known[variable] = self._arithmetic.convert(value, variable.dtype)
         stored = np.array(value, variable.dtype) if isinstance(value, float) else value
         store = Store(self._recorder.site(), Window.whole(self._buffer(variable)), stored)
@@ -74,9 +74,15 @@ class Variables:
         for variable in set_:
             a, b = (arm.get(variable) for arm in arms)
             self.known.pop(variable, None)
-            if isinstance(a, int | Expr) and isinstance(b, int | Expr) and self._are_visible(a, b):
+            if (
+                isinstance(a, int | IndexExpr)
+                and isinstance(b, int | IndexExpr)
+                and self._are_visible(a, b)
+            ):
                 self.known[variable] = self._recorder.shallow(scalars.select(condition, a, b))
-            elif isinstance(a, int | Expr | InRegister) and isinstance(b, int | Expr | InRegister):
+            elif isinstance(a, int | IndexExpr | InRegister) and isinstance(
+                b, int | IndexExpr | InRegister
+            ):
                 ends = [*_range(a), *_range(b)]
                 self.known[variable] = InRegister(min(ends), max(ends))
 

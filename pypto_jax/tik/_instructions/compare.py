@@ -13,7 +13,7 @@ from ...tracing.ir.errors import KernelTypeError
 from .._record.builder import Builder, offset_term, size_term
 from .._record.expr import COMPARISONS, Integer, Number, Whole, is_same
 from .._record.tensor import Tensor, lanes, require_dtype, require_tensor
-from .._tree import Lanes, Storage
+from .._tree import Addressing, TensorStorage
 from .declare import UNSIGNED, apply, instruction, scalar_operand, since
 from .vector import (
     SHORT_STRIDE,
@@ -36,13 +36,13 @@ class CompareMask:
     """The core's one 128-bit comparison register, as `vcmp_*` returns it."""
 
     def __init__(self, t: Builder) -> None:
-        self._storage: Storage = t.register("cmpmask", "uint8", CMPMASK_BITS)
+        self._storage: TensorStorage = t.register("cmpmask", "uint8", CMPMASK_BITS)
 
-    def _lanes(self, *axes: tuple[Integer, Integer], is_target: bool = False) -> Lanes:
+    def _lanes(self, *axes: tuple[Integer, Integer], is_target: bool = False) -> Addressing:
         terms = tuple((size_term(count), size_term(stride)) for count, stride in axes)
-        return Lanes(self._storage, "uint8", offset_term(0), terms, is_target)
+        return Addressing(self._storage, "uint8", offset_term(0), terms, is_target)
 
-    def _operand(self, run: Repeats, dtype: str, is_target: bool = False) -> Lanes:
+    def _operand(self, run: Repeats, dtype: str, is_target: bool = False) -> Addressing:
         block = per_block(dtype)
         axes = (run.count, 0), (run.width // block, block), (block, 1)
         return self._lanes(*axes, is_target=is_target)
@@ -66,7 +66,7 @@ def _selected(flags: Any, a: Any, b: Any) -> Any:
 
 def packed_bits(
     t: Builder, role: str, tensor: Any, run: Repeats, step: Integer | None = None, **rest: Any
-) -> Lanes:
+) -> Addressing:
     """A bit for each lane. Each repeat's bits are `step` elements on, or follow the last's."""
     words = run.width // (8 * ITEMSIZE[require_tensor(t, role, tensor).dtype])
     step = words if step is None else step
@@ -160,7 +160,7 @@ def vsel(t: Builder, mask: Mask, mode: int, dst: Tensor, sel: Tensor | CompareMa
 # fmt: on
 
 
-def _sixteen_bytes(t: Builder, role: str, tensor: Any) -> Lanes:
+def _sixteen_bytes(t: Builder, role: str, tensor: Any) -> Addressing:
     words = CMPMASK_BITS // (8 * ITEMSIZE[require_tensor(t, role, tensor).dtype])
     return lanes(t, role, tensor, ((1, 0), (words, 1)), is_target=role == "dst", alignment=16)
 

@@ -7,10 +7,11 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from ..._ascend.chips import ITEMSIZE
 from ...tracing.ir.errors import KernelTypeError
+from ...tracing.replay import rounding
+from ...tracing.replay.rounding import Rounding
 from .._elaborate.overflow import HALF_MAX, Overflow, may_overflow
 from .._record.builder import Builder
 from .._record.expr import Number, Whole
@@ -30,6 +31,18 @@ MODES = {
     "away-zero": "away-zero",
     "to-zero": "to-zero",
     "odd": "odd",
+}
+_ROUNDINGS = {
+    "none": Rounding.NEAREST_EVEN,
+    "round": Rounding.NEAREST_EVEN,
+    "floor": Rounding.FLOOR,
+    "ceil": Rounding.CEIL,
+    "away-zero": Rounding.NEAREST_AWAY,
+    "to-zero": Rounding.TRUNCATE,
+    "odd": Rounding.ODD,
+    # Only scalar_conv has these two.
+    "up": Rounding.AWAY,
+    "half-odd": Rounding.NEAREST_ODD,
 }
 _DIRECTED = ("floor", "ceil", "away-zero", "to-zero")
 _FIVE = ("round", *_DIRECTED)
@@ -61,90 +74,25 @@ CONVERSIONS = {
 }
 
 
-def _is_even(x: Any) -> Any:
-    return jnp.floor(x / 2) * 2 == x
-
-
-def to_whole(x: Any, mode: str) -> Any:
-    """float32 values, rounded to whole numbers. `up` and `half-odd` are scalar_conv's."""
-    nearest = lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
-    if mode in ("none", "round"):
-        return nearest
-    if mode in ("floor", "ceil"):
-        return jnp.floor(x) if mode == "floor" else jnp.ceil(x)
-    toward = jnp.trunc(x)
-    away = jnp.where(toward == x, x, toward + jnp.sign(x))
-    odd = jnp.where(_is_even(toward), away, toward)
-    return {
-        "away-zero": jnp.where(jnp.abs(x - toward) >= 0.5, away, toward),
-        "to-zero": toward,
-        "odd": odd,
-        "up": away,
-        "half-odd": jnp.where(jnp.abs(x - toward) == 0.5, odd, nearest),
-    }[mode]
-
-
-def _power_of_two(exponent: Any) -> Any:
-    return lax.bitcast_convert_type((exponent.astype(np.int32) + 127) << 23, np.float32)
-
-
-def _to_half(x: Any, mode: str, overflow: Overflow) -> Any:
-    if overflow == "reveal":
-        return x.astype(np.float16)
-    x = jnp.clip(jnp.where(x == x, x, 0) if overflow == "saturate" else x, -HALF_MAX, HALF_MAX)
-    if mode in ("none", "round"):
-        return x.astype(np.float16)
-    exponent = (lax.bitcast_convert_type(x, np.int32) >> 23 & 0xFF) - 127
-    last_place = jnp.clip(exponent, -14, 15) - 10
-    steps = to_whole(x * _power_of_two(-last_place), mode)
-    return (steps * _power_of_two(last_place)).astype(np.float16)
-
-
-def _to_single(x: Any, mode: str) -> Any:
-    """Integers as float32, which keeps 24 of their bits."""
-    if mode in ("none", "round") or x.dtype.itemsize < 4:
-        return x.astype(np.float32)
-    magnitude = jnp.abs(x).astype(f"u{x.dtype.itemsize}")
-    spare = 8 * x.dtype.itemsize - 24
-    dropped = spare - jnp.minimum(lax.clz(magnitude), spare)
-    kept = magnitude >> dropped
-    rest = magnitude - (kept << dropped)
-    goes_up = {
-        "floor": x < 0,
-        "ceil": x > 0,
-        "away-zero": 2 * rest >> dropped != 0,
-        "to-zero": False,
-        "odd": kept % 2 == 0,
-    }[mode] & (rest != 0)
-    result = (kept + goes_up).astype(np.float32) * _power_of_two(dropped)
-    return jnp.where(x < 0, -result, result)
-
-
-def _saturated(x: Any, dtype: np.dtype) -> Any:
-    limits = np.iinfo(dtype)
-    if x.dtype.kind != "f":
-        own = np.iinfo(x.dtype)
-        lo, hi = (x.dtype.type(n) for n in (max(limits.min, own.min), min(limits.max, own.max)))
-        return jnp.clip(x, lo, hi).astype(dtype)
-    top = np.float32(limits.max + 1)
-    inside = jnp.clip(jnp.where(x == x, x, 0), np.float32(limits.min), np.nextafter(top, 0))
-    return jnp.where(x >= top, dtype.type(limits.max), inside.astype(dtype))
-
-
 @may_overflow
 def convert(x: Any, mode: str, dtype: np.dtype, overflow: Overflow = "ieee") -> Any:
     """`x` in `dtype`, rounded by `mode` and saturated."""
-    if dtype.kind != "f":
-        return _saturated(to_whole(x.astype(np.float32), mode) if x.dtype.kind == "f" else x, dtype)
-    if x.dtype == dtype:
-        return to_whole(x, mode)
-    single = x.astype(np.float32) if x.dtype.kind == "f" else _to_single(x, mode)
-    return _to_half(single, mode, overflow) if dtype == np.float16 else single
+    how = _ROUNDINGS[mode]
+    if x.dtype == dtype and dtype.kind == "f":
+        return rounding.TO_WHOLE[how](x)
+    if dtype != np.float16:
+        return rounding.convert(x, dtype, how)
+    x = rounding.convert(x, np.dtype(np.float32), how)
+    if overflow == "reveal":
+        return x.astype(dtype)
+    x = jnp.clip(jnp.where(x == x, x, 0) if overflow == "saturate" else x, -HALF_MAX, HALF_MAX)
+    return rounding.convert(x, dtype, how)
 
 
 @may_overflow
 def dequantised(x: Any, scale: Any, overflow: Overflow) -> Any:
-    return _to_half(x.astype(np.float32) * scale.astype(np.float32), "none", overflow)
+    product = x.astype(np.float32) * scale.astype(np.float32)
+    return convert(product, "none", np.dtype(np.float16), overflow)
 
 
 def checked_mode(t: Builder, round_mode: Any, source: str, target: str) -> str:

@@ -19,7 +19,7 @@ from .._elaborate.sweeps import fit, run_function, run_whole
 from .._record.builder import Builder, size_term
 from .._record.expr import Integer, Number, Whole, ceil_div, condition, round_up
 from .._record.tensor import Tensor, lanes, require_dtype, row_major
-from .._tree import Lanes
+from .._tree import Addressing
 from .convert import convert, dequantised
 from .declare import CUBE, apply, instruction, scalar_operand, since
 from .elementwise import identity, relu
@@ -111,7 +111,7 @@ def _in_half(*operands: Any, product: Any, overflow: Overflow, **options: Any) -
 
 
 def _accumulate(
-    t: Builder, adds: Any, function: Any, dst: Lanes, *sources: Any, **fixed: Any
+    t: Builder, adds: Any, function: Any, dst: Addressing, *sources: Any, **fixed: Any
 ) -> None:
     """Record the product, added to what `dst` holds if `adds`."""
     options = tuple(fixed.items())
@@ -123,12 +123,12 @@ def _accumulate(
         t.call(run_whole, function, options, dst, *sources)
 
 
-def _result(t: Builder, dst: Any, rows: int, columns: int) -> Lanes:
+def _result(t: Builder, dst: Any, rows: int, columns: int) -> Addressing:
     axes = (ceil_div(columns, SIDE), round_up(rows, SIDE) * SIDE), (rows, SIDE), (SIDE, 1)
     return lanes(t, "dst", dst, axes, (L1OUT,), True, L1OUT.alignment_for(dst.dtype))
 
 
-def _bias(t: Builder, bias: Any, dtype: str, groups: Integer) -> list[Lanes]:
+def _bias(t: Builder, bias: Any, dtype: str, groups: Integer) -> list[Addressing]:
     if bias is None:
         return []
     require_dtype(t, [dtype], bias=bias)
@@ -152,7 +152,7 @@ def matmul(
     depth = _depth(t, dst, a=a, b=b)
     m, k, n = t.fixed("m", m, 1, 4096), t.fixed("k", k, 1, 1024 * depth), t.fixed("n", n, 1, 4096)
 
-    def operand(role: str, tensor: Any, rows: int) -> Lanes:
+    def operand(role: str, tensor: Any, rows: int) -> Addressing:
         axes = (ceil_div(k, depth), round_up(rows, SIDE) * depth), (rows, depth), (depth, 1)
         return lanes(t, role, tensor, axes, (L1,), alignment=FRACTAL_BYTES)
 

@@ -11,7 +11,7 @@ from .._elaborate.sweeps import run_function
 from .._record.builder import Builder
 from .._record.expr import number, term_of
 from .._record.scalar import Scalar
-from .._tree import Lanes, Typed
+from .._tree import Addressing, Typed
 
 ALL = tuple(ITEMSIZE)
 UNSIGNED = ("uint8", "uint16", "uint32", "uint64")
@@ -72,7 +72,7 @@ def instruction(
 
 
 def apply(
-    t: Builder, function: Callable[..., Any], dst: Lanes, *sources: Any, **fixed: Any
+    t: Builder, function: Callable[..., Any], dst: Addressing, *sources: Any, **fixed: Any
 ) -> None:
     """Record `dst = function(*sources, **fixed)`. Each operand's first axis is the repeats."""
     t.call(run_function, function, tuple(fixed.items()), dst, *sources)

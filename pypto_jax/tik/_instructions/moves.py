@@ -30,7 +30,7 @@ from .._record.expr import (
     term_of,
 )
 from .._record.tensor import Tensor, lanes, require_dtype, require_tensor
-from .._tree import ZERO, Assign, Element, Lanes, Typed
+from .._tree import ZERO, Addressing, Assign, ElementRead, Typed
 from .convert import convert, dequantised
 from .declare import ALL, instruction, scalar_operand, since
 from .vector import per_block
@@ -115,7 +115,7 @@ def _route(t: Builder, dst: Any, src: Any, routes: Any = _ROUTES) -> tuple[Memor
 
 def _bursts(
     t: Builder, role: str, tensor: Any, count: Integer, length: Integer, gap: Integer, **rest: Any
-) -> Lanes:
+) -> Addressing:
     memories = (tensor._storage.memory,)
     axes = (count, length + gap), (length, 1)
     operand = lanes(t, role, tensor, axes, memories, is_target=role == "dst", **rest)
@@ -150,7 +150,7 @@ def _in_one_dtype(dst: Tensor, src: Tensor) -> tuple[Tensor, Tensor]:
     )
 
 
-def _copy(t: Builder, dst: Lanes, src: Lanes) -> None:
+def _copy(t: Builder, dst: Addressing, src: Addressing) -> None:
     t.call(run_move, dst, src, t.atomic_mode if dst.storage.memory is GM else ZERO)
 
 
@@ -262,11 +262,11 @@ def data_move_pad(
     if size == 8 and not isinstance(padding_value, Expr) and padding_value:
         raise t.error(f"for {dtype}, padding_value can only be 0.")
 
-    def rows(tensor: Tensor, width: Integer, skip: Integer, is_target: bool = True) -> Lanes:
+    def rows(tensor: Tensor, width: Integer, skip: Integer, is_target: bool = True) -> Addressing:
         axes = (count, pitch // ITEMSIZE[tensor.dtype]), (width, 1)
         return lanes(t, "dst", tensor, axes, is_target=is_target, alignment=1, skip=skip)
 
-    def fill(width: Integer, skip: Integer, value: Lanes | Typed) -> None:
+    def fill(width: Integer, skip: Integer, value: Addressing | Typed) -> None:
         if not is_same(width, 0):
             t.call(_run_fill, rows(dst, width, skip), value)
 
@@ -310,7 +310,7 @@ def _padding(t: Builder, value: Any, dtype: str) -> Typed:
         return scalar_operand(t, "padding_value", value, dtype)
     # The chip pads with anything. A checked run reports a use of what was never written.
     junk = t.register(f"{dtype} padding without a padding_value", dtype, 1)
-    return Typed(Element(Lanes(junk, dtype, offset_term(0))), dtype)
+    return Typed(ElementRead(Addressing(junk, dtype, offset_term(0))), dtype)
 
 
 def _run_fill(machine: Machine, dst: Region, value: Any) -> None:

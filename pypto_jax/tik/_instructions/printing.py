@@ -16,7 +16,7 @@ from .._elaborate.machine import Machine
 from .._elaborate.memory import Region
 from .._elaborate.sweeps import fit
 from .._record.builder import Builder
-from .._record.expr import Expr, Operand
+from .._record.expr import Expr, ExprLike
 from .._record.tensor import Tensor, lanes, require_tensor, view_axes
 from .._tree import Barrier, Typed
 from .declare import instruction
@@ -86,11 +86,11 @@ def printf(t: Builder, format_string: str, *args: Any) -> None:
         raise t.error(f"the format has {len(fields)} conversions, but {len(args)} values follow.")
     for match, value in zip(fields, args, strict=True):
         try:
-            _formatted(match[1], match[2], 0 if isinstance(value, Operand) else value)
+            _formatted(match[1], match[2], 0 if isinstance(value, ExprLike) else value)
         except (TypeError, ValueError, OverflowError):
             raise t.error(f"{match[0]} cannot print {value!r}.", kind=KernelTypeError) from None
-    fixed = tuple(None if isinstance(x, Operand) else "None" if x is None else x for x in args)
-    operands = tuple(_operand(t, x) for x in args if isinstance(x, Operand))
+    fixed = tuple(None if isinstance(x, ExprLike) else "None" if x is None else x for x in args)
+    operands = tuple(_operand(t, x) for x in args if isinstance(x, ExprLike))
     t.call(_run_print, _printer(format_string, fixed, repr(fixed)), operands)
 
 

@@ -25,7 +25,7 @@ from .._record.builder import Builder, offset_term, size_term
 from .._record.expr import Integer, Number, Whole, number, term_of
 from .._record.scalar import Scalar, ScalarArray, require_scalar
 from .._record.tensor import Tensor, lanes, require_dtype
-from .._tree import Assign, Lanes, Typed
+from .._tree import Addressing, Assign, Typed
 from .declare import apply, instruction, scalar_operand, since
 from .elementwise import identity
 from .vector import LONG_STRIDE, MAX_REPEATS
@@ -43,13 +43,13 @@ def _repeats(t: Builder, repeat_times: Any, **tensors: Any) -> Integer:
 
 def _rows(
     t: Builder, role: str, tensor: Any, count: Integer, width: int, advances: bool = True
-) -> Lanes:
+) -> Addressing:
     """16 dense rows of `width` elements in each repeat."""
     axes = (count, COUNT * width * advances), (COUNT, width), (width, 1)
     return lanes(t, role, tensor, axes, is_target=role == "dst")
 
 
-def _field(t: Builder, role: str, tensor: Any, count: Integer, mode_number: Any) -> Lanes:
+def _field(t: Builder, role: str, tensor: Any, count: Integer, mode_number: Any) -> Addressing:
     lanes(t, role, tensor, (), active=((0, 1),))
     skip = t.parameter("mode_number", mode_number, 0, 5)
     axes = (count, COUNT * FIELDS), (COUNT, FIELDS), (1, 1)
@@ -204,7 +204,7 @@ def vmrgsort4(
     lengths = [t.parameter("a list's length", n, 0, MAX_LIST) for n in element_lengths[:used]]
     total, alignment = sum(lengths), FIELDS * ITEMSIZE[dst.dtype]
 
-    def proposals(role: str, tensor: Any, length: Integer, **rest: Any) -> Lanes:
+    def proposals(role: str, tensor: Any, length: Integer, **rest: Any) -> Addressing:
         axes = (count, total * FIELDS), (length, FIELDS), (FIELDS, 1)
         return lanes(t, role, tensor, axes, alignment=alignment, **rest)
 
@@ -224,9 +224,9 @@ class SuppressionFlags:
     def __init__(self, t: Builder) -> None:
         self._storage = t.register("rpn_cor_ir", "uint16", 1)
 
-    def _lanes(self, count: Integer, is_target: bool = False) -> Lanes:
+    def _lanes(self, count: Integer, is_target: bool = False) -> Addressing:
         axes = ((size_term(count), size_term(0)),)
-        return Lanes(self._storage, "uint16", offset_term(0), axes, is_target)
+        return Addressing(self._storage, "uint16", offset_term(0), axes, is_target)
 
 
 def _with_overlaps(flags: Any, rows: Any, suppressed: Any) -> Any:

@@ -11,6 +11,7 @@ from jax import lax
 
 from ..._ascend.chips import BLOCK_BYTES, FLOATS, ITEMSIZE
 from ...tracing.ir import scalars
+from ...tracing.ir.program import Role
 from ...tracing.ir.scalars import Index
 from ...tracing.replay.rounding import widen
 from .._elaborate.machine import Machine
@@ -118,7 +119,7 @@ def _active_lanes(machine: Machine, src: Region, active: Active, kind: str) -> t
     if active.bits is None:
         return x, np.array(True)
     fill = np.array(neutral, src.dtype)
-    return recorder.compute("mask", jnp.where, active.bits, x, fill), active.bits
+    return recorder.compute(Role.LANE_MASK, jnp.where, active.bits, x, fill), active.bits
 
 
 def _run_each(
@@ -132,7 +133,9 @@ def _run_each(
         block = per_block(src.dtype)
         dst = dst.having(dst.axes[0], Axis(active.count // block, 1))
         if len(mask) == 2 and active.bits is not None:
-            written = machine.recorder.compute("mask", _any_in_block, active.bits, block=block)
+            written = machine.recorder.compute(
+                Role.LANE_MASK, _any_in_block, active.bits, block=block
+            )
 
     def body(dst: Region, src: Region) -> None:
         operands = _active_lanes(machine, src, active, kind)

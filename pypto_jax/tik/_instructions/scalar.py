@@ -12,7 +12,7 @@ from .._elaborate.machine import Machine
 from .._record.builder import Builder
 from .._record.expr import Expr, Number, binary, number, term_of
 from .._record.scalar import Scalar, require_scalar
-from .._tree import Op, Typed
+from .._tree import ScalarOp, Typed
 from .convert import MODES, convert
 from .declare import ALL, instruction
 
@@ -50,7 +50,7 @@ def _of_one(name: str, summary: str, unconfirmed: str = "") -> None:
         if counts and own in FLOATS:
             raise t.error(f"src is {own}, not an integer.", kind=KernelTypeError)
         dtype = "uint64" if counts else own if own in (*FLOATS, "uint64") else "int64"
-        dst._assign(Op(name, (term_of(value, dtype),), dtype))
+        dst._assign(ScalarOp(name, (term_of(value, dtype),), dtype))
 
 
 _of_two("min")

@@ -10,6 +10,7 @@ from jax import Array
 
 from ..._ascend.chips import ITEMSIZE
 from ...tracing.ir.errors import KernelTypeError
+from ...tracing.ir.program import Role
 from ...tracing.ir.scalars import Index
 from .._elaborate.machine import Machine
 from .._elaborate.memory import Region
@@ -18,7 +19,7 @@ from .._elaborate.sweeps import sweep
 from .._record.builder import Builder
 from .._record.expr import Number, Whole, ceil_div
 from .._record.tensor import Tensor, lanes, require_dtype, require_tensor
-from .._tree import Lanes, Typed
+from .._tree import Addressing, Typed
 from .convert import SOURCES, conversion
 from .declare import instruction, scalar_operand
 from .elementwise import BINARY, FILLS, UNARY, WITH_SCALAR, Operation, identity, rounded
@@ -44,7 +45,7 @@ def _run(
         now = (x if x.is_target else machine.memory.read(x) for x in regions)
         loaded: list[Any] = [[next(now) if isinstance(x, Region) else x for x in b] for b in blocks]
         for k, (target, *operands) in enumerate(loaded):
-            on = machine.recorder.compute("mask", _part, flags, number=k, width=width)
+            on = machine.recorder.compute(Role.LANE_MASK, _part, flags, number=k, width=width)
             write_result(machine, target, function, operands, dict(options), on)
 
     sweep(machine, regions, body, in_order=True)
@@ -77,7 +78,7 @@ def _record(
     if needed > given:
         raise t.error(f"the mask covers {needed} blocks, but a list has only {given} addresses.")
 
-    def operand(role: str, k: int) -> Lanes:
+    def operand(role: str, k: int) -> Addressing:
         (tensors, stride), dtype = lists[role], dtypes[role]
         require_dtype(t, [dtype], **{f"{role}_list[{k}]": tensors[k]})
         step = t.parameter(f"{role}_rep_stride", stride, 0, LONG_STRIDE) * per_block(dtype)

@@ -10,18 +10,27 @@ from .._record.builder import Builder, offset_term
 from .._record.expr import Whole, term_of
 from .._record.scalar import Scalar, require_scalar
 from .._record.tensor import store_element
-from .._tree import ZERO, Call, Element, Lanes, Node, Nodes, Storage, map_blocks
+from .._tree import (
+    ZERO,
+    Addressing,
+    Command,
+    Commands,
+    ElementRead,
+    InstructionCall,
+    TensorStorage,
+    map_blocks,
+)
 from .declare import instruction, since
 
 GROUP = "Scalars"
 _SUPPORT = since("910", ["uint64"])
 
 
-def _flag(t: Builder, is_target: bool = False) -> Lanes:
+def _flag(t: Builder, is_target: bool = False) -> Addressing:
     is_new = "overflow" not in t.registers
-    lane = Lanes(t.register("overflow", "int32", 1), "int32", offset_term(0), is_target=True)
+    lane = Addressing(t.register("overflow", "int32", 1), "int32", offset_term(0), is_target=True)
     if is_new:
-        t.prologue.append(Call(lane.storage.where, t.name, store_element, (lane, ZERO)))
+        t.prologue.append(InstructionCall(lane.storage.where, t.name, store_element, (lane, ZERO)))
     return lane._replace(is_target=is_target)
 
 
@@ -36,7 +45,7 @@ def get_overflow_status(t: Builder, dst: Scalar) -> None:
     if require_scalar(t, "dst", dst).dtype != "uint64":
         raise t.error(f"dst is {dst.dtype}.", "Use a uint64 Scalar.", KernelTypeError)
     t.reads_overflow = True
-    dst._assign(Element(_flag(t)))
+    dst._assign(ElementRead(_flag(t)))
 
 
 @instruction(GROUP, _SUPPORT)
@@ -49,11 +58,11 @@ def _may_have_overflowed(machine: Machine, flag: Any) -> None:
     """Nothing. Its operand tells the passes over the tree that the flag may have changed."""
 
 
-def with_overflow_marks(nodes: Nodes, flag: Storage) -> Nodes:
-    marked: list[Node] = []
-    lane = Lanes(flag, "int32", offset_term(0), is_target=True)
+def with_overflow_marks(nodes: Commands, flag: TensorStorage) -> Commands:
+    marked: list[Command] = []
+    lane = Addressing(flag, "int32", offset_term(0), is_target=True)
     for node in nodes:
         marked.append(map_blocks(node, lambda block: with_overflow_marks(block, flag)))
-        if isinstance(node, Call):
-            marked.append(Call(node.where, node.name, _may_have_overflowed, (lane,)))
+        if isinstance(node, InstructionCall):
+            marked.append(InstructionCall(node.where, node.name, _may_have_overflowed, (lane,)))
     return tuple(marked)

@@ -15,7 +15,7 @@ from jax import lax
 
 from ..._ascend.chips import BLOCK_BYTES, ITEMSIZE, REPEAT_BYTES
 from ...tracing.ir import scalars
-from ...tracing.ir.program import Operand
+from ...tracing.ir.program import Operand, Role
 from ...tracing.ir.scalars import Index, Value
 from .._elaborate.machine import Machine
 from .._elaborate.memory import Axis, Region, recast
@@ -24,7 +24,7 @@ from .._elaborate.sweeps import sweep
 from .._record.builder import Builder, Reach, size_term
 from .._record.expr import Expr, Integer, Whole, is_same, number, whole
 from .._record.tensor import lanes, require_tensor
-from .._tree import Const, Lanes, Op, Term
+from .._tree import Addressing, Const, ScalarOp, Term
 
 MAX_REPEATS = 255
 SHORT_STRIDE, LONG_STRIDE = 255, 65535
@@ -62,7 +62,7 @@ class Repeats(NamedTuple):
         rep_stride: Any,
         most: int = LONG_STRIDE,
         is_target: bool = False,
-    ) -> Lanes:
+    ) -> Addressing:
         t = self.t
         block = min(per_block(require_tensor(t, role, tensor).dtype), self.width)
         blk = t.parameter(f"{role}_blk_stride", blk_stride, 0, most) * block
@@ -120,7 +120,7 @@ def repeats(
 def _mask_word(t: Builder, word: Any) -> Integer:
     word = number(word, f"{t.name}: a word of the mask")
     if isinstance(word, Expr) and "float" not in word.dtype:
-        return Expr(Op("cast", (word._term,), "uint64"), "int64", word)
+        return Expr(ScalarOp("cast", (word._term,), "uint64"), "int64", word)
     return t.fixed("a word of the mask", word, -(2**63), 2**64 - 1) % 2**64
 
 
@@ -180,7 +180,9 @@ def _evaluated(machine: Machine, mask: tuple[Index, ...], width: int) -> Active:
     high, low = mask
     if not (isinstance(high, int) and isinstance(low, int)):
         words = (machine.scalars.array(word, "uint64") for word in mask)
-        return Active(width, machine.recorder.compute("mask", _mask_bits, *words, width=width))
+        return Active(
+            width, machine.recorder.compute(Role.LANE_MASK, _mask_bits, *words, width=width)
+        )
     bits = (high << 64 | low) % 2**width
     flags = np.array([[bits >> j & 1 for j in range(bits.bit_length())]], bool)
     return Active(flags.size, None if flags.all() else flags)
@@ -190,7 +192,7 @@ def lane_flags(machine: Machine, mask: tuple[Index, ...], width: int) -> Operand
     """A mask as one row of `width` booleans."""
     count, bits = _evaluated(machine, mask, width)
     if not isinstance(count, int):
-        return machine.recorder.compute("mask", _first_lanes, count, width=width)
+        return machine.recorder.compute(Role.LANE_MASK, _first_lanes, count, width=width)
     if isinstance(bits, Value):
         return bits
     flags = np.zeros((1, width), bool)
@@ -204,7 +206,7 @@ def _in_whole_blocks(machine: Machine, active: Active, block: int) -> Active:
         return active
     width = scalars.bounds(count)[1]
     if not isinstance(active.count, int):
-        bits = machine.recorder.compute("mask", _first_lanes, active.count, width=width)
+        bits = machine.recorder.compute(Role.LANE_MASK, _first_lanes, active.count, width=width)
         return Active(count, bits)
     flags = np.zeros((1, width), bool)
     flags[:, : active.count] = True if active.bits is None else active.bits
@@ -246,6 +248,6 @@ def run_lanes(
         sweep(machine, [r if len(r.axes) == 2 else next(remaining) for r in regions], body)
 
 
-def apply_lanes(run: Repeats, function: Any, dst: Lanes, *sources: Any, **fixed: Any) -> None:
+def apply_lanes(run: Repeats, function: Any, dst: Addressing, *sources: Any, **fixed: Any) -> None:
     """Record `dst = function(*sources, **fixed)` on the run's active lanes."""
     run.t.call(run_lanes, function, tuple(fixed.items()), run.mask, dst, *sources)

@@ -19,8 +19,15 @@ from .._elaborate.overflow import Overflow, may_overflow, narrow, write_result
 from .._elaborate.sweeps import fit, run_whole
 from .._record.builder import Builder
 from .._record.expr import COMPARISONS, Number, is_same
-from .._record.tensor import Axes, Tensor, lanes, require_dtype, require_tensor, view_axes
-from .._tree import Lanes
+from .._record.tensor import (
+    CountsAndStrides,
+    Tensor,
+    lanes,
+    require_dtype,
+    require_tensor,
+    view_axes,
+)
+from .._tree import Addressing
 from .convert import checked_mode, convert
 from .declare import ALL, UNSIGNED, instruction, scalar_operand
 from .elementwise import BINARY, UNARY, identity, rounded
@@ -30,11 +37,13 @@ GROUP = "Whole tensors"
 _MASK_LAYOUT = "A mask tensor has one unsigned element, 1 or 0, for each lane."
 
 
-def _long_axes(tensor: Tensor) -> Axes:
+def _long_axes(tensor: Tensor) -> CountsAndStrides:
     return [axis for axis in view_axes(tensor) if not is_same(axis[0], 1)]
 
 
-def _like(t: Builder, role: str, tensor: Any, axes: Axes, memories: Any = (UB,)) -> Lanes:
+def _like(
+    t: Builder, role: str, tensor: Any, axes: CountsAndStrides, memories: Any = (UB,)
+) -> Addressing:
     """The view's lanes, in the shape of the destination's `axes`."""
     own, counts = _long_axes(require_tensor(t, role, tensor)), [count for count, _ in axes]
     pairs = list(zip((count for count, _ in own), counts, strict=False))

@@ -17,7 +17,7 @@ from ...tracing.ir.errors import (
     user_location,
     warn,
 )
-from .._tree import Assign, Declare, Storage, Variable
+from .._tree import Allocate, Assign, TensorStorage, Variable
 from .builder import Builder
 from .expr import Expr, Integer, dtype_name, round_up, term_of, whole
 from .tensor import Tensor, checked_shape
@@ -34,7 +34,7 @@ def checked_name(name: Any) -> str:
     return name
 
 
-def out_of_space(storage: Storage, size: int, room: int, where: Location) -> KernelError:
+def out_of_space(storage: TensorStorage, size: int, room: int, where: Location) -> KernelError:
     """The manual's message for a tensor that does not fit in what is left."""
     return KernelError(
         f"Tensor {storage.name} applies buffer size({size}B) more than available buffer "
@@ -77,14 +77,16 @@ def declare_tensor(
             "Fill the tensor with vec_dup, or zero a GM output with is_atomic_add=True.",
         )
     size = whole(math.prod(dims), "A size")
-    storage = Storage(name, dtype, memory, size if isinstance(size, int) else None, user_location())
+    storage = TensorStorage(
+        name, dtype, memory, size if isinstance(size, int) else None, user_location()
+    )
     storage.lifetime = builder.frame.lifetime
     storage.is_workspace, storage.is_atomic_add = flags["is_workspace"], flags["is_atomic_add"]
     storage.max_bytes = _checked_max_mem_size(storage, max_mem_size)
     builder.require_usable(term_of(size))
     _claim_name(builder, storage)
     if memory is GM:
-        builder.add(Declare(storage.where, storage, _size_field(size)))
+        builder.add(Allocate(storage.where, storage, _size_field(size)))
         builder.gm[name] = storage
     else:
         _allocate(builder, storage, size)
@@ -96,7 +98,7 @@ def _size_field(size: Integer) -> Any:
     return size if isinstance(size, int) else size._term
 
 
-def _checked_max_mem_size(storage: Storage, given: Any) -> int | None:
+def _checked_max_mem_size(storage: TensorStorage, given: Any) -> int | None:
     name, itemsize = storage.name, ITEMSIZE[storage.dtype]
     if given is None:
         if storage.is_workspace and storage.size is None:
@@ -120,7 +122,7 @@ def _checked_max_mem_size(storage: Storage, given: Any) -> int | None:
     return limit
 
 
-def _claim_name(builder: Builder, storage: Storage) -> None:
+def _claim_name(builder: Builder, storage: TensorStorage) -> None:
     name = storage.name
     live = (frame.tensors[name] for frame in builder.frames if name in frame.tensors)
     other = builder.gm.get(name) or next(live, None)
@@ -136,7 +138,7 @@ def _claim_name(builder: Builder, storage: Storage) -> None:
         warn(f"{cause} This is a new tensor; give it a name of its own.")
 
 
-def _allocate(builder: Builder, storage: Storage, size: Integer) -> None:
+def _allocate(builder: Builder, storage: TensorStorage, size: Integer) -> None:
     memory, where, copies = storage.memory, storage.where, builder.frame.copies
     total, used = capacity(memory, builder.profile), builder.used_bytes(memory)
     storage.copies, storage.capacity = copies, total
@@ -152,10 +154,10 @@ def _allocate(builder: Builder, storage: Storage, size: Integer) -> None:
     if isinstance(taken, int) and isinstance(used, int):
         if taken > total - used:
             raise out_of_space(storage, taken, total - used, where)
-        builder.add(Declare(where, storage, _size_field(size)))
+        builder.add(Allocate(where, storage, _size_field(size)))
     else:
         room = term_of((total - used) // copies)
-        builder.add(Declare(where, storage, _size_field(size), room))
+        builder.add(Allocate(where, storage, _size_field(size), room))
     if isinstance(taken, Expr):
         # The shape's Scalars may change later, but the space taken does not.
         kept = Variable(f"{storage.name}_bytes", "int64", builder.frame.lifetime)

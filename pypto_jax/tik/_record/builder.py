@@ -12,18 +12,18 @@ from ..._ascend.chips import BLOCK_BYTES, FLAGS, GM, ITEMSIZE, Chip, Dprofile, M
 from ...tracing.ir.errors import KernelError, KernelValueError, Location, user_location
 from .._tree import (
     ZERO,
+    Addressing,
+    Allocate,
     Assign,
     Bounded,
-    Branch,
-    Call,
+    Command,
+    Commands,
     Const,
-    Declare,
-    Lanes,
+    IfScope,
+    InstructionCall,
     Lifetime,
-    Node,
-    Nodes,
-    Storage,
     Sum,
+    TensorStorage,
     Term,
     Variable,
     mentioned,
@@ -47,11 +47,11 @@ class Frame:
     """An open TIK scope. `copies` is how many times over its tensors take space."""
 
     lifetime: Lifetime
-    nodes: list[Node]
+    nodes: list[Command]
     reach: Reach
     copies: int = 1
     loops: tuple[str, ...] = ()
-    tensors: dict[str, Storage] = field(default_factory=dict)
+    tensors: dict[str, TensorStorage] = field(default_factory=dict)
     used: dict[Memory, Integer] = field(default_factory=dict)
     # Straight after an if_scope: its arms so far, and whether a further one would be reached.
     otherwise: tuple[int, Reach] | None = None
@@ -92,15 +92,15 @@ class Builder:
         self.profile = profile
         self.name = ""
         self.frames = [Frame(Lifetime(self), [], Reach.ALWAYS)]
-        self.gm: dict[str, Storage] = {}
+        self.gm: dict[str, TensorStorage] = {}
         self.repeated_names: set[str] = set()
         self.input_scalars: list[Variable] = []
-        self.prologue: list[Node] = []
-        self.registers: dict[str, Storage] = {}
+        self.prologue: list[Command] = []
+        self.registers: dict[str, TensorStorage] = {}
         self.reads_overflow = False
         self.unset: dict[Variable, Location] = {}  # Scalars declared without a value.
         # Whatever the entries of TensorAddrLists point at.
-        self.pointed_at = Storage("listed arrays", "uint64", GM, None, user_location())
+        self.pointed_at = TensorStorage("listed arrays", "uint64", GM, None, user_location())
         self.rpn_offset = Variable("rpn_offset", "float32")
         self.prologue.append(Assign(user_location(), self.rpn_offset, Const(1.0, "float"), True))
         self.atomic_mode = Variable("atomic_add", "int32")
@@ -121,7 +121,7 @@ class Builder:
         for state in mentioned(tree):
             if state.lifetime is None:
                 continue
-            noun = "tensor" if isinstance(state, Storage) else "scalar"
+            noun = "tensor" if isinstance(state, TensorStorage) else "scalar"
             if state.lifetime.owner is not self:
                 raise KernelError(
                     f"The {noun} {state.name} belongs to another Tik object.",
@@ -134,29 +134,31 @@ class Builder:
                     exact=True,
                 )
 
-    def add(self, node: Node) -> None:
+    def add(self, node: Command) -> None:
         self.require_usable(node)
         self.append(node)
 
-    def append(self, node: Node) -> None:
+    def append(self, node: Command) -> None:
         """Add a node whose parts have been checked already."""
         self.frame.otherwise = None
         if self.frame.reach is not Reach.NEVER:
             self.frame.nodes.append(node)
 
     def call(self, run: Callable[..., None], *args: Any) -> None:
-        self.add(Call(user_location(), self.name, run, args))
+        self.add(InstructionCall(user_location(), self.name, run, args))
 
-    def register(self, name: str, dtype: str, size: int) -> Storage:
+    def register(self, name: str, dtype: str, size: int) -> TensorStorage:
         """One of a core's flag registers, which lives as long as the program."""
         if name not in self.registers:
-            storage = self.registers[name] = Storage(name, dtype, FLAGS, size, user_location())
-            self.prologue.append(Declare(storage.where, storage, size))
+            storage = self.registers[name] = TensorStorage(
+                name, dtype, FLAGS, size, user_location()
+            )
+            self.prologue.append(Allocate(storage.where, storage, size))
         return self.registers[name]
 
     @contextlib.contextmanager
     def scope(
-        self, reach: Reach, nodes: list[Node], copies: int = 1, loop: str | None = None
+        self, reach: Reach, nodes: list[Command], copies: int = 1, loop: str | None = None
     ) -> Iterator[Frame]:
         outer = self.frame
         if len({id(frame.nodes) for frame in self.frames} | {id(nodes)}) > MAX_NESTING + 1:
@@ -188,14 +190,14 @@ class Builder:
             )
         self.require_usable(term_of(test))
         taken = Reach.MAYBE if isinstance(test, Expr) else Reach(2 * test)
-        nodes: list[Node] = []
+        nodes: list[Command] = []
         with self.scope(min(left, taken), nodes):
             yield
-        branch = Branch(where, term_of(test), tuple(nodes))
+        branch = IfScope(where, term_of(test), tuple(nodes))
         if not arms:
             self.append(branch)
         elif outer.reach is not Reach.NEVER:
-            last: Nodes = branch.then if is_last else (branch,)
+            last: Commands = branch.then if is_last else (branch,)
             outer.nodes[-1] = _with_last_arm(outer.nodes[-1], arms, last)
         outer.otherwise = None if is_last else (arms + 1, min(left, Reach(2 - taken)))
 
@@ -224,7 +226,7 @@ class Builder:
         return value
 
     def check_address(
-        self, role: str, lanes: Lanes, offset: Integer, reach: Integer | None
+        self, role: str, lanes: Addressing, offset: Integer, reach: Integer | None
     ) -> None:
         """Refuse a misaligned operand, and one whose `reach` elements must overrun."""
         storage, itemsize = lanes.storage, ITEMSIZE[lanes.dtype]
@@ -257,14 +259,14 @@ class Builder:
             )
 
 
-def end_of(storage: Storage, size: int) -> int:
+def end_of(storage: TensorStorage, size: int) -> int:
     """The byte up to which a tensor of `size` bytes may be accessed: blocks overhang it."""
     if storage.memory.size_key:
         return int(round_up(size, storage.memory.alignment_for(storage.dtype)))
     return size + (BLOCK_BYTES - 1) * bool(storage.memory.tik_scope)
 
 
-def misaligned(name: str, lanes: Lanes, offset: int) -> tuple[str, str]:
+def misaligned(name: str, lanes: Addressing, offset: int) -> tuple[str, str]:
     itemsize, verb = ITEMSIZE[lanes.dtype], "writes" if lanes.is_target else "reads"
     return (
         f"{name} {verb} {lanes.storage.name} at byte {offset * itemsize}; "
@@ -273,8 +275,8 @@ def misaligned(name: str, lanes: Lanes, offset: int) -> tuple[str, str]:
     )
 
 
-def _with_last_arm(branch: Node, arms: int, last: Nodes) -> Branch:
-    assert isinstance(branch, Branch)
+def _with_last_arm(branch: Command, arms: int, last: Commands) -> IfScope:
+    assert isinstance(branch, IfScope)
     if arms > 1:
         last = (_with_last_arm(branch.otherwise[0], arms - 1, last),)
     return branch._replace(otherwise=last)

@@ -14,7 +14,7 @@ import numpy as np
 from ..._ascend.chips import FLOATS, ITEMSIZE
 from ...tracing.ir.errors import KernelError, KernelTypeError, user_frame
 from ...tracing.jaxprs.dtypes import constant
-from .._tree import Const, Op, Sum, Term
+from .._tree import Const, ScalarOp, Sum, Term
 
 # Terms are walked recursively, and a shared part is walked each time it occurs.
 MAX_DEPTH, MAX_OPERATIONS = 120, 20_000
@@ -24,16 +24,16 @@ _RANKS = ("int32", "uint32", "int64", "uint64", "float16", "float32")
 _BITWISE = ("and", "or", "xor", "lshift", "rshift", "mod")
 
 
-def _operator(name: str, reflected: bool = False) -> Callable[[Operand, Number], Expr]:
-    def method(self: Operand, other: Number) -> Any:
-        if not isinstance(other, Operand | numbers.Real | np.bool_):
+def _operator(name: str, reflected: bool = False) -> Callable[[ExprLike, Number], Expr]:
+    def method(self: ExprLike, other: Number) -> Any:
+        if not isinstance(other, ExprLike | numbers.Real | np.bool_):
             return NotImplemented
         return binary(name, other, self) if reflected else binary(name, self, other)
 
     return method
 
 
-class Operand:
+class ExprLike:
     """Whatever can stand in an Expr."""
 
     __array_ufunc__ = None  # Makes NumPy numbers defer to our reflected operators.
@@ -71,11 +71,11 @@ class Operand:
 
 
 # An immediate, a Scalar, an Expr or a tensor's element. A `Whole` may be a float such as `n / 16`.
-Number = int | float | np.number[Any] | Operand
+Number = int | float | np.number[Any] | ExprLike
 Whole = Number
 
 
-class Expr(Operand):
+class Expr(ExprLike):
     """A formula, evaluated each time it is used."""
 
     def __init__(
@@ -108,7 +108,7 @@ class Expr(Operand):
     def astype(self, dtype: str) -> Expr:
         """The value converted as in C."""
         dtype = dtype_name(dtype)
-        return Expr(Op("cast", (self._term,), dtype), dtype, self)
+        return Expr(ScalarOp("cast", (self._term,), dtype), dtype, self)
 
     def __bool__(self) -> bool:
         raise KernelTypeError(
@@ -138,7 +138,7 @@ def dtype_name(dtype: Any) -> str:
 
 def number(value: Any, role: str) -> int | float | Expr:
     """An immediate as a Python number; anything else as an Expr."""
-    if isinstance(value, Operand):
+    if isinstance(value, ExprLike):
         return value._as_expr()
     if isinstance(value, numbers.Integral | np.bool_):
         return int(value)
@@ -218,7 +218,7 @@ def binary(name: str, left: Any, right: Any) -> Expr:
             return _sum(dtype, (b, a))
     exprs = [value for value in (a, b) if isinstance(value, Expr)]
     is_logical = name in ("and", "or") and [expr.dtype for expr in exprs] == ["bool", "bool"]
-    term = Op(name, (term_of(a, dtype), term_of(b, dtype)), dtype)
+    term = ScalarOp(name, (term_of(a, dtype), term_of(b, dtype)), dtype)
     kind = "bool" if name in COMPARISONS or is_logical else dtype
     if dtype in FLOATS and name in ("add", "sub", "mul", "floordiv"):
         return _MaybeWhole(term, dtype, name, a, b)
@@ -272,7 +272,7 @@ def round_up(a: Integer, b: int) -> Integer:
 
 
 def condition(value: Any) -> bool | Expr:
-    if not isinstance(value, Operand):
+    if not isinstance(value, ExprLike):
         return bool(number(value, "A condition"))
     expr = value._as_expr()
     return expr if expr.dtype == "bool" else binary("ne", expr, 0)

@@ -7,7 +7,16 @@ from typing import Any
 
 from ..._ascend.chips import SCALARS
 from ...tracing.ir.errors import KernelError, KernelTypeError, user_location
-from .._tree import Assign, Assigned, Declare, Element, Lanes, Storage, Term, Variable
+from .._tree import (
+    Addressing,
+    Allocate,
+    Assign,
+    Assigned,
+    ElementRead,
+    TensorStorage,
+    Term,
+    Variable,
+)
 from .allocation import checked_name
 from .builder import Builder, offset_term
 from .expr import Expr, Number, Whole, dtype_name, immediate, whole
@@ -19,7 +28,9 @@ MAX_SCALAR_ARRAY = 2**16
 class Scalar(Expr):
     """A mutable register. `Tik.Scalar` declares one."""
 
-    def __init__(self, builder: Builder, place: Variable | Element, dtype: str, name: str) -> None:
+    def __init__(
+        self, builder: Builder, place: Variable | ElementRead, dtype: str, name: str
+    ) -> None:
         super().__init__(place, dtype)
         self._builder, self._place, self.name = builder, place, name
         self._has_value = True
@@ -33,13 +44,13 @@ class Scalar(Expr):
 
     def _assign(self, value: Term) -> None:
         target = self._target()
-        if isinstance(target, Lanes):
+        if isinstance(target, Addressing):
             self._builder.call(store_element, target, value)
             return
         is_initial, self._has_value = not self._has_value, True
         self._builder.add(Assign(user_location(), target.variable, value, False, is_initial))
 
-    def _target(self) -> Assigned | Lanes:
+    def _target(self) -> Assigned | Addressing:
         place = self._place
         if isinstance(place, Variable):
             return Assigned(place)
@@ -49,7 +60,7 @@ class Scalar(Expr):
 class InputScalar(Scalar):
     """A read-only argument of the kernel. `Tik.InputScalar` declares one."""
 
-    def _target(self) -> Assigned | Lanes:
+    def _target(self) -> Assigned | Addressing:
         raise KernelError(
             f"The InputScalar {self.name} is read-only.",
             "Copy it into a Scalar, with init_value, and change that.",
@@ -63,8 +74,10 @@ class ScalarArray:
         self.dtype, self.name = dtype_name(dtype), checked_name(name)
         self.length = builder.fixed("length", length, 1, MAX_SCALAR_ARRAY)
         self._builder, where = builder, user_location()
-        self._storage = Storage(name, dtype, SCALARS, self.length, where, builder.frame.lifetime)
-        builder.add(Declare(where, self._storage, self.length))
+        self._storage = TensorStorage(
+            name, dtype, SCALARS, self.length, where, builder.frame.lifetime
+        )
+        builder.add(Allocate(where, self._storage, self.length))
         if value is not None:
             self.set_as(value)
 
@@ -77,10 +90,10 @@ class ScalarArray:
     def __getitem__(self, index: Whole) -> Scalar:
         at = whole(index, f"An index of {self.name}")
         at = at + self.length if isinstance(at, int) and at < 0 else at
-        place = Lanes(self._storage, self.dtype, offset_term(at))
+        place = Addressing(self._storage, self.dtype, offset_term(at))
         self._builder.name = "ScalarArray"
         self._builder.check_address("the index", place, at, 1)
-        return Scalar(self._builder, Element(place), self.dtype, self.name)
+        return Scalar(self._builder, ElementRead(place), self.dtype, self.name)
 
     def __setitem__(self, index: Whole, value: Number) -> None:
         self[index].set_as(value)
@@ -89,7 +102,7 @@ class ScalarArray:
         """Give every Scalar one value, or each its own from a list."""
         if not isinstance(value, list | tuple):
             axis = (immediate(self.length, "int64"), immediate(1, "int64"))
-            every = Lanes(self._storage, self.dtype, offset_term(0), (axis,), is_target=True)
+            every = Addressing(self._storage, self.dtype, offset_term(0), (axis,), is_target=True)
             self._builder.call(
                 store_element, every, assigned_term(self._builder, value, self.dtype)
             )

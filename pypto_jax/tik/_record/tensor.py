@@ -8,13 +8,24 @@ from typing import Any, NoReturn
 
 from ..._ascend.chips import BLOCK_BYTES, GM, ITEMSIZE, UB, Memory
 from ...tracing.ir.errors import KernelError, KernelTypeError, KernelValueError
-from .._tree import Element, Lanes, Op, Storage, Term
+from .._tree import Addressing, ElementRead, ScalarOp, TensorStorage, Term
 from .builder import Builder, Reach, offset_term, size_term
-from .expr import Expr, Integer, Number, Operand, Whole, dtype_name, is_same, number, term_of, whole
+from .expr import (
+    Expr,
+    ExprLike,
+    Integer,
+    Number,
+    Whole,
+    dtype_name,
+    is_same,
+    number,
+    term_of,
+    whole,
+)
 
 MAX_RANK = 8
 Subscript = Whole | slice | Sequence[Whole | slice]
-Axes = Sequence[tuple[Integer, Integer]]
+CountsAndStrides = Sequence[tuple[Integer, Integer]]
 
 
 def checked_shape(shape: Any, may_infer: bool = False) -> tuple[Integer, ...]:
@@ -39,13 +50,13 @@ def _product(dims: Sequence[Integer]) -> Integer:
     return whole(math.prod(dims), "A size")
 
 
-class Tensor(Operand):
+class Tensor(ExprLike):
     """Memory in one of the chip's scopes. `Tik.Tensor` declares one; indexing gives a view."""
 
     def __init__(
         self,
         builder: Builder,
-        storage: Storage,
+        storage: TensorStorage,
         dtype: str,
         shape: Sequence[Integer],
         offset: Integer = 0,
@@ -217,7 +228,7 @@ class Tensor(Operand):
         builder.call(store_element, target, assigned_term(builder, value, self.dtype))
 
     def _as_expr(self) -> Expr:
-        element = Element(lanes(self._builder, "an element", self, (), (UB, GM), alignment=1))
+        element = ElementRead(lanes(self._builder, "an element", self, (), (UB, GM), alignment=1))
         parts = [self._offset] if isinstance(self._offset, Expr) else []
         return Expr(element, self.dtype, *parts)
 
@@ -245,7 +256,7 @@ def assigned_term(builder: Builder, value: Any, dtype: str) -> Term:
     element = value._as_expr()._term
     if value.dtype.startswith("float") == dtype.startswith("float"):
         return element
-    return Op("bits", (element,), dtype)
+    return ScalarOp("bits", (element,), dtype)
 
 
 def require_tensor(builder: Builder, role: str, tensor: Any) -> Tensor:
@@ -270,7 +281,7 @@ def require_dtype(builder: Builder, allowed: Sequence[str], **tensors: Any) -> s
     return dtype
 
 
-def reach_of(axes: Axes) -> int | None:
+def reach_of(axes: CountsAndStrides) -> int | None:
     """The distance from the first lane to just past the last, if it is known now."""
     reach = 1
     for count, stride in axes:
@@ -286,13 +297,13 @@ def lanes(
     builder: Builder,
     role: str,
     tensor: Any,
-    axes: Axes,
+    axes: CountsAndStrides,
     memories: Sequence[Memory] = (UB,),
     is_target: bool = False,
     alignment: int = BLOCK_BYTES,
     skip: Integer = 0,
-    active: Axes | None = None,
-) -> Lanes:
+    active: CountsAndStrides | None = None,
+) -> Addressing:
     """An operand that starts `skip` elements into `tensor`. Only `active` lanes must fit."""
     storage = require_tensor(builder, role, tensor)._storage
     if storage.memory not in memories:
@@ -304,7 +315,7 @@ def lanes(
     offset = whole(tensor._offset + skip, "An offset")
     terms = tuple((size_term(count), size_term(stride)) for count, stride in axes)
     alignment = 1 if storage.memory is GM else alignment
-    operand = Lanes(storage, tensor.dtype, offset_term(offset), terms, is_target, alignment)
+    operand = Addressing(storage, tensor.dtype, offset_term(offset), terms, is_target, alignment)
     if storage.lifetime and not storage.lifetime.is_open:
         builder.require_usable(storage)
     reach = reach_of(axes if active is None else active)

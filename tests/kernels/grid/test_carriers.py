@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from pypto_jax.kernels.grid import arithmetic, carriers
-from pypto_jax.kernels.grid.wide import Indices, Wide
+from pypto_jax.kernels.grid.wide import Wide, WideIndices
 from pypto_jax.tracing.ir import scalars
 from pypto_jax.tracing.ir.scalars import Value
 from pypto_jax.tracing.replay.exact import round_to_half
@@ -66,7 +66,7 @@ def test_64_bit_indices(formula):
     xs, ys = np.array(pairs, np.int64).T
 
     def evaluated(x, high, low):
-        return Indices({a: x, b: Wide(high, low)}.__getitem__).wide(index)
+        return WideIndices({a: x, b: Wide(high, low)}.__getitem__).wide(index)
 
     high, low = jax.jit(jax.vmap(evaluated))(*(v.astype(np.int32) for v in (xs, ys >> 32, ys)))
     got = (np.asarray(high, np.int64) << 32 | np.asarray(low).view(np.uint32)).view(np.uint64)

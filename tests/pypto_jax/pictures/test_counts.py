@@ -8,7 +8,6 @@ import pytest
 import pypto_jax as pypto
 from pypto_jax import library, tik
 from pypto_jax._pictures.tiles import place, rows_and_columns, tiles_of
-from pypto_jax._pictures.usage import occupancy_of, traffic_in
 from pypto_jax.library import tik as operators
 from pypto_jax.tracing.analysis import visits
 from pypto_jax.tracing.ir import scalars
@@ -17,7 +16,7 @@ from tests.pypto_jax.pictures.samples import saxpy, spec, tiled, two_cores
 
 
 def traffic(kernel, *args, **kwargs):
-    return traffic_in(kernel.explain(*args, **kwargs).subject)
+    return kernel.explain(*args, **kwargs).subject.traffic()
 
 
 def exactly(**counts):
@@ -197,7 +196,7 @@ def test_ranges_hold_every_value_and_are_tight_on_exact_ones(symbolic, plain):
     a, b = (scalars.Value((), np.int32, (-4, 4)) for _ in range(2))
     each = visits.Visits(len(cases))
     for value, ends in zip((a, b), np.array(cases, float).transpose(1, 2, 0), strict=True):
-        each.known[value] = visits.Range(*ends)
+        each.known[value] = visits.Interval(*ends)
     found = each.range(symbolic(scalars.symbol(a), scalars.symbol(b)))
     for (x, y), lo, hi in zip(cases, *found, strict=True):
         values = [plain(p, q) for p in range(x[0], x[1] + 1) for q in range(y[0], y[1] + 1)]
@@ -206,7 +205,7 @@ def test_ranges_hold_every_value_and_are_tight_on_exact_ones(symbolic, plain):
 
 def occupancy(kernel, *args):
     subject = kernel.explain(*args).subject
-    return {each.memory: each for each in occupancy_of(subject, traffic_in(subject))}
+    return {each.memory: each for each in subject.occupancy(subject.traffic())}
 
 
 def test_tik_occupancy_follows_scopes_alignment_and_double_buffering():

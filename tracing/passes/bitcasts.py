@@ -13,16 +13,16 @@ import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun, jaxprs_in_params
 
-from ..tracing.ir.errors import Location
-from ..tracing.ir.program import Block, Compute, Load, Mask, Program, Store, walk
-from ..tracing.ir.scalars import Expr, Value, values_in
-from ..tracing.jaxprs.compat import callee, equations, rebind
-from ..tracing.jaxprs.dtypes import is_float
-from ..tracing.record.emitter import trace
-from ..tracing.replay.refusals import no_derivative
+from ..ir.errors import Location
+from ..ir.program import Block, Compute, Load, Mask, Program, Store, walk
+from ..ir.scalars import IndexExpr, Value, values_in
+from ..jaxprs.compat import callee, equations, interpret, rebind
+from ..jaxprs.dtypes import is_float
+from ..jaxprs.kinds import MOVES
+from ..record.emitter import trace
+from ..replay.refusals import no_derivative
 
 _BITCAST = "bitcast_convert_type"
-_MOVES = ("broadcast_in_dim", "concatenate", "reshape", "slice", "squeeze", "stack", "transpose")
 
 # The Computes that turned a float into the bits which an integer was made from.
 Origins = frozenset[Compute]
@@ -89,30 +89,22 @@ def _refused(*args: Any, jaxpr: ClosedJaxpr, where: Location) -> Any:
 
 def _moved_as_floats(*args: Any, jaxpr: ClosedJaxpr) -> list[Any]:
     """The same results, but bits that are only moved about come back as the floats they were."""
-    values = dict(
-        zip([*jaxpr.jaxpr.constvars, *jaxpr.jaxpr.invars], [*jaxpr.consts, *args], strict=True)
-    )
-    floats: dict[Any, Any] = {}  # For an integer variable, the floats that it holds.
+    pairs = [(x, None) for x in args]
+    return [x for x, _ in interpret(jaxpr, pairs, _with_floats, lambda x, _: (x, None), calls=())]
 
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, Literal) else values[atom]
 
-    for eqn in _needed(jaxpr.jaxpr):
-        operands, name, result = list(map(read, eqn.invars)), eqn.primitive.name, eqn.outvars[0]
-        known = [None if isinstance(atom, Literal) else floats.get(atom) for atom in eqn.invars]
-        dtypes = {x.dtype for x in known if x is not None}
-        values.update(zip(eqn.outvars, rebind(eqn, operands), strict=True))
-        if name == _BITCAST:
-            source = operands[0] if _is_float(eqn.invars[0]) else known[0]
-            if source is not None and source.dtype == eqn.params["new_dtype"]:
-                values[result] = source
-            elif source is not None and source.dtype.itemsize == eqn.params["new_dtype"].itemsize:
-                floats[result] = source
-        elif name in _MOVES and len(dtypes) == 1:
-            pairs, (dtype,) = zip(operands, known, strict=True), dtypes
-            parts = [lax.bitcast_convert_type(bits, dtype) if x is None else x for bits, x in pairs]
-            (floats[result],) = rebind(eqn, parts)
-    return list(map(read, jaxpr.jaxpr.outvars))
+def _with_floats(eqn: JaxprEqn, pairs: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+    """Each array comes with the floats that it holds as bits, or None."""
+    operands, name = [x for x, _ in pairs], eqn.primitive.name
+    results, dtypes = rebind(eqn, operands), {x.dtype for _, x in pairs if x is not None}
+    if name == _BITCAST:
+        source, dtype = pairs[0][not _is_float(eqn.invars[0])], eqn.params["new_dtype"]
+        if source is not None and source.dtype.itemsize == dtype.itemsize:
+            return [(source, None) if source.dtype == dtype else (results[0], source)]
+    elif name in MOVES and MOVES[name] in (None, len(pairs)) and len(dtypes) == 1:
+        parts = [lax.bitcast_convert_type(bits, *dtypes) if x is None else x for bits, x in pairs]
+        return list(zip(results, rebind(eqn, parts), strict=True))
+    return [(x, None) for x in results]
 
 
 class _Flow:
@@ -128,7 +120,7 @@ class _Flow:
                 self._follow(statement)
 
     def _of(self, operand: Any) -> Origins:
-        if isinstance(operand, Expr):
+        if isinstance(operand, IndexExpr):
             return _NONE.union(*map(self._of, values_in(operand)))
         return _NONE if isinstance(operand, np.ndarray) else self._origins.get(operand, _NONE)
 

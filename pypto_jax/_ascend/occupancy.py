@@ -1,0 +1,78 @@
+"""What a call takes of each of the chip's memories, step by step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ..tracing.analysis.traffic import Traffic
+from ..tracing.ir.errors import Location
+from ..tracing.ir.program import Level
+from .chips import PYPTO_UB_BYTES
+
+
+class Tenant(NamedTuple):
+    """A tensor that takes `nbytes`, all its copies together, from step `first` to `last`."""
+
+    name: str
+    nbytes: int
+    first: int
+    last: int
+    copies: int = 1
+    is_bound: bool = False
+
+
+class Occupancy(NamedTuple):
+    memory: str
+    capacity: int
+    steps: list[Location]
+    tenants: list[Tenant]
+    is_estimate: bool = False
+
+    def levels(self) -> list[int]:
+        """The bytes in use at each step."""
+        changes = [0] * (len(self.steps) + 1)
+        for tenant in self.tenants:
+            changes[tenant.first] += tenant.nbytes
+            changes[tenant.last + 1] -= tenant.nbytes
+        for step in range(1, len(changes)):
+            changes[step] += changes[step - 1]
+        return changes[:-1]
+
+    @property
+    def peak(self) -> int:
+        # The declaration checks a run-time size, so no run gets past the capacity.
+        most = max(self.levels())
+        return min(most, self.capacity) if self.is_bound else most
+
+    @property
+    def is_bound(self) -> bool:
+        return any(tenant.is_bound for tenant in self.tenants)
+
+
+def estimated_occupancy(traffic: Traffic) -> Iterator[Occupancy]:
+    """PyPTO's compiler allocates for itself. This is one tile of each live vector operand."""
+    operations = [op for op in traffic.operations if not op.is_product]
+    loop_ends = {loop: k for k, op in enumerate(operations) for loop in op.target.visits.loops}
+    born: dict[Any, list[Any]] = {}
+    for access in traffic.accesses:
+        born.setdefault(access.window.buffer, access.visits.loops)
+    tenants: dict[Any, Tenant] = {}
+    for step, operation in enumerate(operations):
+        for access in (*operation.sources, operation.target):
+            buffer, shape = access.window.buffer, access.window.shape
+            tile, where = access.statement.site.tile, access.statement.site.where
+            lanes = math.prod(map(min, tile, shape) if len(tile) == len(shape) else shape)
+            name = buffer.name or f"line {where.line}"
+            # An argument is fetched for each op; a local tensor outlives loops that it is not of.
+            is_argument = buffer.scope.level is Level.GLOBAL
+            key = (buffer, step) if is_argument else buffer
+            entered = [loop for loop in access.visits.loops if loop not in born[buffer]]
+            last = loop_ends.get(entered[0], step) if entered and not is_argument else step
+            old = tenants.get(key, Tenant(name, 0, step, step))
+            nbytes = max(old.nbytes, lanes * buffer.dtype.itemsize)
+            tenants[key] = old._replace(nbytes=nbytes, last=max(old.last, last))
+    if operations:
+        steps = [operation.target.statement.site.where for operation in operations]
+        yield Occupancy("UB", PYPTO_UB_BYTES, steps, list(tenants.values()), is_estimate=True)

@@ -1,0 +1,5 @@
+"""The methods of a kernel that choose its tiles."""
+
+
+class Tunable:
+    pass

@@ -1,0 +1,37 @@
+"""Run the verifier on what every recording and every pass gives, in the whole suite."""
+
+import functools
+
+
+def verify_every_pass():
+    from pypto_jax._call import compiled
+    from pypto_jax.kernels.cpu import threads
+    from pypto_jax.tracing.ir.verify import InvalidProgram, free_values, verify
+    from pypto_jax.tracing.passes import forward, optimise
+
+    def after(owner, name, check):
+        run = getattr(owner, name)
+
+        @functools.wraps(run)
+        def checked(*args, **kwargs):
+            result = run(*args, **kwargs)
+            check(result, *args)
+            return result
+
+        setattr(owner, name, checked)
+
+    def is_well_formed(block, *_):
+        free_values(block)
+
+    def reads_nothing_new(block, _, original, *__):
+        if new := free_values(block) - free_values(original):
+            raise InvalidProgram(f"a pass left {new} undefined")
+
+    # Every recorded, widened or instrumented Program is given to a Compiled.
+    after(compiled.Compiled, "__init__", lambda _, self, program, *__: verify(program))
+    after(compiled, "optimise", lambda optimised, *_: verify(optimised.tiled))
+    after(forward.Forwarder, "run", is_well_formed)
+    after(optimise, "without_dead_code", lambda block, old, *_: reads_nothing_new(block, _, old))
+    after(optimise._Optimiser, "_improved", is_well_formed)
+    after(optimise._Optimiser, "batched", reads_nothing_new)
+    after(threads.Threading, "rewrite", reads_nothing_new)
