@@ -6,13 +6,13 @@ import contextlib
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from ..tracing.ir import scalars
 from ..tracing.ir.effects import writes
 from ..tracing.ir.program import TEMPORARY, Block, For, Level, Program
 from ..tracing.passes.optimise import Optimised, as_written, optimise
 from . import forms
+from .backend import Backend, Target
 from .grid.stages import Stage, stages_of
 from .report import Unsupported
 
@@ -24,11 +24,15 @@ _LAUNCH, _LONG = 16, 1024
 _IN_ORDER = "a kernel would run this long loop in order, and XLA runs its trips side by side"
 
 
-def accelerated(optimised: Optimised, platform: str, interpret: Any) -> list[Stage]:
-    if platform == "tpu" and _runs_as_written(optimised):
+def accelerated(
+    optimised: Optimised, target: Target, gridded: Sequence[Backend], scoped: Sequence[Backend]
+) -> list[Stage]:
+    """The `scoped` back ends run a kernel as it was written, with each scope a memory space."""
+    recorded, platform = optimised.recorded, target.platform
+    if scoped and _runs_as_written(optimised):
         with contextlib.suppress(Unsupported):
-            return [Stage(optimised.recorded, forms.with_scopes(optimised.recorded, interpret))]
-    build = functools.partial(forms.build, platform=platform, interpret=interpret)
+            return [Stage(recorded, forms.first_launch(recorded, target, scoped))]
+    build = functools.partial(forms.build, target=target, backends=gridded)
     stages = stages_of(optimised.tiled, build)
     if "split" in optimised.steps and _has_loops(optimised.tiled):
         # Splitting off a ragged last tile keeps its loop out of the grid, where masks are cheap.

@@ -3,20 +3,39 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from ..tracing.ir.program import Program
+from .devices import Accelerator
 from .processor import Processor
 from .report import Launch
 
 
 @dataclass(frozen=True)
 class Target:
-    """`is_sharded` means that the compiler must partition the call over devices."""
+    """`is_sharded` means that the compiler must partition the call over devices.
 
-    processor: Processor
+    `interpret` is Pallas's option, for running an accelerator's form on CPU.
+    """
+
+    device: Processor | Accelerator
     is_sharded: bool = False
     is_exported: bool = False
+    interpret: Any = False
+
+    @property
+    def platform(self) -> str:
+        return "cpu" if isinstance(self.device, Processor) else self.device.platform
+
+    @property
+    def processor(self) -> Processor:
+        assert isinstance(self.device, Processor)
+        return self.device
+
+    @property
+    def accelerator(self) -> Accelerator:
+        assert isinstance(self.device, Accelerator)
+        return self.device
 
 
 class Backend(Protocol):

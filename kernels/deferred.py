@@ -19,10 +19,14 @@ sealed_p.multiple_results = True
 
 
 class Lowering(NamedTuple):
-    """Whether the compiler must partition a call over devices, and whether it is exported."""
+    """Whether the compiler must partition a call over devices, and whether it is exported.
+
+    `device_kind` is the device that the mesh in force names, if it names one.
+    """
 
     is_sharded: bool = False
     is_exported: bool = False
+    device_kind: str | None = None
 
 
 def when_lowered(choose: Callable[[Lowering], Run], types: Sequence[Any], **shown: Any) -> Run:
@@ -85,7 +89,9 @@ def _lower(ctx: Any, *operands: Any, choose: Callable[[Lowering], Run], **_: Any
         compat.without_mesh(keep_device=True),
         width_for(*(aval.dtype for aval in avals_in + avals_out)),
     ):
-        function = choose(Lowering(compat.is_partitioned(ctx), compat.is_for_export(ctx)))
+        device = jax.sharding.get_abstract_mesh().abstract_device
+        kind = device.device_kind if device and device.platform != "cpu" else None
+        function = choose(Lowering(compat.is_partitioned(ctx), compat.is_for_export(ctx), kind))
         lower = mlir.lower_fun(function, multiple_results=True)
         return lower(ctx.replace(avals_in=avals_in, avals_out=avals_out), *operands)
 

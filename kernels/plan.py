@@ -14,23 +14,30 @@ from ..tracing.ir.program import Buffer, Declare, Level, Print, Program, Stateme
 from ..tracing.jaxprs.compat import without_mesh
 from ..tracing.passes.optimise import Note, Optimised
 from ..tracing.replay.replay import replay, trace_program
+from . import devices
 from .accelerators import accelerated
 from .backend import Backend, Target
 from .cpu import choice
 from .cpu.native import Native
 from .cpu.one_block import OneBlock
 from .deferred import Lowering, when_lowered
+from .gpu.mosaic import MosaicGpu
+from .gpu.triton import Triton
 from .grid.stages import Stage, in_sequence
 from .processor import this_processor
 from .report import FORWARDED, NATIVE, XLA, Launch, Placement, Plan, Run, Unsupported, aliases
 from .sharding import partitionable
-from .tpu.slabs import exportable
+from .tpu.blocked import TpuBlocks
+from .tpu.scopes import TpuScopes
 
-PLATFORMS = ("cpu", "gpu", "tpu")
+PLATFORMS = ("cpu", "gpu", "tpu", *devices.ACCELERATORS)
 CPU_FORMS = ("auto", "native", "xla")
 
 _NATIVE: Backend = Native()
 _ONE_BLOCK: Backend = OneBlock()
+# In the order in which they are tried.
+_GRIDDED: dict[str, tuple[Backend, ...]] = {"gpu": (MosaicGpu(), Triton()), "tpu": (TpuBlocks(),)}
+_SCOPED: dict[str, tuple[Backend, ...]] = {"gpu": (), "tpu": (TpuScopes(),)}
 
 _PRINTS = "printing calls the host, which a Pallas kernel cannot do"
 _SHARDED = (
@@ -47,17 +54,21 @@ def plan(
     exported: bool = False,
     cpu: str = "auto",
     on_host: bool = False,
+    device: devices.Accelerator | None = None,
 ) -> Plan:
     """`interpret` is Pallas's option, for running a GPU or TPU form on CPU.
 
     `on_host` says that the arrays are NumPy's or torch's, which only native code need not copy.
+    `device` is the chip to plan for, if not the one that `platform` names.
     """
     cpu = "native" if on_host and cpu == "auto" else cpu
     optimised = partitionable(optimised) if sharded else optimised
     with without_mesh():
         if platform == "cpu":
             return _on_cpu(optimised, Target(this_processor(), sharded, exported), cpu)
-        return _described(optimised, platform, _stages(optimised, platform, interpret, sharded))
+        target = Target(device or devices.named(platform), sharded, exported, interpret)
+        chosen = _described(optimised, target.platform, _stages(optimised, target))
+        return replace(chosen, facts=(("chip", target.accelerator.kind), *chosen.facts))
 
 
 def _on_cpu(optimised: Optimised, target: Target, form: str) -> Plan:
@@ -80,13 +91,20 @@ def _on_cpu(optimised: Optimised, target: Target, form: str) -> Plan:
     return replace(_described(optimised, "cpu", [stage]), facts=(("not native", reason),))
 
 
-def _stages(optimised: Optimised, platform: str, interpret: Any, sharded: bool) -> list[Stage]:
+def _stages(optimised: Optimised, target: Target) -> list[Stage]:
+    gridded, scoped = (
+        [backend for backend in backends[target.platform] if not backend.unavailable(target)]
+        for backends in (_GRIDDED, _SCOPED)
+    )
     try:
         if prints(optimised.tiled):
             raise Unsupported(_PRINTS)
-        if sharded:
+        if target.is_sharded:
             raise Unsupported(_SHARDED)
-        return accelerated(optimised, platform, interpret)
+        if not gridded:
+            reasons = (str(backend.unavailable(target)) for backend in _GRIDDED[target.platform])
+            raise Unsupported(f"for {target.accelerator.kind}: {', and '.join(reasons)}")
+        return accelerated(optimised, target, gridded, scoped)
     except Unsupported as refusal:
         return [_as_xla(optimised.program, refusal)]
 
@@ -105,22 +123,22 @@ def dispatch(optimised: Optimised, planned: Callable[..., Plan]) -> Run:
         return usual.run
     types = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in program.outputs]
 
-    def later(platform: str, **shown: Any) -> Run:
+    def later(backend: str, **shown: Any) -> Run:
         # Every branch is traced, so one that is never lowered must cost nothing.
         def choose(lowering: Lowering) -> Run:
-            options = {"sharded": True} if lowering.is_sharded else {}
-            if lowering.is_exported:
-                return exportable(planned(platform, exported=True, **options).run)
-            return planned(platform, **options).run
+            flags = {"sharded": lowering.is_sharded, "exported": lowering.is_exported}
+            options = {name: True for name, is_set in flags.items() if is_set}
+            if backend == "cpu":
+                return planned("cpu", **options).run
+            device = devices.for_lowering(backend, lowering.device_kind, lowering.is_exported)
+            return planned(device.platform, device=device, **options).run
 
         return when_lowered(choose, types, **shown)
 
-    gpu, tpu, on_cpu = later("gpu"), later("tpu"), usual.run
+    branches, on_cpu = {name: later(name) for name in ("cuda", "rocm", "tpu")}, usual.run
     if jax.device_count() > 1 or usual.backend == NATIVE:
         on_cpu = later("cpu", usually=trace_program(usual.run, program))
-    return lambda *arrays: lax.platform_dependent(
-        *arrays, cuda=gpu, rocm=gpu, tpu=tpu, default=on_cpu
-    )
+    return lambda *arrays: lax.platform_dependent(*arrays, **branches, default=on_cpu)
 
 
 def prints(program: Program) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from ...tracing.ir.program import Buffer, Load, Program, Store, Window
+from ...tracing.ir.program import Buffer, Window
 from ...tracing.ir.scalars import INT32_MAX, Value
 from ..grid.grid import Grid
 from ..report import Placement, Unsupported
@@ -27,13 +27,6 @@ def largest_windows(grid: Grid) -> dict[Buffer, Window]:
             grid.require_apart(buffer, grid.spans(windows))
         found[buffer] = max(windows, key=lambda window: math.prod(window.shape))
     return found
-
-
-def is_wide_scalar(move: Load | Store, program: Program) -> bool:
-    """Whether this reads one int64 of an input, such as a length, which Triton takes in halves."""
-    buffer = move.window.buffer
-    is_input = buffer in program.parameters and buffer not in program.outputs
-    return is_input and buffer.dtype == np.int64 and not move.window.shape
 
 
 def placements(windows: dict[Buffer, Window]) -> tuple[Placement, ...]:

@@ -16,14 +16,16 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ...tracing.analysis.overlap import is_box
 from ...tracing.ir import scalars
-from ...tracing.ir.program import Buffer, Window
+from ...tracing.ir.program import Buffer, Program, Window
 from ...tracing.jaxprs.compat import load_in_layout, output_type
+from ..backend import Target
 from ..grid import arithmetic
 from ..grid.blocks import Tiling
 from ..grid.body import PallasBody, widened
 from ..grid.carriers import BOOL, I32
 from ..grid.dialect import FLOAT, Dialect, native, without_units
 from ..grid.grid import Grid
+from ..grid.search import first_that_builds, grids_of, traced
 from ..report import Launch, Shape, Unsupported
 from . import common as gpu
 
@@ -33,7 +35,20 @@ VECTOR = 4
 FAST_ELEMENTS, LARGE_ELEMENTS, MOST_ELEMENTS = 2048, 4096, 16384
 
 
-def grids_of_tiling(tiling: Tiling) -> Iterator[Grid]:
+class MosaicGpu:
+    name = "Mosaic GPU"
+
+    def unavailable(self, target: Target) -> str | None:
+        if target.accelerator.capability < (9, 0):
+            return f"{self.name} needs an NVIDIA GPU of compute capability 9.0"
+        return None
+
+    def launch(self, program: Program, target: Target) -> Launch:
+        grids = grids_of(program, target, grids_of_tiling)
+        return first_that_builds(grids, lambda g: traced(launch(g, target.interpret), program))
+
+
+def grids_of_tiling(tiling: Tiling, target: Target) -> Iterator[Grid]:
     tiling = tiling.flattened()
     blocks = {**tiling.sizes, **dict.fromkeys(tiling.cuttable, 1)}
     last = next((label for label in reversed(tiling.main) if tiling.sizes[label] > 1), None)

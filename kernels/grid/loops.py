@@ -14,21 +14,25 @@ from ...tracing.ir.program import Block, For, Program
 from ...tracing.ir.scalars import Value
 from ...tracing.passes.optimise import Live
 from ...tracing.passes.private import with_private_scratch
+from ..backend import Target
 from .grid import Grid, substituted
 
-# Eight blocks for each of an H100's 132 multiprocessors keep its memory busy.
-BUSY_STEPS = 1056
+# This many blocks for each of a GPU's multiprocessors keep its memory busy.
+STEPS_PER_CORE = 8
 # A loop this short may stay on the host, and launch kernels on each trip.
 MOST_HOST_TRIPS = 64
 
 _SHARED = "the steps share out the trips of an independent loop, however many it has at run time"
 
 
-def grids_of_loops(program: Program, by_element: bool) -> list[Grid]:
-    """The ways to turn a nest of outer loops into a grid, the one with most loops first.
+def busy_steps(target: Target) -> int:
+    return STEPS_PER_CORE * target.accelerator.cores
 
-    `by_element` says that steps may share a block of an array, if they share no element.
-    """
+
+def grids_of_loops(program: Program, target: Target) -> list[Grid]:
+    """The ways to turn a nest of outer loops into a grid, the one with most loops first."""
+    # On GPU, steps may share a block of an array, if they share no element.
+    by_element = target.platform == "gpu"
     grids = [Grid(program, reason="the loops run in order inside one step", is_proven=True)]
     operands = frozenset(grids[0].operands)
     while grids[-1].program.body:
@@ -45,7 +49,7 @@ def grids_of_loops(program: Program, by_element: bool) -> list[Grid]:
         is_proven = is_proven and not operands & reads(before) & set(writes(loop.body))
         is_fixed = isinstance(loop.count, int)
         count = scalars.upper_bound(loop.count)
-        count = count if is_fixed else min(count, BUSY_STEPS // math.prod(outer.shape))
+        count = count if is_fixed else min(count, busy_steps(target) // math.prod(outer.shape))
         if count < 1 or not (is_fixed or is_proven):
             break
         index = Value((), np.int32, (0, count - 1), loop.index.name)
@@ -81,14 +85,14 @@ def stays_on_host(loop: For) -> bool:
     return loop.until is None and scalars.bounds(loop.count)[1] <= MOST_HOST_TRIPS
 
 
-def most_steps(block: Block, live_after: Live) -> int:
+def most_steps(block: Block, live_after: Live, target: Target) -> int:
     """The widest grid that a loop could have, if it had a kernel to itself."""
     widest = 1
     for statement, live in with_liveness(block, live_after):
         if not isinstance(statement, For) or stays_on_host(statement):
-            widest = max([widest, *(most_steps(inner, live) for inner in statement.blocks)])
+            widest = max([widest, *(most_steps(inner, live, target) for inner in statement.blocks)])
         if isinstance(statement, For):
             after = live_into(block[block.index(statement) + 1 :], live_after)
             if _is_independent(with_private_scratch(statement, after), after):
-                widest = max(widest, min(scalars.upper_bound(statement.count), BUSY_STEPS))
+                widest = max(widest, min(scalars.upper_bound(statement.count), busy_steps(target)))
     return widest

@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from ...tracing.ir import scalars
+from ...tracing.ir.program import Load, Program, Store
 from ...tracing.ir.scalars import Apply, Atom, Index, IndexExpr, Value
 from ...tracing.jaxprs.dtypes import constant
 from ...tracing.replay.evaluate import evaluate
@@ -36,6 +37,13 @@ def wide_of(number: Any, is_unsigned: bool = False) -> Wide:
         return Wide(*(jnp.asarray(constant(part, np.int32)) for part in (number >> 32, number)))
     low = jnp.asarray(number).astype(np.int32)
     return Wide(jnp.zeros_like(low) if is_unsigned else low >> 31, low)
+
+
+def is_wide_scalar(move: Load | Store, program: Program) -> bool:
+    """Whether this reads one int64 of an input, such as a length, which a GPU takes in halves."""
+    buffer = move.window.buffer
+    is_input = buffer in program.parameters and buffer not in program.outputs
+    return is_input and buffer.dtype == np.int64 and not move.window.shape
 
 
 def _below(a: Any, b: Any) -> Any:

@@ -14,8 +14,11 @@ from ...tracing.ir.effects import writes
 from ...tracing.ir.program import Compute, Program, values_read, walk
 from ...tracing.ir.scalars import Value
 from ...tracing.jaxprs.compat import output_type
+from ..backend import Target
+from ..devices import MIB
 from ..grid.blocks import Blocks, Tiling
 from ..grid.grid import Grid, accesses
+from ..grid.search import first_that_builds, grids_of, traced
 from ..report import Launch, Placement, Shape, Unsupported
 from .body import BlockBody, FlatBody, is_flat
 from .dialect import FlatDialect, TpuDialect, retyped, stored_type
@@ -30,9 +33,8 @@ from .operands import (
 )
 from .slabs import Slabs, slabs_for
 
-MIB = 2**20
-# A v5e or v6e core has 128 MiB, of which the compiler grants 16 unless it is asked for more.
-VMEM_GRANTED, VMEM_BUDGET, VMEM_LIMIT = 16 * MIB, 40 * MIB, 62 * MIB
+# The compiler grants this much VMEM unless it is asked for more.
+VMEM_GRANTED = 16 * MIB
 # A step costs a fraction of a microsecond, which blocks of this many elements hide.
 FAST_ELEMENTS = 128 * 1024
 # Mosaic unrolls an operation over its registers, so compile time grows with the block.
@@ -46,7 +48,28 @@ _WORDS = {
 }
 
 
-def grids_of_tiling(tiling: Tiling) -> Iterator[Grid]:
+class TpuBlocks:
+    name = TpuDialect.name
+
+    def unavailable(self, target: Target) -> None:
+        return None
+
+    def launch(self, program: Program, target: Target) -> Launch:
+        grids = grids_of(program, target, grids_of_tiling)
+        return first_that_builds(grids, lambda grid: traced(launch(grid, target), program))
+
+
+def vmem_limit(target: Target) -> int:
+    """What a kernel may ask for. XLA keeps its own arrays in the other half."""
+    return max(target.accelerator.fast_bytes // 2 - 2 * MIB, VMEM_GRANTED - 2 * MIB)
+
+
+def vmem_budget(target: Target) -> int:
+    """What a kernel may plan to use, since its needs are only estimated."""
+    return vmem_limit(target) * 20 // 31
+
+
+def grids_of_tiling(tiling: Tiling, target: Target) -> Iterator[Grid]:
     units = dict.fromkeys(tiling.sizes, 1)
     for move in accesses(tiling.program.body):
         window = move.window
@@ -71,20 +94,20 @@ def grids_of_tiling(tiling: Tiling) -> Iterator[Grid]:
         yield tiling.cut(blocks, tiling.reason(changes, _WORDS))
 
 
-def launch(grid: Grid, interpret: Any) -> Launch:
-    grid = legalised(with_matrix_frames(grid))
+def launch(grid: Grid, target: Target) -> Launch:
+    grid, interpret = legalised(with_matrix_frames(grid)), target.interpret
     program = grid.program
     by_window = operands_of(grid)
     operands = list(dict.fromkeys(by_window.values()))
     outputs = [by_window[grid.windows(buffer)[0]] for buffer in program.outputs]
-    slabs = slabs_for(grid, operands, interpret)
+    slabs = slabs_for(grid, operands, target)
     filled = [o for o in outputs if o.is_overwritten and grid.fills(o.buffer)]
     # Any other output keeps its own memory by an alias.
     fresh = [o for o in filled if o.buffer not in program.parameters or o in slabs.axes]
     inputs = [operand for operand in operands if operand not in fresh]
     flat = is_flat(program, by_window)
     needed = _vmem_bytes(program, [*(o for o in inputs if not o.is_overwritten), *outputs], flat)
-    if needed > VMEM_BUDGET:
+    if needed > vmem_budget(target):
         raise Unsupported(f"a step would need about {needed // MIB} MiB of VMEM")
 
     body_type, dialect_type = (FlatBody, FlatDialect) if flat else (BlockBody, TpuDialect)
@@ -127,7 +150,7 @@ def launch(grid: Grid, interpret: Any) -> Launch:
             input_output_aliases={inputs.index(o): k for k, o in enumerate(outputs) if o in inputs},
             compiler_params=pltpu.CompilerParams(
                 dimension_semantics=[pltpu.PARALLEL] * len(shape),
-                vmem_limit_bytes=VMEM_LIMIT if needed > VMEM_GRANTED // 2 else None,
+                vmem_limit_bytes=vmem_limit(target) if needed > VMEM_GRANTED // 2 else None,
             ),
             interpret=interpret,
             name=grid.name,

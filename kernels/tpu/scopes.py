@@ -23,12 +23,14 @@ from ...tracing.ir.program import Buffer, Declare, Level, Program, Statement, Wi
 from ...tracing.ir.scalars import Index
 from ...tracing.jaxprs.compat import output_type
 from ...tracing.jaxprs.dtypes import width_for
+from ...tracing.replay.replay import trace_program
+from ..backend import Target
 from ..grid.body import PallasBody, all_of
 from ..grid.carriers import BOOL, I32, carrier
 from ..grid.grid import Grid, accesses
 from ..grid.wide import Wide
 from ..report import Launch, Placement, Shape, Unsupported
-from .blocked import VMEM_BUDGET, VMEM_LIMIT
+from .blocked import vmem_budget, vmem_limit
 from .dialect import (
     LANES,
     FlatDialect,
@@ -92,8 +94,20 @@ def _returned(buffer: Buffer, array: Any) -> Any:
     return retyped(array.reshape(-1)[: buffer.size], buffer.dtype).reshape(buffer.shape)
 
 
-def launch(program: Program, interpret: Any) -> Launch:
-    grid = Grid(program)
+class TpuScopes:
+    name = TpuDialect.name
+
+    def unavailable(self, target: Target) -> None:
+        return None
+
+    def launch(self, program: Program, target: Target) -> Launch:
+        launch = _launch(program, target)
+        trace_program(launch.run, program)  # Statements are refused as the body is traced.
+        return launch
+
+
+def _launch(program: Program, target: Target) -> Launch:
+    grid, interpret = Grid(program), target.interpret
     used = dict.fromkeys((*grid.operands, *writes(program.body), *reads(program.body)))
     if not all(0 < buffer.size <= scalars.INT32_MAX for buffer in used):
         raise Unsupported("a buffer is empty, or has 2^31 elements or more")
@@ -110,7 +124,10 @@ def launch(program: Program, interpret: Any) -> Launch:
             covers[dtype] = max(covers.get(dtype, 0), rows)
     on_chip = [_type(b) for b in used if _space(b) == "VMEM"]
     on_chip += [((rows, LANES), dtype) for dtype, rows in covers.items()]
-    if sum(math.prod(shape) * dtype.itemsize for shape, dtype in on_chip) > VMEM_BUDGET // 2:
+    if (
+        sum(math.prod(shape) * dtype.itemsize for shape, dtype in on_chip)
+        > vmem_budget(target) // 2
+    ):
         raise Unsupported("the on-chip buffers do not fit VMEM")
     if sum(b.size for b in used if _space(b) == "SMEM") > SMEM_ELEMENTS:
         raise Unsupported("the scalars do not fit SMEM")
@@ -145,7 +162,7 @@ def launch(program: Program, interpret: Any) -> Launch:
         input_output_aliases={
             inputs.index(b): k for k, b in enumerate(outputs) if _space(b) == "HBM"
         },
-        compiler_params=pltpu.CompilerParams(vmem_limit_bytes=VMEM_LIMIT),
+        compiler_params=pltpu.CompilerParams(vmem_limit_bytes=vmem_limit(target)),
         interpret=interpret,
         name=grid.name,
     )

@@ -6,7 +6,6 @@ and triples the traffic. A repacked slab fits in VMEM, so HBM is still read and 
 
 from __future__ import annotations
 
-import contextvars
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -18,8 +17,8 @@ from jax.experimental.layout import Layout, with_layout_constraint
 from ...tracing.ir import scalars
 from ...tracing.passes.stretch import with_size
 from ...tracing.replay.evaluate import repeat
+from ..backend import Target
 from ..grid.grid import Grid
-from ..report import Run
 from .dialect import to_stored
 from .operands import KernelOperand, order_in_hbm, padded
 
@@ -27,21 +26,6 @@ from .operands import KernelOperand, order_in_hbm, padded
 SLAB_BYTES = 24 * 2**20
 
 Arrays = Mapping[KernelOperand, Any]
-
-_is_exported = contextvars.ContextVar("is_exported", default=False)
-
-
-def exportable(run: Run) -> Run:
-    """`run` without layout constraints, which `jax.export` refuses."""
-
-    def unconstrained(*arrays: Any) -> tuple[Any, ...]:
-        token = _is_exported.set(True)
-        try:
-            return run(*arrays)
-        finally:
-            _is_exported.reset(token)
-
-    return unconstrained
 
 
 @dataclass(frozen=True)
@@ -52,7 +36,7 @@ class Slabs:
     along: int = 0
     steps: int = 0
     axes: Mapping[KernelOperand, int] = field(default_factory=dict)
-    interpret: Any = False
+    pins_layouts: bool = False
 
     def run(
         self,
@@ -68,8 +52,7 @@ class Slabs:
         def pinned(operand: KernelOperand, array: Any) -> Any:
             """Left to choose a layout for the loop, XLA may copy the whole array into it."""
             order = order_in_hbm(operand.frame, operand.buffer.dtype)
-            is_free = self.interpret or _is_exported.get()
-            return array if is_free else with_layout_constraint(array, Layout(order))
+            return with_layout_constraint(array, Layout(order)) if self.pins_layouts else array
 
         def slab(first: Any, steps: int, skipped: int, written: list[Any]) -> list[Any]:
             current = {**cut, **dict(zip(outputs, written, strict=True))}
@@ -96,7 +79,7 @@ class Slabs:
         return slab(np.int32(done), count - done, done, written)
 
 
-def slabs_for(grid: Grid, operands: Sequence[KernelOperand], interpret: Any) -> Slabs:
+def slabs_for(grid: Grid, operands: Sequence[KernelOperand], target: Target) -> Slabs:
     """The cut that leaves least to repack at once; none if the arrays are small or need none."""
 
     def repacked(slabs: Slabs) -> int:
@@ -107,7 +90,8 @@ def slabs_for(grid: Grid, operands: Sequence[KernelOperand], interpret: Any) -> 
     options = (_along(grid, axis, operands) for axis in range(len(grid.shape)))
     best = min(filter(None, options), key=repacked, default=None)
     at_once = sum(_bytes(operand) for operand in operands if operand.repacking)
-    return replace(best, interpret=interpret) if best and repacked(best) < at_once else Slabs(grid)
+    pins = not (target.interpret or target.is_exported)  # `jax.export` refuses layout constraints.
+    return replace(best, pins_layouts=pins) if best and repacked(best) < at_once else Slabs(grid)
 
 
 def _bytes(operand: KernelOperand) -> int:

@@ -63,4 +63,4 @@ def test_lowering_for_cpu_builds_no_accelerator_form(monkeypatch):
     assert "custom_call" not in traced.lower(lowering_platforms=("cpu",)).as_text()
     assert not built
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert [options["platform"] for options in built] == ["gpu"]
+    assert [options["target"].platform for options in built] == ["gpu"]

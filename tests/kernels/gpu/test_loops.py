@@ -1,12 +1,14 @@
 """Loops as grids on GPU: run-time lengths, loops on the host, and spilled scratch."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
 
 import pypto_jax as pypto
 from pypto_jax import tik
-from pypto_jax.kernels.gpu import triton
+from pypto_jax.kernels import devices
 from pypto_jax.kernels.grid import loops
 from pypto_jax.kernels.plan import plan
 from pypto_jax.library.tik import add, reduce_sum
@@ -22,7 +24,12 @@ LENGTH = jax.ShapeDtypeStruct((), np.int32)
 @pytest.fixture(autouse=True)
 def few_steps(monkeypatch):
     """So that each step takes several trips at small sizes too."""
-    monkeypatch.setattr(loops, "BUSY_STEPS", 9)
+    monkeypatch.setattr(loops, "busy_steps", lambda _: 9)
+
+
+def with_cache(monkeypatch, room):
+    device = replace(devices.ACCELERATORS["gpu:h100"], cache_bytes=3 * room)
+    monkeypatch.setattr(devices, "named", lambda _: device)
 
 
 def interpreted(kernel, *args, **kwargs):
@@ -132,7 +139,7 @@ def marked_rows():
 
 @pytest.mark.parametrize(("room", "grid"), [(2**20, (21,)), (5 * 1024, (5,))])
 def test_each_step_has_its_own_scratch_within_a_bound(monkeypatch, room, grid):
-    monkeypatch.setattr(triton, "SCRATCH_BYTES", room)
+    with_cache(monkeypatch, room)
     places = np.random.default_rng(0).integers(0, 200, (21, 8), np.int32)
     chosen, run = interpreted(marked_rows(), places)
     want = (np.arange(200) == places[:, :1]) * np.arange(1, 22)[:, None]
@@ -151,7 +158,7 @@ def test_a_long_sum_is_left_to_xla_and_a_short_one_is_not():
 
 
 def test_merged_steps_each_find_their_scratch_as_zeros(monkeypatch):
-    monkeypatch.setattr(triton, "SCRATCH_BYTES", 1024)
+    with_cache(monkeypatch, 1024)
     x, y = Buffer("x", (1, 4), INT, GLOBAL), Buffer("y", (12, 4), INT, GLOBAL)
     part, recorder = Window.box(Buffer("held", (1, 8), INT, LOCAL), (0, 0), (1, 4)), Recorder()
     recorder.store(part, recorder.load(Window.whole(x)), mode="add")

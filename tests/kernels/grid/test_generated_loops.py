@@ -21,7 +21,7 @@ def backwards(monkeypatch):
     """An interpreter takes the steps in order, which would hide a dependence between them."""
     unravel = gpu.unravel
     monkeypatch.setattr(gpu, "unravel", lambda g, step: unravel(g, math.prod(g.shape) - 1 - step))
-    monkeypatch.setattr(loops, "BUSY_STEPS", 3)
+    monkeypatch.setattr(loops, "busy_steps", lambda _: 3)
     monkeypatch.setattr(forms, "_WIDER", 2)
 
 

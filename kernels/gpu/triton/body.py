@@ -14,16 +14,16 @@ import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
-from ...tracing.ir import scalars
-from ...tracing.ir.effects import live_into
-from ...tracing.ir.program import Buffer, Declare, For, Load, Statement, Store, Window, walk
-from ...tracing.ir.scalars import Value
-from ..grid.body import PallasBody, all_of, spans_buffer, widened
-from ..grid.carriers import I32
-from ..grid.dialect import Dialect, without_units
-from ..grid.grid import Grid, accesses
-from ..grid.wide import Wide
-from ..report import Unsupported
+from ....tracing.ir import scalars
+from ....tracing.ir.effects import live_into
+from ....tracing.ir.program import Buffer, Declare, For, Load, Statement, Store, Window, walk
+from ....tracing.ir.scalars import Value
+from ...grid.body import PallasBody, all_of, spans_buffer, widened
+from ...grid.carriers import I32
+from ...grid.dialect import Dialect, without_units
+from ...grid.grid import Grid, accesses
+from ...grid.wide import Wide
+from ...report import Unsupported
 
 _CLEARED_AT_ONCE = 4096
 _ALIGNMENT = 128

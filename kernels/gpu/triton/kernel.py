@@ -12,24 +12,21 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
-from ...tracing.ir.program import Buffer, For, Load, walk
-from ...tracing.jaxprs.compat import output_type
-from ...tracing.jaxprs.dtypes import is_float, width_for
-from ..grid import arithmetic
-from ..grid.blocks import Tiling
-from ..grid.carriers import F32, I32
-from ..grid.dialect import FLOAT, Dialect, native, without_units
-from ..grid.grid import Grid, accesses
-from ..report import Launch, Placement, Shape, Unsupported
-from . import common as gpu
-from .triton_body import PointerBody, pitch, spilled_buffers
+from ....tracing.ir.program import Buffer, For, Load, walk
+from ....tracing.jaxprs.compat import output_type
+from ....tracing.jaxprs.dtypes import is_float, width_for
+from ...backend import Target
+from ...grid import arithmetic
+from ...grid.blocks import Tiling
+from ...grid.carriers import F32, I32
+from ...grid.dialect import FLOAT, Dialect, native, without_units
+from ...grid.grid import Grid, accesses
+from ...report import Launch, Placement, Shape, Unsupported
+from .. import common as gpu
+from .body import PointerBody, pitch, spilled_buffers
 
 FAST_ELEMENTS, LARGE_ELEMENTS, MOST_ELEMENTS = 2048, 8192, 32768
-# Of an H100's 227 KiB for each block, through which the operands of a matmul pass.
-SHARED_BYTES = 192 * 1024
 MATMUL_BLOCK = (128, 32)
-# Of an H100's 50 MiB of L2 cache.
-SCRATCH_BYTES = 16 * 2**20
 _SPILLED = "global memory, private to each step"
 _SMALLEST_MATMUL, _WARP = 16, 32
 
@@ -40,7 +37,7 @@ _WORDS = {
 }
 
 
-def grids_of_tiling(tiling: Tiling) -> Iterator[Grid]:
+def grids_of_tiling(tiling: Tiling, target: Target) -> Iterator[Grid]:
     tiling = tiling.flattened()
 
     # Neighbouring threads should touch neighbouring elements of each matrix.
@@ -74,6 +71,10 @@ class TritonDialect(Dialect):
         | {"max": arithmetic.keeping_nan(lax.max), "min": arithmetic.keeping_nan(lax.min)}
     )
 
+    def __init__(self, target: Target) -> None:
+        super().__init__(target.interpret)
+        self.room = _shared_bytes(target)
+
     def held(self, shape: Shape) -> Shape:
         padded = tuple(map(pl.next_power_of_2, shape))
         if math.prod(padded) > MOST_ELEMENTS:
@@ -102,7 +103,7 @@ class TritonDialect(Dialect):
         self, a: Any, b: Any, shapes: tuple[Shape, Shape], axes: list[int], dtype: np.dtype
     ) -> Any:
         a, b = map(self.without_padding, (a, b), shapes, axes)
-        if (a.size + b.size) * dtype.itemsize > SHARED_BYTES:
+        if (a.size + b.size) * dtype.itemsize > self.room:
             raise Unsupported("the operands of a matmul do not fit shared memory")
         if min(*a.shape, *b.shape) >= _SMALLEST_MATMUL * (1 if is_float(dtype) else 2):
             # Triton transposes an operand only on the right.
@@ -133,18 +134,23 @@ class TritonDialect(Dialect):
         return joined.reshape(*first[:axis], -1, *first[axis + 1 :])
 
 
-def launch(grid: Grid, interpret: Any) -> Launch:
+def _shared_bytes(target: Target) -> int:
+    """The shared memory through which the operands of a matmul may pass."""
+    return target.accelerator.fast_bytes * 5 // 6
+
+
+def launch(grid: Grid, target: Target) -> Launch:
     windows, spilled = gpu.largest_windows(grid), spilled_buffers(grid)
     program = grid.program
     fresh = [b for b in program.outputs if b not in program.parameters and grid.fills(b)]
     inputs = [buffer for buffer in grid.operands if buffer not in fresh]
     block = grid.block or windows[program.outputs[0]].shape
-    grid = _with_room_for(grid, spilled)
+    grid = _with_room_for(grid, spilled, target.accelerator.cache_bytes // 3)
     steps = math.prod(grid.shape)
 
     def kernel(*refs: Any) -> None:
         given = dict(zip((*inputs, *program.outputs, *spilled), refs, strict=True))
-        body = PointerBody(grid, TritonDialect(interpret), given, pl.program_id(0))
+        body = PointerBody(grid, TritonDialect(target), given, pl.program_id(0))
         body.run(gpu.unravel(grid, pl.program_id(0)))
 
     values = [value for statement in walk(program.body) for value in statement.defines]
@@ -170,9 +176,9 @@ def launch(grid: Grid, interpret: Any) -> Launch:
         },
         compiler_params=pltriton.CompilerParams(
             num_warps=4 << (largest >= LARGE_ELEMENTS) + (largest > 2 * LARGE_ELEMENTS),
-            num_stages=2 if 0 < staged <= SHARED_BYTES // 3 and not is_reread else 1,
+            num_stages=2 if 0 < staged <= _shared_bytes(target) // 3 and not is_reread else 1,
         ),
-        interpret=bool(interpret),
+        interpret=bool(target.interpret),
         name=grid.name,
     )
 
@@ -191,12 +197,12 @@ def _flat(array: Any) -> Any:
         return words.reshape(-1)
 
 
-def _with_room_for(grid: Grid, spilled: Sequence[Buffer]) -> Grid:
+def _with_room_for(grid: Grid, spilled: Sequence[Buffer], most_bytes: int) -> Grid:
     """The grid in few enough steps that all their scratch stays in the cache."""
     each = sum(pitch(buffer) * buffer.dtype.itemsize for buffer in spilled)
-    if each > SCRATCH_BYTES:
+    if each > most_bytes:
         raise Unsupported("the on-chip tensors that are accessed in part do not fit the cache")
-    room, factors = SCRATCH_BYTES // each if each else math.prod(grid.shape), {}
+    room, factors = most_bytes // each if each else math.prod(grid.shape), {}
     for index, count in zip(grid.indices, grid.shape, strict=True):
         factors[index] = pl.cdiv(count, room)
         room //= pl.cdiv(count, factors[index])
