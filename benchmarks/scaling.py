@@ -1,7 +1,8 @@
-"""How cost follows tile size, data size and trip count; and what checks and host arrays add."""
+"""How cost follows tile size, data size and trip count; and what checks add."""
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -90,22 +91,6 @@ def growth() -> None:
     print_table(["ten times the data", "times the time"], rows)
 
 
-def host_arrays() -> None:
-    saxpy = pypto.jit(lambda y, x: y.axpy_(x, 0.5))
-    y, x = normal(4096, 4096), normal(4096, 4096, seed=1)
-    on_device = jnp.array(x)
-    aligned = np.asarray(on_device)
-    calls = {
-        "JAX arrays": feeding_back(lambda y: saxpy(y, on_device), jnp.array(y)),
-        "NumPy y, aligned x": lambda: saxpy(y, aligned),
-        "NumPy y and x": lambda: saxpy(y, x),
-        "one np.copyto": lambda: np.copyto(y, x),
-    }
-    print_table(
-        ["axpy_ on 4096×4096", "ms"], [[n, f"{t * 1e3:.1f}"] for n, t in best_of(calls).items()]
-    )
-
-
 def checks() -> None:
     x, qkv = (
         jnp.array(normal(4096, 4096)),
@@ -121,26 +106,20 @@ def checks() -> None:
     }
     rows = []
     for name, (kernel, args, options) in calls.items():
-        sequential = kernel.with_settings(steps=["forward"], donate=False)
-        rivals = {
-            str(k): lambda f=f, a=args, o=options: f(*a, **o)
-            for k, f in enumerate((sequential, kernel.check))
+        plain = kernel.with_settings(donate=False)
+        runs = {
+            f.__name__: functools.partial(f, *args, **options)
+            for f in (plain.__call__, plain.check)
         }
         with warnings.catch_warnings(action="ignore"):
-            plain, checked = best_of(rivals, rounds=2).values()
-        signature, sources = kernel._prepare(kernel._bind(tuple(args), options))
-        (instrumented,) = signature.checked.values()
-        arrays = [sources[k].array for k in signature.parameters]
-        memory = (
-            instrumented.compiled.jitted("cpu", (), ()).lower(*arrays).compile().memory_analysis()
-        )
-        program = signature.compiled.program
-        size = sum(buffer.nbytes for buffer in {*program.parameters, *program.outputs})
-        rows.append([name, f"{checked / plain:.1f}", f"{memory.temp_size_in_bytes / size:.1f}"])
-    print_table(["checked run", "time ÷ sequential run", "temporaries ÷ arguments"], rows)
+            first = [seconds(call) for call in runs.values()]
+            warm = list(best_of(runs, rounds=2).values())
+        compiling = [cold - time for cold, time in zip(first, warm, strict=True)]
+        rows.append([name, f"{warm[1] / warm[0]:.1f}", f"{compiling[1] / compiling[0]:.1f}"])
+    print_table(["checked run", "time ÷ plain run", "compiling ÷ plain run's"], rows)
 
 
 if __name__ == "__main__":
     begin()
-    for benchmark in (first_calls, tile_sizes, growth, host_arrays, checks):
+    for benchmark in (first_calls, tile_sizes, growth, checks):
         benchmark()

@@ -31,3 +31,11 @@ def default_options():
     import pypto_jax
 
     pypto_jax.reset_options()
+
+
+@pytest.fixture(autouse=True)
+def own_code():
+    """A test that redirects plans must not be given another test's compiled code."""
+    from pypto_jax._call.compiled import forget_shared_code
+
+    forget_shared_code()

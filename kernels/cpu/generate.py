@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from ...tracing.ir import scalars
-from ...tracing.ir.program import Buffer, Program, Window
+from ...tracing.ir.effects import writes
+from ...tracing.ir.program import Buffer, Load, Program, Store, Window, walk
 from ...tracing.ir.scalars import INT32_MAX, Index
 from ...tracing.passes.optimise import Note
 from ..processor import Processor
+from ..report import Unsupported
 from . import folds, formats, moves, products, sorts
 from .fusion import Fused, fuse, rows_of
 from .graph import (
@@ -35,7 +39,7 @@ from .graph import (
     operands_of,
     window_part,
 )
-from .indices import Place, dense_strides, flattened
+from .indices import FAR, Place, dense_strides, flattened
 from .lanes import Pointer, View
 from .llvm import Reg, Writer
 from .nests import Arena, Nests
@@ -46,11 +50,15 @@ from .threads import Threading
 ENTRY = "kernel"
 _CLEARED_AT_ONCE = 2**16
 
+# For each parameter that is not dense: its position, and its strides, or None for a run-time one.
+Pattern = tuple[tuple[int, tuple[int | None, ...]], ...]
+
 
 class LlvmModule(NamedTuple):
     """A module whose entry takes a call with the Program's parameters, then its outputs.
 
-    Its scratch is `common_bytes`, then `private_bytes` for each of `threads`.
+    Between them is an array of int64, if there are sizes, offsets of `workspaces` or strides to
+    give. The scratch is `common_bytes`, `private_bytes` for each of `threads`, then the workspaces.
     """
 
     text: str
@@ -58,26 +66,48 @@ class LlvmModule(NamedTuple):
     private_bytes: int
     threads: int
     notes: tuple[Note, ...]
+    workspaces: tuple[Buffer, ...]
 
     @property
     def scratch_bytes(self) -> int:
         return self.common_bytes + self.threads * self.private_bytes
 
 
-def generate(program: Program, processor: Processor) -> LlvmModule:
+def generate(program: Program, processor: Processor, pattern: Pattern = ()) -> LlvmModule:
+    arguments = (*program.parameters, *program.outputs)
+    used = dict.fromkeys(s.window.buffer for s in walk(program.body) if isinstance(s, Load | Store))
+    used |= dict.fromkeys(writes(program.body))
+    workspaces = tuple(buffer for buffer in used if buffer.is_free and buffer not in arguments)
     threading = Threading(processor.threads)
-    body = threading.rewrite(program.body, frozenset(program.outputs))
-    threaded = Program(program.name, program.parameters, body, program.outputs)
-    steps, given = steps_of(threaded, threading.shared), (*program.parameters, *program.outputs)
+    body = threading.rewrite(program.body, frozenset(program.outputs + workspaces))
+    strided = [program.parameters[k] for k, _ in pattern]
+    steps = steps_of(replace(program, body=body), threading.shared, strided)
     ir = Writer()
     with ir.function(ENTRY, ["ptr"], is_public=True) as (call,):
         nests = Nests(ir, processor, call)
-        nests.blocks.update(
-            {buffer: Pointer(nests.call.array(k)) for k, buffer in enumerate(given)}
+        _bind_arguments(nests, program, workspaces, pattern)
+        _CodeGenerator(nests, Schedule(steps, arguments + workspaces)).block(steps)
+    threads, notes = processor.threads if nests.has_threads else 1, tuple(threading.notes)
+    return LlvmModule(str(ir), nests.common.size, nests.private_bytes, threads, notes, workspaces)
+
+
+def _bind_arguments(
+    nests: Nests, program: Program, workspaces: tuple[Buffer, ...], pattern: Pattern
+) -> None:
+    arrays = map(nests.call.array, itertools.count())
+    nests.blocks.update({buffer: Pointer(next(arrays)) for buffer in program.parameters})
+    has_numbers = program.sizes or any(None in strides for _, strides in pattern)
+    table = next(arrays) if has_numbers else nests.ir.null
+    nests.blocks.update({buffer: Pointer(next(arrays)) for buffer in program.outputs})
+    numbers = (table.offset(k, "i64").load("i64") for k in itertools.count())
+    for value in program.sizes:
+        nests.indices.bind(value, next(numbers))
+    for buffer in workspaces:
+        nests.blocks[buffer] = Pointer(nests.call.scratch.offset(next(numbers)))
+    for k, strides in pattern:
+        nests.layouts[program.parameters[k]] = tuple(
+            nests.indices.named(next(numbers), -FAR, FAR) if n is None else n for n in strides
         )
-        _CodeGenerator(nests, Schedule(steps, given)).block(steps)
-    threads = processor.threads if nests.has_threads else 1
-    return LlvmModule(str(ir), nests.common.size, nests.private_bytes, threads, (*threading.notes,))
 
 
 class _CodeGenerator:
@@ -217,13 +247,17 @@ class _CodeGenerator:
     def _clear(self, buffer: Buffer) -> None:
         nests, block = self._nests, self._nests.blocks[buffer]
         zero = np.zeros((), buffer.dtype)
+        if buffer in nests.layouts or (buffer.is_free and any(zero.tobytes())):
+            raise Unsupported(f"`{buffer.name}` cannot be cleared where it lies")
         if buffer.size == 1 or any(zero.tobytes()):  # One format has no zero.
             value = Constant((buffer.size,), buffer.dtype, (), zero)
             moves.write(nests, Window.whole(buffer, value.shape), value)
             return
-        with nests.loops([-(-buffer.size // _CLEARED_AT_ONCE)], _CLEARED_AT_ONCE) as (piece,):
+        with nests.loops([scalars.ceildiv(buffer.count, _CLEARED_AT_ONCE)], _CLEARED_AT_ONCE) as (
+            piece,
+        ):
             start = piece * _CLEARED_AT_ONCE
-            size = scalars.minimum(buffer.size - start, _CLEARED_AT_ONCE) * buffer.dtype.itemsize
+            size = scalars.minimum(buffer.count - start, _CLEARED_AT_ONCE) * buffer.dtype.itemsize
             evaluate = nests.indices.evaluate
             nests.ir.clear(block.at(evaluate(start), buffer.dtype), evaluate(size))
 

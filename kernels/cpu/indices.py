@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...tracing.ir import scalars
+from ...tracing.ir.program import extents
 from ...tracing.ir.scalars import Apply, Atom, Index, IndexExpr, Value
 from .llvm import Reg, Writer
 
@@ -22,8 +23,8 @@ FAR = 2**44
 _INT64 = np.iinfo(np.int64)
 
 
-def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[k + 1 :]) for k in range(len(shape)))
+def dense_strides(shape: Sequence[int]) -> tuple[Index, ...]:
+    return tuple(math.prod(extents(shape[k + 1 :])) for k in range(len(shape)))
 
 
 def replaced(place: Sequence[Index], axis: int, index: Index) -> Place:

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...tracing.ir import scalars
-from ...tracing.ir.program import Buffer, Window
+from ...tracing.ir.program import Buffer, Window, extents
 from ...tracing.ir.scalars import Index
+from ..report import Unsupported
 from . import formats
 from .graph import Constant, Convert, Formula, Node, Padded, Pointwise, Read, Remap, Reshape
 from .indices import FAR, Indices, Place, dense_strides, flattened
@@ -19,6 +20,10 @@ from .llvm import Reg, StackSlot, Writer
 from .tiles import INT64
 
 LINE_BYTES = 64
+
+
+def long_axes(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size != 1]
 
 
 class Pointer(NamedTuple):
@@ -51,6 +56,7 @@ class TileEvaluator:
         self.views: dict[Node, View] = {}
         self.numbers: dict[Node, Reg] = {}
         self.blocks: dict[Buffer, Pointer] = {}
+        self.layouts: dict[Buffer, tuple[Index, ...]] = {}  # The strides of what is not dense.
         self.scattered = 0  # Counts the loads that take their lanes one by one.
 
     def value(self, node: Node, place: Place) -> Reg:
@@ -137,11 +143,22 @@ class TileEvaluator:
         for node, reg in zip(nodes, regs, strict=True):
             yield self.indices.clamped(self.as_index(reg, node.dtype), -FAR, FAR)
 
-    def is_within(self, position: Index, length: int) -> list[Reg]:
+    def strides(self, window: Window) -> tuple[Index, ...]:
+        """Those of the frame's axes."""
+        buffer = window.buffer
+        if buffer not in self.layouts:
+            return dense_strides(window.frame)
+        if long_axes(window.frame) != long_axes(buffer.shape):
+            raise Unsupported(f"`{buffer.name}` is not dense, and is seen in another shape")
+        own = (step for step, n in zip(self.layouts[buffer], buffer.shape, strict=True) if n != 1)
+        return tuple(0 if n == 1 else next(own) for n in window.frame)
+
+    def is_within(self, position: Index, length: Index) -> list[Reg]:
         """The test of `0 <= position < length`, unless that is certain."""
         if scalars.proves_le(0, position) and scalars.proves_le(position, length - 1):
             return []
-        return [self.indices.evaluate(position).compare("ult", length)]
+        limit = self.indices.evaluate(scalars.maximum(length, 0))
+        return [self.indices.evaluate(position).compare("ult", limit)]
 
     def _guarded(self, read: Read, place: Place, picked: Sequence[Reg]) -> Reg:
         """A lane outside the frame reads the nearest element instead, and then gives zero."""
@@ -150,12 +167,13 @@ class TileEvaluator:
             return zero
         positions = self.positions(window, place, list(self.picks(read.operands, picked)))
         tests = []
-        for axis, length in enumerate(window.frame):
+        for axis, length in enumerate(extents(window.frame)):
             if test := self.is_within(positions[axis], length):
                 tests += test
-                reg = self.indices.evaluate(positions[axis])
-                positions[axis] = self.indices.clamped(reg, 0, length - 1)
-        offset = flattened(positions, dense_strides(window.frame))
+                reg, last = map(self.indices.evaluate, (positions[axis], length - 1))
+                nearest = reg.intrinsic("smin", last).intrinsic("smax", 0)
+                positions[axis] = self.indices.named(nearest, 0, window.frame[axis] - 1)
+        offset = flattened(positions, self.strides(window))
         loaded = self.load(self.blocks[window.buffer], offset, read.dtype)
         return self.all(tests).select(loaded, zero) if tests else loaded
 
@@ -185,10 +203,14 @@ class TileEvaluator:
         return formats.from_memory(vector, dtype)
 
     def store(self, block: Pointer, offset: Index, value: Reg, dtype: np.dtype) -> None:
-        run = self.indices.as_run(offset)
-        assert run is not None
+        run, value = self.indices.as_run(offset), formats.to_memory(value)
+        if run is None:
+            pointers = block.at(self.indices.evaluate(offset), dtype)
+            for k in range(pointers.lanes):
+                pointers.lane(k).store(value.lane(k))
+            return
         first, step, width = run
-        start, value = block.at(self.indices.evaluate(first), dtype), formats.to_memory(value)
+        start = block.at(self.indices.evaluate(first), dtype)
         if width == 1 or step == 1:
             start.store(value.spread(width))
             return

@@ -89,15 +89,15 @@ def _object_code(text: str, processor: Processor) -> bytes:
 class MachineCode:
     """A loaded kernel. While this lives, XLA's FFI target runs it for the attribute `key`."""
 
-    def __init__(self, process: _Process, entry: runtime.Entry, source: LlvmModule) -> None:
+    def __init__(self, process: _Process, entry: runtime.Entry) -> None:
         self.key: int = entry.key
-        self._process, self._entry, self._scratch_bytes = process, entry, source.scratch_bytes
+        self._process, self._entry = process, entry
 
-    def run(self, addresses: Sequence[int]) -> bool:
+    def run(self, addresses: Sequence[int], scratch_bytes: int) -> bool:
         """Run on the parameters' and the outputs' memory, without XLA. False after Ctrl-C."""
         if self._entry.threads > 1:
             self._process.start_helpers()
-        scratch = np.empty(self._scratch_bytes + ALIGNMENT, np.uint8)
+        scratch = np.empty(scratch_bytes + ALIGNMENT, np.uint8)
         start = scratch.ctypes.data
         arrays = (ctypes.c_void_p * len(addresses))(*addresses)
         entry = ctypes.addressof(self._entry)
@@ -141,11 +141,8 @@ class _Process:
 
     def _watch_signals(self) -> None:
         """Stop running kernels at each Ctrl-C, unless the program handles that itself."""
-        if not callable(signal.getsignal(signal.SIGINT)):
-            return
+        self._globals.python_handler = _pythons_handler()
         reader, self._globals.signal_pipe = _pipe()
-        getter = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
-        self._globals.python_handler = getter(signal.SIGINT)
 
         def count() -> None:
             while os.read(reader, 64):
@@ -166,7 +163,7 @@ class _Process:
                 self._entries[key] = runtime.Entry(self._table[bucket], key, None, 0, *sizes)
                 self._table[bucket] = ctypes.addressof(self._entries[key])
             self._entries[key].code = self._libraries[key][ENTRY]
-            self._owners[key] = code = MachineCode(self, self._entries[key], source)
+            self._owners[key] = code = MachineCode(self, self._entries[key])
             self._free_unused()
         return code
 
@@ -183,6 +180,20 @@ class _Process:
     def loaded(self) -> int:
         """How many kernels' code is in memory."""
         return len(self._libraries)
+
+
+def _pythons_handler() -> int | None:
+    """The C function behind Python's handlers. A job in the background starts without one."""
+    getter = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+    current = signal.getsignal(signal.SIGINT)
+    if callable(current):
+        return getter(signal.SIGINT)
+    if current is None or threading.current_thread() is not threading.main_thread():
+        return None
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    address = getter(signal.SIGINT)
+    signal.signal(signal.SIGINT, current)
+    return address
 
 
 def _pipe() -> tuple[int, int]:

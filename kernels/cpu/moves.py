@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...tracing.ir import scalars
-from ...tracing.ir.program import Dim, StoreMode, Window
+from ...tracing.ir.program import Dim, StoreMode, Window, extents
 from ...tracing.ir.scalars import Index
 from ...tracing.ir.windows import lanes_are_distinct
 from . import formats
@@ -37,21 +37,21 @@ class _Row(NamedTuple):
     """If all `tests` hold, lanes `start` to `stop` are in the frame: k at `offset + k * step`."""
 
     offset: Index
-    step: int
+    step: Index
     start: Index
     stop: Index
     tests: list[Reg]
 
 
 def _row(nests: Nests, window: Window, positions: Sequence[Index], dim: Dim | None) -> _Row:
-    strides, tests = dense_strides(window.frame), []
+    strides, frame, tests = nests.strides(window), extents(window.frame), []
     moves = dim.axis if dim and dim.stride else None
-    for axis, length in enumerate(window.frame):
+    for axis, length in enumerate(frame):
         tests += [] if axis == moves else nests.is_within(positions[axis], length)
     start: Index = 0
     stop = nests.indices.trusted(dim.valid, 0, dim.size) if dim else 1
     if dim and dim.stride:
-        at, room = positions[dim.axis], window.frame[dim.axis] - positions[dim.axis]
+        at, room = positions[dim.axis], frame[dim.axis] - positions[dim.axis]
         start = scalars.clamp(scalars.ceildiv(-at, dim.stride), 0, dim.size)
         stop = scalars.clamp(scalars.ceildiv(room, dim.stride), 0, stop)
     step = dim.stride * strides[dim.axis] if dim and dim.stride else 0
@@ -63,18 +63,23 @@ def _row_counts(nests: Nests, window: Window, axis: int | None) -> list[Index]:
     return [1 if k == axis else nests.indices.trusted(d.valid, 0, d.size) for k, d in dims]
 
 
-def _strides(window: Window) -> tuple[int, ...]:
-    strides = dense_strides(window.frame)
+def _rooms(window: Window) -> list[Index]:
+    """For each axis, how many offsets keep the whole window inside the frame."""
+    return [size - window.span(axis) + 1 for axis, size in enumerate(extents(window.frame))]
+
+
+def _strides(nests: Nests, window: Window) -> tuple[Index, ...]:
+    strides = nests.strides(window)
     return tuple(d.stride * strides[d.axis] if d.stride and d.size > 1 else 0 for d in window.dims)
 
 
-def _ahead(read: Read) -> int:
+def _ahead(nests: Nests, read: Read) -> int:
     """How far away the next tile lies, if tiles like this one follow each other in memory.
 
     Later passes over a tile find it in cache, and would leave the memory bus idle.
     """
     dense = tuple(s * (n > 1) for s, n in zip(dense_strides(read.shape), read.shape, strict=True))
-    if read.window.buffer.nbytes < _BEYOND_CACHE or _strides(read.window) != dense:
+    if read.window.buffer.nbytes < _BEYOND_CACHE or _strides(nests, read.window) != dense:
         return 0
     return min(read.size * read.dtype.itemsize, _MOST_AHEAD)
 
@@ -87,15 +92,15 @@ def open_window(nests: Nests, read: Read, is_copied: bool) -> Pointer | None:
     """
     window, evaluate = read.window, nests.indices.evaluate
     positions = nests.positions(window, (0,) * len(read.shape))
-    rooms = [length - window.span(axis) + 1 for axis, length in enumerate(window.frame)]
+    rooms = _rooms(window)
     tests = [
         t for at, room in zip(positions, rooms, strict=True) for t in nests.is_within(at, room)
     ]
-    source, own = nests.blocks[window.buffer], _strides(window)
-    start = evaluate(flattened(positions, dense_strides(window.frame)))
-    can_be_inside = min(rooms, default=1) > 0
+    source, own = nests.blocks[window.buffer], _strides(nests, window)
+    start = evaluate(flattened(positions, nests.strides(window)))
+    can_be_inside = all(scalars.bounds(room)[1] > 0 for room in rooms)
     if can_be_inside and not tests:
-        nests.views[read] = View(Pointer(source.at(start, read.dtype), 0, _ahead(read)), own)
+        nests.views[read] = View(Pointer(source.at(start, read.dtype), 0, _ahead(nests, read)), own)
         if not is_copied:
             return None
     block = nests.arena.take(read.size * read.dtype.itemsize)
@@ -113,13 +118,15 @@ def open_window(nests: Nests, read: Read, is_copied: bool) -> Pointer | None:
             a if a == b or n == 1 else _either(nests, is_inside, a, b)
             for a, b, n in zip(own, dense_strides(read.shape), read.shape, strict=True)
         )
-        dense = View(Pointer(pointer, 0, _ahead(read)), strides)
+        dense = View(Pointer(pointer, 0, _ahead(nests, read)), strides)
     nests.views[read] = dense
     return block
 
 
-def _either(nests: Nests, condition: Reg, a: int, b: int) -> Index:
-    return nests.indices.named(condition.select(nests.ir.constant(a), b), min(a, b), max(a, b))
+def _either(nests: Nests, condition: Reg, a: Index, b: Index) -> Index:
+    ends = [*scalars.bounds(a), *scalars.bounds(b)]
+    picked = condition.select(nests.indices.evaluate(a), nests.indices.evaluate(b))
+    return nests.indices.named(picked, min(ends), max(ends))
 
 
 def _copy_edge(nests: Nests, read: Read, target: Pointer) -> None:
@@ -248,14 +255,14 @@ def _combined(mode: StoreMode, old: Reg, new: Reg, dtype: np.dtype) -> Reg:
 
 def _transposed(nests: Nests, window: Window, value: Node) -> bool:
     """Write by squares, if the value is contiguous along another axis than the window is."""
-    shape, strides = window.shape, _strides(window)
+    shape, strides = window.shape, _strides(nests, window)
     along = vector_axis(shape)
     assert along is not None
     others = [axis for axis in reversed(range(along)) if shape[axis] >= _SQUARE]
     if not others or shape[along] < _SQUARE or strides[along] != 1 or window.valid != shape:
         return False
     positions = nests.positions(window, (0,) * len(shape))
-    rooms = [length - window.span(axis) + 1 for axis, length in enumerate(window.frame)]
+    rooms = _rooms(window)
     if any(nests.is_within(at, room) for at, room in zip(positions, rooms, strict=True)):
         return False
     if not nests.probe([value], along, _SQUARE)[1]:
@@ -263,7 +270,7 @@ def _transposed(nests: Nests, window: Window, value: Node) -> bool:
     across = next((axis for axis in others if not nests.probe([value], axis, _SQUARE)[1]), None)
     if across is None:
         return False
-    corner, block = flattened(positions, dense_strides(window.frame)), nests.blocks[window.buffer]
+    corner, block = flattened(positions, nests.strides(window)), nests.blocks[window.buffer]
     counts = [math.ceil(n / _SQUARE) if k in (along, across) else n for k, n in enumerate(shape)]
     with nests.loops(counts, 4 * _SQUARE**2) as squares:
         lane, place = nests.indices.lane(_SQUARE), squares

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -45,6 +46,7 @@ from .graph import (
     joined_parts,
 )
 from .indices import flattened
+from .lanes import long_axes
 from .primitives import Primitives
 from .threads import Sharing, work_of
 from .tiles import INT64, arithmetic_dtype, scratch
@@ -53,15 +55,19 @@ from .tiles import INT64, arithmetic_dtype, scratch
 _WORTH_A_PROOF = 1024
 
 
-def steps_of(program: Program, shared: Mapping[For, Sharing]) -> list[Step]:
-    return _StepBuilder(program, shared).steps
+def steps_of(
+    program: Program, shared: Mapping[For, Sharing], strided: Collection[Buffer]
+) -> list[Step]:
+    return _StepBuilder(program, shared, strided).steps
 
 
 class _StepBuilder(Primitives):
-    def __init__(self, program: Program, shared: Mapping[For, Sharing]) -> None:
+    def __init__(
+        self, program: Program, shared: Mapping[For, Sharing], strided: Collection[Buffer]
+    ) -> None:
         body = program.body
         super().__init__(body[0].site)
-        self._program, self._shared = program, shared
+        self._program, self._shared, self._strided = program, shared, strided
         self._nodes: dict[Value, Node] = {}
         self._buffers: dict[Buffer, Buffer] = {}
         self._writers = collections.Counter(
@@ -80,6 +86,7 @@ class _StepBuilder(Primitives):
             if buffer in live:
                 self._clear(buffer)
         for buffer in local_copies:
+            _require_fixed(buffer, "is an input that the kernel also writes")
             self._buffers[buffer] = self.copy_of(self.read(buffer))
         self._block(body)
 
@@ -170,6 +177,8 @@ class _StepBuilder(Primitives):
         if not (store.overwrites_buffer and isinstance(value, Read) and value.window.is_whole):
             return None
         source = value.window.buffer
+        if source in self._strided and long_axes(source.shape) != long_axes(buffer.shape):
+            return None
         is_constant = source in program.parameters and not self._writers[source]
         is_only_store = self.steps is self._top and self._writers[buffer] == 1
         is_local = buffer not in (*program.parameters, *program.outputs)
@@ -201,6 +210,8 @@ class _StepBuilder(Primitives):
     def _slots(self, write: Write, rank: int) -> Node:
         """For each row of a scatter, a number that it shares with the rows at the same place."""
         window, picks = write.window, iter(write.indices)
+        if math.prod(length + 2 for length in window.frame) >= 2**63:
+            _require_fixed(window.buffer, "is summed into by an index")
         shape = (*window.shape[:rank], *[1] * len(window.shape[rank:]))
         key = self.constant(0, INT64)
         for axis, length in enumerate(window.frame):
@@ -225,12 +236,19 @@ class _StepBuilder(Primitives):
         while len(nest) < sharing.depth:
             assert isinstance(inner := nest[-1].body[0], For)
             nest.append(inner)
+        for buffer in sharing.private:
+            _require_fixed(buffer, "is needed once for each thread")
         private = {buffer: replace(buffer) for buffer in sharing.private}
         outer, self._buffers = self._buffers, self._buffers | private
         body, self._buffers = self._inner(nest[-1].body), outer
         levels = tuple((level.index, level.count) for level in nest)
         work = work_of(nest[-1].body)
         self.steps.append(Repeat(loop.site, levels, body, None, tuple(private.values()), work))
+
+
+def _require_fixed(buffer: Buffer, role: str) -> None:
+    if buffer.is_free:
+        raise Unsupported(f"`{buffer.name}` has a free size, and {role}")
 
 
 def _scattered_rank(window: Window) -> int:

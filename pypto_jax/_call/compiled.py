@@ -5,16 +5,22 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..kernels.cpu.choice import for_native
+from ..kernels.cpu.generate import Pattern
+from ..kernels.cpu.native import MemoryRun, NativeCode, Strides, pattern_of
 from ..kernels.deferred import on_any_mesh
 from ..kernels.plan import Plan, dispatch, plan
+from ..kernels.processor import this_processor
+from ..kernels.report import Unsupported
 from ..tracing.ir.errors import KernelError
+from ..tracing.ir.fingerprint import fingerprint
 from ..tracing.ir.program import Program
 from ..tracing.jaxprs.compat import has_mesh, without_mesh
 from ..tracing.jaxprs.dtypes import width_for
@@ -22,6 +28,8 @@ from ..tracing.passes.optimise import Optimised, optimise
 from . import forks, in_place
 from .sources import Host, Mutable, Source, is_traced
 from .transforms import is_transformed, transformable
+
+MAX_SHARED_PROGRAMS = 64
 
 
 def platform_of(arrays: Sequence[Any]) -> str:
@@ -32,6 +40,18 @@ def platform_of(arrays: Sequence[Any]) -> str:
             return next(iter(devices)).platform
     device = jax.default_device.value
     return getattr(device, "platform", device) or jax.default_backend()
+
+
+def is_plain_on_cpu(sources: Sequence[Source]) -> bool:
+    """Whether a call on these runs at once, on one CPU device."""
+    if all(isinstance(source, Host) for source in sources):
+        arrays = []
+    elif any(is_traced(array := source.array) or isinstance(array, jax.Ref) for source in sources):
+        return False
+    else:
+        arrays = [source.array for source in sources if isinstance(source.array, jax.Array)]
+    is_whole = all(map(in_place.is_readable, arrays)) and not has_mesh(arrays)
+    return is_whole and platform_of(arrays) == "cpu" and not is_transformed()
 
 
 class Use(enum.Enum):
@@ -53,6 +73,17 @@ class Compiled:
         self.is_wide = any(b.dtype.itemsize == 8 for b in (*parameters, *program.outputs))
         self.plan: Callable[..., Plan] = functools.cache(self._plan)
         self.jitted = functools.cache(self._jit)
+        self.memory_run = functools.cache(self._memory_run)
+
+    @functools.cached_property
+    def twin(self) -> Compiled:
+        """The first of the recent equal Programs, whose compiled code this one runs."""
+        key = fingerprint(self.program)
+        return (
+            self
+            if key is None
+            else _recent((type(self).__name__, self.steps, self.cpu, key)).setdefault(0, self)
+        )
 
     @functools.cached_property
     def optimised(self) -> Optimised:
@@ -91,6 +122,8 @@ class Compiled:
 
     def _jit(self, platform: str | None, donated: tuple[int, ...], refs: tuple[int, ...]) -> Any:
         """The function for concrete arrays on `platform`, or for tracers if that is None."""
+        if self.twin is not self:
+            return self.twin.jitted(platform, donated, refs)
 
         def kernel(*arrays: Any) -> tuple[Any, ...]:
             values = [a[...] if k in refs else a for k, a in enumerate(arrays)]
@@ -135,10 +168,10 @@ class Compiled:
             return deliver(self._without_status(self.jitted(None, (), refs)(*arrays)))
 
         platform, options = platform_of(arrays), self.options_for(sources)
-        if options and (run := self._run_on_memory):
+        if options and self.memory_run(()):
             keeps_arguments = bool(self.program.faults) or use is Use.READ
             with self._own_faults():
-                outputs = in_place.run(run, self.program, sources, keeps_arguments)
+                outputs = in_place.run(self.memory_run, self.program, sources, keeps_arguments)
             return deliver(self._without_status(outputs))
         donated = set(self.donated(use is Use.DONATE and not is_transformed())) - {*refs, *hosts}
         with self._own_faults(_is_from_the_compiler):
@@ -157,10 +190,43 @@ class Compiled:
         is_readable = all(in_place.is_readable(arrays[k]) for k in others)
         return {"on_host": True} if is_readable and platform_of(arrays) == "cpu" else {}
 
-    @functools.cached_property
-    def _run_on_memory(self) -> Callable[[Sequence[int]], bool] | None:
+    def copies(self, sources: Sequence[Source]) -> tuple[tuple[str, str], ...]:
+        """For `explain`: the NumPy and torch arrays that a run on CPU copies, and why."""
+        hosts = [k for k, source in enumerate(sources) if isinstance(source, Host)]
+        reasons = dict.fromkeys(hosts, "XLA works on arrays of its own")
+        if self.options_for(sources) and self.memory_run(()):
+            taken = in_place.usable_strides(self.memory_run, self.program, sources, ())
+            odd = (
+                k for k in hosts if not (sources[k].array.flags.c_contiguous or k in dict(taken))
+            )
+            reasons = dict.fromkeys(odd, "native code cannot take its strides")
+            kept = self.updates if self.program.faults else ()
+            reasons |= dict.fromkeys(kept, "a fault must leave it untouched")
+        return tuple(("copied", f"{sources[k].name}: {reason}") for k, reason in reasons.items())
+
+    def _memory_run(self, strides: Strides) -> MemoryRun | None:
+        """Native code for arrays that lie like this, if there can be any."""
+        if self.twin is not self:
+            return self.twin.memory_run(strides)
+        if strides:
+            return self._strided_run(strides)
         launches = self.plan("cpu", on_host=True).launches
         return launches[0].run_on_memory if launches else None
+
+    def _strided_run(self, strides: Strides) -> MemoryRun | None:
+        code = self._strided_code(pattern_of(strides))
+        return code.on_memory((), strides) if code else None
+
+    @functools.cached_property
+    def _strided_code(self) -> Callable[[Pattern], NativeCode | None]:
+        def code(pattern: Pattern) -> NativeCode | None:
+            # A collapsed loop may see its arrays in a shape that their strides do not allow.
+            for program in (for_native(self.optimised), self.optimised.looped):
+                with contextlib.suppress(Unsupported):
+                    return NativeCode(program, this_processor(), pattern)
+            return None
+
+        return functools.cache(code)
 
     def _without_status(self, outputs: tuple[Any, ...]) -> tuple[Any, ...]:
         if not self.program.faults:
@@ -174,6 +240,15 @@ class Compiled:
     def _raise_fault(self, status: Any) -> None:
         if status:
             raise self.program.faults[int(status) - 1].with_traceback(None)
+
+
+@functools.lru_cache(maxsize=MAX_SHARED_PROGRAMS)
+def _recent(key: Hashable) -> dict[int, Compiled]:
+    """Programs outlive their kernels here, since many are defined anew for every call."""
+    return {}
+
+
+forget_shared_code = _recent.cache_clear
 
 
 def _is_from_the_compiler(error: Exception) -> bool:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from ..kernels.cpu.native import MemoryRun, Strides
 from ..kernels.cpu.runtime import INTERRUPTED
 from ..tracing.ir.errors import KernelError
 from ..tracing.ir.program import Buffer, Program
@@ -25,18 +26,55 @@ def is_readable(array: Any) -> bool:
     return len(array.sharding.device_set) == 1
 
 
+def strides_of(program: Program, sources: Sequence[Source]) -> Strides:
+    """Those of the arrays that are not dense, and that native code could take as they lie."""
+    found = []
+    for k, (buffer, source) in enumerate(zip(program.parameters, sources, strict=True)):
+        array = source.array
+        if not isinstance(source, Host) or array.flags.c_contiguous:
+            continue
+        is_whole_steps = not any(step % array.itemsize for step in array.strides)
+        if is_whole_steps and (buffer not in program.outputs or _has_distinct_elements(array)):
+            steps = zip(array.shape, array.strides, strict=True)
+            found.append((k, tuple(step // array.itemsize * (n > 1) for n, step in steps)))
+    return tuple(found)
+
+
+def _has_distinct_elements(array: np.ndarray) -> bool:
+    reach = array.itemsize
+    for step, size in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if size > 1 and step < reach:
+            return False
+        reach += step * (size - 1)
+    return True
+
+
+def usable_strides(
+    memory_run: Callable[[Strides], MemoryRun | None],
+    program: Program,
+    sources: Sequence[Source],
+    copied: Collection[Buffer],
+) -> Strides:
+    wanted = tuple(
+        x for x in strides_of(program, sources) if program.parameters[x[0]] not in copied
+    )
+    return wanted if memory_run(wanted) else ()
+
+
 def run(
-    on_memory: Callable[[Sequence[int]], bool],
+    memory_run: Callable[[Strides], MemoryRun | None],
     program: Program,
     sources: Sequence[Source],
     keeps_arguments: bool,
 ) -> tuple[Any, ...]:
     """The Program's outputs. One that was written in place is its source's very array."""
+    kept = set(program.outputs) if keeps_arguments else set()
+    strides = usable_strides(memory_run, program, sources, kept)
     arrays: dict[Buffer, np.ndarray] = {}
-    for buffer, source in zip(program.parameters, sources, strict=True):
-        must_copy = keeps_arguments and buffer in program.outputs
+    for k, (buffer, source) in enumerate(zip(program.parameters, sources, strict=True)):
         array = source.array if isinstance(source, Host) else np.asarray(source.array)
-        arrays[buffer] = array if array.flags.c_contiguous and not must_copy else array.copy()
+        is_usable = array.flags.c_contiguous or k in dict(strides)
+        arrays[buffer] = array if is_usable and buffer not in kept else array.copy()
     outputs: list[Any] = []
     for buffer in program.outputs:
         is_status = program.faults and buffer is program.outputs[-1]
@@ -47,9 +85,15 @@ def run(
             arrays[buffer] = host_view(buffer.name, outputs[-1])
         else:
             outputs.append(arrays.setdefault(buffer, _aligned(buffer.shape, buffer.dtype)))
+    on_memory = memory_run(strides)
+    assert on_memory
     if not on_memory([arrays[b].ctypes.data for b in (*program.parameters, *program.outputs)]):
-        raise KernelError(INTERRUPTED, "The arrays that it writes may be partly written.")
+        raise interrupted()
     return tuple(outputs)
+
+
+def interrupted() -> KernelError:
+    return KernelError(INTERRUPTED, "The arrays that it writes may be partly written.")
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

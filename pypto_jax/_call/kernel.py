@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 import abc
-import collections
 import copy
 import functools
-import operator
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple, Self
-
-import jax
-import numpy as np
+from dataclasses import replace
+from typing import Any, Literal, Self
 
 from .._ascend.occupancy import Occupancy, estimated_occupancy
 from .._pictures import display
@@ -23,103 +18,29 @@ from ..kernels.plan import CPU_FORMS, PLATFORMS, Plan
 from ..tracing.analysis.traffic import Traffic, traffic_of
 from ..tracing.checks.findings import Finding
 from ..tracing.checks.instrument import Checks
-from ..tracing.ir.effects import writes
 from ..tracing.ir.errors import KernelValueError, warn
-from ..tracing.ir.program import Buffer, Declare, Level, Program, Scope
-from ..tracing.jaxprs.compat import without_mesh
+from ..tracing.ir.program import Program
 from ..tracing.passes.optimise import STEPS
-from ..tracing.passes.widening import in_fp32
-from ..tracing.record.recorder import Recorder
 from . import checking, forks, offline
+from .cache import MAX_CACHED_SIGNATURES, Recordings
 from .checking import Checked, Outcome
-from .compiled import Compiled, Use, platform_of
-from .shortcuts import same_call_as, shortcut_key
+from .compiled import Use, is_plain_on_cpu, platform_of
+from .shortcuts import Shortcut, on_host_memory, same_call_as, shortcut_key, through_jit
+from .signatures import Arguments, Call, Settings, Signature
 from .sources import (
-    Fresh,
-    Immutable,
+    Host,
     Source,
     is_in_torch_compile,
-    lost_write,
     note_donation,
     require_writable,
-    result_converter,
     source_of,
 )
+from .templates import Sized
 from .transforms import is_transformed
 from .tuning import Tunable
 
-GM = Scope("gm", Level.GLOBAL)
-MAX_CACHED_SIGNATURES = 128
 # Takes over kernel calls while torch captures a graph.
 interceptor: ContextVar[Callable[..., Any] | None] = ContextVar("interceptor", default=None)
-
-
-class Argument(NamedTuple):
-    """An array of the user's. If `private`, what the kernel writes to it is thrown away."""
-
-    name: str
-    value: Any
-    private: bool = False
-
-
-@dataclass(frozen=True, eq=False)
-class Slot:
-    """A buffer seen in some shape: an argument, or a result that the kernel made."""
-
-    buffer: Buffer
-    shape: tuple[int, ...]
-
-
-class Recording(NamedTuple):
-    """`returned` is what a call gives back: any pytree, with Slots where arrays go."""
-
-    recorder: Recorder
-    returned: Any
-    runs: bool = True
-
-
-class Call(NamedTuple):
-    """`record` gets a Slot for each argument; `key` is all else that it depends on."""
-
-    arguments: list[Argument]
-    key: Hashable
-    record: Callable[[Sequence[Slot]], Recording]
-
-
-@dataclass(frozen=True)
-class Settings:
-    donate: bool = True
-    steps: frozenset[str] = STEPS
-    fp32: bool = False
-    find_nans: bool = False
-    cpu: str = "auto"
-
-
-@dataclass(frozen=True)
-class Signature:
-    """How the arguments of one kind of call map to a Program, and its outputs back."""
-
-    compiled: Compiled
-    slots: tuple[Slot, ...]
-    parameters: tuple[int, ...]  # The argument that supplies each parameter.
-    updated: dict[int, int]  # For each argument that changes, the output that it gets.
-    leaves: list[Any]
-    tree: Any
-    checked: dict[Checks, Checked] = field(default_factory=dict)
-
-    def deliver(self, sources: Sequence[Source], outputs: Sequence[Any]) -> Any:
-        delivered = {k: sources[k].deliver(outputs[out]) for k, out in self.updated.items()}
-        convert = result_converter(sources)
-
-        def returned(leaf: Any) -> Any:
-            if not isinstance(leaf, Slot):
-                return leaf
-            if leaf in self.slots and not isinstance(sources[k := self.slots.index(leaf)], Fresh):
-                return delivered.get(k, sources[k].original)
-            array = outputs[self.compiled.program.outputs.index(leaf.buffer)]
-            return convert(array if array.shape == leaf.shape else array.reshape(leaf.shape))
-
-        return self.tree.unflatten(map(returned, self.leaves))
 
 
 class Kernel(Tunable, abc.ABC):
@@ -129,6 +50,8 @@ class Kernel(Tunable, abc.ABC):
     _has_exact_windows = False
     # Whether the arguments as given decide the recording; a default value may be changed in place.
     _takes_shortcuts = True
+    # Whether recording runs none of the user's code, so that it may be repeated for fixed sizes.
+    _records_again = False
 
     def __init__(self, name: str, donate: bool = True) -> None:
         self.name = name
@@ -139,12 +62,15 @@ class Kernel(Tunable, abc.ABC):
         return self  # As for a function, so that an object holding a kernel can be copied.
 
     def _forget(self) -> None:
-        self._signatures: collections.OrderedDict[Any, Signature] = collections.OrderedDict()
+        self._shortcuts: dict[Hashable, Shortcut] = {}
+        self._recordings = Recordings(
+            self.name, self._settings, self._records_again, self._shortcuts.clear
+        )
         self._forget_shortcuts()
         forks.forget_in_child(self)
 
     def _forget_shortcuts(self) -> None:
-        self._shortcuts: dict[Hashable, Callable[..., Any]] = {}
+        self._shortcuts.clear()
         # The newest shortcut: its context, the test of its arguments, and itself.
         self._latest: tuple[Any, Any, Any] = (object(), None, None)
         self._lock = threading.Lock()
@@ -164,9 +90,10 @@ class Kernel(Tunable, abc.ABC):
         values = (*args, *kwargs.values()) if kwargs else args
         key = shortcut_key(values, context, kwargs)
         shortcut = self._shortcuts.get(key)
-        if shortcut is not None and not is_transformed():
-            return shortcut(values)
-        signature, sources = self._prepare(self._bind(args, kwargs))
+        if shortcut and not is_transformed() and (result := shortcut(values)) is not NotImplemented:
+            return result
+        call = self._bind(args, kwargs)
+        signature, sources = self._prepare(call, to_run=not checking.checks_every_call)
         if checking.checks_every_call:
             if checking.can_check(sources):
                 return self._run_checked(signature, sources)
@@ -179,8 +106,8 @@ class Kernel(Tunable, abc.ABC):
         )
         note_donation([sources[k].array for k in signature.updated], self.name)
         if key is not None and self._takes_shortcuts and not checking.checks_every_call:
-            self._add_shortcut(key, signature, sources, values)
-            if not kwargs and (added := self._shortcuts.get(key)):
+            added = self._add_shortcut(key, signature, sources, values)
+            if added and not kwargs and not any(isinstance(s, Host) for s in sources):
                 self._latest = context, same_call_as(args), added
         return result
 
@@ -246,11 +173,22 @@ class Kernel(Tunable, abc.ABC):
             raise KernelValueError(
                 f"There is no platform {platform!r}.", f"Choose one of {', '.join(PLATFORMS)}."
             )
-        signature, sources = self._prepare(self._bind(args, kwargs), abstract=True)
+        call = self._bind(args, kwargs)
+        signature, sources = self._prepare(call, abstract=True)
         arrays = [source.array for source in sources]
         sharded = any(map(offline.spread_of, arrays))
         options = signature.compiled.options_for([sources[k] for k in signature.parameters])
-        plan = signature.compiled.plan(platform or platform_of(arrays), sharded=sharded, **options)
+        platform = platform or platform_of(arrays)
+        running = self._prepare(call, abstract=True, to_run=platform == "cpu" and not sharded)[0]
+        if isinstance(running.compiled, Sized):
+            (launch,) = running.compiled.plan("cpu").launches
+            plan = signature.compiled.plan("cpu", on_host=True)
+            plan = replace(plan, run=launch.run, launches=(launch,), notes=launch.notes)
+            plan = replace(plan, facts=launch.facts)
+        else:
+            plan = signature.compiled.plan(platform, sharded=sharded, **options)
+        copies = running.compiled.copies([sources[k] for k in running.parameters])
+        plan = replace(plan, facts=(*plan.facts, *running.facts, *copies * (platform == "cpu")))
         return display.DrawnPlan.of(plan, self._subject(signature, sources))
 
     def compile_for(self, target: str, /, *args: Any, **kwargs: Any) -> offline.Compilation:
@@ -309,101 +247,41 @@ class Kernel(Tunable, abc.ABC):
         other._forget()
         return other
 
-    def _prepare(self, call: Call, abstract: bool = False) -> tuple[Signature, list[Source]]:
-        """With `abstract`, a ShapeDtypeStruct stands for an array, not for zeros."""
+    def _prepare(
+        self, call: Call, abstract: bool = False, to_run: bool = False
+    ) -> tuple[Signature, list[Source]]:
+        """With `abstract`, a ShapeDtypeStruct stands for an array, not for zeros.
+
+        The Program has fixed sizes. Only `to_run` it, it may be an outline with no body.
+        """
         forks.require_working_jax(self.name)
         sources = [source_of(argument.name, argument.value) for argument in call.arguments]
-        first: dict[Hashable, int] = {}
-        owners = [first.setdefault(source.identity, k) for k, source in enumerate(sources)]
-        kinds = [Immutable if abstract and type(s) is Fresh else type(s) for s in sources]
-        types = tuple((s.shape, s.dtype) for s in sources)
-        key = (call.key, tuple(owners), tuple(kinds), types)
-        with self._lock:
-            signature = self._signatures.get(key)
-        if signature is None:
-            with without_mesh():
-                signature = self._record(call, sources, owners, kinds)
-        with self._lock:
-            self._signatures[key] = signature
-            self._signatures.move_to_end(key)
-            if len(self._signatures) > MAX_CACHED_SIGNATURES:
-                self._signatures.popitem(last=False)
-                self._shortcuts.clear()
-            if display.log is not None and not abstract:
+        arguments = Arguments(call, sources, abstract)
+        if to_run and arguments.has_sizes and display.log is None and is_plain_on_cpu(sources):
+            return self._recordings.on_cpu(arguments), sources
+        signature = self._recordings.fixed(arguments)
+        if display.log is not None and not abstract:
+            with self._lock:
                 display.log.add(self._subject(signature, sources))
         return signature, sources
 
-    def _record(
-        self, call: Call, sources: list[Source], owners: list[int], kinds: list[type]
-    ) -> Signature:
-        buffers = {
-            k: Buffer(sources[k].name, sources[k].shape, np.dtype(sources[k].dtype), GM)
-            for k in dict.fromkeys(owners)
-        }
-        slots = tuple(Slot(buffers[k], s.shape) for k, s in zip(owners, sources, strict=True))
-        recorder, returned, runs = call.record(slots)
-        leaves, tree = jax.tree.flatten(returned)
-        supplied = tuple(k for k in buffers if kinds[k] is not Fresh)
-        parameters = [buffers[k] for k in supplied]
-        handed_back = [leaf.buffer for leaf in leaves if isinstance(leaf, Slot)]
-        program = recorder.finish(self.name, parameters, ())
-
-        written = set(writes(program.body)) & set(parameters)
-        public = [k for k, argument in enumerate(call.arguments) if not argument.private]
-        changed = [k for k in public if slots[k].buffer in written]
-        for k in changed:
-            if kinds[k] is Immutable and slots[k].buffer not in handed_back:
-                raise lost_write(sources[k].name)
-        made = [buffer for buffer in handed_back if buffer not in parameters]
-        outputs = tuple(dict.fromkeys([slots[k].buffer for k in changed] + made))
-        zeroed = tuple(Declare(recorder.site(), buffers[k]) for k in buffers if k not in supplied)
-        body = zeroed + program.body if runs else ()
-        program = replace(program, body=body, outputs=outputs + program.outputs)
-        updated = {k: outputs.index(slots[k].buffer) for k in changed}
-        compiled = Compiled(
-            in_fp32(program) if self._settings.fp32 else program,
-            self._settings.steps,
-            self._settings.cpu,
-        )
-        return Signature(compiled, slots, supplied, updated, leaves, tree)
-
     def _add_shortcut(
         self, key: Hashable, signature: Signature, sources: list[Source], values: tuple[Any, ...]
-    ) -> None:
-        """Let later calls on plain JAX arrays go straight to the jitted function."""
-        compiled, outputs = signature.compiled, signature.compiled.program.outputs
+    ) -> Shortcut | None:
+        """Let later calls go straight to the compiled code."""
         positions = {id(value): k for k, value in enumerate(values)}
-        is_plain = all(type(s) is Immutable and id(s.original) in positions for s in sources)
-        returns_outputs = all(
-            isinstance(leaf, Slot) and leaf.buffer in outputs and leaf.shape == leaf.buffer.shape
-            for leaf in signature.leaves
-        )
-        if not (is_plain and returns_outputs) or compiled.is_wide or compiled.program.faults:
-            return
-        picks = [positions[id(source.original)] for source in sources]
-        results = [outputs.index(leaf.buffer) for leaf in signature.leaves]
-        platform = platform_of([source.array for source in sources])
-        jitted = compiled.jitted(platform, compiled.donated(self._settings.donate), ())
-        names, unflatten = [source.name for source in sources], signature.tree.unflatten
-
-        pick = operator.itemgetter(*picks) if len(picks) > 1 else lambda v: [v[k] for k in picks]
-        taken = [picks[k] for k in compiled.donated(self._settings.donate)]
-        only = results[0] if signature.tree == jax.tree.structure(0) else None
-
-        def shortcut(values: tuple[Any, ...]) -> Any:
-            try:
-                arrays = jitted(*pick(values))
-            except (RuntimeError, ValueError):
-                for name, k in zip(names, picks, strict=True):
-                    source_of(name, values[k])  # Names an array that was already donated.
-                raise
-            for k in taken:
-                values[k].donated_to = self.name
-            return unflatten([arrays[k] for k in results]) if only is None else arrays[only]
-
+        picks = [positions.get(id(source.original), -1) for source in sources]
+        if -1 in picks or signature.compiled.program.faults:
+            return None
+        shortcut = through_jit(signature, sources, picks, self._settings.donate)
+        shortcut = shortcut or on_host_memory(signature, sources, picks)
+        if shortcut and isinstance(signature.compiled, Sized):
+            shortcut = signature.compiled.until_earned(shortcut)
         if len(self._shortcuts) >= MAX_CACHED_SIGNATURES:
             self._shortcuts.clear()
-        self._shortcuts[key] = shortcut
+        if shortcut:
+            self._shortcuts[key] = shortcut
+        return shortcut
 
 
 def _require_writable(signature: Signature, sources: list[Source]) -> None:

@@ -11,13 +11,14 @@ import numpy as np
 
 from ..tracing.ir import scalars
 from ..tracing.ir.errors import KernelError, KernelTypeError, KernelValueError
-from ..tracing.ir.program import Operand, Role, StoreMode, Window
+from ..tracing.ir.program import Operand, Role, StoreMode, Window, extents, has_free_size
 from ..tracing.ir.scalars import Index, Value
-from . import rules
-from .contents import Content
+from ..tracing.record.sizes import Freedom
+from .bounds import expect_inside
+from .contents import Backing, Content, Storage
 from .enums import data_type
 from .signatures import public
-from .state import emitter, recorder, state
+from .state import emitter, recorder, sizes, state
 from .symbolic import SymInt, index_of, is_scalar, scalar_operand
 from .tensor import Tensor, content_of, new_storage, tensor_of, window_of
 
@@ -70,7 +71,9 @@ def indices_of(items: Sequence[SymInt], rank: int, what: str) -> tuple[Index, ..
 def extents_of(items: Sequence[SymInt], shape: Sequence[int]) -> tuple[Index, ...]:
     """A `valid_shape` of the user's, clamped to the shape."""
     counts = indices_of(items, len(shape), "valid_shape")
-    return tuple(scalars.clamp(count, 0, size) for count, size in zip(counts, shape, strict=True))
+    return tuple(
+        scalars.clamp(count, 0, size) for count, size in zip(counts, extents(shape), strict=True)
+    )
 
 
 def read(tensor: Tensor) -> Tile:
@@ -112,11 +115,11 @@ def view(
     """A copy of a box, which may overhang. By default it is as valid as its source."""
     content = content_of(tensor)
     if valid is None:
-        rules.expect_inside(tensor, "reads", offsets, shape, may_overhang=True)
+        expect_inside(tensor, "reads", offsets, shape, may_overhang=True)
         axes = zip(content.valid(), offsets, shape, strict=True)
         valid = [scalars.clamp(count - at, 0, size) for count, at, size in axes]
     else:
-        rules.expect_inside(tensor, "reads", offsets, valid, may_overhang=False)
+        expect_inside(tensor, "reads", offsets, valid, may_overhang=False)
     result = wrap(content.load(window_of(tensor, offsets, shape), valid), valid)
     result.format, result._parent = tensor.format, (tensor, tuple(offsets))
     return result
@@ -125,14 +128,14 @@ def view(
 def assemble(tile: Tile, offsets: Sequence[Index], out: Tensor, mode: StoreMode = "set") -> None:
     """Write the valid box of `tile` into `out` at `offsets`."""
     content = content_of(out)
-    if len(tile.shape) != len(content.shape):
+    if len(tile.shape) != len(content.frame):
         raise KernelValueError(
             f"A tensor of shape {list(tile.shape)} cannot be written into one of shape "
             f"{list(content.shape)}: their ranks differ.",
             "Reshape it first.",
         )
     _require_same_dtype(tile.dtype, content.dtype)
-    rules.expect_inside(out, "writes", offsets, tile.valid, may_overhang=mode == "set")
+    expect_inside(out, "writes", offsets, tile.valid, may_overhang=mode == "set")
     store(out, window_of(out, offsets, tile.shape, tile.valid), tile.value, mode=mode)
 
 
@@ -161,6 +164,25 @@ def reshape_in_place(tensor: Tensor, shape: Sequence[int], valid: Sequence[Index
     return tensor_of(content_of(tensor).reshaped(shape, valid), tensor.format)
 
 
+def borrowed(tensor: Tensor, shape: Sequence[int], valid: Sequence[Index]) -> Tensor | None:
+    """An argument with free sizes in another shape, in place of a copy, which could be no tile.
+
+    The recording is given up if either is ever written.
+    """
+    (memory, *others), frame = content_of(tensor).memories, content_of(tensor).frame
+    if others or not (memory.is_parameter and has_free_size(frame)):
+        return None
+    if sizes().freedom is not Freedom.FULL:
+        return None
+    state.body.borrowed.add(memory.buffer)
+    return tensor_of(Storage(Backing(memory.buffer, memory.owner, is_parameter=True), shape, valid))
+
+
+def is_wholly_valid(tensor: Tensor) -> bool:
+    content = content_of(tensor)
+    return content.valid() == extents(content.frame)
+
+
 def move(self: Tensor, src: Tensor) -> None:
     """Replace this tensor's content with that of `src`, for every name bound to it."""
     if is_scalar(src):
@@ -174,7 +196,7 @@ def move(self: Tensor, src: Tensor) -> None:
         return None
     tile, is_pinned = read(src), any(m.is_parameter or m.is_shared for m in target.memories)
     is_parameter = any(memory.is_parameter for memory in target.memories)
-    if is_parameter and len(tile.shape) == len(target.shape):
+    if is_parameter and len(tile.shape) == len(target.frame):
         return assemble(tile, (0,) * len(tile.shape), self)
     if (tile.shape, tile.dtype) == (target.shape, target.dtype):
         store(self, window_of(self), tile.value)

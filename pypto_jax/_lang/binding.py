@@ -12,9 +12,12 @@ import numpy as np
 
 from .._call.sources import Source, source_of
 from ..tracing.ir.errors import KernelTypeError, user_frame
+from ..tracing.ir.program import extents
+from ..tracing.ir.scalars import Index
 from . import hooks, interop, rules
 from .arguments import Flattener
 from .enums import DataType, Size, TileOpFormat
+from .state import sizes
 from .tensor import Tensor, content_of
 
 
@@ -54,17 +57,36 @@ class Binding:
         if not isinstance(value, Tensor):
             return None
         content = content_of(value)
-        return content.shape, content.valid(), value.format, value._dynamic_axes
+        is_plain = content.shape == content.valid() == content.memories[0].buffer.shape
+        return (
+            None if is_plain else (content.shape, content.valid()),
+            value.format,
+            value._dynamic_axes,
+        )
+
+    def extents(self, k: int, shape: tuple[int, ...]) -> tuple[Sequence[int], Sequence[Index]]:
+        """The shape in which an argument's buffer is seen, and how much of that is valid."""
+        traits = self.traits(k)
+        return traits and traits[0] or (shape, extents(shape))
+
+    def dynamic_axes(self, k: int) -> frozenset[int]:
+        given, annotation = self.values[k], self.annotations[k]
+        dims = enumerate(annotation._dims if annotation is not None else ())
+        axes = frozenset(axis for axis, size in dims if size is Size.DYNAMIC)
+        return axes | given._dynamic_axes if isinstance(given, Tensor) else axes
+
+    def free_axes(self, k: int) -> frozenset[int]:
+        traits = self.traits(k)
+        return frozenset() if traits and traits[0] else self.dynamic_axes(k)
 
     def annotate(self, k: int, tensor: Tensor) -> Tensor:
         given, annotation = self.values[k], self.annotations[k]
-        tensor.name = self.names[k]
+        tensor.name, tensor._dynamic_axes = self.names[k], self.dynamic_axes(k)
         if isinstance(given, Tensor):
-            tensor.format, tensor._dynamic_axes = given.format, given._dynamic_axes
+            tensor.format = given.format
         if annotation is not None:
-            rules.expect_as_annotated(tensor, annotation)
-            sizes = enumerate(annotation._dims)
-            tensor._dynamic_axes |= {axis for axis, size in sizes if size is Size.DYNAMIC}
+            with sizes().peeking():
+                rules.expect_as_annotated(tensor, annotation)
             if annotation.format != TileOpFormat.TILEOP_ND:
                 tensor.format = annotation.format
         return tensor

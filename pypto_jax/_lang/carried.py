@@ -27,10 +27,11 @@ def after_loop(loop: LoopScope, name: str, before: Any, now: Any, is_tested: boo
         return now
     if ran == 0:
         return before
-    merged = merge(ran, now, before, f"`{name}`", loop.where)
+    is_flag = is_tested and (before is None or isinstance(before, str))
+    merged = merge(ran, now, before, f"`{name}`", loop.where, may_fix=is_flag)
     # With no common type, the old value was a dead temporary of the same name.
     is_lost = isinstance(merged, Tensor) and merged._problem
-    if is_lost and is_tested and (before is None or isinstance(before, str)):
+    if is_lost and is_flag:
         warn(
             f"After this loop `{name}` is what the body left, even if the loop does not run: it "
             f"cannot be {before!r} only then. Test the loop's length instead.",

@@ -12,8 +12,8 @@ import numpy as np
 
 from ..tracing.ir import scalars
 from ..tracing.ir.errors import KernelError
-from ..tracing.ir.program import Buffer, Operand, Role, StoreMode, Window
-from ..tracing.ir.scalars import Index, Value
+from ..tracing.ir.program import Buffer, Operand, Role, StoreMode, Window, has_free_size
+from ..tracing.ir.scalars import INT32_MAX, Index, Value
 from ..tracing.record.emitter import Emitter
 from ..tracing.record.recorder import Cell
 from .state import emitter, recorder, state
@@ -38,14 +38,22 @@ class Backing:
 
 
 class Storage:
+    """`frame` may hold free sizes. Asking for `shape` fixes them."""
+
     def __init__(self, memory: Backing, shape: Sequence[int], valid: Sequence[Index]) -> None:
-        self.memory, self.shape, self.dtype = memory, tuple(shape), memory.buffer.dtype
+        self.memory, self.frame, self.dtype = memory, tuple(shape), memory.buffer.dtype
         self._valid = tuple(valid)
         self._cells: list[Cell] = []
         active = recorder()
         if active is not None and not memory.is_parameter:
             pairs = zip(valid, shape, strict=True)
-            self._cells = [Cell(active, count, (0, size)) for count, size in pairs]
+            self._cells = [Cell(active, count, (0, min(size, INT32_MAX))) for count, size in pairs]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if self.memory.owner is None or not has_free_size(self.frame):
+            return self.frame
+        return tuple(map(self.memory.owner.sizes.number, self.frame))
 
     @property
     def memories(self) -> list[Backing]:
@@ -107,7 +115,7 @@ class Choice:
     def __init__(self, options: dict[Storage, Index]) -> None:
         self.options = options
         first = next(iter(options))
-        self.shape: tuple[int, ...] = first.shape
+        self.shape = self.frame = first.shape
         self.dtype: np.dtype = first.dtype
         if len(options) > MAX_REBINDINGS + 1:
             raise KernelError(

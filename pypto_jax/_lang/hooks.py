@@ -7,7 +7,7 @@ import functools
 import operator
 import sys
 import types
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from ..tracing.ir import scalars
@@ -18,7 +18,7 @@ from .branches import NO_RESULT, BranchScope, conflicted, truth
 from .libraries import is_library
 from .loops import LoopScope
 from .snapshot import Snapshot, reachable_from
-from .state import emitter, recorder, state
+from .state import emitter, recorder, sizes, state
 from .symbolic import FloatScalar, SymbolicScalar, index_of, is_integer, symbolic
 from .tensor import Tensor
 
@@ -42,10 +42,11 @@ class IfHook:
     """One execution of an `if` statement that may assign to `names`.
 
     With `then_exits`, the first arm stands for "the function has already returned".
+    `leaves` says that an arm may raise, break or continue, so sizes should choose it now.
     """
 
-    def __init__(self, test: Any, names: Sequence[str], then_exits: bool = False) -> None:
-        condition = truth(test)
+    def __init__(self, test: Any, names: Sequence[str], then_exits: bool, leaves: bool) -> None:
+        condition = sizes().known(truth(test)) if leaves else truth(test)
         self.then, self.otherwise = condition != 0, condition != 1
         self._scope = None
         if not isinstance(condition, int):
@@ -203,6 +204,8 @@ def contains(item: object, container: Any) -> Any:
     """`item in container`."""
     if not isinstance(item, SymbolicScalar | FloatScalar) or not isinstance(container, Collection):
         return item in reading(container, item, is_attribute=False)
+    if isinstance(item, SymbolicScalar) and isinstance(container, Mapping) and item.is_concrete():
+        return item.concrete() in container
     if isinstance(container, range) and isinstance(item, SymbolicScalar):
         steps = container if container.step > 0 else container[::-1]
         at = item._index - steps.start
@@ -274,7 +277,8 @@ def chain(left: Any, *links: tuple[str, Callable[[], Any]]) -> Any:
 def _extreme(builtin: Callable[..., Any], beats: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     def pick(a: Any, b: Any) -> Any:
         if is_integer(a) and is_integer(b):
-            return getattr(SymbolicScalar(a), builtin.__name__)(b)
+            combine = scalars.minimum if builtin is builtins.min else scalars.maximum
+            return symbolic(combine(index_of(a, "a"), index_of(b, "b")), a, b)
         return choose(beats(b, a), lambda: b, lambda: a)
 
     def extreme(*args: Any, **keywords: Any) -> Any:

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 from ..tracing.ir import scalars
 from ..tracing.ir.errors import KernelError, KernelTypeError, KernelValueError
+from ..tracing.ir.program import extents
 from ..tracing.ir.scalars import Index
 from . import access
 from .access import Tile
-from .symbolic import index_of, is_float_scalar, is_integer, is_scalar, symbolic
+from .state import sizes
+from .symbolic import index_of, is_float_scalar, is_integer, is_python_int, is_scalar, symbolic
 from .tensor import Tensor, content_of, window_of
 
 
@@ -33,10 +35,10 @@ def _parse(shape: tuple[int, ...], key: Any) -> list[_Subscript]:
         )
     at = dots[0] if dots else len(keys)
     keys[at : at + 1] = [slice(None)] * (len(shape) - len(keys) + len(dots))
-    return [_parse_axis(size, item) for size, item in zip(shape, keys, strict=True)]
+    return [_parse_axis(size, item) for size, item in zip(extents(shape), keys, strict=True)]
 
 
-def _parse_axis(size: int, key: Any) -> _Subscript:
+def _parse_axis(size: Index, key: Any) -> _Subscript:
     def position(value: Any) -> Index:
         if isinstance(value, bool) or not is_integer(value):
             raise KernelTypeError(
@@ -45,7 +47,8 @@ def _parse_axis(size: int, key: Any) -> _Subscript:
             )
         index = index_of(value, "key")
         # Only a plain number counts from the end: a SymbolicScalar means the same in every mode.
-        return index + size if not hasattr(value, "is_concrete") and value < 0 else index
+        is_from_end = is_python_int(value) and sizes().known(scalars.less(index, 0)) == 1
+        return index + size if is_from_end else index
 
     if not isinstance(key, slice):
         return _Subscript(position(key), 1, True)
@@ -60,16 +63,16 @@ def _parse_axis(size: int, key: Any) -> _Subscript:
 def _lengths(axes: list[_Subscript]) -> list[int]:
     lengths = []
     for k, axis in enumerate(axes):
-        if not isinstance(axis.length, int):
+        if not isinstance(length := sizes().known(axis.length), int):
             raise KernelValueError(
                 f"The slice on axis {k} has length {axis.length}, which is not a constant.",
                 "Take a tile of fixed size with pypto.view, and give it a `valid_shape`.",
             )
-        if axis.length <= 0:
+        if length <= 0:
             raise KernelValueError(
                 f"The slice on axis {k} is empty.", "Make its stop greater than its start."
             )
-        lengths.append(axis.length)
+        lengths.append(length)
     return lengths
 
 
@@ -88,7 +91,7 @@ def _require_integers(tensor: Tensor) -> None:
 def getitem(self: Tensor, key: Any) -> Any:
     if _is_gather(key):
         return self.gather(key.start or 0, key.stop)
-    axes = _parse(content_of(self).shape, key)
+    axes = _parse(content_of(self).frame, key)
     starts, lengths = [axis.start for axis in axes], _lengths(axes)
     kept = [k for k, axis in enumerate(axes) if not axis.is_dropped]
     if not kept:
@@ -114,7 +117,7 @@ def setitem(self: Tensor, key: Any, value: Any) -> None:
         access.move(self, value)
         return
     content = content_of(self)
-    axes = _parse(content.shape, key)
+    axes = _parse(content.frame, key)
     kept = [k for k, axis in enumerate(axes) if not axis.is_dropped]
     if is_scalar(value):
         if not kept:

@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._call.kernel import Argument, Call, Kernel, Recording, Slot
+from .._call.kernel import Kernel
+from .._call.signatures import Argument, Call, Recording, Slot
 from .._call.sources import (
     Fresh,
     Immutable,
@@ -23,11 +24,13 @@ from .._call.sources import (
     require_writable,
     result_converter,
 )
+from ..tracing.ir.effects import writes
 from ..tracing.ir.errors import KernelTypeError, warn
 from ..tracing.ir.program import Buffer
 from ..tracing.jaxprs.dtypes import is_float, width_for
 from ..tracing.record.eager import Eager
 from ..tracing.record.recorder import Recorder
+from ..tracing.record.sizes import SizeNeeded, Sizes
 from . import access, hooks, interop, options
 from .arguments import is_constant
 from .binding import Binding, tensor_annotations
@@ -85,8 +88,9 @@ class PyptoKernel(Kernel):
         context = self._context() if self._groups else state.ambient
         # Here and not in `_call`, because JAX's dispatch costs more for each frame above it.
         latest_context, is_same, shortcut = self._latest
-        if context is latest_context and not kwargs and is_same(args):
-            return shortcut(args)
+        is_latest = context is latest_context and not kwargs and is_same(args)
+        if is_latest and (result := shortcut(args)) is not NotImplemented:
+            return result
         return self._call(args, kwargs, context)
 
     def _launch(self, *args: Any) -> Any:
@@ -101,18 +105,22 @@ class PyptoKernel(Kernel):
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         binding = Binding(self, args, kwargs)
         positions = range(len(binding.values))
-        arguments = [Argument(binding.names[k], binding.source(k)) for k in positions]
+        arguments = [
+            Argument(binding.names[k], binding.source(k), False, binding.free_axes(k))
+            for k in positions
+        ]
         constants = tuple(key for key, _ in binding.parts.values())
         key = (constants, tuple(map(binding.traits, positions)), self._context())
         return Call(arguments, key, functools.partial(self._record_body, binding))
 
-    def _record_body(self, binding: Binding, slots: Sequence[Slot]) -> Recording:
-        self._count_trace()
-        active = Recorder(vec_tile)
+    def _record_body(self, binding: Binding, slots: Sequence[Slot], sizes: Sizes) -> Recording:
+        if not sizes.is_retry:
+            self._count_trace()
+        active = Recorder(vec_tile, sizes)
         with kernel_body(active) as body, options.options(**self._groups):
             tensors = []
             for k, slot in enumerate(slots):
-                shape, valid, *_ = binding.traits(k) or (slot.shape, slot.shape)
+                shape, valid = binding.extents(k, slot.shape)
                 data_type(slot.buffer.dtype, binding.names[k])
                 memory = Backing(slot.buffer, active, is_parameter=True)
                 tensors.append(binding.annotate(k, tensor_of(Storage(memory, shape, valid))))
@@ -120,6 +128,8 @@ class PyptoKernel(Kernel):
             own = dict(zip(tensors, slots, strict=True))
             returned = jax.tree.map(lambda leaf: as_slot(leaf, own), result)
             runs = not state.ambient.stops_early
+        if body.borrowed and body.borrowed.intersection(writes(active.finish("", (), ()).body)):
+            raise SizeNeeded
         if not runs:
             warn(f"`compile_stage` stops {self.name} before it runs, so it writes nothing.")
         return Recording(active, returned, runs)
@@ -187,7 +197,7 @@ def _working_copies(binding: Binding, sources: Sequence[Source]) -> list[Tensor]
                 data = jnp.zeros_like(data) if isinstance(source, Fresh) else jnp.array(data)
             copy = interop.wrap_source(Immutable(source.name, data, data))
             buffers[source.identity] = _buffer(copy)
-        shape, valid, *_ = binding.traits(k) or (source.shape, source.shape)
+        shape, valid = binding.extents(k, source.shape)
         memory = Backing(buffers[source.identity], None, is_parameter=True)
         tensors.append(binding.annotate(k, tensor_of(Storage(memory, shape, valid))))
     return tensors

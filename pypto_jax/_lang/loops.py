@@ -13,13 +13,14 @@ from typing import Any
 from ..tracing.ir import scalars
 from ..tracing.ir.errors import KernelError, KernelValueError, Location, user_location, warn
 from ..tracing.ir.scalars import INT32_MAX, Index
+from ..tracing.record.sizes import Freedom
 from .branches import conflicted, unfinished
 from .contents import Content
 from .libraries import is_library
 from .options import restore_loop_options
 from .signatures import public
 from .snapshot import Snapshot
-from .state import recorder, state
+from .state import recorder, sizes, state
 from .symbolic import SymbolicScalar, SymInt, index_of, static_int, symbolic
 from .tensor import Tensor
 
@@ -75,7 +76,7 @@ class _LoopBounds:
         if len(bounds) > 3 or "stop" not in given:
             raise KernelValueError("A loop takes `stop`, or `start, stop, step`.", "As range does.")
         start, stop, step = (index_of(given[name], name) for name in ("start", "stop", "step"))
-        if step == 0:
+        if sizes().known(scalars.equal(step, 0)) == 1:
             raise KernelValueError("A loop's step must not be zero.", "Use 1, for example.")
         trips = scalars.maximum(scalars.ceildiv(stop - start, step), 0)
         if scalars.bounds(trips)[0] > INT32_MAX:
@@ -95,6 +96,8 @@ def _iterate(
     options, body.loop_variable = options | {"idx_name": name}, ""
     for factor in factors:
         count = (whole.trips - done) // factor
+        if sizes().freedom is Freedom.LOOPS_ONLY and sizes().decide(count):
+            count = scalars.maximum(count, 1) if sizes().at_most(1, count) else 0
         for position in _positions(whole, done, factor, count, options):
             index = symbolic(whole.start + position * whole.step)
             index._loop_ends = (

@@ -7,12 +7,13 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from .._call.kernel import Slot
+from .._call.signatures import Slot
 from ..tracing.ir.errors import KernelError
-from ..tracing.ir.program import Role
+from ..tracing.ir.program import Role, has_free_size
+from ..tracing.ir.scalars import IndexExpr, fits_int32
 from . import access
 from .arguments import Flattener
-from .state import emitter
+from .state import emitter, sizes
 from .symbolic import FloatScalar, SymbolicScalar
 from .tensor import Tensor, content_of
 
@@ -23,15 +24,20 @@ def is_run_time(leaf: Any) -> bool:
 
 def scalar_tensor(scalar: SymbolicScalar | FloatScalar) -> Tensor:
     operand = scalar._value if isinstance(scalar, FloatScalar) else scalar._index
+    if isinstance(operand, IndexExpr) and not fits_int32(operand):
+        operand = sizes().known(operand)  # The result's dtype follows from the number.
     return access.wrap(emitter().compute(Role.SCALAR, jnp.asarray, operand))
 
 
 def valid_part(tensor: Tensor) -> Tensor:
     """Padding is never handed out: it is cut off, or zeroed if its extent is not constant."""
+    content = content_of(tensor)
+    is_local = not any(memory.is_parameter for memory in content.memories)
+    if is_local and has_free_size(content.frame) and access.is_wholly_valid(tensor):
+        return tensor
     tile = access.read(tensor)
-    shape = [
-        n if isinstance(n, int) else size for n, size in zip(tile.valid, tile.shape, strict=True)
-    ]
+    valid = zip(map(sizes().known, tile.valid), tile.shape, strict=True)
+    shape = [n if isinstance(n, int) else size for n, size in valid]
     zeroed = access.wrap(emitter().mask(tile.value, tile.valid, 0))
     return access.view(zeroed, shape, [0] * len(shape))
 
@@ -47,7 +53,7 @@ def as_slot(leaf: Any, parameters: Mapping[Tensor, Slot]) -> Any:
             )
         return leaf
     content = content_of(valid_part(leaf) if isinstance(leaf, Tensor) else scalar_tensor(leaf))
-    return Slot(content.memories[0].buffer, content.shape)
+    return Slot(content.memories[0].buffer, content.frame)
 
 
 def _arrays_in(value: Any) -> list[tuple[str, Any]]:

@@ -227,8 +227,9 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_If(self, node: ast.If) -> list[ast.stmt]:
         it, names, rebind = self._names(node.body + node.orelse)
+        leaves = any(isinstance(x, ast.Raise | ast.Break | ast.Continue) for x in ast.walk(node))
         text = (
-            f"{it} = {HOOKS}.IfHook(TEST, {names}, {isinstance(node, _Guard)})\n"
+            f"{it} = {HOOKS}.IfHook(TEST, {names}, {isinstance(node, _Guard)}, {leaves})\n"
             f"if {it}.then: THEN\n"
             f"if {it}.switch(): {rebind}\n"
             f"if {it}.otherwise: ELSE\n"

@@ -9,9 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..tracing.ir.errors import KernelError
+from ..tracing.ir.program import Buffer
 from ..tracing.record.eager import Eager
 from ..tracing.record.emitter import Emitter
 from ..tracing.record.recorder import Recorder
+from ..tracing.record.sizes import Sizes
 
 
 class Ambient(NamedTuple):
@@ -35,6 +37,8 @@ class BodyState:
     warned: set[str] = field(default_factory=set)
     # The variable of the `for` statement that is about to take its first step.
     loop_variable: str = ""
+    # Buffers that a second tensor reads, in place of the copy that it should hold.
+    borrowed: set[Buffer] = field(default_factory=set)
     # An error met where it could not be raised, such as in a generator's clean-up.
     failure: KernelError | None = None
 
@@ -60,6 +64,10 @@ state = ThreadState()
 def emitter() -> Emitter:
     """Where ops send their statements: a Recorder inside a kernel, else straight to JAX."""
     return state.emitter
+
+
+def sizes() -> Sizes:
+    return state.emitter.sizes
 
 
 def recorder() -> Recorder | None:

@@ -16,10 +16,11 @@ from ..tracing.ir.errors import KernelError, KernelTypeError, KernelValueError, 
 from ..tracing.ir.program import Operand, Role
 from ..tracing.ir.scalars import Index, Value
 from ..tracing.jaxprs.dtypes import constant
+from ..tracing.record.sizes import Freedom
 from ..tracing.replay.rounding import round_to
 from .enums import DataType, data_type
 from .signatures import public, public_methods
-from .state import emitter
+from .state import emitter, sizes
 
 _UNKNOWN = "This value is known only when the kernel runs"
 
@@ -52,6 +53,8 @@ class SymbolicScalar(_RunTimeScalar):
     _name = ""
     # A name that was never given a value reads as 0; see `branches.merge`.
     _is_valueless = False
+    # With fixed sizes this would be a Python int, for which `/` gives a float.
+    _is_python_int = False
     # For a loop's own index: the conditions for its first and last iteration.
     _loop_ends: tuple[Index, Index] | None = None
 
@@ -65,12 +68,18 @@ class SymbolicScalar(_RunTimeScalar):
             self._index = 0 if arg0 is None else index_of(arg0, "arg0")
 
     def is_concrete(self) -> bool:
-        return isinstance(self._index, int) and not self._is_valueless
+        is_known = isinstance(self._index, int) or sizes().decide(self._index)
+        return is_known and not self._is_valueless
 
     def concrete(self) -> int:
-        if self._is_valueless or not isinstance(self._index, int):
+        if not self.is_concrete():
             raise KernelValueError(f"{_UNKNOWN}: {self}.", "Test `is_concrete()` first.")
-        return self._index
+        return self.__index__()
+
+    @property
+    def _known(self) -> Index:
+        """The number, if it is a constant or depends only on sizes, which this then fixes."""
+        return sizes().known(self._index)
 
     def is_immediate(self) -> bool:
         return self.is_concrete() and not self._name
@@ -91,23 +100,23 @@ class SymbolicScalar(_RunTimeScalar):
         return symbolic(scalars.maximum(self._index, index_of(other, "other")), self, other)
 
     def __bool__(self) -> bool:
-        if not isinstance(self._index, int):
+        if not isinstance(holds := sizes().known(scalars.nonzero(self._index)), int):
             raise unknown_truth()
-        return bool(self._index)
+        return bool(holds)
 
     def __index__(self) -> int:
-        if not isinstance(self._index, int):
+        if not isinstance(number := self._known, int):
             raise KernelTypeError(
                 f"{_UNKNOWN}, so it cannot be a Python number, a list index or a bound of range().",
                 "Loop with pypto.loop, and keep tables in tensors.",
             )
-        return self._index
+        return number
 
     def __float__(self) -> float:
         return float(self.__index__())
 
     def __hash__(self) -> int:
-        return hash(self._index) if isinstance(self._index, int) else super().__hash__()
+        return hash(self._known) if isinstance(self._known, int) else super().__hash__()
 
     def __neg__(self) -> SymbolicScalar:
         return symbolic(-self._index, self)
@@ -119,15 +128,16 @@ class SymbolicScalar(_RunTimeScalar):
         return self.max(-self)
 
     def __pow__(self, exponent: Any) -> Any:
-        if isinstance(self._index, int):
-            return self._index**exponent
+        is_fraction = isinstance(exponent, float) and sizes().freedom is Freedom.FULL
+        if isinstance(self._index, int) or not is_fraction and isinstance(self._known, int):
+            return self.__index__() ** exponent
         return _float_operation(operator.pow, self, exponent)
 
     def __repr__(self) -> str:
-        return self._name or repr(self._index)
+        return self._name or repr(self._known)
 
     def __format__(self, spec: str) -> str:
-        return format(self._index, spec) if self.is_immediate() else repr(self)
+        return format(self._known, spec) if self.is_immediate() else repr(self)
 
     if TYPE_CHECKING:  # Set below, from one table. With a float, the result is a float.
 
@@ -168,7 +178,18 @@ def symbolic(index: Index, *sources: Any) -> SymbolicScalar:
     scalar._index = emitter().shallow(index)
     if any(isinstance(source, SymbolicScalar) and source._is_valueless for source in sources):
         scalar._is_valueless = True
+    if sources and all(map(is_python_int, sources)):
+        scalar._is_python_int = True
     return scalar
+
+
+def as_python_int(index: Index) -> Any:
+    """What stands for the Python int that a recording with fixed sizes would have here."""
+    return index if isinstance(index, int) else symbolic(index, 0)
+
+
+def is_python_int(value: Any) -> bool:
+    return value._is_python_int if isinstance(value, SymbolicScalar) else is_integer(value)
 
 
 def is_integer(value: Any) -> bool:
@@ -189,7 +210,7 @@ def index_of(value: Any, what: str) -> Index:
 
 def static_int(value: Any, what: str) -> int:
     """An integer that must be known while recording, such as a tile's size."""
-    index = index_of(value, what)
+    index = sizes().known(index_of(value, what))
     if not isinstance(index, int):
         raise KernelValueError(
             f"`{what}` must be a constant, but {value} is known only when the kernel runs.",
@@ -233,7 +254,7 @@ def _float_operation(function: Callable[..., Any], a: Any, b: Any) -> Any:
 
 def _nonzero_divisor(divide: Callable[[Index, Index], Index]) -> Callable[[Index, Index], Index]:
     def checked(a: Index, b: Index) -> Index:
-        if b == 0:
+        if sizes().known(scalars.equal(b, 0)) == 1:
             raise KernelValueError("Division of a scalar by zero.", "Check the divisor first.")
         return divide(a, b)
 
@@ -259,6 +280,8 @@ _INTEGER_OPERATIONS: dict[str, Callable[[Index, Index], Index]] = {
 def _operator(name: str, is_reflected: bool) -> Callable[[Any, Any], Any]:
     def method(self: Any, other: Any) -> Any:
         a, b = (other, self) if is_reflected else (self, other)
+        if name == "truediv" and is_python_int(a) and is_python_int(b):
+            return int(a) / int(b)
         if is_integer(a) and is_integer(b):
             return symbolic(_INTEGER_OPERATIONS[name](index_of(a, name), index_of(b, name)), a, b)
         if all(isinstance(x, numbers.Real) or _is_known(x) for x in (a, b)):
@@ -269,7 +292,9 @@ def _operator(name: str, is_reflected: bool) -> Callable[[Any, Any], Any]:
 
 
 def _is_known(value: Any) -> bool:
-    return isinstance(value, SymbolicScalar) and isinstance(value._index, int)
+    if not isinstance(value, SymbolicScalar):
+        return False
+    return isinstance(value._index if sizes().freedom is Freedom.FULL else value._known, int)
 
 
 def _add_operators() -> None:

@@ -14,15 +14,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..tracing.ir.errors import KernelError, KernelTypeError, KernelValueError, MissingName
-from ..tracing.ir.program import TEMPORARY, Buffer, Window
+from ..tracing.ir.program import TEMPORARY, Buffer, Window, extents
 from ..tracing.ir.scalars import Index
 from ..tracing.jaxprs.dtypes import width_for
 from ..tracing.record.eager import Held
 from .contents import Backing, Content, Storage
 from .enums import CachePolicy, DataType, Size, TileOpFormat, data_type
 from .signatures import public_methods
-from .state import emitter, recorder, state
-from .symbolic import Scalar, SymbolicScalar, SymInt, static_int, symbolic
+from .state import emitter, recorder, sizes, state
+from .symbolic import Scalar, SymbolicScalar, SymInt, as_python_int, index_of, static_int, symbolic
 
 if TYPE_CHECKING:
     from .._ops.methods import TensorMethods
@@ -67,7 +67,7 @@ def new_storage(
         )
     buffer = Buffer(name, tuple(shape), dtype, TEMPORARY)
     memory = Backing(buffer, recorder(), tuple(state.body.scopes))
-    return Storage(memory, shape, shape if valid is None else valid)
+    return Storage(memory, shape, extents(shape) if valid is None else valid)
 
 
 @public_methods
@@ -110,11 +110,11 @@ class Tensor(TensorMethods):
         self._dims = tuple(Size.DYNAMIC if type(n) is int and n == -1 else n for n in shape)
         if any(n is ... or isinstance(n, Size) for n in self._dims):
             return
-        sizes = sizes_of(shape, "shape")
+        lengths = lengths_of(shape, "shape")
         self._dynamic_axes = dynamic_axes(shape)
-        self._content = storage = new_storage(sizes, self.dtype.dtype, name=name)
+        self._content = storage = new_storage(lengths, self.dtype.dtype, name=name)
         if recorder() is None:
-            storage.memory.buffer.data = Zeros(sizes, storage.dtype)
+            storage.memory.buffer.data = Zeros(lengths, storage.dtype)
         else:
             emitter().declare(storage.memory.buffer)
 
@@ -134,8 +134,10 @@ class Tensor(TensorMethods):
         """A new list each time. Dynamic axes are SymbolicScalars, the others ints."""
         if self._content is None and self._problem is None:
             return ShapeList(self._dims)
-        sizes = enumerate(content_of(self).shape)
-        return ShapeList(symbolic(n) if axis in self._dynamic_axes else n for axis, n in sizes)
+        return ShapeList(
+            symbolic(size) if axis in self._dynamic_axes else as_python_int(size)
+            for axis, size in enumerate(extents(content_of(self).frame))
+        )
 
     @property
     def valid_shape(self) -> list[SymbolicScalar]:
@@ -275,7 +277,7 @@ def window_of(
 ) -> Window:
     """A box of the tensor; by default, all of it."""
     content = content_of(tensor)
-    frame, buffer = content.shape, content.memories[0].buffer
+    frame, buffer = content.shape if shape is None else content.frame, content.memories[0].buffer
     offsets = (0,) * len(frame) if offsets is None else offsets
     return Window.box(buffer, offsets, frame if shape is None else shape, valid, frame)
 
@@ -284,10 +286,17 @@ def sizes_of(shape: Sequence[SymInt], what: str) -> tuple[int, ...]:
     """A list of constant, non-negative sizes that the user gave as `what`."""
     if not isinstance(shape, list | tuple):
         raise KernelTypeError(f"`{what}` must be a list, not {shape!r}.", "Write it as [m, n].")
-    sizes = tuple(static_int(size, what) for size in shape)
-    if any(size < 0 for size in sizes):
-        raise KernelValueError(f"`{what}` {list(sizes)} has a negative size.", "Use sizes >= 1.")
-    return sizes
+    found = tuple(static_int(size, what) for size in shape)
+    if any(size < 0 for size in found):
+        raise KernelValueError(f"`{what}` {list(found)} has a negative size.", "Use sizes >= 1.")
+    return found
+
+
+def lengths_of(shape: Sequence[SymInt], what: str) -> tuple[int, ...]:
+    """`sizes_of`, where sizes may stay free."""
+    indices = [index_of(size, what) for size in shape]
+    is_free = any(map(sizes().decide, indices))
+    return tuple(map(sizes().length, indices)) if is_free else sizes_of(shape, what)
 
 
 def dynamic_axes(shape: Sequence[SymInt]) -> frozenset[int]:

@@ -13,6 +13,7 @@ import numpy as np
 from .._lang import access
 from .._lang.access import Tile
 from .._lang.enums import data_type
+from .._lang.state import sizes
 from .._lang.symbolic import (
     Element,
     SymInt,
@@ -54,6 +55,17 @@ def shape_of(tensor: Tensor, what: str = "input") -> tuple[int, ...]:
     return shape
 
 
+def frame_of(tensor: Tensor, what: str = "input") -> tuple[int, ...]:
+    """`shape_of`, for an op that takes only part of the tensor. Free sizes stay free."""
+    frame = content_of(access.require_tensor(tensor, what)).frame
+    _require_elements(frame, what, tensor._dynamic_axes)
+    return frame
+
+
+def fixed_but(frame: Sequence[int], *axes: int) -> tuple[int, ...]:
+    return tuple(n if k in axes else sizes().number(n) for k, n in enumerate(frame))
+
+
 def tile_of(tensor: Tensor, what: str = "input") -> Tile:
     """The content of an operand."""
     _require_elements(content_of(access.require_tensor(tensor, what)).shape, what)
@@ -86,9 +98,9 @@ def integers_of(tensor: Tensor, what: str = "index") -> Tile:
     return tile
 
 
-def new_shape(sizes: Sequence[SymInt], what: str) -> tuple[int, ...]:
+def new_shape(given: Sequence[SymInt], what: str) -> tuple[int, ...]:
     """The shape of a result, as the user gave it."""
-    shape = sizes_of(sizes, what)
+    shape = sizes_of(given, what)
     require(
         shape and all(shape),
         f"`{what}` {list(shape)} has no elements or no axes.",
@@ -164,7 +176,7 @@ def scalar_of(value: Any, dtype: np.dtype, what: str) -> Operand:
         f"`{what}` must be a number, not a {type(value).__name__}.",
         "Pass an int, a float or an Element.",
     )
-    number = known_number(value)
+    number = known_number(value) if is_float_scalar(value) else None
     require(
         not (is_int(dtype) and isinstance(number, float) and not math.isfinite(number)),
         f"`{what}` is {number}, which {name_of(dtype)} cannot hold.",

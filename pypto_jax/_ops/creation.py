@@ -12,6 +12,7 @@ from jax import lax
 
 from .._lang.access import extents_of, wrap
 from .._lang.enums import DataType, data_type
+from .._lang.state import sizes
 from .._lang.symbolic import SymInt, index_of, is_float_scalar, is_integer
 from .._lang.tensor import Tensor, dynamic_axes
 from ..tracing.ir import scalars
@@ -65,7 +66,7 @@ def _ramp(start: jax.Array, step: jax.Array, length: int) -> jax.Array:
 def _steps(start: Any, end: Any, step: Any) -> int:
     first, last, stride = map(known_number, (start, end, step))
     if is_integer(start) and is_integer(end):
-        distance: Any = index_of(end, "end") - index_of(start, "start")
+        distance: Any = sizes().known(index_of(end, "end") - index_of(start, "start"))
     else:
         distance = None if first is None or last is None else last - first
     if stride is None or not isinstance(distance, int | float):

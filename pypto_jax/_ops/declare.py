@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeVar, cast
 
 from .._lang import rules
 from .._lang.signatures import wrong_call
-from .._lang.state import emitter, recorder
+from .._lang.state import emitter, recorder, sizes
 from .._lang.tensor import Tensor
 from ..tracing.ir.errors import KernelError
 from ..tracing.ir.program import Operand
@@ -101,7 +101,8 @@ def named(function: Function) -> Function:
         try:
             result = function(*args, **kwargs)
             if name in OPS:
-                _expect_chip_limits(OPS[name], (*args, *kwargs.values()), result)
+                with sizes().peeking():
+                    _expect_chip_limits(OPS[name], (*args, *kwargs.values()), result)
             if name in OPS and recorder() is not None:
                 given = dict(zip(parameters, args, strict=False))
                 given |= {what: kwargs[what] for what in parameters if what in kwargs}

@@ -5,7 +5,7 @@ An index that is out of range is clamped, so padding in an index never traps.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import jax
@@ -13,15 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._lang import access, rules
+from .._lang import access
 from .._lang.access import Tile, wrap
-from .._lang.state import emitter, recorder
+from .._lang.bounds import expect_inside
+from .._lang.state import emitter, recorder, sizes
 from .._lang.tensor import Tensor, content_of, window_of
 from ..tracing.ir import scalars
-from ..tracing.ir.program import Dim, Window
+from ..tracing.ir.program import Dim, FreeSize, Operand, Window, extents
 from ..tracing.ir.scalars import Index, Value
 from .checks import (
     axis_of,
+    fixed_but,
+    frame_of,
     integers_of,
     new_shape,
     require,
@@ -40,7 +43,7 @@ def slices_at(
     tensor: Tensor, axis: int, index: Value, valid: Sequence[Index] | None = None
 ) -> Window:
     """The window in which `axis` gives way to the axes of `index`, which places each slice."""
-    whole = window_of(tensor)
+    whole = window_of(tensor, shape=fixed_but(content_of(tensor).frame, axis))
     placed = [Dim(size, axis, 0, size) for size in index.shape]
     dims = replaced(whole.dims, axis, *placed)
     if valid is not None:
@@ -68,12 +71,12 @@ def expect_in_range(places: Tile, tensor: Tensor, axis: int, is_write: bool = Fa
         verb = "writes" if is_write else "reads"
         for extreme in (jnp.min,) if is_write else (jnp.min, jnp.max):
             index = emitter().as_index(compute(extreme, valid))
-            shape = content_of(tensor).shape
+            shape = content_of(tensor).frame
             offsets = replaced((0,) * len(shape), axis, index)
-            rules.expect_inside(tensor, verb, offsets, (1,) * len(shape), may_overhang=False)
+            expect_inside(tensor, verb, offsets, (1,) * len(shape), may_overhang=False)
 
 
-def _clamp(index: jax.Array, size: int) -> jax.Array:
+def _clamp(index: jax.Array, size: int | jax.Array) -> jax.Array:
     index = index.astype(INT32) if index.dtype.itemsize < 4 else index
     return jnp.clip(index, 0, size - 1).astype(INT32)
 
@@ -97,7 +100,17 @@ def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
 
 
 def _sliceable_shape(tensor: Tensor, what: str) -> tuple[int, ...]:
-    return new_shape(shape_of(tensor, what), what)
+    frame = frame_of(tensor, what)
+    if not all(sizes().at_most(1, size) for size in extents(frame)):
+        new_shape(shape_of(tensor, what), what)
+    return frame
+
+
+def _up_to(function: Callable[..., jax.Array], *args: Operand, size: int, **static: int) -> Value:
+    """`function(*args, size=size)`, which takes the size as an operand only if it is free."""
+    if isinstance(size, FreeSize):
+        return compute(function, *args, sizes().as_int32(size), **static)
+    return compute(function, *args, size=size, **static)
 
 
 @op(FLOATS + INTS + BOOL + FP8 + E8M0)
@@ -106,19 +119,19 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     shape, places = _sliceable_shape(input, "input"), integers_of(index)
     axis = axis_of(dim, len(shape))
     expect_in_range(places, input, axis)
-    window = slices_at(input, axis, compute(_clamp, places.value, size=shape[axis]))
+    window = slices_at(input, axis, _up_to(_clamp, places.value, size=shape[axis]))
     valid = replaced(content_of(input).valid(), axis, *places.valid)
     return wrap(access.load(input, window), valid)
 
 
 def _paged_rows(
-    tokens: jax.Array, table: jax.Array, first: jax.Array, block_size: int, rows: int
+    tokens: jax.Array, table: jax.Array, first: jax.Array, size: int | jax.Array, block_size: int
 ) -> jax.Array:
     token = _clamp(tokens[0], min(table.size * block_size, scalars.INT32_MAX))
     page = _clamp(
-        table[0].at[token // block_size].get(mode="promise_in_bounds"), -(-rows // block_size)
+        table[0].at[token // block_size].get(mode="promise_in_bounds"), -(-size // block_size)
     )
-    return _clamp(first + page * block_size + token % block_size, rows)
+    return _clamp(first + page * block_size + token % block_size, size)
 
 
 def _paged(
@@ -130,8 +143,8 @@ def _paged(
     (size,) = new_shape([block_size], "block_size")
     # Programs pass a short view of the cache, and rows that range over the whole of it.
     source, (row, column) = cache._parent or (cache, (0, 0))
-    rows, columns = _sliceable_shape(source, "the cache")
-    places = compute(_paged_rows, tokens.value, table.value, row, block_size=size, rows=rows)
+    rows, columns = fixed_but(_sliceable_shape(source, "the cache"), 0)
+    places = _up_to(_paged_rows, tokens.value, table.value, row, size=rows, block_size=size)
     # Rows move whole, and so quickly, only while they stay inside the cache.
     inside = min(max(columns - column, 1), width) if isinstance(column, int) else width
     window = slices_at(source, 0, places)
@@ -152,7 +165,7 @@ def gather_in_ub(
     Token `t` lies in row `block_table[0, t // block_size] * block_size + t % block_size`. If
     `param` is a view, rows are read from the tensor that it was cut from. `axis` must be -2.
     """
-    shape = shape_of(param, "param")
+    shape = fixed_but(frame_of(param, "param"), 0)
     require_rank(shape, "param", 2)
     require(axis_of(axis, 2, "axis") == 0, f"`axis` must be -2, not {axis}.", "Gather rows.")
     return _paged(param, indices, block_table, block_size, shape[1])
@@ -169,7 +182,7 @@ def gather_in_l1(
     is_trans: bool,
 ) -> Tensor:
     """`gather_in_ub` of the first `size` columns. The two flags do not change the result."""
-    shape, (width,) = shape_of(src, "src"), new_shape([size], "size")
+    shape, (width,) = fixed_but(frame_of(src, "src"), 0), new_shape([size], "size")
     require_rank(shape, "src", 2)
     require(
         width <= shape[1],

@@ -10,12 +10,17 @@ import jax.numpy as jnp
 
 from .._lang import access
 from .._lang.access import Tile, extents_of, reshape_value, wrap
-from .._lang.symbolic import SymInt, static_int
+from .._lang.state import sizes as free_sizes
+from .._lang.symbolic import SymInt, index_of, static_int
 from .._lang.tensor import Tensor, content_of, dynamic_axes
 from ..tracing.ir import scalars
+from ..tracing.ir.program import extents, has_free_size
 from ..tracing.ir.scalars import Index
+from ..tracing.record.sizes import SizeNeeded
 from .checks import (
     axis_of,
+    fixed_but,
+    frame_of,
     new_shape,
     require,
     require_shape,
@@ -61,6 +66,29 @@ def _resolved(shape: Sequence[SymInt], old: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(sizes)
 
 
+def _resolved_freely(shape: Sequence[SymInt], old: tuple[int, ...]) -> tuple[int, ...]:
+    """The same for a tensor with free sizes. A fault is found again with fixed ones."""
+    given, count = [index_of(size, "shape") for size in shape], math.prod(extents(old))
+    if given.count(-1) == 1:
+        others: Index = -math.prod(given)
+        given[given.index(-1)] = count // others if free_sizes().at_most(1, others) else -1
+    lengths = tuple(map(free_sizes().length, given))
+    if min(lengths) < 0 or not free_sizes().number(scalars.equal(math.prod(given), count)):
+        raise SizeNeeded
+    return lengths
+
+
+def _reshaped_freely(
+    input: Tensor, shape: Sequence[SymInt], valid_shape: Sequence[SymInt] | None, inplace: bool
+) -> Tensor | None:
+    old = frame_of(input)
+    if not has_free_size(old) or (valid_shape is None and not access.is_wholly_valid(input)):
+        return None
+    lengths = _resolved_freely(shape, old)
+    valid = extents(lengths) if valid_shape is None else extents_of(valid_shape, lengths)
+    return (access.reshape_in_place if inplace else access.borrowed)(input, lengths, valid)
+
+
 @op(ANY, method=True, unit=Unit.NONE, max_rank=None)
 def reshape(
     input: Tensor,
@@ -75,17 +103,19 @@ def reshape(
     from fully valid inner axes is rescaled if that is exact, and any other is fully valid.
     With `inplace`, the result is a second name for the same storage.
     """
-    old = shape_of(input)
-    sizes = _resolved(shape, old)
-    if valid_shape is None:
-        valid = reshaped_extents(old, content_of(input).valid(), sizes)
-    else:
-        valid = extents_of(valid_shape, sizes)
-    if inplace:
-        result = access.reshape_in_place(input, sizes, valid)
-    else:
-        result = wrap(reshape_value(access.read(input).value, sizes), valid)
-    inferred = {k for k, size in enumerate(shape) if input._dynamic_axes and int(size) == -1}
+    result = _reshaped_freely(input, shape, valid_shape, inplace)
+    if result is None:
+        old = shape_of(input)
+        sizes = _resolved(shape, old)
+        if valid_shape is None:
+            valid = reshaped_extents(old, content_of(input).valid(), sizes)
+        else:
+            valid = extents_of(valid_shape, sizes)
+        if inplace:
+            result = access.reshape_in_place(input, sizes, valid)
+        else:
+            result = wrap(reshape_value(access.read(input).value, sizes), valid)
+    inferred = {k for k, n in enumerate(shape) if input._dynamic_axes and index_of(n, "") == -1}
     result._dynamic_axes = dynamic_axes(shape) | inferred
     return result
 
@@ -93,10 +123,12 @@ def reshape(
 @op(ANY, method=True, unit=Unit.NONE, max_rank=None)
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
     """Insert an axis of size 1 at `dim`."""
-    value, valid = tile_of(input)
-    at = axis_of(dim, len(valid) + 1)
-    shape = (*value.shape[:at], 1, *value.shape[at:])
-    return wrap(reshape_value(value, shape), (*valid[:at], 1, *valid[at:]))
+    frame = frame_of(input)
+    at, valid = axis_of(dim, len(frame) + 1), content_of(input).valid()
+    shape, valid = (*frame[:at], 1, *frame[at:]), (*valid[:at], 1, *valid[at:])
+    if (alias := access.borrowed(input, shape, valid)) is not None:
+        return alias
+    return wrap(reshape_value(tile_of(input).value, fixed_but(shape)), valid)
 
 
 def _permuted(tile: Tile, order: Sequence[int]) -> Tensor:

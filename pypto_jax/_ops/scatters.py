@@ -17,12 +17,15 @@ from jax import lax
 from .._lang import access
 from .._lang.access import Tile, reshape_value, wrap
 from .._lang.enums import ScatterMode
+from .._lang.state import sizes
 from .._lang.symbolic import is_scalar
 from .._lang.tensor import Tensor, content_of, window_of
 from ..tracing.ir import scalars
-from ..tracing.ir.program import Dim, StoreMode
+from ..tracing.ir.program import Dim, StoreMode, extents
 from .checks import (
     axis_of,
+    fixed_but,
+    frame_of,
     integers_of,
     known_number,
     name_of,
@@ -101,7 +104,7 @@ def scatter_update(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tenso
     `index` is `[b, s]` and holds flat row numbers; negative ones are skipped. `input` and `src`
     are `[rows, d]` and `[b * s, d]`, or `[blocks, block_size, 1, d]` and `[b, s, 1, d]`.
     """
-    shape, places = shape_of(input), integers_of(index)
+    shape, places = fixed_but(frame_of(input), 0), integers_of(index)
     source, count, width = _source_for(input, src, "src"), math.prod(places.shape), shape[-1]
     require(
         len(shape) == 2 or (len(shape) == 4 and shape[2] == 1),
@@ -120,8 +123,8 @@ def scatter_update(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tenso
         filled = source.valid[2] * count
     rows = reshape_value(places.padded_with(-1, (0, 1)), (count, 1))
     window = replace(
-        window_of(input),
-        frame=(math.prod(shape[:-1]), width),
+        window_of(input, shape=shape),
+        frame=(sizes().length(math.prod(extents(shape[:-1]))), width),
         offsets=(0, 0),
         dims=(Dim(count, 0, 0, filled), Dim(width, 1, 1, source.valid[-1])),
         indices=(rows, None),
@@ -133,8 +136,9 @@ def scatter_update(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tenso
 @op(FLOATS + I8 + I16 + I32, method=True, max_rank=5)
 def index_add_(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Tensor:
     """Add `alpha` times slice `i` of `source` to slice `index[i]` of `input`; return `input`."""
-    shape, places, tile = shape_of(input), integers_of(index), numbers_of(source, "source")
-    axis = axis_of(dim, len(shape))
+    frame, places, tile = frame_of(input), integers_of(index), numbers_of(source, "source")
+    axis = axis_of(dim, len(frame))
+    shape = fixed_but(frame, axis)
     same_dtype(input=content_of(input).dtype, source=tile.dtype)
     require_rank(places.shape, "index", 1)
     require_shape(tile.shape, "source", replaced(shape, axis, *places.shape))
@@ -174,7 +178,7 @@ def index_put_(
     input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False
 ) -> None:
     """`input[indices] = values`, or `+=`. `indices` are 1-D tensors for the first axes."""
-    shape, tile = shape_of(input), _source_for(input, values, "values")
+    shape, tile = frame_of(input), _source_for(input, values, "values")
     require(
         isinstance(indices, list | tuple) and 1 <= len(indices) <= len(shape),
         f"`indices` must be a tuple of 1 to {len(shape)} tensors.",
@@ -182,6 +186,7 @@ def index_put_(
     )
     places = [integers_of(index, f"indices[{k}]") for k, index in enumerate(indices)]
     length, used = places[0].shape[0], len(places)
+    shape = fixed_but(shape, *range(used))
     for k, index in enumerate(places):
         require_shape(index.shape, f"indices[{k}]", (length,))
     require_shape(tile.shape, "values", (length, *shape[used:]))
@@ -191,7 +196,7 @@ def index_put_(
     rest = [Dim(shape[k], k, 1, valid) for k, valid in enumerate(tile.valid[1:], start=used)]
     columns = [reshape_value(index.value, (length, *[1] * len(rest))) for index in places]
     window = replace(
-        window_of(input),
+        window_of(input, shape=shape),
         dims=(Dim(length, 0, 0, count), *rest),
         indices=(*columns, *[None] * len(rest)),
     )

@@ -14,7 +14,7 @@ from .._lang.symbolic import SymInt
 from .._lang.tensor import Tensor
 from ..tracing.ir.program import StoreMode
 from .casting import reinterpret
-from .checks import new_shape, require, require_type, shape_of, tile_of
+from .checks import frame_of, new_shape, require, require_type, shape_of, tile_of
 from .declare import ANY, FLOATS, I8, I16, I32, Unit, op
 from .layout import reshape
 
@@ -34,12 +34,12 @@ def view(
     `valid_shape` says otherwise. With `dtype`, its bytes are then read as that type, and the
     last axis scales.
     """
-    whole = shape_of(input)
-    sizes = new_shape(whole if shape is None else shape, "shape")
-    is_whole = math.prod(sizes) == math.prod(whole) and valid_shape is None and dtype is None
+    whole = frame_of(input)
+    sizes = new_shape(shape_of(input) if shape is None else shape, "shape")
     if (
         len(sizes) != len(whole)
-        and is_whole
+        and math.prod(sizes) == math.prod(shape_of(input))
+        and (valid_shape, dtype) == (None, None)
         and all(isinstance(at, int) and not at for at in offsets or ())
     ):
         rules.expect_same_rank_in_view()  # Published programs flatten a tensor this way.
@@ -58,7 +58,7 @@ def view(
 
 
 def _write(source: Tensor, offsets: Any, target: Any, what: str, mode: StoreMode = "set") -> None:
-    starts = indices_of(offsets, len(shape_of(target, what)), "offsets")
+    starts = indices_of(offsets, len(frame_of(target, what)), "offsets")
     access.assemble(tile_of(source), starts, target, mode)
 
 

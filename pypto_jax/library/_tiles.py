@@ -3,29 +3,40 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import pypto_jax as pypto
-from pypto_jax import Tensor
+from pypto_jax import SymInt, Tensor
 from pypto_jax.tracing.ir.errors import KernelTypeError, KernelValueError
 
+# Tensors whose first axis, second axis or both may change without another compilation.
+Free0 = Annotated[Tensor, [pypto.DYNAMIC, ...]]
+Free1 = Annotated[Tensor, [pypto.STATIC, pypto.DYNAMIC, ...]]
+Free01 = Annotated[Tensor, [pypto.DYNAMIC, pypto.DYNAMIC, ...]]
 
-def match_shapes(**patterns: tuple[Tensor | None, str]) -> dict[str, int]:
+
+def match_shapes(**patterns: tuple[Tensor | None, str]) -> dict[str, Any]:
     """The size of each named axis, from arguments such as `a=(a, "m k"), b=(b, "k n")`.
 
     Views overhang silently, so a kernel that skipped this would compute on the wrong shapes.
     """
-    sizes: dict[str, int] = {}
+    sizes: dict[str, Any] = {}
     for what, (tensor, pattern) in patterns.items():
         if tensor is None:
             continue
-        names, shape = pattern.split(), [int(size) for size in tensor.shape]
-        known = ", ".join(f"{name}={sizes[name]}" if name in sizes else name for name in names)
+        names, shape = pattern.split(), tensor.shape
+        given = dict(sizes)
         if len(names) != len(shape) or shape != list(map(sizes.setdefault, names, shape)):
+            known = ", ".join(f"{name}={given[name]}" if name in given else name for name in names)
             raise KernelValueError(
                 f"`{what}` has shape {shape}, but must be [{known}].", "Reshape the argument."
             )
     return sizes
+
+
+def fitted(tile: int, size: SymInt) -> int:
+    """A tile for a free axis. Short axes share a few smaller ones, so decoding stays cheap."""
+    return next((small for small in (1, 8, 32) if small < tile and bool(size <= small)), tile)
 
 
 def load(tensor: Tensor, shape: Sequence[Any], offsets: Sequence[Any]) -> Tensor:
@@ -51,8 +62,9 @@ def require_dtype(dtype: pypto.DataType, **tensors: Tensor) -> None:
             )
 
 
-def has_no_work(count: int, *outputs: Tensor) -> bool:
+def has_no_work(count: SymInt, *outputs: Tensor) -> bool:
     """Whether a batch is empty, which PyPTO's ops refuse. If so, the outputs stay as they are."""
-    for tensor in () if count else outputs:
+    is_empty = not bool(count)
+    for tensor in outputs if is_empty else ():
         tensor.move(tensor)
-    return not count
+    return is_empty

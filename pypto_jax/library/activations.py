@@ -5,14 +5,13 @@ from __future__ import annotations
 import math
 
 import pypto_jax as pypto
-from pypto_jax import Tensor
 
-from ._tiles import has_no_work, load, match_shapes, store
+from ._tiles import Free0, has_no_work, load, match_shapes, store
 
 
 @pypto.jit
 def gelu(
-    x: Tensor, out: Tensor, tanh: bool = False, tile_rows: int = 32, tile_width: int = 256
+    x: Free0, out: Free0, tanh: bool = False, tile_rows: int = 32, tile_width: int = 256
 ) -> None:
     """GELU by the error function, or with `tanh` by the approximation that GPT-2 uses."""
     size = match_shapes(x=(x, "rows width"), out=(out, "rows width"))
@@ -30,9 +29,7 @@ def gelu(
 
 
 @pypto.jit
-def swiglu(
-    gate: Tensor, up: Tensor, out: Tensor, tile_rows: int = 32, tile_width: int = 256
-) -> None:
+def swiglu(gate: Free0, up: Free0, out: Free0, tile_rows: int = 32, tile_width: int = 256) -> None:
     """`gate * sigmoid(gate) * up`."""
     size = match_shapes(gate=(gate, "rows width"), up=(up, "rows width"), out=(out, "rows width"))
     if has_no_work(size["rows"], out):

@@ -9,15 +9,24 @@ from pypto_jax import SymInt, Tensor
 from pypto_jax.tracing.ir.errors import KernelValueError
 
 from ._softmax import RunningSoftmax, heads_per_key
-from ._tiles import has_no_work, match_shapes, positions, require_dtype, store
+from ._tiles import (
+    Free0,
+    Free01,
+    fitted,
+    has_no_work,
+    match_shapes,
+    positions,
+    require_dtype,
+    store,
+)
 
 
 @pypto.jit
 def flash_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
+    q: Free01,
+    k: Free01,
+    v: Free01,
+    out: Free01,
     causal: bool = True,
     scale: float | None = None,
     tile_q: int = 128,
@@ -43,7 +52,7 @@ def flash_attention(
             "Pass every query's own key too, or causal=False.",
         )
     factor = width**-0.5 if scale is None else scale
-    tile_q, tile_k = min(tile_q, queries), min(tile_k, keys)
+    tile_q, tile_k = fitted(tile_q, queries), fitted(tile_k, keys)
     pypto.set_cube_tile_shapes([tile_q, tile_q], [width, width], [tile_k, tile_k])
     pypto.set_vec_tile_shapes(1, tile_q, tile_k)
     # How far each key of a tile lies ahead of each query, if both tiles start at 0.
@@ -67,11 +76,11 @@ def flash_attention(
 
 @pypto.jit
 def prefill_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    starts: Tensor,
-    out: Tensor,
+    q: Free0,
+    k: Free0,
+    v: Free0,
+    starts: Free0,
+    out: Free0,
     causal: bool = True,
     scale: float | None = None,
     tile_q: int = 64,
@@ -93,7 +102,7 @@ def prefill_attention(
     tokens, width = size["tokens"], size["width"]
     group = heads_per_key(size["heads"], size["kv_heads"])
     factor = width**-0.5 if scale is None else scale
-    tile_q, tile_k = min(tile_q, tokens), min(tile_k, tokens)
+    tile_q, tile_k = fitted(tile_q, tokens), fitted(tile_k, tokens)
     pypto.set_cube_tile_shapes([tile_q, tile_q], [width, width], [tile_k, tile_k])
     pypto.set_vec_tile_shapes(tile_q, tile_k)
     ahead = positions(1, tile_k) - positions(tile_q, 1)

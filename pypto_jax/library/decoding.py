@@ -5,21 +5,22 @@ from __future__ import annotations
 import math
 
 import pypto_jax as pypto
-from pypto_jax import Tensor
 
 from ._softmax import RunningSoftmax
-from ._tiles import has_no_work, match_shapes, positions, store
+from ._tiles import Free1, fitted, has_no_work, match_shapes, positions, store
+
+_TILE_Q = 64
 
 
 @pypto.jit
 def cached_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    q: Free1,
+    k: Free1,
+    v: Free1,
     start: int,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    out: Tensor,
+    k_cache: Free1,
+    v_cache: Free1,
+    out: Free1,
     tile_k: int = 64,
 ) -> None:
     """Put new keys and values in the caches from place `start` on, and attend causally.
@@ -40,21 +41,27 @@ def cached_attention(
     if has_no_work(size["heads"] * size["tokens"], k_cache, v_cache, out):
         return
     heads, tokens, width, capacity = (size[n] for n in ("heads", "tokens", "width", "capacity"))
-    tile_k = min(tile_k, capacity)
-    pypto.set_cube_tile_shapes([tokens, tokens], [width, width], [tile_k, tile_k])
-    pypto.set_vec_tile_shapes(1, tokens, tile_k)
-    store(k, [0, start, 0], k_cache)
-    store(v, [0, start, 0], v_cache)
+    tile_q, tile_k = fitted(_TILE_Q, tokens), fitted(tile_k, capacity)
+    pypto.set_cube_tile_shapes([tile_q, tile_q], [width, width], [tile_k, tile_k])
+    pypto.set_vec_tile_shapes(1, tile_q, tile_k)
+    for row in pypto.loop(0, tokens, tile_q):
+        for source, target in ((k, k_cache), (v, v_cache)):
+            store(
+                pypto.view(source, [heads, tile_q, width], [0, row, 0]), [0, start + row, 0], target
+            )
 
-    places = positions(1, tokens, 1)
-    last_seen = pypto.where(pypto.lt(places, capacity - start), places, -math.inf)
-    ahead = positions(1, 1, tile_k) - last_seen
-    filled = pypto.min(start + tokens, capacity)
-    query, state = pypto.cast(q, k_cache.dtype), RunningSoftmax([heads, tokens], width)
-    for column in pypto.loop(0, filled, tile_k):
-        shape, valid = [heads, tile_k, width], [heads, filled - column, width]
-        keys = pypto.view(k_cache, shape, [0, column, 0], valid_shape=valid)
-        scores = pypto.matmul(query, keys, pypto.DT_FP32, b_trans=True)
-        scores = pypto.where(pypto.le(ahead, start - column), scores * width**-0.5, -math.inf)
-        state.add(scores, pypto.view(v_cache, shape, [0, column, 0], valid_shape=valid))
-    store(state.result(), [0, 0, 0], out)
+    places = positions(1, tile_q, 1)
+    for row in pypto.loop(0, tokens, tile_q, parallel=True):
+        first = start + row
+        last_seen = pypto.where(pypto.lt(places, capacity - first), places, -math.inf)
+        ahead = positions(1, 1, tile_k) - last_seen
+        filled = pypto.min(start + pypto.min(row + tile_q, tokens), capacity)
+        query = pypto.cast(pypto.view(q, [heads, tile_q, width], [0, row, 0]), k_cache.dtype)
+        state = RunningSoftmax([heads, tile_q], width)
+        for column in pypto.loop(0, filled, tile_k):
+            shape, valid = [heads, tile_k, width], [heads, filled - column, width]
+            keys = pypto.view(k_cache, shape, [0, column, 0], valid_shape=valid)
+            scores = pypto.matmul(query, keys, pypto.DT_FP32, b_trans=True) * width**-0.5
+            scores = pypto.where(pypto.le(ahead, first - column), scores, -math.inf)
+            state.add(scores, pypto.view(v_cache, shape, [0, column, 0], valid_shape=valid))
+        store(state.result(), [0, row, 0], out)

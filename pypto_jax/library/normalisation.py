@@ -5,7 +5,7 @@ from __future__ import annotations
 import pypto_jax as pypto
 from pypto_jax import Tensor
 
-from ._tiles import has_no_work, load, match_shapes, require_dtype, store
+from ._tiles import Free0, has_no_work, load, match_shapes, require_dtype, store
 
 _SMALLEST_PEAK = 1e-30  # A row of zeros must not divide by zero.
 
@@ -16,7 +16,7 @@ def _as_row(vector: Tensor) -> Tensor:
 
 
 @pypto.jit
-def softmax(x: Tensor, out: Tensor, tile_rows: int = 8) -> None:
+def softmax(x: Free0, out: Free0, tile_rows: int = 8) -> None:
     """The softmax of each row."""
     size = match_shapes(x=(x, "rows width"), out=(out, "rows width"))
     if has_no_work(size["rows"], out):
@@ -29,7 +29,7 @@ def softmax(x: Tensor, out: Tensor, tile_rows: int = 8) -> None:
 
 
 @pypto.jit
-def rms_norm(x: Tensor, gain: Tensor, out: Tensor, eps: float = 1e-6, tile_rows: int = 8) -> None:
+def rms_norm(x: Free0, gain: Tensor, out: Free0, eps: float = 1e-6, tile_rows: int = 8) -> None:
     """`x / sqrt(mean(x * x) + eps) * gain`, with `gain` of shape `[width]`."""
     size = match_shapes(x=(x, "rows width"), gain=(gain, "width"), out=(out, "rows width"))
     if has_no_work(size["rows"], out):
@@ -44,7 +44,7 @@ def rms_norm(x: Tensor, gain: Tensor, out: Tensor, eps: float = 1e-6, tile_rows:
 
 @pypto.jit
 def layer_norm(
-    x: Tensor, gain: Tensor, bias: Tensor, out: Tensor, eps: float = 1e-5, tile_rows: int = 8
+    x: Free0, gain: Tensor, bias: Tensor, out: Free0, eps: float = 1e-5, tile_rows: int = 8
 ) -> None:
     """`(x - mean) / sqrt(variance + eps) * gain + bias`, with `gain` and `bias` `[width]`."""
     size = match_shapes(
@@ -63,11 +63,11 @@ def layer_norm(
 
 @pypto.jit
 def add_rms_norm_quantise(
-    x: Tensor,
+    x: Free0,
     gain: Tensor,
-    residual: Tensor,
-    out: Tensor,
-    out_scale: Tensor,
+    residual: Free0,
+    out: Free0,
+    out_scale: Free0,
     eps: float = 1e-6,
     tile_rows: int = 8,
 ) -> None:

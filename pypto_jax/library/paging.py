@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import pypto_jax as pypto
-from pypto_jax import Tensor
 
 from ._softmax import RunningSoftmax, heads_per_key
-from ._tiles import has_no_work, match_shapes, require_dtype, store
+from ._tiles import Free0, Free01, has_no_work, match_shapes, require_dtype, store
 
 
 @pypto.jit
-def write_cache(new: Tensor, slots: Tensor, cache: Tensor) -> None:
+def write_cache(new: Free0, slots: Free0, cache: Free0) -> None:
     """Put each token of `new`, `[tokens, kv_heads, width]`, in its slot of the cache.
 
     The INT32 `slots[i]` is `page * page_size + place`. A token whose slot is negative or past the
@@ -35,14 +34,14 @@ def write_cache(new: Tensor, slots: Tensor, cache: Tensor) -> None:
 
 @pypto.jit
 def paged_decode_attention(
-    q: Tensor,
-    k_new: Tensor,
-    v_new: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    page_table: Tensor,
-    lengths: Tensor,
-    out: Tensor,
+    q: Free0,
+    k_new: Free0,
+    v_new: Free0,
+    k_cache: Free0,
+    v_cache: Free0,
+    page_table: Free01,
+    lengths: Free0,
+    out: Free0,
     scale: float | None = None,
 ) -> None:
     """One decoding step: append each sequence's new key and value, and attend to all it has.

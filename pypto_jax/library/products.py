@@ -7,7 +7,7 @@ from typing import Any
 import pypto_jax as pypto
 from pypto_jax import Tensor
 
-from ._tiles import has_no_work, load, match_shapes, require_dtype, store
+from ._tiles import Free0, fitted, has_no_work, load, match_shapes, require_dtype, store
 
 
 def _tile_of_product(
@@ -30,9 +30,9 @@ def _tile_of_product(
 
 @pypto.jit
 def matmul(
-    a: Tensor,
+    a: Free0,
     b: Tensor,
-    out: Tensor,
+    out: Free0,
     bias: Tensor | None = None,
     b_trans: bool = False,
     tile_m: int = 128,
@@ -45,7 +45,7 @@ def matmul(
     )
     if has_no_work(size["m"] * size["n"], out):
         return
-    tile = [min(tile_m, size["m"]), min(tile_k, size["k"]), min(tile_n, size["n"])]
+    tile = [fitted(tile_m, size["m"]), min(tile_k, size["k"]), min(tile_n, size["n"])]
     biases = None if bias is None else pypto.unsqueeze(bias, 0)
     for row in pypto.loop(0, size["m"], tile[0], parallel=True):
         for column in pypto.loop(0, size["n"], tile[2], parallel=True):
@@ -57,11 +57,11 @@ def matmul(
 
 @pypto.jit
 def quantised_matmul(
-    a: Tensor,
-    a_scale: Tensor,
+    a: Free0,
+    a_scale: Free0,
     b: Tensor,
     b_scale: Tensor,
-    out: Tensor,
+    out: Free0,
     tile_m: int = 128,
     tile_k: int = 256,
     tile_n: int = 128,
@@ -77,7 +77,7 @@ def quantised_matmul(
         return
     if not a.dtype == b.dtype == pypto.DT_INT8:
         raise pypto.KernelError("`a` and `b` must be DT_INT8.", "For floats, use `matmul`.")
-    tile = [min(tile_m, size["m"]), min(tile_k, size["k"]), min(tile_n, size["n"])]
+    tile = [fitted(tile_m, size["m"]), min(tile_k, size["k"]), min(tile_n, size["n"])]
     row_scales, column_scales = pypto.unsqueeze(a_scale, 1), pypto.unsqueeze(b_scale, 0)
     for row in pypto.loop(0, size["m"], tile[0], parallel=True):
         for column in pypto.loop(0, size["n"], tile[2], parallel=True):
@@ -88,10 +88,10 @@ def quantised_matmul(
 
 @pypto.jit
 def grouped_matmul(
-    a: Tensor,
+    a: Free0,
     b: Tensor,
     counts: Tensor,
-    out: Tensor,
+    out: Free0,
     b_trans: bool = False,
     tile_m: int = 64,
     tile_k: int = 256,
@@ -112,7 +112,7 @@ def grouped_matmul(
     require_dtype(pypto.DT_INT32, counts=counts)
     if has_no_work(size["m"] * size["n"] * size["experts"], out):
         return
-    m, k, n = min(tile_m, size["m"]), min(tile_k, size["k"]), min(tile_n, size["n"])
+    m, k, n = fitted(tile_m, size["m"]), min(tile_k, size["k"]), min(tile_n, size["n"])
     pypto.set_vec_tile_shapes(size["experts"])
     sizes = pypto.clip(counts, 0, size["m"])
     ends = pypto.cumsum(sizes, 0)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import pypto_jax as pypto
 from pypto_jax import SymInt, Tensor
 
-from ._tiles import has_no_work, match_shapes, positions, store
+from ._tiles import Free0, Free01, fitted, has_no_work, match_shapes, positions, store
 
 
 def _product(a: Tensor, b: Tensor, a_trans: bool = False, b_trans: bool = False) -> Tensor:
@@ -36,13 +36,13 @@ def _unit_lower_inverse(lower: Tensor, identity: Tensor, corners: list[Tensor]) 
 
 @pypto.jit
 def gated_delta_rule(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    log_decay: Tensor,
-    beta: Tensor,
-    state: Tensor,
-    out: Tensor,
+    q: Free01,
+    k: Free01,
+    v: Free01,
+    log_decay: Free01,
+    beta: Free01,
+    state: Free0,
+    out: Free01,
     scale: float | None = None,
     tile_tokens: int = 32,
 ) -> None:
@@ -70,7 +70,7 @@ def gated_delta_rule(
         return
     width, value_width = size["width"], size["value_width"]
     factor = width**-0.5 if scale is None else scale
-    tile = min(tile_tokens, size["tokens"])
+    tile = fitted(tile_tokens, size["tokens"])
     pypto.set_cube_tile_shapes([tile, tile], [width, width], [value_width, value_width])
     pypto.set_vec_tile_shapes(tile, value_width)
     identity = pypto.where(pypto.eq(positions(tile, 1), positions(1, tile)), 1.0, 0.0)

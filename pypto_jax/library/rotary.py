@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import pypto_jax as pypto
-from pypto_jax import Tensor
 from pypto_jax.tracing.ir.errors import KernelValueError
 
-from ._tiles import has_no_work, load, match_shapes, store
+from ._tiles import Free0, Free01, has_no_work, load, match_shapes, store
 
 
 @pypto.jit
-def rope(x: Tensor, cos: Tensor, sin: Tensor, out: Tensor, tile_tokens: int = 64) -> None:
+def rope(x: Free01, cos: Free0, sin: Free0, out: Free01, tile_tokens: int = 64) -> None:
     """Rotate element `i` of each `[heads, tokens, width]` row with element `i + width / 2`.
 
     `cos` and `sin` are `[tokens, width / 2]`.

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import pypto_jax as pypto
-from pypto_jax import Tensor
 
-from ._tiles import has_no_work, load, match_shapes, store
+from ._tiles import Free0, has_no_work, load, match_shapes, store
 
 
 @pypto.jit
 def route_experts(
-    logits: Tensor,
-    weights: Tensor,
-    experts: Tensor,
+    logits: Free0,
+    weights: Free0,
+    experts: Free0,
     renormalise: bool = True,
     tile_tokens: int = 64,
 ) -> None:

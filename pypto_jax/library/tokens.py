@@ -7,12 +7,14 @@ import math
 import pypto_jax as pypto
 from pypto_jax import Tensor
 
-from ._tiles import has_no_work, load, match_shapes, store
+from ._tiles import Free0, fitted, has_no_work, load, match_shapes, store
+
+_SUMMED = 1024
 
 
 @pypto.jit
 def embed(
-    tokens: Tensor, table: Tensor, positions: Tensor, start: int, out: Tensor, tile_tokens: int = 32
+    tokens: Free0, table: Tensor, positions: Tensor, start: int, out: Free0, tile_tokens: int = 32
 ) -> None:
     """`table[tokens[i]] + positions[start + i]` for each INT32 token, which must be in the table.
 
@@ -27,7 +29,7 @@ def embed(
     )
     if has_no_work(size["tokens"], out):
         return
-    shape = [min(tile_tokens, size["tokens"]), size["width"]]
+    shape = [fitted(tile_tokens, size["tokens"]), size["width"]]
     pypto.set_vec_tile_shapes(*shape)
     for row in pypto.loop(0, size["tokens"], shape[0], parallel=True):
         vectors = pypto.index_select(table, 0, pypto.view(tokens, shape[:1], [row]))
@@ -36,7 +38,7 @@ def embed(
 
 
 @pypto.jit
-def likeliest(logits: Tensor, out: Tensor, tile_width: int = 4096) -> None:
+def likeliest(logits: Free0, out: Free0, tile_width: int = 4096) -> None:
     """The place of the first largest value in each row of `[rows, width]`, as INT32 `[rows]`."""
     size = match_shapes(logits=(logits, "rows width"), out=(out, "rows"))
     if has_no_work(size["rows"], out):
@@ -49,7 +51,7 @@ def likeliest(logits: Tensor, out: Tensor, tile_width: int = 4096) -> None:
 
 
 @pypto.jit
-def cross_entropy(logits: Tensor, targets: Tensor, out: Tensor, tile_width: int = 4096) -> None:
+def cross_entropy(logits: Free0, targets: Free0, out: Tensor, tile_width: int = 4096) -> None:
     """The mean of `-log(softmax(logits[i])[targets[i]])`, into `out` of shape `[1]`.
 
     `logits` is `[rows, width]`, and the INT32 `targets`, `[rows]`, must lie below `width`. The
@@ -57,12 +59,17 @@ def cross_entropy(logits: Tensor, targets: Tensor, out: Tensor, tile_width: int 
     """
     size = match_shapes(logits=(logits, "rows width"), targets=(targets, "rows"))
     pypto.set_vec_tile_shapes(1, tile_width)
-    if not size["rows"]:
+    rows = size["rows"]
+    if has_no_work(rows):
         out[:] = pypto.full([1], math.nan, out.dtype)
         return
-    scores = pypto.cast(logits, pypto.DT_FP32)
-    shifted = scores - pypto.amax(scores, -1, keepdim=True)
-    spread = pypto.log(pypto.sum(pypto.exp(shifted), -1, keepdim=True))
-    losses = spread - pypto.gather(shifted, -1, pypto.unsqueeze(targets, 1))
-    mean = pypto.sum(losses, 0, keepdim=True) / size["rows"]
-    out[:] = pypto.reshape(pypto.cast(mean, out.dtype), [1])
+    tile, losses, total = fitted(8, rows), pypto.Tensor([rows, 1], pypto.DT_FP32), pypto.zeros(1, 1)
+    for row in pypto.loop(0, rows, tile, parallel=True):
+        scores = load(logits, [tile, size["width"]], [row, 0])
+        shifted = scores - pypto.amax(scores, -1, keepdim=True)
+        spread = pypto.log(pypto.sum(pypto.exp(shifted), -1, keepdim=True))
+        wanted = pypto.unsqueeze(pypto.view(targets, [tile], [row]), 1)
+        store(spread - pypto.gather(shifted, -1, wanted), [row, 0], losses)
+    for row in pypto.loop(0, rows, _SUMMED):
+        total[:] = total + pypto.sum(pypto.view(losses, [_SUMMED, 1], [row, 0]), 0, keepdim=True)
+    out[:] = pypto.reshape(pypto.cast(total / rows, out.dtype), [1])

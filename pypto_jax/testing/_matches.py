@@ -14,7 +14,8 @@ import numpy as np
 from .._call import checking
 from .._call.checking import Outcome
 from .._call.compiled import Use
-from .._call.kernel import Kernel, Signature, Slot
+from .._call.kernel import Kernel
+from .._call.signatures import Signature, Slot
 from .._call.sources import Fresh, Immutable, Mutable, Source, host_view, is_torch
 from .._lang.kernel import _BoundKernel
 from .._lang.tensor import Tensor

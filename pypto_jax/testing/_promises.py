@@ -6,7 +6,8 @@ from typing import Any
 
 import jax
 
-from .._call.kernel import Kernel, Signature, Slot
+from .._call.kernel import Kernel
+from .._call.signatures import Signature, Slot
 from ..tracing.ir.errors import KernelTypeError
 from ..tracing.jaxprs.dtypes import width_for
 

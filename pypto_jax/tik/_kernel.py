@@ -16,12 +16,21 @@ import numpy as np
 from .._ascend.chips import GM
 from .._ascend.occupancy import Occupancy
 from .._call import checking
-from .._call.kernel import Argument, Call, Kernel, Recording, Slot
+from .._call.kernel import Kernel
+from .._call.signatures import Argument, Call, Recording, Slot
 from ..tracing.analysis.traffic import Traffic, traffic_of
 from ..tracing.ir.errors import KernelError, KernelTypeError, KernelValueError, user_location, warn
 from ..tracing.ir.program import Program
+from ..tracing.record.sizes import Sizes
 from . import _tree as tree
-from ._elaborate.arguments import GlobalArrays, checked_number, loaded_number
+from ._elaborate.arguments import (
+    GlobalArrays,
+    as_size,
+    checked_number,
+    free_number,
+    loaded_number,
+    takes_any_size,
+)
 from ._elaborate.cores import separate_cores
 from ._elaborate.jumps import without_jumps
 from ._elaborate.listed import ListedArrays
@@ -114,7 +123,10 @@ def _arguments(declared: Any, value: Any, private: bool = False) -> list[Argumen
     """The arrays that were given for one input or output."""
     if not isinstance(declared, TensorAddrList):
         value = np.asarray(value) if isinstance(value, np.generic) else value
-        return [Argument(declared.name, value, private)] * (private or value is not None)
+        free = frozenset(
+            range(len(getattr(value, "shape", ()))) if takes_any_size(declared) else ()
+        )
+        return [Argument(declared.name, value, private, free)] * (private or value is not None)
     most = declared.size if isinstance(declared.size, int) else math.inf
     if not isinstance(value, list | tuple) or len(value) > most:
         raise KernelTypeError(
@@ -132,6 +144,7 @@ class TikKernel(Kernel):
     """
 
     _has_exact_windows = True
+    _records_again = True
 
     def __init__(
         self,
@@ -199,29 +212,30 @@ class TikKernel(Kernel):
                     f"workspace= gives {name!r} the size {size!r}.",
                     f"Map names among {[*self._scratch]} to numbers of elements.",
                 )
-        constants, inputs = {}, list[list[Argument]]()
+        constants, inputs = list[int](), list[list[Argument]]()
         for declared in self._inputs:
             value = given[declared.name]
             if isinstance(declared, InputScalar) and type(value) in (int, float, bool):
-                constants[declared._place] = checked_number(declared, value)
+                constants.append(as_size(declared, checked_number(declared, value)))
                 inputs.append([])
             else:
                 inputs.append(_arguments(declared, value, private=True))
         outputs = [_arguments(*pair) for pair in zip(self._outputs, outs, strict=True)]
         counts = tuple(map(len, inputs + outputs))
-        key = repr([*constants.values()]), counts, *workspace.items()
+        key = counts, *workspace.items()
         record = functools.partial(self._elaborate, counts, constants, dict(workspace))
-        return Call([x for group in inputs + outputs for x in group], key, record)
+        return Call([x for group in inputs + outputs for x in group], key, record, tuple(constants))
 
     def _elaborate(
         self,
         counts: tuple[int, ...],
-        constants: dict[Any, Any],
+        numbers: Sequence[int],
         workspace: dict[str, int],
         slots: Sequence[Slot],
+        sizes: Sizes,
     ) -> Recording:
         """`counts` says how many of the slots belong to each input, then to each output."""
-        machine = Machine(self._chip, self._views, self._initial)
+        machine = Machine(self._chip, self._views, self._initial, sizes)
         machine.recorder.where = self._where
         machine.sizes = {self._scratch[name]: int(size) for name, size in workspace.items()}
         machine.saturates &= not self._settings.fp32
@@ -230,11 +244,14 @@ class TikKernel(Kernel):
         groups = [list(itertools.islice(remaining, count)) for count in counts]
         given = list(zip(self._inputs + self._outputs, groups, strict=True))
         inputs, outputs = given[: len(self._inputs)], given[len(self._inputs) :]
+        constants, given_numbers = dict[Any, Any](), iter(numbers)
         for declared, group in inputs:
             if isinstance(declared, Tensor):
                 arrays.add(declared, *group)
             elif isinstance(declared, InputScalar) and group:
-                constants = constants | {declared._place: loaded_number(machine, declared, *group)}
+                constants[declared._place] = loaded_number(machine, declared, *group)
+            elif isinstance(declared, InputScalar):
+                constants[declared._place] = free_number(machine, declared, next(given_numbers))
         for variable, value in (constants | self._initial).items():
             machine.variables.set(variable, value)
         for declared, group in outputs:

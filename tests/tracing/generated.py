@@ -23,6 +23,7 @@ from pypto_jax.tracing.ir.program import (
 )
 from pypto_jax.tracing.ir.scalars import Value
 from pypto_jax.tracing.record.recorder import Cell, Recorder
+from pypto_jax.tracing.record.sizes import Freedom, Sizes
 
 INT = np.dtype(np.int32)
 GLOBAL, LOCAL = Scope("gm", Level.GLOBAL), Scope("ubuf", Level.LOCAL)
@@ -56,14 +57,15 @@ JAX, NUMPY = functions(jnp), functions(np)
 
 
 class Generator:
-    def __init__(self, seed):
+    def __init__(self, seed, is_free=False):
         self.rng = rng = random.Random(seed)
         self.extras = random.Random(f"extras {seed}")
-        self.recorder = Recorder()
+        self.recorder = Recorder(sizes=Sizes(Freedom.FULL if is_free else Freedom.NONE))
         self.tile = rng.choice([1, 2, 4])
-        self.rows = rng.choice([16, 19, 24, 29])
+        self.rows = self.recorder.sizes.new("rows", rng.choice([16, 19, 24, 29]))
         self.columns = rng.choice([(), (), (3,)])
-        self.arrays = [Buffer(n, (self.rows, *self.columns), INT, GLOBAL) for n in "abc"]
+        shape = (self.recorder.sizes.length(self.rows), *self.columns)
+        self.arrays = [Buffer(n, shape, INT, GLOBAL) for n in "abc"]
         self.scratch = [Buffer(n, (self.tile * 2, *self.columns), INT, LOCAL) for n in "st"]
         self.total = Buffer("total", (1, *self.columns), INT, GLOBAL)
         self.counter = Cell(self.recorder, 0, (0, 50))

@@ -32,13 +32,15 @@ class Location(NamedTuple):
         return f"  {self}\n    {self.text}" if self.text else f"  {self}"
 
 
+def is_users(frame: FrameType) -> bool:
+    module = frame.f_globals.get("__name__") or ""
+    return module.partition(".")[0] not in _PLUMBING or module.startswith(_AS_USER_CODE)
+
+
 def user_frame() -> FrameType:
     """The innermost frame that runs the user's code."""
     frame = sys._getframe(1)
-    while frame.f_back is not None:
-        module = frame.f_globals.get("__name__") or ""
-        if module.partition(".")[0] not in _PLUMBING or module.startswith(_AS_USER_CODE):
-            break
+    while frame.f_back is not None and not is_users(frame):
         frame = frame.f_back
     return frame
 

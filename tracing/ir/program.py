@@ -15,7 +15,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from .errors import KernelError, Location
-from .scalars import Index, IndexExpr, Value, proves_le, values_in
+from .scalars import INT32_MAX, Index, IndexExpr, Value, proves_le, values_in
 
 # A NumPy array is a constant. An Index stands for a 0-d integer array.
 Operand = Value | Index | np.ndarray
@@ -40,6 +40,36 @@ REGISTER = Scope("scalar", Level.SCALAR)
 TEMPORARY = Scope("tile", Level.LOCAL)
 
 
+class FreeSize(int):
+    """The length of an axis that each call decides. `index` is that length, in terms of sizes.
+
+    As a number it passes any real length, and differs from that of any other expression. So an
+    analysis that takes it for one stays on the safe side, unless it concludes that a lane exists.
+    """
+
+    index: IndexExpr
+
+    def __new__(cls, serial: int, index: IndexExpr) -> FreeSize:
+        size = super().__new__(cls, INT32_MAX + 1 + serial)
+        size.index = index
+        return size
+
+    def standing_for(self, index: IndexExpr) -> FreeSize:
+        return FreeSize(self - INT32_MAX - 1, index)
+
+    def __repr__(self) -> str:
+        return repr(self.index)
+
+
+def extents(shape: Sequence[int]) -> tuple[Index, ...]:
+    """The real lengths of a shape or a frame."""
+    return tuple(size.index if isinstance(size, FreeSize) else size for size in shape)
+
+
+def has_free_size(shape: Sequence[int]) -> bool:
+    return FreeSize in map(type, shape)
+
+
 @dataclass(eq=False)
 class Buffer:
     """Mutable storage of one dtype. Unless it is a parameter, it starts as zeros."""
@@ -57,6 +87,15 @@ class Buffer:
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
+
+    @property
+    def is_free(self) -> bool:
+        return has_free_size(self.shape)
+
+    @property
+    def count(self) -> Index:
+        """`size`, even if that is free."""
+        return math.prod(extents(self.shape))
 
 
 class Dim(NamedTuple):
@@ -406,6 +445,7 @@ class Program:
 
     An output that is a parameter is updated in place; any other is a fresh array. With
     `faults`, the last output is a 0-d status: 0, or 1 + the number of the first fault met.
+    `sizes` are integers that each call gives. Only native code takes a Program that has any.
     """
 
     name: str
@@ -413,6 +453,7 @@ class Program:
     body: Block
     outputs: tuple[Buffer, ...]
     faults: tuple[KernelError, ...] = ()
+    sizes: tuple[Value, ...] = ()
 
 
 def has_role(statement: Statement | None, *roles: Role) -> TypeGuard[Compute]:

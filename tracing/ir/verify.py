@@ -15,7 +15,7 @@ class InvalidProgram(AssertionError):
 
 
 def verify(program: Program) -> None:
-    if undefined := free_values(program.body):
+    if undefined := free_values(program.body) - set(program.sizes):
         raise InvalidProgram(f"{program.name} reads {undefined}, which nothing defines")
 
 
@@ -63,7 +63,7 @@ def _faults(statement: Statement) -> Iterator[str]:
 
 def _window_faults(window: Window) -> Iterator[str]:
     rank = len(window.frame)
-    if math.prod(window.frame) != window.buffer.size:
+    if not window.buffer.is_free and math.prod(window.frame) != window.buffer.size:
         yield "the frame is not the size of the buffer"
     if len(window.offsets) != rank or len(window.indices) not in (0, rank):
         yield "the frame needs one offset for each axis"

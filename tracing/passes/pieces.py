@@ -50,7 +50,8 @@ class Resolver:
         self._builder, self._reload = builder, reload
 
     def resolve(self, window: Window, pieces: Pieces) -> Operand | None:
-        if window.indices or not pieces or 0 in window.shape:
+        # Which lanes of a free buffer exist, and so keep what was stored, is not known.
+        if window.indices or not pieces or 0 in window.shape or window.buffer.is_free:
             return None
         buffer, last = window.buffer, pieces[-1]
         if last is not ZEROS and last.value is not None and _is_same_lanes(window, last.window):

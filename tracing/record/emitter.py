@@ -33,6 +33,7 @@ from ..ir.scalars import Index, IndexExpr, Value
 from ..jaxprs.compat import without_mesh
 from ..jaxprs.dtypes import constant, is_float, width_for
 from ..replay.evaluate import index_dtype
+from .sizes import Sizes
 
 # Exprs are walked recursively, so deeper ones are cut into a computed Value.
 MAX_EXPR_DEPTH = 24
@@ -82,7 +83,7 @@ class Emitter(abc.ABC):
     where: Location | None = None  # Set by a front end that knows the user's line already.
 
     def __init__(self, tile: Callable[[], tuple[int, ...]] = tuple) -> None:
-        self._tile = tile
+        self._tile, self.sizes = tile, Sizes()
 
     @abc.abstractmethod
     def emit(self, statement: Statement) -> None: ...

@@ -31,6 +31,7 @@ from ..ir.program import (
 from ..ir.scalars import INT32_MAX, Index, IndexExpr, Value
 from ..replay.evaluate import index_dtype
 from .emitter import Emitter
+from .sizes import SizeNeeded, Sizes
 
 MAX_NESTING = 32
 
@@ -58,8 +59,11 @@ class Recorder(Emitter):
     buffer, and holds what its statement last computed.
     """
 
-    def __init__(self, tile: Callable[[], tuple[int, ...]] = tuple) -> None:
+    def __init__(
+        self, tile: Callable[[], tuple[int, ...]] = tuple, sizes: Sizes | None = None
+    ) -> None:
         super().__init__(tile)
+        self.sizes = sizes or self.sizes
         self.root = self.region = OpenBlock()
         self._depth = 0
         self._homes: dict[Value, OpenBlock] = {}
@@ -102,6 +106,8 @@ class Recorder(Emitter):
         return statement.map(change)
 
     def _home(self, value: Value) -> OpenBlock:
+        if value in self.sizes.given:
+            return self.root
         if value not in self._homes:
             raise KernelError(
                 "This value belongs to another kernel's recording, or to eager mode.",
@@ -171,8 +177,13 @@ class Recorder(Emitter):
 
     def fail_unless(self, condition: Index, error: KernelError) -> None:
         """Make the call raise `error` if the condition is false when the run gets here."""
-        if condition == 1:
+        # A fault would cost a copy of what the call writes; a guard costs nothing.
+        with self.sizes.peeking():
+            outcome = self.sizes.known(condition)
+        if outcome == 1 and self.sizes.known(condition):
             return
+        if outcome == 0 and self.sizes.decide(condition) and self.region is self.root:
+            raise SizeNeeded  # With the numbers, the error can say more.
         self._faults.append(error)
         status = Window.whole(self._status)
         first = self.as_index(self.load(status))
@@ -183,7 +194,8 @@ class Recorder(Emitter):
         self.root.is_open = False
         outputs = (*outputs, self._status) if self._faults else tuple(outputs)
         body = self._close(self.root)
-        return Program(name, tuple(parameters), body, outputs, tuple(self._faults))
+        faults, sizes = tuple(self._faults), tuple(self.sizes.given)
+        return Program(name, tuple(parameters), body, outputs, faults, sizes)
 
     def _close(self, region: OpenBlock) -> Block:
         block: list[Statement] = []

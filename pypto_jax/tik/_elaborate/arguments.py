@@ -7,19 +7,22 @@ import math
 from typing import Any
 
 import numpy as np
+from jax import Array, lax
 
 from ..._ascend.chips import FLOATS, GM, ITEMSIZE
-from ..._call.kernel import Slot
+from ..._call.signatures import Slot
 from ...tracing.ir import scalars
 from ...tracing.ir.errors import KernelError, KernelTypeError, KernelValueError, warn
 from ...tracing.ir.program import Buffer, Window
-from ...tracing.ir.scalars import Index
+from ...tracing.ir.scalars import INT32_MAX, INT32_MIN, Index
+from ...tracing.jaxprs.dtypes import constant
+from ...tracing.record.sizes import SizeNeeded
 from .._record.builder import end_of
 from .._record.expr import term_of
 from .._record.scalar import InputScalar
 from .._record.tensor import Tensor
 from .._tree import TensorStorage
-from .arithmetic import ScalarValue, fits
+from .arithmetic import INT64_MAX, ScalarValue, fits
 from .machine import UNSIZED, Machine
 from .memory import storage_dtype
 
@@ -37,6 +40,38 @@ def checked_number(declared: InputScalar, value: int | float) -> int | float:
     ):
         raise KernelValueError(f"`{declared.name}` is {declared.dtype}, which cannot hold {value}.")
     return int(value)
+
+
+def as_size(declared: InputScalar, value: int | float) -> int:
+    """A number as one of a call's sizes: itself, or a float's bits."""
+    if declared.dtype not in FLOATS:
+        return int(value)
+    return int(constant(value, np.dtype(declared.dtype)).astype(np.float32).view(np.int32))
+
+
+def free_number(machine: Machine, declared: InputScalar, number: int) -> ScalarValue:
+    """What `as_size` gave, as the InputScalar's value."""
+    sizes, dtype = machine.recorder.sizes, np.dtype(declared.dtype)
+    if declared.dtype not in FLOATS:
+        limits = np.iinfo(dtype)
+        lowest = 0 if number >= 0 else limits.min
+        return sizes.new(declared.name, number, lowest, min(limits.max, INT64_MAX))
+    bits = sizes.new(declared.name, number, INT32_MIN, INT32_MAX)
+    if isinstance(bits, int):
+        return float(np.int32(bits).view(np.float32))
+    return machine.recorder.compute("bits", _from_bits, bits, dtype=dtype)
+
+
+def _from_bits(bits: Array, dtype: np.dtype) -> Array:
+    return lax.bitcast_convert_type(bits, np.float32).astype(dtype)
+
+
+def takes_any_size(declared: object) -> bool:
+    """Whether this is a tensor whose declared size is a placeholder, or a formula."""
+    if not isinstance(declared, Tensor):
+        return False
+    size = declared._storage.size
+    return size in (None, 1) or size >= UNSIZED
 
 
 def loaded_number(machine: Machine, declared: InputScalar, slot: Slot) -> ScalarValue:
@@ -98,27 +133,32 @@ class GlobalArrays:
 
     def _check_size(self, storage: TensorStorage, size: Index) -> None:
         """An array may be smaller than its tensor, as long as the kernel stays inside it."""
-        buffer, itemsize = self._slots[storage].buffer, ITEMSIZE[storage.dtype]
-        given = f"`{storage.name}` was given an array of {buffer.nbytes // itemsize} elements"
-        if not isinstance(size, int) or size >= UNSIZED:
+        buffer, sizes = self._slots[storage].buffer, self._machine.recorder.sizes
+        if not (isinstance(size, int) or sizes.decide(size)) or sizes.at_most(UNSIZED, size):
             return
-        if buffer.nbytes >= size * itemsize:
+        if sizes.at_most(size, buffer.count):
             self._check_writes(storage, buffer)
-        if buffer.nbytes < size * itemsize:
-            cause = (
-                f"{given}, but is declared with {size}, and the kernel goes past the array's end."
-            )
-            end, where = storage.furthest or (0, storage.where)
-            error = KernelValueError(cause, "Pass an array of the declared size.", where)
-            if end > end_of(storage, buffer.nbytes):
-                raise error
-            self._machine.memory.short[storage] = error
+            return
+        if sizes.given:
+            raise SizeNeeded
+        cause = (
+            f"`{storage.name}` was given an array of {buffer.size} elements, but is declared with "
+            f"{size}, and the kernel goes past the array's end."
+        )
+        end, where = storage.furthest or (0, storage.where)
+        error = KernelValueError(cause, "Pass an array of the declared size.", where)
+        if end > end_of(storage, buffer.nbytes):
+            raise error
+        self._machine.memory.short[storage] = error
 
     def _check_writes(self, storage: TensorStorage, buffer: Buffer) -> None:
         """The chip lets a write pass a tensor's end, but what lands there is not returned."""
         end, where = storage.furthest_write or (0, storage.where)
-        if end <= end_of(storage, buffer.nbytes):
+        sizes = self._machine.recorder.sizes
+        if sizes.at_most(end - end_of(storage, 0), buffer.count * buffer.dtype.itemsize):
             return
+        if sizes.given:
+            raise SizeNeeded
         cause = (
             f"This writes up to element {end // ITEMSIZE[storage.dtype] - 1} of `{storage.name}`, "
             f"which has {buffer.size}."
@@ -132,7 +172,14 @@ class GlobalArrays:
         """An array may be larger than its tensor if the declared size is a placeholder."""
         declared = (storage.size or UNSIZED) * ITEMSIZE[storage.dtype]
         may_go_on = self._machine.memory.furthest.get(storage, 0) > end_of(storage, declared)
-        if buffer.nbytes > declared and storage.size not in (None, 1) and not may_go_on:
+        sizes = self._machine.recorder.sizes
+        if storage.size in (None, 1) or sizes.at_most(
+            buffer.count * buffer.dtype.itemsize, declared
+        ):
+            return
+        if sizes.given:
+            raise SizeNeeded
+        if not may_go_on:
             raise KernelValueError(
                 f"`{storage.name}` was given an array of {buffer.size} elements, but is declared "
                 f"with {storage.size}, and the kernel goes no further.",
@@ -142,13 +189,15 @@ class GlobalArrays:
     def _make(self, tensor: Tensor, size: Index) -> None:
         storage, machine = tensor._storage, self._machine
         shape: list[Any] = [machine.value(term_of(dim)) for dim in tensor._dims]
-        if not all(isinstance(dim, int) for dim in shape) or math.prod(shape) >= UNSIZED:
+        sizes = machine.recorder.sizes
+        is_known = all(isinstance(dim, int) or sizes.decide(dim) for dim in shape)
+        if not is_known or sizes.at_most(UNSIZED, math.prod(shape)):
             raise KernelError(
                 f"The size of the output `{storage.name}` is not known before the run.",
                 _GIVE_SIZE,
                 storage.where,
             )
-        shape = [scalars.maximum(dim, 0) for dim in shape]
+        shape = [sizes.length(scalars.maximum(dim, 0)) for dim in shape]
         buffer = Buffer(storage.name, tuple(shape), np.dtype(tensor.dtype), GM.scope)
         self._check_writes(storage, buffer)
         if storage.size == 1:
@@ -173,7 +222,10 @@ class GlobalArrays:
             self._copy(self._copies[buffer], buffer)
         buffer = machine.memory.buffers[storage] = self._copies.get(buffer, buffer)
         if storage.is_atomic_add and any(storage is output for output, _ in self._outputs):
-            machine.recorder.store(Window.whole(buffer, (buffer.size,)), 0)
+            if buffer.is_free:
+                machine.recorder.declare(buffer)
+            else:
+                machine.recorder.store(Window.whole(buffer, (buffer.size,)), 0)
 
     def leave(self) -> list[Slot]:
         """The outputs."""

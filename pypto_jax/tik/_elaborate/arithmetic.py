@@ -175,8 +175,13 @@ class Arithmetic:
                 limits = np.iinfo(dtype if ITEMSIZE[dtype] >= 4 else np.int32)
                 value = min(max(value, limits.min), limits.max) if value == value else 0
             return constant(value, dtype).item()
-        if isinstance(value, IndexExpr) and dtype not in FLOATS and fits(value, dtype):
-            return value
+        if isinstance(value, IndexExpr) and dtype not in FLOATS:
+            sizes, limits = self._recorder.sizes, np.iinfo(dtype)
+            if fits(value, dtype):
+                return value
+            is_size = sizes.decide(value)
+            if is_size and sizes.at_most(limits.min, value) and sizes.at_most(value, limits.max):
+                return scalars.clamp(value, limits.min, limits.max)
         return self.number(self._converted(value, dtype))
 
     def _converted(self, value: IndexExpr | Value, dtype: str) -> Value:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..._ascend.chips import BLOCK_BYTES, GM, ITEMSIZE
-from ..._call.kernel import Slot
+from ..._call.signatures import Slot
 from ...tracing.ir.errors import KernelValueError
 from ...tracing.ir.program import Buffer, Window
 from .._record.addresses import END_SHIFT, TensorAddrList

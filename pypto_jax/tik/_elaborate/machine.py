@@ -16,6 +16,7 @@ from ...tracing.ir.errors import KernelError
 from ...tracing.ir.program import Buffer, Role, Window
 from ...tracing.ir.scalars import INT32_MAX, Index, IndexExpr
 from ...tracing.record.recorder import Recorder
+from ...tracing.record.sizes import Sizes
 from .. import _tree as tree
 from .._record.allocation import out_of_space
 from .._record.builder import end_of, misaligned
@@ -61,12 +62,17 @@ class Machine:
     """One elaboration. An instruction's `run` function is handed it, and evaluated operands."""
 
     def __init__(
-        self, chip: Chip, views: dict[TensorStorage, set[str]], initial: dict[Variable, ScalarValue]
+        self,
+        chip: Chip,
+        views: dict[TensorStorage, set[str]],
+        initial: dict[Variable, ScalarValue],
+        sizes: Sizes,
     ) -> None:
         self.chip, self.saturates = chip, chip.saturates
         self.finds_nans = False
         self.overflow_flag: TensorStorage | None = None  # Kept only for a kernel that reads it.
-        self.recorder = Recorder()
+        self.recorder = Recorder(sizes=sizes)
+        sizes.where = lambda: self.recorder.site().where
         self.memory = Buffers(self.recorder)
         self.scalars = Arithmetic(self.recorder)
         self.variables = Variables(self.recorder, self.scalars)
@@ -194,7 +200,8 @@ class Machine:
         if storage in self.on_declaration:
             self.on_declaration[storage](size)
             return
-        most = scalars.bounds(wanted)[1]
+        # Nothing else bounds GM scratch.
+        most = scalars.bounds(self.recorder.sizes.known(wanted) if node.room is None else wanted)[1]
         if node.room is not None:
             most = min(most, self._require_room(node, wanted))
         if storage.memory is GM:

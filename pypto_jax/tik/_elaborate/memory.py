@@ -14,7 +14,7 @@ from ..._ascend.chips import BLOCK_BYTES, GM, ITEMSIZE
 from ...tracing.ir import scalars
 from ...tracing.ir.errors import KernelError
 from ...tracing.ir.program import Buffer, Dim, Operand, Role, StoreMode, Window
-from ...tracing.ir.scalars import Index, Value
+from ...tracing.ir.scalars import INT32_MAX, Index, Value
 from ...tracing.record.emitter import type_of
 from ...tracing.record.recorder import Recorder
 from .._tree import TensorStorage
@@ -169,14 +169,17 @@ class Buffers:
         axes = tuple(axis if axis.size > 1 else Axis(axis.count, 1) for axis in axes)
         unknown = tuple(k for k, axis in enumerate(axes) if not isinstance(axis.stride, int))
         if unknown:
-            strides = (scalars.minimum(axes[k].stride, buffer.size) for k in unknown)
+            strides = (
+                scalars.minimum(axes[k].stride, min(buffer.size, INT32_MAX)) for k in unknown
+            )
             shape = tuple(axis.size if k in unknown else 1 for k, axis in enumerate(axes))
             index = self._recorder.compute("address", _places, *strides, along=unknown, shape=shape)
         dims = tuple(
             Dim(axis.size, 0, axis.stride if isinstance(axis.stride, int) else 0, axis.count)
             for axis in axes
         )
-        return Window(buffer, (buffer.size,), (region.offset,), dims, (index,) if index else ())
+        frame = (self._recorder.sizes.length(buffer.count),)
+        return Window(buffer, frame, (region.offset,), dims, (index,) if index else ())
 
     def _require_fed(self, region: Region, buffer: Buffer) -> None:
         storage = region.storage

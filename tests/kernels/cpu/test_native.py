@@ -13,6 +13,7 @@ from jax import lax
 
 import pypto_jax as pypto
 from pypto_jax import library
+from pypto_jax._call.compiled import forget_shared_code
 from pypto_jax.kernels import plan
 from pypto_jax.kernels.cpu import generate, loader
 from pypto_jax.kernels.cpu.runtime import runtime_text
@@ -167,6 +168,7 @@ def test_machine_code_goes_with_the_last_thing_that_can_call_it():
     def loaded():
         """Code is freed when other code is loaded."""
         jax.clear_caches()
+        forget_shared_code()
         gc.collect()
         gc.collect()
         width = next(widths)

@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import pypto_jax as pypto
-from pypto_jax._call import kernel as call_layer
+from pypto_jax._call import cache
 from tests.support import python
 
 
@@ -66,7 +66,7 @@ def test_constants_that_compare_equal_are_told_apart():
 
 
 def test_the_cache_is_bounded(monkeypatch):
-    monkeypatch.setattr(call_layer, "MAX_CACHED_SIGNATURES", 2)
+    monkeypatch.setattr(cache, "MAX_CACHED_SIGNATURES", 2)
     recorded = []
 
     @pypto.jit

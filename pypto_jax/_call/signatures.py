@@ -1,0 +1,186 @@
+"""A call as a language hands it over, and how its arguments map to a recorded Program."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ..tracing.checks.instrument import Checks
+from ..tracing.ir.effects import writes
+from ..tracing.ir.program import Buffer, Declare, Level, Program, Scope
+from ..tracing.passes.optimise import STEPS
+from ..tracing.passes.specialise import Specialiser
+from ..tracing.passes.widening import in_fp32
+from ..tracing.record.recorder import Recorder
+from ..tracing.record.sizes import Sizes
+from .checking import Checked
+from .compiled import Compiled
+from .sources import Fresh, Immutable, Source, lost_write, result_converter
+
+GM = Scope("gm", Level.GLOBAL)
+
+
+class Argument(NamedTuple):
+    """An array of the user's. If `private`, what the kernel writes to it is thrown away."""
+
+    name: str
+    value: Any
+    private: bool = False
+    free_axes: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """A buffer seen in some shape: an argument, or a result that the kernel made."""
+
+    buffer: Buffer
+    shape: tuple[int, ...]
+
+
+class Recording(NamedTuple):
+    """`returned` is what a call gives back: any pytree, with Slots where arrays go."""
+
+    recorder: Recorder
+    returned: Any
+    runs: bool = True
+
+
+class Call(NamedTuple):
+    """`record` gets a Slot for each argument, and makes a size of each of `numbers`, in order.
+
+    `key` is all else that it depends on.
+    """
+
+    arguments: list[Argument]
+    key: Hashable
+    record: Callable[[Sequence[Slot], Sizes], Recording]
+    numbers: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Settings:
+    donate: bool = True
+    steps: frozenset[str] = STEPS
+    fp32: bool = False
+    find_nans: bool = False
+    cpu: str = "auto"
+
+    def compiled(self, program: Program) -> Compiled:
+        return Compiled(in_fp32(program) if self.fp32 else program, self.steps, self.cpu)
+
+
+class Arguments:
+    """What a recording may depend on, of one call's arrays."""
+
+    def __init__(self, call: Call, sources: Sequence[Source], abstract: bool) -> None:
+        """With `abstract`, a ShapeDtypeStruct stands for an array, not for zeros."""
+        self.call, self.sources = call, sources
+        first: dict[Hashable, int] = {}
+        # For each argument, the first that is the same array.
+        self.owners = tuple(first.setdefault(s.identity, k) for k, s in enumerate(sources))
+        self.kinds = tuple(Immutable if abstract and type(s) is Fresh else type(s) for s in sources)
+        self.key = self._key([s.shape for s in sources]), call.numbers
+        self.has_sizes = bool(call.numbers) or any(x.free_axes for x in call.arguments)
+
+    def _key(self, shapes: Sequence[tuple[int | None, ...]]) -> Hashable:
+        dtypes = (source.dtype for source in self.sources)
+        return self.call.key, self.owners, self.kinds, *dtypes, *shapes
+
+    def free_axes(self) -> list[tuple[int, int]]:
+        """Each as an argument and one of its axes. All mentions of an array must agree."""
+        axes = {k: set(range(len(self.sources[k].shape))) for k in self.owners}
+        for owner, argument, source in zip(
+            self.owners, self.call.arguments, self.sources, strict=True
+        ):
+            axes[owner] &= (
+                argument.free_axes if source.shape == self.sources[owner].shape else set()
+            )
+        return [(k, axis) for k, own in axes.items() for axis in sorted(own)]
+
+    def key_without(self, free: Sequence[tuple[int, int]]) -> Hashable:
+        shapes = [
+            tuple(None if (owner, axis) in free else n for axis, n in enumerate(source.shape))
+            for owner, source in zip(self.owners, self.sources, strict=True)
+        ]
+        return self._key(shapes), len(self.call.numbers)
+
+
+@dataclass(frozen=True)
+class Signature:
+    """How the arguments of one kind of call map to a Program, and its outputs back."""
+
+    compiled: Compiled
+    slots: tuple[Slot, ...]
+    parameters: tuple[int, ...]  # The argument that supplies each parameter.
+    updated: dict[int, int]  # For each argument that changes, the output that it gets.
+    leaves: list[Any]
+    tree: Any
+    checked: dict[Checks, Checked] = field(default_factory=dict)
+    facts: tuple[tuple[str, str], ...] = ()  # What `explain` says of its sizes.
+
+    def deliver(self, sources: Sequence[Source], outputs: Sequence[Any]) -> Any:
+        delivered = {k: sources[k].deliver(outputs[out]) for k, out in self.updated.items()}
+        convert = result_converter(sources)
+
+        def returned(leaf: Any) -> Any:
+            if not isinstance(leaf, Slot):
+                return leaf
+            if leaf in self.slots and not isinstance(sources[k := self.slots.index(leaf)], Fresh):
+                return delivered.get(k, sources[k].original)
+            array = outputs[self.compiled.program.outputs.index(leaf.buffer)]
+            return convert(array if array.shape == leaf.shape else array.reshape(leaf.shape))
+
+        return self.tree.unflatten(map(returned, self.leaves))
+
+    def specialised(self, specialiser: Specialiser, compiled: Compiled) -> Signature:
+        """`compiled` has the buffers that `specialiser` made."""
+        slots = {
+            slot: Slot(specialiser.buffer(slot.buffer), specialiser.shape(slot.shape))
+            for slot in (*self.slots, *self.leaves)
+            if isinstance(slot, Slot)
+        }
+        leaves = [slots[leaf] if isinstance(leaf, Slot) else leaf for leaf in self.leaves]
+        own = tuple(slots[slot] for slot in self.slots)
+        return replace(self, compiled=compiled, slots=own, leaves=leaves, checked={})
+
+
+def record(
+    name: str, arguments: Arguments, sizes: Sizes, compile_: Callable[[Program], Compiled]
+) -> Signature:
+    call, sources, kinds = arguments.call, arguments.sources, arguments.kinds
+    shapes = {k: list(sources[k].shape) for k in arguments.owners}
+    for k, axis in arguments.free_axes():
+        size = sizes.new(f"{sources[k].name}.shape[{axis}]", shapes[k][axis])
+        shapes[k][axis] = sizes.length(size)
+    buffers = {
+        k: Buffer(sources[k].name, tuple(shape), np.dtype(sources[k].dtype), GM)
+        for k, shape in shapes.items()
+    }
+    slots = tuple(
+        Slot(buffers[k], buffers[k].shape if buffers[k].is_free else source.shape)
+        for k, source in zip(arguments.owners, sources, strict=True)
+    )
+    recorder, returned, runs = call.record(slots, sizes)
+    leaves, tree = jax.tree.flatten(returned)
+    supplied = tuple(k for k in buffers if kinds[k] is not Fresh)
+    parameters = [buffers[k] for k in supplied]
+    handed_back = [leaf.buffer for leaf in leaves if isinstance(leaf, Slot)]
+    program = recorder.finish(name, parameters, ())
+
+    written = set(writes(program.body)) & set(parameters)
+    public = [k for k, argument in enumerate(call.arguments) if not argument.private]
+    changed = [k for k in public if slots[k].buffer in written]
+    for k in changed:
+        if kinds[k] is Immutable and slots[k].buffer not in handed_back:
+            raise lost_write(sources[k].name)
+    made = [buffer for buffer in handed_back if buffer not in parameters]
+    outputs = tuple(dict.fromkeys([slots[k].buffer for k in changed] + made))
+    zeroed = tuple(Declare(recorder.site(), buffers[k]) for k in buffers if k not in supplied)
+    body = zeroed + program.body if runs else ()
+    program = replace(program, body=body, outputs=outputs + program.outputs)
+    updated = {k: outputs.index(slots[k].buffer) for k in changed}
+    return Signature(compile_(program), slots, supplied, updated, leaves, tree)

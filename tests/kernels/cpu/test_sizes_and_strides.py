@@ -1,0 +1,59 @@
+"""One machine code gives NumPy's values at every size, on arrays that lie in any way."""
+
+import numpy as np
+import pytest
+
+from pypto_jax.kernels.cpu.native import NativeCode, pattern_of
+from pypto_jax.tracing.passes.optimise import optimise
+from pypto_jax.tracing.passes.specialise import Specialiser
+from tests.kernels.cpu.native import fenced, needs_native, some_width
+from tests.tracing.generated import Generator, interpret
+
+pytestmark = needs_native
+
+# Each gives a larger array, and how to see the wanted one in it.
+LAYOUTS = (
+    (lambda x: x, lambda x: x),
+    (lambda x: x.T.copy(), lambda x: x.T),
+    (lambda x: x[::-1].copy(), lambda x: x[::-1]),
+    (lambda x: x.repeat(2, -1)[..., :-1].copy(), lambda x: x[..., ::2]),
+    (lambda x: x.repeat(3, 0)[:-2].copy(), lambda x: x[::3]),
+)
+
+
+def assert_matches_at_every_size(seed):
+    free = Generator(seed, is_free=True).program()
+    looped, codes = optimise(free, frozenset({"forward"}), differentiable=True).tiled, {}
+    rng = np.random.default_rng(seed)
+    layouts = [LAYOUTS[rng.integers(len(LAYOUTS)) * (seed % 2)] for _ in free.parameters]
+    for rows in (2, 5, 16, 31) + (1,) * (seed % 2 == 0):
+        fixed = Specialiser({free.sizes[0]: rows}).program(free)
+        arrays = [rng.integers(-9, 9, buffer.shape, np.int32) for buffer in fixed.parameters]
+        pairs = list(zip(arrays, layouts, strict=True))
+        bases = [fenced(spread(x), at_end=rows % 2) for x, (spread, _) in pairs]
+        expected_bases = [base.copy() for base in bases]
+        views = [see(base) for base, (_, see) in zip(bases, layouts, strict=True)]
+        strides = tuple(
+            (k, tuple(step // 4 for step in view.strides))
+            for k, view in enumerate(views)
+            if not view.flags.c_contiguous
+        )
+        if (pattern := pattern_of(strides)) not in codes:
+            codes[pattern] = NativeCode(looped, some_width(seed), pattern)
+        assert codes[pattern].on_memory([rows], strides)([x.ctypes.data for x in views] * 2)
+        results = interpret(fixed, arrays)
+        for base, (_, see), result in zip(expected_bases, layouts, results, strict=True):
+            see(base)[...] = result
+        for got, expected in zip(bases, expected_bases, strict=True):
+            np.testing.assert_array_equal(got, expected)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_generated_programs(seed):
+    assert_matches_at_every_size(seed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(24, 600))
+def test_sweep(seed):
+    assert_matches_at_every_size(seed)
