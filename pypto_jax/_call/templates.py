@@ -40,6 +40,8 @@ class _WithFreeSizes(Compiled):
     def __init__(self, program: Program) -> None:
         super().__init__(program, STEPS, "native")
         self.code = functools.cache(self._code)
+        self.first_at: Callable[[tuple[int, ...]], dict[int, Sized]]
+        self.first_at = functools.lru_cache(MAX_TEMPLATES)(lambda _: {})
 
     @functools.cached_property
     def _looped(self) -> Program:
@@ -63,7 +65,9 @@ class Sized(Compiled):
 
     def __init__(self, outline: Program, free: _WithFreeSizes, numbers: Sequence[int]) -> None:
         super().__init__(outline, STEPS, "native")
-        self.twin, self._free, self._numbers = self, free, numbers
+        self._free, self._numbers = free, numbers
+        assert isinstance(free.twin, _WithFreeSizes)
+        self.twin = free.twin.first_at(tuple(numbers)).setdefault(0, self)
         self.seconds = 0.0  # For how long it has run.
         self._latest: float | None = None
 
