@@ -187,7 +187,7 @@ class Repeat(Step):
     body: list[Step]
     until: Buffer | None = None
     private: tuple[Buffer, ...] | None = None
-    work: int = 0
+    work: Index = 0
 
 
 @dataclass(eq=False)

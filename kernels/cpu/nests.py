@@ -21,6 +21,7 @@ from .llvm import Reg, Writer
 from .threads import WORTH_A_THREAD
 
 ALIGNMENT = 64
+_NEVER = 2**62 - 1
 # Short bodies take several registers' worth at a time, so that their latencies overlap.
 _LINES_FOR_FOUR, _LINES_FOR_TWO = 80, 200
 
@@ -88,9 +89,12 @@ class Nests(TileEvaluator):
             yield tuple(stack.enter_context(self.loop(0, count)) for count in counts)
 
     @contextlib.contextmanager
-    def shared(self, counts: Sequence[Index], work: int) -> Iterator[Place]:
+    def shared(self, counts: Sequence[Index], work: Index) -> Iterator[Place]:
+        """Where `work` is 0, the caller alone runs the iterations, in order."""
         sizes = [self.indices.evaluate(count).intrinsic("smax", 0) for count in counts]
-        total, least = functools.reduce(operator.mul, sizes), -(-WORTH_A_THREAD // max(work, 1))
+        total = functools.reduce(operator.mul, sizes)
+        each = scalars.ceildiv(WORTH_A_THREAD, scalars.maximum(work, 1))
+        least = self.indices.evaluate(scalars.select(scalars.nonzero(work), each, _NEVER))
         self.has_threads = True
 
         def share(task: Reg, captures: Reg) -> None:

@@ -150,15 +150,12 @@ class CallFrame:
         with self.scratch.ir.when(self.is_interrupted()):
             self.scratch.ir.leave()
 
-    def share(self, task: Reg, captures: Reg, count: Reg, least: int) -> None:
+    def share(self, task: Reg, captures: Reg, count: Reg, least: Reg) -> None:
         """Run `task(captures, scratch, first, last)` over `range(count)`.
 
         A thread is woken only for `least` iterations or more.
         """
-        ir = task.ir
-        ir.run(
-            self._fields["share"], self._fields.pointer, task, captures, count, ir.constant(least)
-        )
+        task.ir.run(self._fields["share"], self._fields.pointer, task, captures, count, least)
 
 
 def runtime_text(processor: Processor) -> str:

@@ -48,7 +48,7 @@ from .graph import (
 from .indices import flattened
 from .lanes import long_axes
 from .primitives import Primitives
-from .threads import Sharing, work_of
+from .threads import Sharing
 from .tiles import INT64, arithmetic_dtype, scratch
 
 # Proving that a smaller buffer needs no clearing takes longer than it can save.
@@ -242,8 +242,8 @@ class _StepBuilder(Primitives):
         outer, self._buffers = self._buffers, self._buffers | private
         body, self._buffers = self._inner(nest[-1].body), outer
         levels = tuple((level.index, level.count) for level in nest)
-        work = work_of(nest[-1].body)
-        self.steps.append(Repeat(loop.site, levels, body, None, tuple(private.values()), work))
+        own = tuple(private.values())
+        self.steps.append(Repeat(loop.site, levels, body, None, own, sharing.work))
 
 
 def _require_fixed(buffer: Buffer, role: str) -> None:

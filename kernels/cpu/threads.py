@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from ...tracing.analysis.independence import Obstacle, footprints
+from ...tracing.analysis.independence import Obstacle, defined_in, footprints
 from ...tracing.ir import scalars
 from ...tracing.ir.effects import live_into, with_liveness, writes
 from ...tracing.ir.program import Block, Buffer, Compute, Dim, For, Load, Statement, Store, Window
-from ...tracing.ir.scalars import Value
+from ...tracing.ir.scalars import Index, Value
 from ...tracing.jaxprs.dtypes import constant
 from ...tracing.passes.optimise import Note
 from ...tracing.passes.private import with_private_scratch
@@ -20,6 +22,7 @@ from .tiles import scratch
 
 # Waking a thread takes about as long as this many instructions on single elements, vectorised.
 WORTH_A_THREAD = 2**18
+_PLENTY = 2**24
 _GUESSED_TRIPS = 64
 _MAX_PARTIAL_SUMS = 2**20
 _TOO_FEW = "it has too few iterations to share"
@@ -28,32 +31,45 @@ Live = frozenset[Buffer]
 
 
 class Sharing(NamedTuple):
-    """Threads share a loop and the `depth - 1` loops directly inside it."""
+    """Threads share a loop and the `depth - 1` loops directly inside it.
+
+    `work` is that of one iteration of the innermost. Where it is 0, the loops run in order.
+    """
 
     depth: int
     private: tuple[Buffer, ...]
+    work: Index
 
 
-def work_of(block: Block) -> int:
-    """A rough count of operations on single elements."""
-    total = 0
+def work_of(block: Block, unknown: Collection[Value] = ()) -> Index:
+    """A rough count of operations on single elements, in terms of what is known before the block.
+
+    Beyond what is plenty for a thread, it stops counting.
+    """
+    unknown, total = {*unknown, *defined_in(block)}, cast(Index, 0)
     for statement in block:
         if isinstance(statement, For):
-            total += _trips(statement) * work_of(statement.body)
+            total += _trips(statement, unknown) * work_of(statement.body, unknown)
             continue
-        total += 8 + max(map(work_of, statement.blocks), default=0)
+        arms = (work_of(arm, unknown) for arm in statement.blocks)
+        total += 8 + functools.reduce(scalars.maximum, arms, 0)
         operands = (*statement.defines, *statement.operands)
         size = max((math.prod(x.shape) for x in operands if isinstance(x, Value)), default=0)
         is_product = isinstance(statement, Compute) and any(
             eqn.primitive.name == "dot_general" for eqn in statement.jaxpr.eqns
         )
         total += size * (math.isqrt(size) // 2 + 1 if is_product else 1)
-    return total
+    return scalars.minimum(total, _PLENTY)
 
 
-def _trips(loop: For) -> int:
-    most = scalars.bounds(loop.count)[1]
-    return max(most if most < 2**20 or isinstance(loop.count, int) else _GUESSED_TRIPS, 0)
+def _trips(loop: For, unknown: set[Value]) -> Index:
+    if unknown.isdisjoint(scalars.values_in(loop.count)):
+        return scalars.clamp(loop.count, 0, _PLENTY)
+    return min(_most_trips(loop), _GUESSED_TRIPS)
+
+
+def _most_trips(loop: For) -> int:
+    return max(min(scalars.bounds(loop.count)[1], scalars.INT32_MAX), 0)
 
 
 @dataclass
@@ -84,7 +100,7 @@ class Threading:
         if isinstance(boxes, Obstacle):
             line = "" if boxes.where == loop.site.where else f" ({boxes.where})"
             return self._in_order(loop, after, boxes.reason + line)
-        if work_of((loop,)) < 2 * WORTH_A_THREAD:
+        if scalars.bounds(work_of((loop,)))[1] < 2 * WORTH_A_THREAD:
             self._note(loop, "loop runs in order: it is too short to be worth a thread")
             return (loop,)
         summed = [buffer for buffer, box in boxes.items() if box.is_summed]
@@ -94,7 +110,7 @@ class Threading:
         ):
             return self._in_order(loop, after, "its iterations add to the same elements")
         nest = [own] if summed else _independent_nest(own, live)
-        if 2 * math.prod(map(_trips, nest)) <= self.threads:
+        if 2 * math.prod(map(_most_trips, nest)) <= self.threads:
             known = len(self.shared)
             inner = self._in_order(loop, after, _TOO_FEW)
             if len(self.shared) > known:
@@ -104,7 +120,8 @@ class Threading:
             self._note(level, "loop is shared among threads")
         private = tuple(buffer for buffer in writes(own.body) if buffer not in live)
         before, own, totals = _with_partial_sums(own, summed)
-        self.shared[own] = Sharing(len(nest), private)
+        work = work_of(nest[-1].body, [level.index for level in nest])
+        self.shared[own] = Sharing(len(nest), private, work)
         return (*before, own, *totals)
 
     def _in_order(self, loop: For, after: Live, reason: str) -> Block:
@@ -124,16 +141,18 @@ def _with_private_scratch(loop: For, after: Live) -> For:
 
 
 def _independent_nest(loop: For, live: Live) -> list[For]:
-    """The loop, and those directly inside it that are independent too, with fixed counts."""
-    inner = loop.body[0]
-    if len(loop.body) > 1 or not isinstance(inner, For) or not isinstance(inner.count, int):
-        return [loop]
-    live |= live_into(inner.body, ())
-    boxes = footprints(inner, live)
-    if isinstance(boxes, Obstacle) or any(box.is_summed for box in boxes.values()):
-        return [loop]
-    nest = [loop, *_independent_nest(inner, live)]
-    return nest if math.prod(scalars.bounds(level.count)[1] for level in nest) < 2**62 else [loop]
+    """The loop, and those directly inside it that are independent too, with unvarying counts."""
+    nest = [loop]
+    while len(body := nest[-1].body) == 1 and isinstance(inner := body[0], For):
+        varies = any(level.index in scalars.values_in(inner.count) for level in nest)
+        if varies or math.prod(map(_most_trips, (*nest, inner))) >= 2**62:
+            break
+        live |= live_into(inner.body, ())
+        boxes = footprints(inner, live)
+        if isinstance(boxes, Obstacle) or any(box.is_summed for box in boxes.values()):
+            break
+        nest.append(inner)
+    return nest
 
 
 def _with_partial_sums(loop: For, summed: list[Buffer]) -> tuple[Block, For, Block]:

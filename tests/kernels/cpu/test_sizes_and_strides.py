@@ -3,10 +3,13 @@
 import numpy as np
 import pytest
 
+import pypto_jax as pypto
+from pypto_jax.kernels import plan
 from pypto_jax.kernels.cpu.native import NativeCode, pattern_of
+from pypto_jax.library._tiles import Free01
 from pypto_jax.tracing.passes.optimise import optimise
 from pypto_jax.tracing.passes.specialise import Specialiser
-from tests.kernels.cpu.native import fenced, needs_native, some_width
+from tests.kernels.cpu.native import HOST, fenced, needs_native, some_width
 from tests.tracing.generated import Generator, interpret
 
 pytestmark = needs_native
@@ -57,3 +60,23 @@ def test_generated_programs(seed):
 @pytest.mark.parametrize("seed", range(24, 600))
 def test_sweep(seed):
     assert_matches_at_every_size(seed)
+
+
+def test_threads_share_a_whole_nest_of_free_lengths(monkeypatch):
+    monkeypatch.setattr(plan, "this_processor", lambda: HOST)
+
+    @pypto.jit
+    def centred(x: Free01, out: Free01):
+        for i in pypto.loop(x.shape[0]):
+            for j in pypto.loop(x.shape[1]):
+                row = pypto.view(x, [1, 1, 8], [i, j, 0])
+                pypto.assemble(row - pypto.amax(row, -1, True), [i, j, 0], out)
+
+    x = np.random.default_rng(0).standard_normal((3, 9000, 8)).astype(np.float32)
+    assert [note.text for note in centred.explain(x, x.copy()).notes] == [
+        "loop is shared among threads"
+    ] * 2
+    for part in (x, x[:1, :5].copy()):
+        out = np.zeros_like(part)
+        centred(part, out)
+        np.testing.assert_array_equal(out, part - part.max(-1, keepdims=True))
