@@ -24,6 +24,7 @@ from .arithmetic import RULES
 from .graph import (
     Bind,
     Conditional,
+    Joined,
     Node,
     Padded,
     Pointwise,
@@ -38,7 +39,7 @@ from .indices import Place, replaced
 from .tiles import BOOL, INT32, INT64, GraphBuilder, arithmetic_dtype, scratch
 
 # What only tells XLA or a derivative something.
-_IDENTITIES = ("copy", "copy_p", "optimization_barrier", "stop_gradient")
+_IDENTITIES = ("copy", "copy_p", "optimization_barrier", "stop_gradient", "pypto_no_derivative")
 _FOLDS = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "and": "and", "or": "or"}
 _KEPT_PARAMETERS = ("y", "rounding_method", "exponent_bits", "mantissa_bits")
 
@@ -100,6 +101,10 @@ class Primitives(GraphBuilder):
 
     def _on_clamp(self, _: Any, lowest: Node, x: Node, highest: Node) -> Node:
         return self.apply("min", self.apply("max", x, lowest), highest)
+
+    def _on_empty(self, shape_: Any, *, dtype: Any, **_: Any) -> Node:
+        """A join of no parts, so that storing it writes nothing."""
+        return self.define(Joined(shape_, np.dtype(dtype), (), 0))
 
     def _on_iota(self, shape_: Any, *, dtype: Any, dimension: int, **_: Any) -> Node:
         return self.iota(shape_, dimension, np.dtype(dtype))

@@ -57,8 +57,9 @@ def _forward_only(array: Any, loop: For) -> Any:
     return no_derivative(
         array,
         f"This loop's length is known only at run time, and may pass {MAX_MASKED_TRIPS}, so "
-        "reverse mode (grad, vjp) cannot go back through it.",
-        "Bound its length, with `pypto.min(count, 128)` or TIK's `scalar_min`; or use jax.jvp.",
+        "reverse mode cannot go back through its forward-mode derivative.",
+        "Take jax.jvp of the gradient instead of the gradient of jax.jvp; or bound its length, "
+        "with `pypto.min(count, 128)` or TIK's `scalar_min`.",
         loop.site.where,
         forward=True,
     )

@@ -8,7 +8,7 @@ import pytest
 import pypto_jax as pypto
 from pypto_jax import tik
 from pypto_jax._ascend import chips as _chips
-from tests.support import equations, line_of, normal
+from tests.support import line_of, normal
 
 
 @pypto.jit
@@ -93,28 +93,44 @@ def test_a_loop_read_from_data_differentiates_if_it_has_a_bound():
         assert gradient(jnp.float32([2, 3]), jnp.int32([count])).tolist() == wanted
 
 
-def test_with_no_bound_only_reverse_mode_is_refused_and_names_the_loop():
+def test_every_derivative_but_reverse_over_forward_needs_no_bound():
     x, count = jnp.float32([2, 3]), jnp.int32([3])
 
     def function(x):
         return power(x, count).sum()
 
-    for reverse in (jax.grad(function), jax.jit(jax.grad(jax.checkpoint(function)))):
-        with pytest.raises(pypto.KernelError, match="Bound its length") as caught:
-            reverse(x)
-        assert caught.value.where.line == line_of(power.__wrapped__, "pypto.loop")
-    assert jax.jit(jax.jacfwd(function))(x).tolist() == [12, 27]
-    assert jax.grad(lambda y: (y * power(x, count)).sum())(x).tolist() == [8, 27]
+    gradient = jax.grad(function)
+    for first in (gradient, jax.jit(jax.grad(jax.checkpoint(function))), jax.jacfwd(function)):
+        assert first(x).tolist() == [12, 27]
+    assert jax.hessian(function)(x).tolist() == [[12, 0], [0, 18]]
+    assert jax.grad(lambda x: gradient(x).sum())(x).tolist() == [12, 18]
+    with pytest.raises(pypto.KernelError, match="bound its length") as caught:
+        jax.grad(lambda x: jax.jvp(function, (x,), (x,))[1])(x)
+    assert caught.value.where.line == line_of(power.__wrapped__, "pypto.loop")
 
 
-def test_vmap_of_a_bounded_loop_runs_no_masked_trips():
-    def batched(counts):
-        return jax.vmap(lambda count: power(jnp.float32([2, 3]), count, 50_000))(counts)
+@pytest.mark.parametrize("cpu", ["native", "xla"])
+def test_a_long_loop_keeps_no_more_than_a_short_one(cpu):
+    kernel, x = power.with_settings(cpu=cpu), jnp.float32([1, 1 + 2**-20])
+    gradient = jax.jit(jax.grad(lambda x, count: kernel(x, count).sum()))
+    for count in (0, 1, 4096, 4097, 2**20 + 4097):
+        wanted = count * np.float64(x) ** (count - 1)
+        np.testing.assert_allclose(gradient(x, jnp.int32([count])), wanted, rtol=0.03)
+    memory = gradient.lower(x, jnp.int32([0])).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 2**18
 
-    counts = jnp.int32([[0], [3]])
-    assert batched(counts).tolist() == [[1, 1], [8, 27]]
-    rules = {eqn.primitive.name for eqn in equations(jax.make_jaxpr(batched)(counts))}
-    assert "while" in rules and "scan" not in rules
+
+def test_each_member_of_a_batch_has_its_own_trips():
+    x, counts = jnp.float32([2, 3]), jnp.int32([[0], [3]])
+
+    def batched(kernel, x):
+        return jax.vmap(lambda count: kernel(x, count, 50_000))(counts)
+
+    as_xla = power.with_settings(cpu="xla")
+    assert batched(power, x).tolist() == batched(as_xla, x).tolist() == [[1, 1], [8, 27]]
+    assert jax.grad(lambda x: batched(power, x).sum())(x).tolist() == [12, 27]
+    each = jax.vmap(jax.grad(lambda x, count: power(x, count).sum()), (None, 0))
+    assert each(x, counts).tolist() == [[0, 0], [12, 27]]
 
 
 def copy_through(view):

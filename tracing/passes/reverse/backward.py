@@ -1,0 +1,104 @@
+"""A Program's backward pass, as a Program."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ...analysis.tiling import tiling_store
+from ...ir.effects import reads, writes
+from ...ir.program import (
+    TEMPORARY,
+    Block,
+    Buffer,
+    Load,
+    Program,
+    Site,
+    Statement,
+    Store,
+    Window,
+)
+from ...replay.rounding import round_to
+from ..builder import BlockBuilder
+from ..forward import Forwarder
+from ..rows import edited
+from .activity import active, varied
+from .operations import adjoint_dtype
+from .slices import needed
+from .sweep import reverse
+from .tapes import unset
+
+
+def moved_outputs(program: Program, moving: Sequence[int]) -> tuple[int, ...]:
+    """The outputs of a `prepared` Program that have a slope along these parameters."""
+    found = varied(program.body, [program.parameters[k] for k in moving])
+    return tuple(k for k, buffer in enumerate(program.outputs) if buffer in found)
+
+
+def backward(program: Program, moving: Sequence[int], given: Sequence[int]) -> Program:
+    """From the parameters of a `prepared` Program and the gradients of its outputs at the
+    positions `given`, to the gradients of its parameters at the positions `moving`."""
+    inputs, outputs = [program.parameters[k] for k in moving], [program.outputs[k] for k in given]
+    between = active(varied(program.body, inputs), outputs)
+    ends = {b: replace(b, name=f"d_{b.name}") for b in (*inputs, *outputs)}
+    adjoints = {
+        b: ends[b]
+        if b in ends and adjoint_dtype(b.dtype) == b.dtype
+        else Buffer(b.name and f"d_{b.name}", b.shape, adjoint_dtype(b.dtype), TEMPORARY)
+        for b in between
+        if isinstance(b, Buffer)
+    }
+    parameters = (*program.parameters, *(ends[buffer] for buffer in outputs))
+    results = tuple(ends[buffer] for buffer in inputs)
+    body = reverse(replace(program, outputs=tuple(outputs)), between, adjoints)
+    body = needed(body, frozenset(adjoints[b] for b in inputs if b in adjoints))
+    for buffer in (b for b in ends if b in adjoints and body):
+        body = _with_end(body, adjoints[buffer], ends[buffer], buffer in outputs, buffer in inputs)
+    for _ in range(2):  # The first round also gives each copy of a statement Values of its own.
+        zeroed = {*writes(body), *reads(body)} - set(parameters)
+        body = needed(Forwarder(True, True, zeroed).run(body), frozenset(results))
+    return Program(f"{program.name}_backward", parameters, body, results)
+
+
+def _with_end(body: Block, adjoint: Buffer, end: Buffer, comes_in: bool, goes_out: bool) -> Block:
+    """Connect an adjoint to the argument `end`, which is the same buffer unless it is narrower."""
+    site = body[0].site
+    if not comes_in and (only := tiling_store(body, adjoint)):
+        builder = BlockBuilder(only.site)
+        builder.store(replace(only.window, buffer=end), _cast(builder, only.value, end.dtype))
+
+        def set_once(s: Statement) -> list[Statement]:
+            return (
+                builder.statements if isinstance(s, Store) and s.window.buffer is adjoint else [s]
+            )
+
+        return (*unset(site, [end]), *edited(body, set_once))
+    if adjoint is end:
+        return body
+    if comes_in and adjoint not in writes(body):
+        return edited(body, lambda s: _widened_load(s, adjoint, end))
+    first = _converted(site, end, adjoint) if comes_in else ()
+    return (*first, *body, *(_converted(site, adjoint, end) if goes_out else ()))
+
+
+def _widened_load(statement: Statement, wide: Buffer, narrow: Buffer) -> list[Statement]:
+    if not (isinstance(statement, Load) and statement.window.buffer is wide):
+        return [statement]
+    builder = BlockBuilder(statement.site)
+    _cast(builder, builder.load(replace(statement.window, buffer=narrow)), wide.dtype)
+    load, cast = builder.statements
+    return [load, replace(cast, results=(statement.result,))]  # type: ignore[call-arg]
+
+
+def _converted(site: Site, source: Buffer, target: Buffer) -> Block:
+    builder = BlockBuilder(site)
+    value = _cast(builder, builder.load(Window.whole(source)), target.dtype)
+    builder.store(Window.whole(target), value)
+    return tuple(builder.statements)
+
+
+def _cast(builder: BlockBuilder, value: Any, dtype: np.dtype) -> Any:
+    return value if value.dtype == dtype else builder.compute("cast", round_to, value, dtype=dtype)

@@ -1,0 +1,115 @@
+"""Move buffers into the rows of larger ones, and with that run a Program on a batch."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..ir import scalars
+from ..ir.effects import writes
+from ..ir.errors import user_location
+from ..ir.program import (
+    TEMPORARY,
+    Block,
+    Buffer,
+    Declare,
+    For,
+    Level,
+    Load,
+    Program,
+    Site,
+    Statement,
+    Store,
+    Window,
+)
+from ..ir.scalars import Index, IndexExpr, Value
+
+
+def edited(block: Block, change: Callable[[Statement], Iterable[Statement]]) -> Block:
+    """The block with each statement replaced by its `change`, inner ones first."""
+    inner = (s.with_blocks([edited(b, change) for b in s.blocks]) for s in block)
+    return tuple(new for statement in inner for new in change(statement))
+
+
+def substituted(block: Block, variable: Value, index: Index) -> Block:
+    def operand(x: Any) -> Any:
+        if isinstance(x, IndexExpr):
+            return scalars.substitute(x, {variable: index})
+        return index if x is variable else x
+
+    return edited(block, lambda statement: [statement.map(operand)])
+
+
+def counter(count: Index, name: str = "") -> Value:
+    """The index of a loop of this length."""
+    last = min(max(scalars.bounds(count)[1], 1), scalars.INT32_MAX) - 1
+    return Value((), np.int32, (0, last), name)
+
+
+def stacked(buffer: Buffer, count: int) -> Buffer:
+    scope = TEMPORARY if buffer.scope.level is Level.SCALAR else buffer.scope
+    return Buffer(buffer.name, (count, *buffer.shape), buffer.dtype, scope)
+
+
+def in_row(window: Window, stack: Buffer, row: Index) -> Window:
+    dims = tuple(dim._replace(axis=dim.axis + 1) for dim in window.dims)
+    indices = window.indices and (None, *window.indices)
+    return Window(stack, (stack.shape[0], *window.frame), (row, *window.offsets), dims, indices)
+
+
+def in_rows(block: Block, stacks: Mapping[Buffer, Buffer], row: Index) -> Block:
+    """The block on one row of each stack, in place of the buffers. None may end a loop."""
+
+    def change(statement: Statement) -> list[Statement]:
+        if isinstance(statement, Declare) and (buffer := statement.buffer) in stacks:
+            zeros = np.broadcast_to(np.zeros((), buffer.dtype), buffer.shape)
+            statement = Store(statement.site, Window.whole(buffer), zeros)
+        if isinstance(statement, Load | Store) and (old := statement.window).buffer in stacks:
+            return [replace(statement, window=in_row(old, stacks[old.buffer], row))]
+        return [statement]
+
+    return edited(block, change)
+
+
+def renamed(block: Block, names: Mapping[Buffer, Buffer]) -> Block:
+    def change(statement: Statement) -> list[Statement]:
+        match statement:
+            case Load(window=window) | Store(window=window) if window.buffer in names:
+                return [replace(statement, window=replace(window, buffer=names[window.buffer]))]
+            case Declare(buffer=buffer) if buffer in names:
+                return [replace(statement, buffer=names[buffer])]
+            case For(until=Buffer() as flag) if flag in names:
+                return [replace(statement, until=names[flag])]
+        return [statement]
+
+    return edited(block, change) if names else block
+
+
+def copied(site: Site, source: Window, target: Window) -> tuple[Load, Store]:
+    value = Value(source.shape, source.buffer.dtype)
+    return Load(site, value, source), Store(site, target, value)
+
+
+def for_each(program: Program, size: int, is_batched: Sequence[bool]) -> Program:
+    """The Program on `size` sets of arguments. Those that are not batched are in every set."""
+    batched = [b for b, flag in zip(program.parameters, is_batched, strict=True) if flag]
+    changed = {*writes(program.body), *program.outputs}
+    shared = {b: replace(b) for b in program.parameters if b in changed and b not in batched}
+    stacks = {buffer: stacked(buffer, size) for buffer in (*batched, *program.outputs)}
+    site = program.body[0].site if program.body else Site(user_location())
+    # A fresh output starts as zeros already.
+    declared = tuple(itertools.takewhile(lambda s: isinstance(s, Declare), program.body))
+    body = (
+        *(Declare(site, b) for b in writes(program.body) if b not in stacks),
+        *(s for b in shared for s in copied(site, Window.whole(shared[b]), Window.whole(b))),
+        *program.body[len(declared) * set(writes(declared)).isdisjoint(program.parameters) :],
+    )
+    index = counter(size, "batch")
+    loop = For(site, index, size, in_rows(body, stacks, scalars.symbol(index)))
+    parameters = tuple(shared.get(b) or stacks.get(b, b) for b in program.parameters)
+    outputs = tuple(stacks[buffer] for buffer in program.outputs)
+    return Program(program.name, parameters, (loop,) * bool(size), outputs)
