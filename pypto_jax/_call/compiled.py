@@ -26,6 +26,7 @@ from ..tracing.jaxprs.compat import has_mesh, without_mesh
 from ..tracing.jaxprs.dtypes import width_for
 from ..tracing.passes.optimise import Optimised, optimise
 from . import forks, in_place
+from .functions import Recorded
 from .sources import Host, Mutable, Source, is_traced
 from .transforms import is_transformed, transformable
 
@@ -118,7 +119,12 @@ class Compiled:
     @functools.cached_property
     def _anywhere(self) -> Callable[..., tuple[Any, ...]]:
         """The function for any platform, mesh and transformation."""
-        return on_any_mesh(transformable(dispatch(self.optimised, self.plan), self.optimised))
+        return on_any_mesh(transformable(dispatch(self.optimised, self.plan), self.function))
+
+    @functools.cached_property
+    def function(self) -> Recorded:
+        """What batches and derivatives are made from."""
+        return Recorded(self.optimised, self.cpu)
 
     def _jit(self, platform: str | None, donated: tuple[int, ...], refs: tuple[int, ...]) -> Any:
         """The function for concrete arrays on `platform`, or for tracers if that is None."""

@@ -12,7 +12,7 @@ import jax
 
 from ..kernels.backend import Target
 from ..kernels.cpu import choice
-from ..kernels.cpu.native import Native
+from ..kernels.cpu.native import MemoryRun, Native
 from ..kernels.cpu.strips import in_strips
 from ..kernels.plan import prints
 from ..kernels.processor import this_processor
@@ -101,6 +101,15 @@ class ArrayFunction(abc.ABC):
                 return Native().launch(in_strips(self.program), Target(this_processor()))
         except Unsupported as refusal:
             return refusal.reason + (f" ({refusal.site.where})" if refusal.site else "")
+
+    @functools.cached_property
+    def on_memory(self) -> MemoryRun | None:
+        """What runs the machine code on the addresses of torch's tensors."""
+        return None if isinstance(self.native, str) else self.native.run_on_memory
+
+    @functools.cached_property
+    def jitted(self) -> Run:
+        return jax.jit(self.plain)
 
     @functools.cached_property
     def reversible(self) -> Program:

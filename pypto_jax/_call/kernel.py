@@ -5,12 +5,14 @@ from __future__ import annotations
 import abc
 import copy
 import functools
+import importlib
+import pickle
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from .._ascend.occupancy import Occupancy, estimated_occupancy
 from .._pictures import display
@@ -18,19 +20,21 @@ from ..kernels.plan import CPU_FORMS, PLATFORMS, Plan
 from ..tracing.analysis.traffic import Traffic, traffic_of
 from ..tracing.checks.findings import Finding
 from ..tracing.checks.instrument import Checks
-from ..tracing.ir.errors import KernelValueError, warn
+from ..tracing.ir.errors import KernelValueError, user_frame, warn
 from ..tracing.ir.program import Program
 from ..tracing.passes.optimise import STEPS
 from . import checking, forks, offline
 from .cache import MAX_CACHED_SIGNATURES, Recordings
 from .checking import Checked, Outcome
 from .compiled import Use, is_plain_on_cpu, platform_of
+from .homes import found_at, home_of
 from .shortcuts import Shortcut, on_host_memory, same_call_as, shortcut_key, through_jit
 from .signatures import Arguments, Call, Settings, Signature
 from .sources import (
     Host,
     Source,
     is_in_torch_compile,
+    needs_operator,
     note_donation,
     require_writable,
     source_of,
@@ -38,6 +42,9 @@ from .sources import (
 from .templates import Sized
 from .transforms import is_transformed
 from .tuning import Tunable
+
+if TYPE_CHECKING:
+    from .in_torch.entries import TorchKernel
 
 # Takes over kernel calls while torch captures a graph.
 interceptor: ContextVar[Callable[..., Any] | None] = ContextVar("interceptor", default=None)
@@ -56,10 +63,33 @@ class Kernel(Tunable, abc.ABC):
     def __init__(self, name: str, donate: bool = True) -> None:
         self.name = name
         self._settings = Settings(donate)
+        self._made_in = user_frame().f_globals.get("__name__", "")
         self._forget()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self  # As for a function, so that an object holding a kernel can be copied.
+
+    def __copy__(self) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """By name, as a function is pickled. A kernel with no name of its own is made again."""
+        if home := home_of(self):
+            return _imported, (home,)
+        return self._remade()
+
+    def _remade(self) -> tuple[Any, ...]:
+        return object.__new__, (type(self),), self.__getstate__()
+
+    def __getstate__(self) -> dict[str, Any]:
+        caches = ("_shortcuts", "_recordings", "_latest", "_lock")
+        return {name: value for name, value in vars(self).items() if name not in caches}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._forget()
 
     def _forget(self) -> None:
         self._shortcuts: dict[Hashable, Shortcut] = {}
@@ -79,7 +109,17 @@ class Kernel(Tunable, abc.ABC):
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call: ...
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_in_torch_compile():
+            return self._call_in_graph(args, kwargs)
         return self._call(args, kwargs, None)
+
+    def _call_in_graph(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        from .in_torch.entries import call_in_place
+
+        result = call_in_place(self, args, kwargs)
+        if result is NotImplemented:
+            return sys.modules["torch"].compiler.disable(self.__call__)(*args, **kwargs)
+        return result
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], context: Hashable) -> Any:
         """`context` is whatever, beside the arguments, the recording depends on."""
@@ -92,6 +132,11 @@ class Kernel(Tunable, abc.ABC):
         shortcut = self._shortcuts.get(key)
         if shortcut and not is_transformed() and (result := shortcut(values)) is not NotImplemented:
             return result
+        if needs_operator(values):
+            from .in_torch.entries import call_in_place
+
+            if (result := call_in_place(self, args, kwargs)) is not NotImplemented:
+                return result
         call = self._bind(args, kwargs)
         signature, sources = self._prepare(call, to_run=not checking.checks_every_call)
         if checking.checks_every_call:
@@ -201,11 +246,11 @@ class Kernel(Tunable, abc.ABC):
         donated = compiled.donated(self._settings.donate)
         return offline.compile_for(target, compiled.optimised, donated, arrays)
 
-    def as_torch(self) -> Callable[..., Any]:
-        """This kernel as a differentiable torch function, which changes no argument."""
-        from .torch_function import as_torch
+    def as_torch(self) -> TorchKernel:
+        """This kernel as a differentiable torch operator, which changes no argument."""
+        from .in_torch.entries import TorchKernel
 
-        return as_torch(self)
+        return TorchKernel(self)
 
     def with_settings(
         self,
@@ -282,6 +327,13 @@ class Kernel(Tunable, abc.ABC):
         if shortcut:
             self._shortcuts[key] = shortcut
         return shortcut
+
+
+def _imported(home: str) -> Any:
+    importlib.import_module(home.partition(":")[0])
+    if (kernel := found_at(home)) is None:
+        raise pickle.UnpicklingError(f"There is no kernel {home} any more.")
+    return kernel
 
 
 def _require_writable(signature: Signature, sources: list[Source]) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 from . import in_place
 from .compiled import platform_of
 from .signatures import Signature, Slot
-from .sources import Host, Immutable, Source, empty_tensor, is_torch, is_traced, source_of
+from .sources import Host, Immutable, Source, empty_tensor, is_torch, is_traced, is_watched_by_torch, source_of
 from .transforms import is_transformed
 
 # It takes a call's values. It gives NotImplemented for a call that must go the long way.
@@ -54,10 +54,15 @@ def same_call_as(values: tuple[Any, ...]) -> Callable[[tuple[Any, ...]], bool]:
     return is_same
 
 
+def _has_tangents(torch: Any) -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 def shortcut_key(values: tuple[Any, ...], context: Hashable, names: Iterable[str]) -> Hashable:
     """A cheap key for arrays and plain constants; None for anything else."""
     key: list[Any] = [context, *names]
     arrays: list[int] = []
+    has_tensors = False
     for value in values:
         kind: Any = type(value)
         if kind in _CONCRETE_ARRAYS:
@@ -75,7 +80,10 @@ def shortcut_key(values: tuple[Any, ...], context: Hashable, names: Iterable[str
         elif (torch := sys.modules.get("torch")) and kind in (torch.Tensor, torch.nn.Parameter):
             if not value.is_cpu or value.layout is not torch.strided or value.is_neg():
                 return None
-            key += (value.dtype, value.shape, value.stride(), value.requires_grad)
+            if not has_tensors and (is_watched_by_torch() or _has_tangents(torch)):
+                return None
+            has_tensors, is_followed = True, value.requires_grad and torch.is_grad_enabled()
+            key += (value.dtype, value.shape, value.stride(), is_followed)
         elif isinstance(value, enum.Enum):
             key += (kind, value)
         elif issubclass(kind, jax.Array) and not is_traced(value):
@@ -162,6 +170,8 @@ def on_host_memory(
         at = [
             x.data_ptr() if t else x.ctypes.data for x, t in zip(arrays, are_tensors, strict=True)
         ]
+        if 0 in at:  # A tensor whose memory was freed, or an empty one.
+            return NotImplemented
         for k, j, least, most in gaps:
             if least < at[k] - at[j] < most:
                 return NotImplemented

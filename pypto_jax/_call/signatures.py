@@ -31,6 +31,7 @@ class Argument(NamedTuple):
     value: Any
     private: bool = False
     free_axes: frozenset[int] = frozenset()
+    dtype: str | None = None  # The one that the kernel declares.
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
@@ -34,21 +35,108 @@ def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
-def host_view(name: str, value: Any) -> np.ndarray:
-    """A NumPy array on the same memory as a NumPy array or a torch CPU tensor."""
-    if isinstance(value, np.ndarray):
-        return np.asarray(value)
+def is_watched_by_torch() -> bool:
+    """Whether torch traces or transforms what runs now, and would miss a write to memory."""
+    native = sys.modules["torch"]._C
+    return bool(
+        native._len_torch_dispatch_stack()
+        or native._are_functorch_transforms_active()
+        or native._is_tracing()
+    )
+
+
+def needs_operator(values: Sequence[Any]) -> bool:
+    """Whether a plain call on these must go through torch's dispatcher."""
+    if "torch" not in sys.modules:
+        return False
+    tensors = [leaf for leaf in _leaves(values) if is_torch(leaf)]
+    plain = sys.modules["torch"].Tensor.__torch_dispatch__
+    is_odd = any(x.is_meta or type(x).__torch_dispatch__ is not plain for x in tensors)
+    return is_odd or is_watched_by_torch()
+
+
+def _leaves(values: Iterable[Any]) -> list[Any]:
+    """One level deep, which is enough to find fake tensors that are used outside their mode."""
+    return [x for value in values for x in (value if type(value) in (list, tuple) else (value,))]
+
+
+def is_followed_by_autograd(tensor: Any) -> bool:
     torch = sys.modules["torch"]
-    if value.device.type != "cpu" or value.layout != torch.strided:
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return True
+    forward = torch.autograd.forward_ad
+    return forward._current_level >= 0 and forward.unpack_dual(tensor).tangent is not None
+
+
+def require_unseen_by_autograd(name: str, tensor: Any) -> None:
+    if is_followed_by_autograd(tensor):
+        raise KernelError(
+            f"The kernel writes `{name}`, which requires grad. Autograd would not see the write, "
+            "and give a wrong gradient.",
+            "Call `kernel.as_torch()(...)` and use what it returns. If no gradient should pass, "
+            "call the kernel under `torch.no_grad()` or in a `torch.autograd.Function`.",
+        )
+
+
+@functools.cache
+def _from_torch(dtype: Any) -> np.dtype | None:
+    kind = getattr(jnp, str(dtype).removeprefix("torch."), None)
+    return np.dtype(kind) if kind and jax.dtypes.itemsize_bits(kind) >= 8 else None
+
+
+def numpy_dtype(what: str, dtype: Any) -> np.dtype:
+    if (found := _from_torch(dtype)) is None:
+        raise KernelTypeError(
+            f"{what} has dtype {dtype}, which kernels do not take.", "Convert it first."
+        )
+    return found
+
+
+class _TensorMemory:
+    """What NumPy needs to see a tensor's bytes. `Tensor.numpy` would forbid resizing it for good."""
+
+    def __init__(self, name: str, tensor: Any) -> None:
+        self._storage, size = tensor.untyped_storage(), tensor.element_size()
+        steps = zip(tensor.shape, tensor.stride(), strict=True)
+        end = size * (tensor.storage_offset() + 1 + sum((n - 1) * step for n, step in steps))
+        if not tensor.data_ptr() or self._storage.nbytes() < end:
+            raise KernelValueError(
+                f"`{name}` is a torch tensor with no memory for its elements.", "Pass a plain one."
+            )
+        self._place = self._storage.data_ptr(), self._storage.nbytes()
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (tensor.data_ptr(), False),
+            "typestr": f"|V{size}",
+            "shape": tuple(tensor.shape),
+            "strides": tuple(step * size for step in tensor.stride()),
+        }
+
+    @property
+    def has_moved(self) -> bool:
+        return self._place != (self._storage.data_ptr(), self._storage.nbytes())
+
+
+def _memory_of(name: str, tensor: Any) -> np.ndarray:
+    if tensor.device.type != "cpu" or tensor.layout != sys.modules["torch"].strided:
         raise KernelValueError(
-            f"`{name}` is a {value.layout} torch tensor on {value.device}, not a dense CPU one.",
+            f"`{name}` is a {tensor.layout} torch tensor on {tensor.device}, not a dense CPU one.",
             f"Pass `{name}.cpu().to_dense()`, or a JAX array.",
         )
-    value, dtype_name = value.detach(), str(value.dtype).removeprefix("torch.")
-    if dtype_name.startswith(("bfloat16", "float8")):
-        bits = value.view(torch.int16 if value.element_size() == 2 else torch.uint8)
-        return bits.numpy().view(getattr(jnp, dtype_name))
-    return value.numpy()
+    dtype = numpy_dtype(f"`{name}`", tensor.dtype)
+    if not tensor.numel():
+        return np.empty(tuple(tensor.shape), dtype)
+    return np.asarray(_TensorMemory(name, tensor)).view(dtype)
+
+
+def host_view(name: str, value: Any) -> np.ndarray:
+    """A NumPy array on the same memory as a NumPy array or a torch CPU tensor.
+
+    It must not outlive a resizing of the tensor. That of a lazily negated tensor is a copy.
+    """
+    if isinstance(value, np.ndarray):
+        return np.asarray(value)
+    return _memory_of(name, value.detach().resolve_neg() if value.is_neg() else value)
 
 
 def empty_tensor(shape: tuple[int, ...], dtype: np.dtype) -> Any:
@@ -158,12 +246,27 @@ class Host(Source):
 
     @property
     def identity(self) -> Hashable:
-        array = self.array
+        array = self.memory
         layout = array.size if array.flags.c_contiguous else (array.shape, array.strides)
-        return array.ctypes.data, array.dtype, layout
+        return array.ctypes.data, array.dtype, layout, array is self.array
+
+    @property
+    def memory(self) -> np.ndarray:
+        """Where the elements lie."""
+        return self.array
+
+    @property
+    def has_moved(self) -> bool:
+        """Whether torch has given the tensor other memory since."""
+        owner: Any = self.memory
+        while isinstance(owner, np.ndarray):
+            owner = owner.base
+        return isinstance(owner, _TensorMemory) and owner.has_moved
 
     def require_writable(self) -> None:
-        array = self.array
+        array = self.memory
+        if is_torch(self.original):
+            require_unseen_by_autograd(self.name, self.original)
         repeats = any(
             n > 1 and not step for n, step in zip(array.shape, array.strides, strict=True)
         )
@@ -175,7 +278,7 @@ class Host(Source):
             )
 
     def require_apart_from(self, other: Host) -> None:
-        if np.shares_memory(self.array, other.array) and self.identity != other.identity:
+        if np.shares_memory(self.memory, other.memory) and self.identity != other.identity:
             raise KernelError(
                 f"The kernel writes `{self.name}`, which overlaps `{other.name}` in part.",
                 f"Pass a copy of `{other.name}`, or the very same array for both.",
@@ -188,6 +291,18 @@ class Host(Source):
             # Autograd must learn that what it saved from this tensor is out of date.
             sys.modules["torch"].autograd.graph.increment_version(self.original)
         return self.original
+
+
+class _Negated(Host):
+    """A tensor such as `z.conj().imag`, whose memory holds the negatives of its elements."""
+
+    @functools.cached_property
+    def memory(self) -> np.ndarray:
+        return _memory_of(self.name, self.original)
+
+    def deliver(self, result: Any) -> Any:
+        np.negative(np.asarray(result).reshape(self.shape), out=self.memory)
+        return super().deliver(self.array)
 
 
 def note_donation(arrays: Iterable[Any], kernel: str) -> None:
@@ -224,7 +339,8 @@ def source_of(name: str, value: Any) -> Source:
     elif isinstance(value, jax.ShapeDtypeStruct):
         source = Fresh(name, value, value)
     elif is_array(value):
-        source = Host(name, value, host_view(name, value))
+        kind = _Negated if is_torch(value) and value.is_neg() else Host
+        source = kind(name, value, host_view(name, value))
     else:
         raise KernelTypeError(
             f"`{name}` is a {type(value).__name__}, not an array.",

@@ -29,12 +29,8 @@ def is_transformed() -> bool:
     return get_opaque_trace_state() != _UNTRANSFORMED
 
 
-def transformable(kernel: Run, optimised: Optimised, cpu: str = "auto") -> Run:
-    """`kernel`, except that `vmap`, `jvp` and `grad` run what is derived from its Program."""
-    return _with_rules(kernel, Recorded(optimised, cpu))
-
-
-def _with_rules(run: Run, function: ArrayFunction) -> Run:
+def transformable(run: Run, function: ArrayFunction) -> Run:
+    """`run`, except that `vmap`, `jvp` and `grad` run what is derived from `function`."""
     batchable = custom_vmap(run)
     differentiable = jax.custom_jvp(lambda *arrays: batchable(*arrays))
 
@@ -86,7 +82,7 @@ def _traceable(function: ArrayFunction) -> Run:
             return ruled(*arrays)
 
     if function.traceable is None:
-        ruled, function.traceable = _with_rules(run, function), in_full_width
+        ruled, function.traceable = transformable(run, function), in_full_width
     return function.traceable
 
 

@@ -79,6 +79,12 @@ class Binding:
         traits = self.traits(k)
         return frozenset() if traits and traits[0] else self.dynamic_axes(k)
 
+    def dtype(self, k: int) -> str | None:
+        """The one that the annotation asks for."""
+        annotation = self.annotations[k]
+        declared = None if annotation is None else annotation._dtype
+        return None if declared is None else declared.dtype.name
+
     def annotate(self, k: int, tensor: Tensor) -> Tensor:
         given, annotation = self.values[k], self.annotations[k]
         tensor.name, tensor._dynamic_axes = self.names[k], self.dynamic_axes(k)

@@ -25,7 +25,16 @@ class Shared:
     """Eager contents that live in a NumPy array or a torch tensor."""
 
     def __init__(self, source: Host) -> None:
-        self.source = source
+        self._source = source
+
+    @property
+    def source(self) -> Host:
+        if self._source.has_moved:
+            raise KernelError(
+                f"The torch tensor behind `{self._source.name}` was resized after it was wrapped.",
+                "Call pypto.from_torch on it again.",
+            )
+        return self._source
 
     def read(self) -> Any:
         # A copy, because JAX runs later, when the owner may have changed the original.
@@ -92,6 +101,10 @@ def from_torch(
 ) -> Tensor:
     """A Tensor on a contiguous torch tensor's own memory. `dtype` reinterprets its bytes."""
     _require(is_torch(tensor), tensor, "a torch tensor")
+    if tensor.is_neg():
+        raise KernelValueError(
+            f"`{name or 'tensor'}` is lazily negated.", "Pass `tensor.resolve_neg()`."
+        )
     if not tensor.is_contiguous():
         raise KernelValueError(
             f"`{name or 'tensor'}` is not contiguous.", "Pass `tensor.contiguous()`."
@@ -112,6 +125,9 @@ def from_torch(
 
 
 class _SharedTensor(Host):
+    def require_writable(self) -> None:
+        _storage(self.original).memory.buffer.data.source.require_writable()
+
     def deliver(self, result: Any) -> Any:
         _storage(self.original).memory.buffer.data.source.deliver(result)
         return self.original

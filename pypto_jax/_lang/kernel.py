@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import inspect
 import types
@@ -13,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._call.homes import found_at
 from .._call.kernel import Kernel
 from .._call.signatures import Argument, Call, Recording, Slot
 from .._call.sources import (
@@ -20,6 +22,7 @@ from .._call.sources import (
     Immutable,
     Mutable,
     Source,
+    is_in_torch_compile,
     lost_write,
     require_writable,
     result_converter,
@@ -79,10 +82,20 @@ class PyptoKernel(Kernel):
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _BoundKernel(self, instance)
 
+    def _remade(self) -> tuple[Any, ...]:
+        """A decorated function is no longer found under its name, but its kernel is."""
+        function, state = self._function, {"_settings": self._settings}
+        named = found_at(f"{self.__module__}:{getattr(self, '__qualname__', '')}")
+        if isinstance(named, PyptoKernel) and named is not self and named._function is function:
+            return copy.copy, (named,), state | {"_groups": self._groups}
+        return type(self), (function, self._settings.donate, self._groups), state
+
     def __repr__(self) -> str:
         return f"<pypto kernel {self.name}>"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_in_torch_compile():
+            return self._call_in_graph(args, kwargs)
         if state.in_kernel:
             return hooks.callee(self._function)(*args, **kwargs)
         context = self._context() if self._groups else state.ambient
@@ -106,7 +119,7 @@ class PyptoKernel(Kernel):
         binding = Binding(self, args, kwargs)
         positions = range(len(binding.values))
         arguments = [
-            Argument(binding.names[k], binding.source(k), False, binding.free_axes(k))
+            Argument(binding.names[k], binding.source(k), False, binding.free_axes(k), binding.dtype(k))
             for k in positions
         ]
         constants = tuple(key for key, _ in binding.parts.values())
@@ -211,6 +224,14 @@ class _BoundKernel:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._kernel(self._instance, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _BoundKernel, (self._kernel, self._instance)
+
+    def as_torch(self) -> Callable[..., Any]:
+        from .._call.in_torch.entries import TorchKernel
+
+        return TorchKernel(self._kernel, self._instance)
 
     def with_settings(self, **settings: Any) -> _BoundKernel:
         return _BoundKernel(self._kernel.with_settings(**settings), self._instance)

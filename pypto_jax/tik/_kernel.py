@@ -126,7 +126,7 @@ def _arguments(declared: Any, value: Any, private: bool = False) -> list[Argumen
         free = frozenset(
             range(len(getattr(value, "shape", ()))) if takes_any_size(declared) else ()
         )
-        return [Argument(declared.name, value, private, free)] * (private or value is not None)
+        return [Argument(declared.name, value, private, free, declared.dtype)] * (private or value is not None)
     most = declared.size if isinstance(declared.size, int) else math.inf
     if not isinstance(value, list | tuple) or len(value) > most:
         raise KernelTypeError(

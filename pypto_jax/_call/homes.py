@@ -1,0 +1,28 @@
+"""Where another process can find a kernel, a class or a function again: "module:name"."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import sys
+from typing import Any
+
+
+def found_at(home: str) -> Any:
+    """What is there, or None. It imports nothing."""
+    module, _, path = home.partition(":")
+    start = sys.modules.get(module) if path else None
+    return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), start)
+
+
+def home_of(value: Any) -> str | None:
+    if isinstance(value, enum.Enum):
+        home = home_of(type(value))
+        return home and f"{home}.{value.name}"
+    module, name = (getattr(value, key, None) for key in ("__module__", "__qualname__"))
+    if found_at(home := f"{module}:{name}") is value:
+        return home
+    # A kernel that was assigned to a name, and not defined under it.
+    module = getattr(value, "_made_in", "")
+    members = vars(sys.modules[module]).copy() if module in sys.modules else {}
+    return next((f"{module}:{name}" for name, x in members.items() if x is value), None)

@@ -1,0 +1,1 @@
+"""Kernels as torch operators. Importing any module here imports torch."""

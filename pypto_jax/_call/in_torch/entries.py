@@ -1,0 +1,152 @@
+"""Turn a kernel's call into an operator's. `torch.compile` reads the public functions here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch import Tensor
+
+from ...tracing.ir.errors import KernelError
+from ..kernel import Kernel
+from ..sources import is_watched_by_torch, require_unseen_by_autograd
+from . import operators, texts
+from .operators import as_text
+from .outlines import Outline, TensorType, bound, names_of, outline_of
+from .texts import Form, name_of, taken_apart
+
+# Run with fake tensors, and not read, by torch.compile. Before torch 2.7 it must return tensors.
+_traced = getattr(torch._dynamo, "nonstrict_trace", torch.compiler.allow_in_graph)
+
+
+class TorchKernel:
+    """A kernel as a differentiable torch function, which changes no argument."""
+
+    def __init__(self, kernel: Kernel, *leading: Any) -> None:
+        self._kernel, self._leading = kernel, leading
+        self.__name__ = kernel.name
+
+    def __repr__(self) -> str:
+        return f"{self._kernel!r}.as_torch()"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        opaque: list[Any] = []
+        form = taken_apart(((*self._leading, *args), kwargs), opaque)
+        return _call(name_of(self._kernel), form, tuple([name_of(x) for x in opaque]))
+
+    def operator(self, *args: Any, **kwargs: Any) -> tuple[Any, tuple[Any, ...]]:
+        """The registered operator that this call makes, and its operands, as `opcheck` takes them."""
+        opaque: list[Any] = []
+        form = taken_apart(((*self._leading, *args), kwargs), opaque)
+        pending = _Pending(name_of(self._kernel), form, list(map(name_of, opaque)))
+        pending.keep()
+        outline = pending.outline()
+        return operators.call, (pending.tensors, *pending.request(outline))
+
+
+def call_in_place(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A plain call that torch can follow, or NotImplemented if it has other arrays than torch's."""
+    opaque: list[Any] = []
+    form = taken_apart((args, kwargs), opaque)
+    if opaque or not _has_tensors(form):
+        return NotImplemented
+    return _call_in_place(name_of(kernel), form)
+
+
+def _has_tensors(form: Form) -> bool:
+    return isinstance(form, Tensor) or (type(form) is tuple and any([*map(_has_tensors, form)]))
+
+
+def _example(size: Any) -> int:
+    """The size at which torch traces, found without making the graph depend on it."""
+    hint = size.node.hint if isinstance(size, torch.SymInt) else size
+    return int(size if hint is None else hint)
+
+
+class _Pending:
+    def __init__(self, kernel: str, form: Form, opaque: Sequence[str] = ()) -> None:
+        if torch.jit.is_tracing():
+            raise KernelError(
+                "torch.jit.trace cannot follow a kernel.", "Use torch.export or torch.compile."
+            )
+        self.kernel, self.tensors, self.numbers = kernel, list[Tensor](), list[Any]()
+        self.form = texts.without_operands(form, opaque, self.tensors, self.numbers)
+        self.arguments = as_text(self.form)
+        if is_watched_by_torch():
+            self.keep()
+
+    def keep(self) -> None:
+        texts.keep([self.kernel, *names_of(self.arguments)])
+
+    def _types(self, dtypes: Sequence[torch.dtype]) -> list[TensorType]:
+        pairs = zip(self.tensors, dtypes, strict=True)
+        return [TensorType(tuple(map(_example, x.shape)), dtype) for x, dtype in pairs]
+
+    def outline(self, dtypes: Sequence[torch.dtype] | None = None) -> Outline:
+        types = self._types(dtypes or [tensor.dtype for tensor in self.tensors])
+        outline = outline_of(self.kernel, self.arguments, types, [*map(_example, self.numbers)])
+        if outline.depends_on_sizes:
+            for size in (*self.numbers, *(n for tensor in self.tensors for n in tensor.shape)):
+                int(size)  # Makes the graph hold for this size alone.
+        return outline
+
+    def request(self, outline: Outline) -> tuple[Any, ...]:
+        return self.kernel, self.arguments, self.numbers, as_text([outline.gives])
+
+    def autocast(self) -> Outline:
+        """Cast the tensors to the first dtypes that the kernel takes."""
+        errors = []
+        for dtypes in dict.fromkeys(self._dtypes_to_try()):
+            try:
+                outline = self.outline(dtypes)
+            except KernelError as error:
+                errors.append(error)
+                continue
+            self.tensors = [x.to(dtype) for x, dtype in zip(self.tensors, dtypes, strict=True)]
+            return outline
+        raise errors[0]
+
+    def _dtypes_to_try(self) -> Iterator[tuple[torch.dtype, ...]]:
+        given, narrow = [tensor.dtype for tensor in self.tensors], torch.get_autocast_dtype("cpu")
+        numbers = [*map(_example, self.numbers)]
+        call, positions = bound(texts.named(self.kernel), self.form, self._types(given), numbers)
+        declared = {
+            k: dtype
+            for k, argument in zip(positions, call.arguments, strict=True)
+            if (dtype := getattr(torch, argument.dtype or "", None)) and dtype.is_floating_point
+        }
+        for others in (None, torch.float32, narrow):
+            yield tuple(
+                declared.get(k, others or dtype) if dtype in (torch.float32, narrow) else dtype
+                for k, dtype in enumerate(given)
+            )
+
+
+@_traced
+def _call(kernel: str, form: Form, opaque: tuple[str, ...]) -> Any:
+    pending = _Pending(kernel, form, opaque)
+    outline = pending.autocast() if torch.is_autocast_enabled("cpu") else pending.outline()
+    outputs = operators.call(pending.tensors, *pending.request(outline))
+    return outline.returned(pending.tensors, outputs, copies=True)
+
+
+@_traced
+def _call_in_place(kernel: str, form: Form) -> Any:
+    pending = _Pending(kernel, form)
+    outline, tensors = pending.outline(), pending.tensors
+    if any(map(torch._C._functorch.is_functorch_wrapped_tensor, tensors)):
+        raise KernelError(
+            f"torch.func cannot follow a plain call of {outline.kernel.name}.",
+            f"Call `{outline.kernel.name}.as_torch()(...)`, and use what it returns.",
+        )
+    for k in outline.written:
+        require_unseen_by_autograd(outline.names[k], tensors[k])
+    written = [
+        tensors[x] if isinstance(x, int) else tensors[0].new_empty(x[1:], dtype=getattr(torch, x[0]))
+        for x in outline.gives
+    ]
+    read = [tensor.detach() for k, tensor in enumerate(tensors) if k not in outline.written]
+    operators.call_(written, read, *pending.request(outline))
+    return outline.returned(tensors, written, copies=False)

@@ -1,0 +1,258 @@
+"""The two operators that every kernel shares, and their rules.
+
+`call` is pure. Its `steps` start with what the kernel gives, and go on with the transformations
+that were applied to it, so each rule is the same operator with one more step. `call_` is a plain
+call, which writes in place and has no derivative.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...tracing.ir.errors import KernelError
+from ...tracing.jaxprs.dtypes import width_for
+from .. import in_place
+from ..functions import ArrayFunction
+from ..signatures import Slot
+from ..sources import empty_tensor, is_torch, source_of, to_torch
+from .outlines import Outline, TensorType, names_of, outline_of
+from .texts import named, put_together
+
+_REQUEST = "str kernel, str arguments, SymInt[] numbers, str steps"
+_library = torch.library.Library("pypto_jax", "DEF")
+_TAGS = (torch.Tag.pt2_compliant_tag,)
+_library.define(f"call(Tensor[] tensors, {_REQUEST}) -> Tensor[]", tags=_TAGS)
+_library.define(f"call_(Tensor(a!)[] written, Tensor[] read, {_REQUEST}) -> ()", tags=_TAGS)
+call, call_ = torch.ops.pypto_jax.call.default, torch.ops.pypto_jax.call_.default
+
+_parsed = functools.lru_cache(1024)(json.loads)
+
+
+def as_text(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
+def _types(tensors: Sequence[Tensor]) -> list[TensorType]:
+    return [TensorType(tuple(tensor.shape), tensor.dtype) for tensor in tensors]
+
+
+def _floats(types: Sequence[TensorType | Tensor]) -> tuple[int, ...]:
+    return tuple(k for k, kind in enumerate(types) if kind.dtype.is_floating_point)
+
+
+def _inner(step: list[Any], types: list[TensorType]) -> list[TensorType]:
+    """The inputs of the function that a step was applied to."""
+    if step[0] != "vmap":
+        return types[: len(types) - len(step[-1])]
+    return [TensorType(x.shape[flag:], x.dtype) for x, flag in zip(types, step[1], strict=True)]
+
+
+def _batch_size(step: list[Any], types: list[TensorType]) -> int:
+    return types[step[1].index(1)].shape[0]
+
+
+def result_types(steps: list[Any], types: list[TensorType]) -> list[TensorType]:
+    *earlier, step = steps
+    if not earlier:
+        return [
+            types[x] if isinstance(x, int) else TensorType(tuple(x[1:]), getattr(torch, x[0]))
+            for x in step
+        ]
+    if step[0] == "grad":
+        return [types[k] for k in step[1]]
+    inner = result_types(earlier, _inner(step, types))
+    if step[0] == "jvp":
+        return [inner[k] for k in _floats(inner)]
+    return [TensorType((_batch_size(step, types), *x.shape), x.dtype) for x in inner]
+
+
+def _outline(
+    kernel: str, arguments: str, numbers: list[int], gives: list[Any], types: list[TensorType]
+) -> Outline:
+    outline = outline_of(kernel, arguments, types, numbers)
+    if outline.gives != gives:
+        raise KernelError(
+            f"{outline.kernel.name} now gives other results than when torch traced it: "
+            f"{outline.gives} for {gives}.",
+            "Compile or export again. If it depends on a size, use torch._dynamo.mark_static.",
+        )
+    return outline
+
+
+def _derived(
+    kernel: str, arguments: str, numbers: list[int], steps: list[Any], types: list[TensorType]
+) -> ArrayFunction:
+    *earlier, step = steps
+    if not earlier:
+        return _outline(kernel, arguments, numbers, step, types).function
+    inner = _inner(step, types)
+    function = _derived(kernel, arguments, numbers, earlier, inner)
+    if step[0] == "vmap":
+        return function.batched(_batch_size(step, types), tuple(map(bool, step[1])))
+    if step[0] == "grad":
+        return function.pullback(tuple(step[1]), tuple(step[2]))
+    return function.pushforward(tuple(step[1]), _floats(result_types(earlier, inner)))
+
+
+def _run_kernel(outline: Outline, tensors: Sequence[Tensor], numbers: list[int]) -> list[Tensor]:
+    """A plain call. It gives the outputs that the kernel made."""
+    args, kwargs = put_together(outline.form, tensors, numbers)
+    leaves = zip(
+        outline.signature.leaves, jax.tree.leaves(outline.kernel(*args, **kwargs)), strict=True
+    )
+    made = {slot.buffer: x for slot, x in leaves if isinstance(slot, Slot)}
+    arrays = [(made[b], b.shape) for b in outline.outputs if b not in outline.parameters]
+    return [(x if is_torch(x) else to_torch(x)).reshape(shape) for x, shape in arrays]
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _run_function(function: ArrayFunction, tensors: list[Tensor]) -> list[Tensor]:
+    on_memory = function.on_memory
+    if on_memory is None:
+        arrays = [source_of("tensor", tensor).array for tensor in tensors]
+        with width_for(*(kind.dtype for kind in (*function.inputs, *function.outputs))):
+            return list(map(to_torch, function.jitted(*arrays)))
+    program = function.program
+    held = {
+        buffer: _copy(tensor) if buffer in program.outputs else tensor.contiguous()
+        for buffer, tensor in zip(program.parameters, tensors, strict=True)
+    }
+    held |= {b: empty_tensor(b.shape, b.dtype) for b in program.outputs if b not in held}
+    for buffer in (b for b in program.parameters if not held[b].is_cpu or not held[b].data_ptr()):
+        source_of(buffer.name, held[buffer])  # Raises, unless it is empty.
+    if not on_memory([held[b].data_ptr() for b in (*program.parameters, *program.outputs)]):
+        raise in_place.interrupted()
+    return [held[buffer] for buffer in program.outputs]
+
+
+@torch.compiler.disable
+def _call(
+    tensors: list[Tensor], kernel: str, arguments: str, numbers: list[int], steps: str
+) -> list[Tensor]:
+    chain, types = _parsed(steps), _types(tensors)
+    if len(chain) > 1:
+        function = _derived(kernel, arguments, numbers, chain, types)
+        outputs = _run_function(function, tensors)
+        faults = function.root.optimised.recorded.faults
+        if faults and not function.order and (status := outputs.pop().numpy()).any():
+            raise faults[int(status[np.nonzero(status)][0]) - 1].with_traceback(None)
+        return outputs
+    outline, own = _outline(kernel, arguments, numbers, chain[0], types), list(tensors)
+    for k in outline.written:
+        own[k] = own[k].new_empty(own[k].shape) if k in outline.overwritten else _copy(own[k])
+    made = iter(_run_kernel(outline, own, numbers))
+    return [own[k] if isinstance(k, int) else next(made) for k in outline.gives]
+
+
+@torch.compiler.disable
+def _call_in_place(
+    written: list[Tensor],
+    read: list[Tensor],
+    kernel: str,
+    arguments: str,
+    numbers: list[int],
+    steps: str,
+) -> None:
+    """`written` has a tensor for each output."""
+    (gives,), others = _parsed(steps), iter(read)
+    given = {k: tensor for k, tensor in zip(gives, written, strict=True) if isinstance(k, int)}
+    tensors = [given[k] if k in given else next(others) for k in range(len(given) + len(read))]
+    outline = _outline(kernel, arguments, numbers, gives, _types(tensors))
+    targets = (tensor for k, tensor in zip(gives, written, strict=True) if not isinstance(k, int))
+    for target, made in zip(targets, _run_kernel(outline, tensors, numbers), strict=True):
+        target.copy_(made)
+
+
+def _shapes(
+    tensors: list[Tensor], kernel: str, arguments: str, numbers: list[int], steps: str
+) -> list[Tensor]:
+    device = next((x.device for x in tensors if x.dim()), tensors[0].device if tensors else "cpu")
+    types = result_types(_parsed(steps), _types(tensors))
+    return [torch.empty(kind.shape, dtype=kind.dtype, device=device) for kind in types]
+
+
+@dataclass(frozen=True)
+class _Request:
+    kernel: str
+    arguments: str
+    numbers: list[int]
+    steps: str
+
+    def run(self, tensors: Sequence[Tensor], *step: Any) -> list[Tensor]:
+        steps = as_text([*_parsed(self.steps), step]) if step else self.steps
+        return call(list(tensors), self.kernel, self.arguments, self.numbers, steps)
+
+
+def _present(values: Sequence[Tensor | None]) -> dict[int, Tensor]:
+    return {k: x for k, x in enumerate(values) if x is not None and x.is_floating_point()}
+
+
+class _Rules(torch.autograd.Function):
+    @staticmethod
+    def forward(request: _Request, *tensors: Tensor) -> tuple[Tensor, ...]:
+        with torch._C._AutoDispatchBelowAutograd():
+            return tuple(request.run(tensors))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        ctx.request, *tensors = inputs
+        ctx.kept = list(map(named, (ctx.request.kernel, *names_of(ctx.request.arguments))))
+        ctx.floats, ctx.count = _floats(output), len(output)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        inputs, given, found = ctx.saved_tensors, _present(gradients), {}
+        moving = [k for k, is_needed in enumerate(ctx.needs_input_grad[1:]) if is_needed]
+        if given and moving:
+            results = ctx.request.run([*inputs, *given.values()], "grad", moving, list(given))
+            found = dict(zip(moving, results, strict=True))
+        return None, *map(found.get, range(len(inputs)))
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        moving = _present(tangents)
+        slopes = ctx.request.run([*ctx.saved_tensors, *moving.values()], "jvp", list(moving))
+        return tuple(map(dict(zip(ctx.floats, slopes, strict=True)).get, range(ctx.count)))
+
+    @staticmethod
+    def vmap(_: Any, axes: tuple[int | None, ...], request: _Request, *tensors: Tensor) -> Any:
+        pairs = list(zip(tensors, axes[1:], strict=True))
+        fronted = [tensor if axis is None else tensor.movedim(axis, 0) for tensor, axis in pairs]
+        results = request.run(fronted, "vmap", [int(axis is not None) for _, axis in pairs])
+        return tuple(results), (0,) * len(results)
+
+
+def _with_rules(tensors: list[Tensor], *request: Any) -> list[Tensor]:
+    return list(_Rules.apply(_Request(*request), *tensors))
+
+
+def _with_autograd(tensors: list[Tensor], *request: Any) -> list[Tensor]:
+    is_followed = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    if is_followed or torch.autograd.forward_ad._current_level >= 0:
+        return _with_rules(tensors, *request)
+    with torch._C._AutoDispatchBelowAutograd():
+        return call(tensors, *request)
+
+
+_library.impl("call", _call, "CompositeExplicitAutograd")
+_library.impl("call_", _call_in_place, "CompositeExplicitAutograd")
+torch.library.register_fake(call, _shapes, lib=_library)
+torch.library.register_fake(call_, lambda *_: None, lib=_library)
+# torch.library.register_autograd has no forward mode, and torch.func refuses what it registers.
+_library.impl("call", _with_autograd, "Autograd")
+_library.impl("call", _with_rules, "FuncTorchDynamicLayerFrontMode")

@@ -1,0 +1,137 @@
+"""What a kernel does with torch tensors of some shapes, found without touching any."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ...tracing.analysis.tiling import tiling_store
+from ...tracing.ir.errors import KernelTypeError
+from ..compiled import Compiled
+from ..functions import Recorded
+from ..kernel import Kernel
+from ..signatures import Call, Slot
+from ..sources import Fresh, numpy_dtype, require_supported, source_of
+from .texts import named, names_in, put_together
+
+MAX_OUTLINES = 256
+# Below this, a copy takes less time than proving that it is needless.
+_WORTH_A_PROOF = 2**18
+
+
+class TensorType(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def bound(
+    kernel: Kernel, form: Any, types: Sequence[TensorType], numbers: Sequence[int]
+) -> tuple[Call, list[int | None]]:
+    """The call on stand-ins, and which tensor each of its arrays is."""
+    dtypes = [numpy_dtype("A tensor", kind.dtype) for kind in types]
+    # A kernel would take float64 from NumPy as a number, and not from torch.
+    arrays = [
+        np.broadcast_to(np.zeros((), np.float32 if dtype == np.float64 else dtype), kind.shape)
+        for kind, dtype in zip(types, dtypes, strict=True)
+    ]
+    call = kernel._bind(*put_together(form, arrays, numbers))
+    positions, found = {id(array): k for k, array in enumerate(arrays)}, []
+    for argument in call.arguments:
+        source = source_of(argument.name, argument.value)
+        found.append(k := positions.get(id(source.original)))
+        if k is not None:
+            require_supported(argument.name, dtypes[k])
+        elif not isinstance(source, Fresh):
+            is_tensor = isinstance(source.original, torch.Tensor)
+            what = "lies inside an object" if is_tensor else f"is a {type(source.original).__name__}"
+            raise KernelTypeError(
+                f"`{argument.name}` {what}, which a torch operator cannot follow.",
+                "Pass torch tensors, bare or in lists, tuples, dicts and dataclasses.",
+            )
+    return call, found
+
+
+class Outline:
+    """`gives` has, for each output, the position of the tensor that it replaces, or its type."""
+
+    def __init__(
+        self, kernel: Kernel, text: str, types: tuple[TensorType, ...], numbers: tuple[int, ...]
+    ) -> None:
+        self.kernel, self.form = kernel, json.loads(text)
+        call, positions = bound(kernel, self.form, types, numbers)
+        self.signature = signature = kernel._prepare(call)[0]
+        program = signature.compiled.program
+        pairs = zip(positions, call.arguments, signature.slots, strict=True)
+        given = {k: (argument, slot) for k, argument, slot in pairs if k is not None}
+        self.names = [given[k][0].name for k in range(len(types))]
+        self.parameters = tuple(given[k][1].buffer for k in range(len(types)))
+        self.outputs = program.outputs[: len(program.outputs) - bool(program.faults)]
+        self.gives: list[Any] = [
+            self.parameters.index(b) if b in self.parameters else [b.dtype.name, *b.shape]
+            for b in self.outputs
+        ]
+        self.written = [k for k in self.gives if isinstance(k, int)]
+
+    @property
+    def depends_on_sizes(self) -> bool:
+        """Whether other sizes may give other results than the written tensors themselves."""
+        leaves = self.signature.leaves
+        has_numbers = any(isinstance(leaf, int | float) for leaf in leaves)
+        return has_numbers or len(self.written) < len(self.gives)
+
+    def returned(self, tensors: Sequence[Any], outputs: Sequence[Any], copies: bool) -> Any:
+        """What the call gives back. With `copies`, that is none of the tensors themselves."""
+
+        def leaf_of(leaf: Any) -> Any:
+            if not isinstance(leaf, Slot):
+                return leaf
+            if leaf.buffer in self.outputs:
+                tensor = outputs[self.outputs.index(leaf.buffer)]
+            else:
+                tensor = tensors[self.parameters.index(leaf.buffer)]
+                tensor = tensor.clone() if copies else tensor
+            return tensor if leaf.shape == leaf.buffer.shape else tensor.reshape(leaf.shape)
+
+        return self.signature.tree.unflatten(map(leaf_of, self.signature.leaves))
+
+    @functools.cached_property
+    def function(self) -> Recorded:
+        """Its inputs are the tensors, in their order."""
+        compiled = self.signature.compiled
+        if compiled.program.parameters != self.parameters:
+            program = replace(compiled.program, parameters=self.parameters)
+            compiled = Compiled(program, compiled.steps, compiled.cpu)
+        return compiled.twin.function
+
+    @functools.cached_property
+    def overwritten(self) -> frozenset[int]:
+        """The written tensors whose old contents cannot matter."""
+        large = [k for k in self.written if self.parameters[k].nbytes >= _WORTH_A_PROOF]
+        if not large or self.signature.compiled.program.faults:
+            return frozenset()
+        program = self.function.optimised.looped
+        stores = {k: tiling_store(program.body, program.parameters[k]) for k in large}
+        return frozenset(k for k, store in stores.items() if store and store.mode == "set")
+
+
+_recent = functools.lru_cache(MAX_OUTLINES)(Outline)
+
+
+@functools.lru_cache(MAX_OUTLINES)
+def names_of(text: str) -> list[str]:
+    return names_in(json.loads(text))
+
+
+def outline_of(
+    kernel: str, text: str, types: Sequence[TensorType], numbers: Sequence[int]
+) -> Outline:
+    # Only the kernel can tell whether a class or a function has changed since the last call.
+    is_constant = all(isinstance(named(name), enum.Enum) for name in names_of(text))
+    return (_recent if is_constant else Outline)(named(kernel), text, tuple(types), tuple(numbers))
