@@ -44,6 +44,10 @@ class Memory(NamedTuple):
     size_key: str
     alignment: int
 
+    def __reduce__(self) -> str:
+        """By name, since memories are told apart by identity."""
+        return next(name for name, value in globals().items() if value is self)
+
     def alignment_for(self, dtype: str) -> int:
         """The bytes that an allocation is rounded up to."""
         return self.alignment * (2 if self is L1OUT and ITEMSIZE[dtype] > 2 else 1)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import sys
+import traceback
 from typing import Any
 
 
@@ -13,6 +14,13 @@ def found_at(home: str) -> Any:
     module, _, path = home.partition(":")
     start = sys.modules.get(module) if path else None
     return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), start)
+
+
+def running_module() -> str:
+    """The innermost module whose top level is running, which may be about to name a kernel."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    tops = (frame.f_globals for frame in frames if frame.f_code.co_name == "<module>")
+    return next(tops, {}).get("__name__", "")
 
 
 def home_of(value: Any) -> str | None:

@@ -20,14 +20,14 @@ from ..kernels.plan import CPU_FORMS, PLATFORMS, Plan
 from ..tracing.analysis.traffic import Traffic, traffic_of
 from ..tracing.checks.findings import Finding
 from ..tracing.checks.instrument import Checks
-from ..tracing.ir.errors import KernelValueError, user_frame, warn
+from ..tracing.ir.errors import KernelValueError, warn
 from ..tracing.ir.program import Program
 from ..tracing.passes.optimise import STEPS
 from . import checking, forks, offline
 from .cache import MAX_CACHED_SIGNATURES, Recordings
 from .checking import Checked, Outcome
 from .compiled import Use, is_plain_on_cpu, platform_of
-from .homes import found_at, home_of
+from .homes import found_at, home_of, running_module
 from .shortcuts import Shortcut, on_host_memory, same_call_as, shortcut_key, through_jit
 from .signatures import Arguments, Call, Settings, Signature
 from .sources import (
@@ -63,7 +63,7 @@ class Kernel(Tunable, abc.ABC):
     def __init__(self, name: str, donate: bool = True) -> None:
         self.name = name
         self._settings = Settings(donate)
-        self._made_in = user_frame().f_globals.get("__name__", "")
+        self._made_in = running_module()
         self._forget()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -75,13 +75,18 @@ class Kernel(Tunable, abc.ABC):
         return other
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """By name, as a function is pickled. A kernel with no name of its own is made again."""
-        if home := home_of(self):
+        """By name, as a function is pickled, or else by what it was made from."""
+        home = home_of(self)
+        # What a script names under `if __name__ == "__main__"` has no name in its workers.
+        if home and not (home.startswith("__main__:") and self._can_be_remade()):
             return _imported, (home,)
         return self._remade()
 
-    def _remade(self) -> tuple[Any, ...]:
-        return object.__new__, (type(self),), self.__getstate__()
+    def _can_be_remade(self) -> bool:
+        return True
+
+    @abc.abstractmethod
+    def _remade(self) -> tuple[Any, ...]: ...
 
     def __getstate__(self) -> dict[str, Any]:
         caches = ("_shortcuts", "_recordings", "_latest", "_lock")
@@ -288,7 +293,7 @@ class Kernel(Tunable, abc.ABC):
                 f"There is no CPU form {settings.cpu!r}.", f"Choose one of {', '.join(CPU_FORMS)}."
             )
         other = copy.copy(self)
-        other._settings = settings
+        other._settings, other._made_in = settings, running_module()
         other._forget()
         return other
 

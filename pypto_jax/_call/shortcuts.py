@@ -15,7 +15,16 @@ import numpy as np
 from . import in_place
 from .compiled import platform_of
 from .signatures import Signature, Slot
-from .sources import Host, Immutable, Source, empty_tensor, is_torch, is_traced, is_watched_by_torch, source_of
+from .sources import (
+    Host,
+    Immutable,
+    Source,
+    empty_tensor,
+    is_torch,
+    is_traced,
+    is_watched_by_torch,
+    source_of,
+)
 from .transforms import is_transformed
 
 # It takes a call's values. It gives NotImplemented for a call that must go the long way.

@@ -17,8 +17,7 @@ from ..kernels.deferred import Lowering, when_lowered
 from ..kernels.report import Run
 from ..tracing.jaxprs.compat import typed_like
 from ..tracing.jaxprs.dtypes import width_for
-from ..tracing.passes.optimise import Optimised
-from .functions import ArrayFunction, Recorded, Slope, along
+from .functions import ArrayFunction, Slope, along
 
 with jax.core.eval_context():
     _UNTRANSFORMED = get_opaque_trace_state()

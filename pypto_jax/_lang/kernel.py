@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._call.homes import found_at
+from .._call.homes import found_at, home_of
 from .._call.kernel import Kernel
 from .._call.signatures import Argument, Call, Recording, Slot
 from .._call.sources import (
@@ -82,6 +82,9 @@ class PyptoKernel(Kernel):
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _BoundKernel(self, instance)
 
+    def _can_be_remade(self) -> bool:
+        return home_of(self._function) is not None
+
     def _remade(self) -> tuple[Any, ...]:
         """A decorated function is no longer found under its name, but its kernel is."""
         function, state = self._function, {"_settings": self._settings}
@@ -119,7 +122,9 @@ class PyptoKernel(Kernel):
         binding = Binding(self, args, kwargs)
         positions = range(len(binding.values))
         arguments = [
-            Argument(binding.names[k], binding.source(k), False, binding.free_axes(k), binding.dtype(k))
+            Argument(
+                binding.names[k], binding.source(k), False, binding.free_axes(k), binding.dtype(k)
+            )
             for k in positions
         ]
         constants = tuple(key for key, _ in binding.parts.values())

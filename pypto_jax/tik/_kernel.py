@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import numbers
+import pickle
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -126,7 +127,9 @@ def _arguments(declared: Any, value: Any, private: bool = False) -> list[Argumen
         free = frozenset(
             range(len(getattr(value, "shape", ()))) if takes_any_size(declared) else ()
         )
-        return [Argument(declared.name, value, private, free, declared.dtype)] * (private or value is not None)
+        return [Argument(declared.name, value, private, free, declared.dtype)] * (
+            private or value is not None
+        )
     most = declared.size if isinstance(declared.size, int) else math.inf
     if not isinstance(value, list | tuple) or len(value) > most:
         raise KernelTypeError(
@@ -134,6 +137,12 @@ def _arguments(declared: Any, value: Any, private: bool = False) -> list[Argumen
             "For an output, give arrays or ShapeDtypeStructs in out=, or feed them under its name.",
         )
     return [Argument(f"{declared.name}[{k}]", each, private) for k, each in enumerate(value)]
+
+
+def _unpickled(state: bytes) -> TikKernel:
+    kernel = object.__new__(TikKernel)
+    kernel.__setstate__(pickle.loads(state))
+    return kernel
 
 
 class TikKernel(Kernel):
@@ -176,6 +185,11 @@ class TikKernel(Kernel):
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(x.name for x in xs) for xs in (self._inputs, self._outputs))
         return f"<TIK kernel {self.name}({inputs}) -> ({outputs})>"
+
+    def _remade(self) -> tuple[Any, ...]:
+        import cloudpickle  # The instructions hold functions that have no name.
+
+        return _unpickled, (cloudpickle.dumps(self.__getstate__()),)
 
     def _traffic(self, program: Program) -> Traffic:
         # Our own copies and conversions are recorded at the line of BuildCCE.

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-import torch._dynamo
 from torch import Tensor
 
 from ...tracing.ir.errors import KernelError
@@ -17,8 +17,7 @@ from .operators import as_text
 from .outlines import Outline, TensorType, bound, names_of, outline_of
 from .texts import Form, name_of, taken_apart
 
-# Run with fake tensors, and not read, by torch.compile. Before torch 2.7 it must return tensors.
-_traced = getattr(torch._dynamo, "nonstrict_trace", torch.compiler.allow_in_graph)
+_latest = threading.local()
 
 
 class TorchKernel:
@@ -34,7 +33,7 @@ class TorchKernel:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         opaque: list[Any] = []
         form = taken_apart(((*self._leading, *args), kwargs), opaque)
-        return _call(name_of(self._kernel), form, tuple([name_of(x) for x in opaque]))
+        return _run(name_of(self._kernel), form, [name_of(x) for x in opaque], False)
 
     def operator(self, *args: Any, **kwargs: Any) -> tuple[Any, tuple[Any, ...]]:
         """The registered operator that this call makes, and its operands, as `opcheck` takes them."""
@@ -52,7 +51,53 @@ def call_in_place(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any])
     form = taken_apart((args, kwargs), opaque)
     if opaque or not _has_tensors(form):
         return NotImplemented
-    return _call_in_place(name_of(kernel), form)
+    return _run(name_of(kernel), form, [], True)
+
+
+def _run(kernel: str, form: Form, opaque: list[str], in_place: bool) -> Any:
+    if not torch.compiler.is_dynamo_compiling():
+        return _result(kernel, form, opaque, in_place)
+    tensors = _result_tensors(kernel, form, opaque, in_place)
+    return _filled(_latest_frame(), tensors)
+
+
+def _result(kernel: str, form: Form, opaque: list[str], in_place: bool) -> Any:
+    return (_call_in_place if in_place else _call)(_Pending(kernel, form, opaque))
+
+
+@torch.compiler.allow_in_graph
+def _result_tensors(kernel: str, form: Form, opaque: list[str], in_place: bool) -> list[Tensor]:
+    """torch.compile runs this on fake tensors. Only tensors may come out, so the rest waits."""
+    tensors: list[Tensor] = []
+    _latest.frame = _frame(_result(kernel, form, opaque, in_place), tensors)
+    return tensors
+
+
+@torch.compiler.assume_constant_result
+def _latest_frame() -> tuple[Any, ...]:
+    return _latest.frame
+
+
+def _frame(result: Any, tensors: list[Tensor]) -> tuple[Any, ...]:
+    if isinstance(result, Tensor):
+        tensors.append(result)
+        return "tensor", len(tensors) - 1
+    if isinstance(result, dict):
+        return "dict", tuple((key, _frame(x, tensors)) for key, x in result.items())
+    if isinstance(result, list | tuple):
+        return "items", tuple(_frame(x, tensors) for x in result), type(result)
+    return "constant", result
+
+
+def _filled(frame: tuple[Any, ...], tensors: list[Tensor]) -> Any:
+    if frame[0] == "tensor":
+        return tensors[frame[1]]
+    if frame[0] == "dict":
+        return {key: _filled(x, tensors) for key, x in frame[1]}
+    if frame[0] == "items":
+        items = [_filled(x, tensors) for x in frame[1]]
+        return frame[2](items) if frame[2] in (list, tuple) else frame[2](*items)
+    return frame[1]
 
 
 def _has_tensors(form: Form) -> bool:
@@ -66,7 +111,7 @@ def _example(size: Any) -> int:
 
 
 class _Pending:
-    def __init__(self, kernel: str, form: Form, opaque: Sequence[str] = ()) -> None:
+    def __init__(self, kernel: str, form: Form, opaque: Sequence[str]) -> None:
         if torch.jit.is_tracing():
             raise KernelError(
                 "torch.jit.trace cannot follow a kernel.", "Use torch.export or torch.compile."
@@ -124,17 +169,13 @@ class _Pending:
             )
 
 
-@_traced
-def _call(kernel: str, form: Form, opaque: tuple[str, ...]) -> Any:
-    pending = _Pending(kernel, form, opaque)
+def _call(pending: _Pending) -> Any:
     outline = pending.autocast() if torch.is_autocast_enabled("cpu") else pending.outline()
     outputs = operators.call(pending.tensors, *pending.request(outline))
     return outline.returned(pending.tensors, outputs, copies=True)
 
 
-@_traced
-def _call_in_place(kernel: str, form: Form) -> Any:
-    pending = _Pending(kernel, form)
+def _call_in_place(pending: _Pending) -> Any:
     outline, tensors = pending.outline(), pending.tensors
     if any(map(torch._C._functorch.is_functorch_wrapped_tensor, tensors)):
         raise KernelError(
@@ -144,7 +185,9 @@ def _call_in_place(kernel: str, form: Form) -> Any:
     for k in outline.written:
         require_unseen_by_autograd(outline.names[k], tensors[k])
     written = [
-        tensors[x] if isinstance(x, int) else tensors[0].new_empty(x[1:], dtype=getattr(torch, x[0]))
+        tensors[x]
+        if isinstance(x, int)
+        else tensors[0].new_empty(x[1:], dtype=getattr(torch, x[0]))
         for x in outline.gives
     ]
     read = [tensor.detach() for k, tensor in enumerate(tensors) if k not in outline.written]

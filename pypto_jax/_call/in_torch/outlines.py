@@ -50,7 +50,9 @@ def bound(
             require_supported(argument.name, dtypes[k])
         elif not isinstance(source, Fresh):
             is_tensor = isinstance(source.original, torch.Tensor)
-            what = "lies inside an object" if is_tensor else f"is a {type(source.original).__name__}"
+            what = (
+                "lies inside an object" if is_tensor else f"is a {type(source.original).__name__}"
+            )
             raise KernelTypeError(
                 f"`{argument.name}` {what}, which a torch operator cannot follow.",
                 "Pass torch tensors, bare or in lists, tuples, dicts and dataclasses.",

@@ -34,8 +34,12 @@ _homes_taken: set[str] = set()
 _kept: dict[str, Any] = {}
 
 
-@torch.compiler.assume_constant_result
 def name_of(value: Any) -> str:
+    return f"{_name_of(value)}"  # torch.compile would try to guard on the string itself.
+
+
+@torch.compiler.assume_constant_result
+def _name_of(value: Any) -> str:
     if (name := _names.get(id(value))) is not None:
         return name
     name = home_of(value)
@@ -130,7 +134,7 @@ def without_operands(
         return ["number", len(numbers) - 1]
     if isinstance(form, torch.SymFloat):
         return float(form)
-    if not isinstance(form, tuple):
+    if not isinstance(form, tuple | list):
         return form
     if form[0] == "opaque":
         return ["named", opaque[form[1]]]

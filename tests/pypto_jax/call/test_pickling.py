@@ -10,6 +10,8 @@ import pytest
 import pypto_jax as pypto
 from pypto_jax import library
 from pypto_jax.library import tik
+from pypto_jax.tracing.ir.program import walk
+from tests.kernels.instruction_calls import PAIRS, one_call
 
 
 def _triple(x):
@@ -38,7 +40,7 @@ def again(value):
 
 
 def test_a_module_level_kernel_comes_back_as_itself():
-    for kernel in (decorated, assigned, library.softmax, Layer.scale):
+    for kernel in (decorated, assigned, built, library.softmax, Layer.scale):
         assert again(kernel) is kernel
 
 
@@ -55,10 +57,24 @@ def test_before_and_after_a_call(kernel):
             assert each(np.ones(2, np.float32)).tolist() == [3, 3]
 
 
-def test_a_tik_kernel_is_pickled_by_value():
-    x = np.ones((2, 8), np.float32)
+def test_a_tik_kernel_with_no_name_is_pickled_by_value():
+    pytest.importorskip("cloudpickle")
+    kernel, x = tik.softmax(3, 8), np.ones((3, 8), np.float32)
     for _ in range(2):
-        assert (again(built)(x) == 1 / 8).all() and (built(x) == 1 / 8).all()
+        assert (again(kernel)(x) == 1 / 8).all() and (kernel(x) == 1 / 8).all()
+
+
+@pytest.mark.slow
+def test_every_tik_instruction_survives():
+    pytest.importorskip("cloudpickle")
+
+    def outline(kernel, arrays):
+        program = kernel._prepare(kernel._bind(tuple(arrays), {}))[0].compiled.program
+        return [(type(s), s.site, str(getattr(s, "jaxpr", ""))) for s in walk(program.body)]
+
+    for name, dtype in dict(PAIRS).items():
+        kernel, arrays = one_call(name, dtype)
+        assert outline(again(kernel), arrays) == outline(kernel, arrays), name
 
 
 @pytest.mark.slow

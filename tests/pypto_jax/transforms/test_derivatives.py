@@ -177,7 +177,7 @@ def test_a_tik_maximum_stored_beside_its_index_keeps_its_derivative():
     assert pull(jnp.eye(8)[0])[0].tolist() == [0, 0, 1, 0, 0, 0, 0, 0]
 
 
-def test_a_directed_tik_conversion_to_float16_is_refused_not_given_zero(monkeypatch):
+def test_a_directed_tik_conversion_to_float16_has_the_derivative_one(monkeypatch):
     monkeypatch.setattr(_chips, "_current", _chips.find_soc("Ascend310B1", "AiCore"))
     t = tik.Tik()
     x = t.Tensor("float32", (16,), name="x", scope=tik.scope_gm)
@@ -188,5 +188,5 @@ def test_a_directed_tik_conversion_to_float16_is_refused_not_given_zero(monkeypa
     t.vec_conv(16, "odd", narrow, wide, 1, 4, 8)
     t.data_move(y, narrow, 0, 1, 1, 0, 0)
     kernel = t.BuildCCE("narrowed", inputs=[x], outputs=[y])
-    with pytest.raises(pypto.KernelError, match="as bits"):
-        jax.vjp(kernel, jnp.ones(16))
+    (gradient,) = jax.vjp(kernel, jnp.linspace(-3, 3, 16))[1](jnp.ones(16, jnp.float16))
+    assert (gradient == 1).all()
