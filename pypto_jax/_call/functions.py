@@ -309,7 +309,7 @@ class Gradient(ArrayFunction):
 
 
 class Slope(ArrayFunction):
-    """From the inputs and the tangents of those `moving`, to the tangents of the outputs `moved`."""
+    """From the inputs and the tangents of those `moving`, to those of the outputs `moved`."""
 
     def __init__(self, of: ArrayFunction, moving: Positions, moved: Positions) -> None:
         inputs = (*of.inputs, *(of.inputs[k] for k in moving))

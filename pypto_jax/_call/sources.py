@@ -93,7 +93,7 @@ def numpy_dtype(what: str, dtype: Any) -> np.dtype:
 
 
 class _TensorMemory:
-    """What NumPy needs to see a tensor's bytes. `Tensor.numpy` would forbid resizing it for good."""
+    """Shows NumPy a tensor's bytes. `Tensor.numpy` would forbid resizing it for good."""
 
     def __init__(self, name: str, tensor: Any) -> None:
         self._storage, size = tensor.untyped_storage(), tensor.element_size()

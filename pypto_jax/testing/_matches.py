@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from .._call.signatures import Signature, Slot
 from .._call.sources import Fresh, Immutable, Mutable, Source, host_view, is_torch
 from .._lang.kernel import _BoundKernel
 from .._lang.tensor import Tensor
-from .._pictures.tiles import place, rows_and_columns, tiles_of
+from .._pictures.tiles import Boxes, Tiles, place, rows_and_columns, tiles_of
 from ..tracing.analysis.traffic import Traffic
 from ..tracing.ir.errors import KernelError, KernelTypeError, Location
 from ..tracing.ir.program import Buffer, Store
@@ -31,6 +31,12 @@ MAX_LISTED = 8
 _MAX_TRACED_ELEMENTS = 2000
 
 LastWriter = Callable[[tuple[int, ...]], Location | None]
+
+
+class Mismatch(NamedTuple):
+    text: str
+    differs: np.ndarray
+    worst: int  # Its position in row-major order.
 
 
 def assert_matches(
@@ -65,8 +71,8 @@ def assert_matches(
         )
     if checking.checks_every_call:
         kernel._inspect(signature, sources, lambda seen, _: checking.report(seen.findings, True))
-    results = _results(signature, sources)
-    wanted = jax.tree.leaves(reference(*_copies(args)), _is_list_of_numbers)
+    results = results_of(signature, sources)
+    wanted = jax.tree.leaves(reference(*copies(args)), _is_list_of_numbers)
     if len(wanted) != len(results) or not results:
         raise AssertionError(
             f"{kernel.name} gives {len(results)} results, and the reference {len(wanted)}. The "
@@ -84,27 +90,37 @@ def assert_matches(
                 f"{kernel.name} gives {name} the shape {list(got.shape)}, and the reference "
                 f"{list(expected.shape)}."
             )
-        differs, limits = _compared(got, expected, rtol, atol)
+        differs, limits = compared(got, expected, rtol, atol)
         if differs.any():
-            mismatches.append((buffer, differs, _summary(name, got, expected, differs, limits)))
-    if not mismatches:
-        return
+            mismatches.append((buffer, summary(name, got, expected, differs, limits)))
+    if mismatches:
+        details = located(kernel, signature, sources, mismatches)
+        raise AssertionError(f"{kernel.name} does not match its reference.\n{details}")
+
+
+def located(
+    kernel: Kernel,
+    signature: Signature,
+    sources: list[Source],
+    mismatches: Sequence[tuple[Buffer | None, Mismatch]],
+) -> str:
+    """Each mismatch with its tiles and lines, and what a checked run finds."""
 
     def explained(outcome: Outcome, _: Any) -> str:
         traffic, lines = kernel._subject(signature, sources).traffic(), []
-        for buffer, differs, summary in mismatches:
-            lines.append(summary)
+        for buffer, mismatch in mismatches:
+            lines.append(mismatch.text)
             if buffer is not None and buffer in outcome.writers:
-                differs = differs.reshape(buffer.shape)
+                differs, writer = mismatch.differs.reshape(buffer.shape), outcome.writers[buffer]
+                lines += _worst(traffic, buffer, writer, mismatch.worst)
                 lines += _tiles(traffic, buffer, differs)
-                lines += _writers(outcome.writers[buffer], differs)
+                lines += _writers(writer, differs)
         # A warning about the chip's limits explains no wrong number here.
         clues = [f for f in outcome.findings if f.is_error or f.kind != "rule"]
         lines += [f"The checks found: {finding}" for finding in clues[:MAX_LISTED]]
         return "\n".join(lines)
 
-    details = kernel._inspect(signature, sources, explained, keep_writers=True)
-    raise AssertionError(f"{kernel.name} does not match its reference.\n{details}")
+    return kernel._inspect(signature, sources, explained, keep_writers=True)
 
 
 def _is_list_of_numbers(value: Any) -> bool:
@@ -113,7 +129,7 @@ def _is_list_of_numbers(value: Any) -> bool:
     )
 
 
-def _results(signature: Signature, sources: list[Source]) -> list[np.ndarray]:
+def results_of(signature: Signature, sources: list[Source]) -> list[np.ndarray]:
     """The leaves of what a call would return. This is the optimised run, not the checked one."""
     values = [
         Immutable(s.name, s.original, s.array[...]) if isinstance(s, Mutable) else s
@@ -136,7 +152,7 @@ def _results(signature: Signature, sources: list[Source]) -> list[np.ndarray]:
     ]
 
 
-def _copies(args: tuple[Any, ...]) -> tuple[Any, ...]:
+def copies(args: tuple[Any, ...]) -> tuple[Any, ...]:
     made: dict[int, Any] = {}
 
     def copy_of(value: Any) -> Any:
@@ -151,7 +167,7 @@ def _copies(args: tuple[Any, ...]) -> tuple[Any, ...]:
     return jax.tree.map(copy_of, args)
 
 
-def _compared(
+def compared(
     got: np.ndarray, expected: np.ndarray, rtol: float | None, atol: float | None
 ) -> tuple[np.ndarray, str]:
     """Which elements differ, and by what rule."""
@@ -173,14 +189,39 @@ def _compared(
     return np.asarray(~is_close), f"with rtol={rtol:.2g}, atol={atol:.2g}"
 
 
-def _summary(name: str, got: Any, expected: Any, differs: np.ndarray, limits: str) -> str:
+def summary(name: str, got: Any, expected: Any, differs: np.ndarray, limits: str) -> Mismatch:
     with np.errstate(invalid="ignore"):
         errors = np.abs(got[differs].astype(np.float64) - expected[differs].astype(np.float64))
-    worst = np.unravel_index(np.flatnonzero(differs)[errors.argmax()], differs.shape)
-    return (
+    position = int(np.flatnonzero(differs)[errors.argmax()])
+    worst = np.unravel_index(position, differs.shape)
+    text = (
         f"{name}: {errors.size:,} of {differs.size:,} elements differ, compared {limits}. The "
         f"worst is at {[*map(int, worst)]}: {got[worst]!s} for {expected[worst]!s}."
     )
+    return Mismatch(text, differs, position)
+
+
+def _worst(traffic: Traffic, buffer: Buffer, writer: LastWriter, position: int) -> Iterator[str]:
+    if (where := writer(tuple(map(int, np.unravel_index(position, buffer.shape))))) is None:
+        return
+    row, column = divmod(position, rows_and_columns(buffer)[1])
+    tile = ""
+    for tiles in tiles_of(traffic, buffer, Store):
+        boxes = tiles.boxes.take(tiles.is_placed[tiles.boxes.visit])
+        top, bottom, left, right, visit = boxes
+        holding = visit[(top <= row) & (row < bottom) & (left <= column) & (column < right)]
+        if holding.size and tiles.access.statement.site.where == where:
+            tile = f" in the tile {_described(buffer, tiles, boxes, int(holding.max()))}"
+    yield f"That one was written{tile} by\n{where.quote()}"
+
+
+def _described(buffer: Buffer, tiles: Tiles, boxes: Boxes, k: int) -> str:
+    own = boxes.take(boxes.visit == k)
+    parts = sorted(np.stack(own[:4], 1).tolist(), key=lambda box: (box[0], box[2]))
+    where = ", ".join([*(place(buffer, *box) for box in parts[:3]), *["..."] * (len(parts) > 3)])
+    facts = [tiles.label(k), f"line {tiles.access.statement.site.where.line}"]
+    facts += ["ragged"] * bool(tiles.is_ragged[k])
+    return f"{where} ({', '.join(filter(None, facts))})"
 
 
 def _tiles(traffic: Traffic, buffer: Buffer, differs: np.ndarray) -> Iterator[str]:
@@ -196,15 +237,8 @@ def _tiles(traffic: Traffic, buffer: Buffer, differs: np.ndarray) -> Iterator[st
         counts = np.bincount(visit, inside).astype(np.int64)
         total, wrong = total + np.unique(visit).size, wrong + int(np.count_nonzero(counts))
         for k in np.flatnonzero(counts)[: MAX_LISTED - len(listed)]:
-            own = boxes.take(visit == k)
-            parts = sorted(np.stack(own[:4], 1).tolist(), key=lambda box: (box[0], box[2]))
-            where = ", ".join(
-                [*(place(buffer, *box) for box in parts[:3]), *["..."] * (len(parts) > 3)]
-            )
-            facts = [tiles.label(k), f"line {tiles.access.statement.site.where.line}"]
-            facts += ["ragged"] * bool(tiles.is_ragged[k])
             share = f"{counts[k]:,} of {int(tiles.lanes[k]):,}"
-            listed.append(f"  {where} ({', '.join(filter(None, facts))}): {share}")
+            listed.append(f"  {_described(buffer, tiles, boxes, int(k))}: {share}")
     if wrong:
         yield f"Tiles that differ, {wrong:,} of the {total:,} written:"
         yield from listed

@@ -36,7 +36,7 @@ class TorchKernel:
         return _run(name_of(self._kernel), form, [name_of(x) for x in opaque], False)
 
     def operator(self, *args: Any, **kwargs: Any) -> tuple[Any, tuple[Any, ...]]:
-        """The registered operator that this call makes, and its operands, as `opcheck` takes them."""
+        """The operator that this call makes, and its operands, as `opcheck` takes them."""
         opaque: list[Any] = []
         form = taken_apart(((*self._leading, *args), kwargs), opaque)
         pending = _Pending(name_of(self._kernel), form, list(map(name_of, opaque)))

@@ -69,7 +69,7 @@ def _empty(shape: tuple[int, ...], dtype: np.dtype) -> Any:
 
 
 def copies_of_loads(block: Block, buffers: Collection[Buffer], share: float) -> Copies:
-    """A place for all that the block loads from each buffer, if that is at most this share of it."""
+    """A place for all that the block loads from each buffer, if at most this share of it."""
     places: dict[Buffer, Copies] = {buffer: {} for buffer in buffers}
     for load, indices in _loads(block, ()):
         if load.window.buffer in places:
