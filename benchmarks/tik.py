@@ -75,6 +75,28 @@ def irregular(instructions: int) -> Kernel:
     return t.BuildCCE("irregular", [x], [y])
 
 
+def unrelated(instructions: int) -> Kernel:
+    """Many kinds of instruction on many tensors, so that no loop can stand for them."""
+    t: Any = tik.Tik()
+    x, y = (t.Tensor("float32", (4096,), tik.scope_gm, name) for name in "xy")
+    tensors = [t.Tensor("float32", (512,), tik.scope_ubuf, f"ub{k}") for k in range(8)]
+    rng = np.random.default_rng(0)
+    for k, tensor in enumerate(tensors):
+        t.data_move(tensor, x[512 * k], 0, 1, 64, 0, 0)
+    for _ in range(instructions - 16):
+        a, b, c = (tensors[k][64 * int(rng.integers(4))] for k in rng.choice(8, 3, replace=False))
+        mask, repeats = int(rng.integers(1, 65)), int(rng.integers(1, 5))
+        if (kind := rng.integers(3)) == 0:
+            rng.choice([t.vec_add, t.vec_mul, t.vec_max])(mask, a, b, c, repeats, 8, 8, 8)
+        elif kind == 1:
+            rng.choice([t.vec_adds, t.vec_muls])(mask, a, b, float(rng.random()), repeats, 8, 8)
+        else:
+            rng.choice([t.vec_abs, t.vec_relu, t.vec_exp])(mask, a, b, repeats, 8, 8)
+    for k, tensor in enumerate(tensors):
+        t.data_move(y[512 * k], tensor, 0, 1, 64, 0, 0)
+    return t.BuildCCE("unrelated", [x], [y])
+
+
 def first_call(build: Callable[[], Kernel], *args: Any) -> float:
     """The seconds to record, compile and run once."""
     return seconds(lambda: build()(*args))
@@ -116,6 +138,8 @@ def compile_times() -> list[list[str]]:
         ("70 in a chain, on whole tensors", chain, 70),
         ("70 on random parts of one tensor", irregular, 70),
         ("2000 on random parts of one tensor", irregular, 2000),
+        ("70 of many kinds, on eight tensors", unrelated, 70),
+        ("2000 of many kinds, on eight tensors", unrelated, 2000),
     ):
         rows.append([name, f"{first_call(functools.partial(build, count), jnp.ones(4096)):.2f}"])
     for count in (2000, 20_000):

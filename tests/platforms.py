@@ -60,7 +60,7 @@ def other_platforms(request):
     if not (interpreted or targets or form):
         yield
         return
-    from pypto_jax._call import compiled
+    from pypto_jax._call import compiled, templates
     from pypto_jax.kernels.plan import prints
     from tests.kernels.compilers import compile_programs
 
@@ -81,6 +81,9 @@ def other_platforms(request):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(compiled, "plan", redirected)
+        if form != "native":
+            # Code for free sizes is native, and needs no plan.
+            patch.setattr(templates.Template, "refusal", lambda *_: "another form is forced")
         yield
     for target in targets:
         compile_programs(target, [o for o in seen if not prints(o.program)])

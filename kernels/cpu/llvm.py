@@ -347,15 +347,21 @@ class Writer:
     def count(
         self, start: Reg, stop: Reg, goes_on: Callable[[], Reg] | None = None
     ) -> Iterator[Reg]:
-        counter = StackSlot(start)
+        """The test stands at the end. LLVM's pass that moves it there takes quadratic time."""
+        counter, function, (body, after) = StackSlot(start), self._function, self._labels(2)
 
-        def is_due() -> Reg:
-            return (counter.get() < stop) & goes_on() if goes_on else counter.get() < stop
+        def enter_if_due(at: Reg) -> None:
+            is_due = (at < stop) & goes_on() if goes_on else at < stop
+            self.line(f"br {is_due}, label %{body}, label %{after}")
 
-        with self.while_(is_due):
-            now = counter.get()
-            yield now
-            counter.set(now.binary("add nsw", 1))
+        enter_if_due(start)
+        function.known = function.known.new_child()
+        self.line(f"{body}:")
+        yield (now := counter.get())
+        counter.set(following := now.binary("add nsw", 1))
+        enter_if_due(following)
+        function.known = function.known.parents
+        self.line(f"{after}:")
 
     def leave(self, value: Reg | None = None) -> None:
         """Return from the function."""

@@ -56,7 +56,6 @@ def compile_text(text: str, processor: Processor, as_assembly: bool = False) -> 
                 passes.add_sroa_pass()
                 passes.add_instruction_combine_pass()
                 passes.add_simplify_cfg_pass()
-                passes.add_loop_rotate_pass()
                 passes.run(module, builder)
             return machine.emit_assembly(module) if as_assembly else machine.emit_object(module)
 

@@ -32,7 +32,7 @@ from ..ir.program import (
 from ..ir.scalars import INT32_MAX, Index, IndexExpr, Value
 from ..replay.rounding import round_to, widen
 from .builder import BlockBuilder
-from .pieces import ZEROS, Piece, Pieces, Resolver, after_store
+from .pieces import MAX_PIECES, ZEROS, Piece, Pieces, Resolver, after_store
 
 # Past this depth a forwarded scalar stays in its register.
 _MAX_FORWARDED_DEPTH = 12
@@ -57,6 +57,7 @@ class Forwarder(BlockBuilder):
         keeps_guards: bool,
         zeroed: Iterable[Buffer] = (),
         through_registers: bool = False,
+        most_joins: int = MAX_PIECES,
     ) -> None:
         super().__init__()
         self._through_memory, self._keeps_guards = through_memory, keeps_guards
@@ -69,7 +70,7 @@ class Forwarder(BlockBuilder):
         self._origins: dict[Value, tuple[Statement, int]] = {}
         self._varying: set[Buffer] = set()
         self._retries = _MAX_RETRIES
-        self._resolver = Resolver(self, self._reload)
+        self._resolver = Resolver(self, self._reload, most_joins)
 
     def run(self, block: Block, indices: Mapping[Value, Index] | None = None) -> Block:
         """The rewritten block, with each of `indices` replaced."""

@@ -24,6 +24,7 @@ from .collapse import collapse
 from .dead import without_dead_code
 from .forward import Forwarder
 from .merge import merge_stores
+from .pieces import MAX_PIECES
 from .private import with_private_scratch
 
 STEPS = frozenset({"forward", "split", "collapse", "batch"})
@@ -124,7 +125,9 @@ class _Optimiser:
         zeroed: Iterable[Buffer] = (),
         indices: dict[Value, Index] | None = None,
     ) -> Block:
-        forwarder = Forwarder("forward" in self.steps, self.differentiable, zeroed)
+        # Joined values help loops to collapse. Otherwise a load is the cheaper way to get them.
+        joins = MAX_PIECES if "collapse" in self.steps else 0
+        forwarder = Forwarder("forward" in self.steps, self.differentiable, zeroed, False, joins)
         return without_dead_code(forwarder.run(block, indices), live)
 
     def settled(self, block: Block, live: Live, top: bool = False) -> Block:

@@ -17,6 +17,7 @@ from ..replay import memory
 from .builder import BlockBuilder
 
 MAX_PIECES = 48
+_FEW_JOINS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,10 +45,13 @@ class Resolver:
     """Builds the value of a load out of the values that were stored.
 
     `reload(value, box)` may give a box of a value by loading it from where that came from.
+    A value is joined from pieces `most_joins` times at most.
     """
 
-    def __init__(self, builder: BlockBuilder, reload: Callable[[Any, Box], Value | None]) -> None:
-        self._builder, self._reload = builder, reload
+    def __init__(
+        self, builder: BlockBuilder, reload: Callable[[Any, Box], Value | None], most_joins: int
+    ) -> None:
+        self._builder, self._reload, self._most_joins = builder, reload, most_joins
 
     def resolve(self, window: Window, pieces: Pieces) -> Operand | None:
         # Which lanes of a free buffer exist, and so keep what was stored, is not known.
@@ -56,7 +60,9 @@ class Resolver:
         buffer, last = window.buffer, pieces[-1]
         if last is not ZEROS and last.value is not None and _is_same_lanes(window, last.window):
             return self._shaped(last.value, last.window.shape, window.shape, buffer)
-        self._buffer, self._frame, self._budget = buffer, window.frame, MAX_PIECES
+        # A matrix that is filled row by row, and read as it grows, would take quadratic code.
+        most = self._most_joins if len(window.frame) == 1 else min(self._most_joins, _FEW_JOINS)
+        self._buffer, self._frame, self._budget = buffer, window.frame, most
         box = self._box(hull(window), pieces)
         if box is None or is_box(window):
             return (
