@@ -34,7 +34,8 @@ class Pointer(NamedTuple):
     ahead: int = 0
 
     def at(self, offset: Reg | int, dtype: np.dtype) -> Reg:
-        return self.base.offset(self.start).offset(offset, formats.memory_kind(dtype))
+        base = self.base.ir.with_few_uses(self.base)
+        return base.offset(self.start).offset(offset, formats.memory_kind(dtype))
 
 
 class View(NamedTuple):

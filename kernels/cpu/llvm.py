@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+_LONG_FUNCTION = 10_000  # In lines.
 _REGISTER = re.compile(r"%v\d+")
 _SUFFIXES = {"half": "f16", "float": "f32", "double": "f64", "ptr": "p0"}
 _FLOATS = ("half", "float", "double")
@@ -237,6 +238,12 @@ class Writer:
 
     def pure(self, kind: str, lanes: int, text: str) -> Reg:
         return self.once(text, lambda: self.result(kind, lanes, text))
+
+    def with_few_uses(self, pointer: Reg) -> Reg:
+        """For each loop, LLVM visits every use of its pointers: in long code, they are copies."""
+        if len(self._function.lines) < _LONG_FUNCTION:
+            return pointer
+        return self.pure("ptr", 1, f'call ptr asm "", "=r,0"({pointer}) memory(none)')
 
     def constant(self, number: float, kind: str = "i64") -> Reg:
         if kind in _FLOATS:

@@ -19,7 +19,7 @@ from .contents import Backing, Content, Storage
 from .enums import data_type
 from .signatures import public
 from .state import emitter, recorder, sizes, state
-from .symbolic import SymInt, index_of, is_scalar, scalar_operand
+from .symbolic import Scalar, SymInt, index_of, is_scalar, scalar_operand
 from .tensor import Tensor, content_of, new_storage, tensor_of, window_of
 
 
@@ -47,7 +47,7 @@ class Tile(NamedTuple):
         return emitter().mask(self.value, self.valid, 1, guard=True)
 
 
-def require_tensor(value: Any, what: str) -> Tensor:
+def require_tensor(value: object, what: str) -> Tensor:
     if isinstance(value, Tensor):
         return value
     found = "a scalar (rank 0)" if is_scalar(value) else f"a {type(value).__name__}"
@@ -154,7 +154,7 @@ def reshape_value(value: Value, shape: Sequence[int]) -> Value:
     return emitter().compute(Role.RESHAPE, jnp.reshape, value, shape=tuple(shape))
 
 
-def filled(shape: Sequence[int], number: Any, dtype: np.dtype) -> Value:
+def filled(shape: Sequence[int], number: Scalar, dtype: np.dtype) -> Value:
     operand = scalar_operand(number, dtype)
     return emitter().compute(Role.FILL, jnp.broadcast_to, operand, shape=tuple(shape))
 
@@ -183,12 +183,13 @@ def is_wholly_valid(tensor: Tensor) -> bool:
     return content.valid() == extents(content.frame)
 
 
-def move(self: Tensor, src: Tensor) -> None:
+def move(self: Tensor, src: Tensor | Scalar) -> None:
     """Replace this tensor's content with that of `src`, for every name bound to it."""
-    if is_scalar(src):
+    if not isinstance(src, Tensor) and is_scalar(src):
         content = content_of(self)
         src = wrap(filled(content.shape, src, content.dtype))
-    source, target = content_of(require_tensor(src, "src")), self._content
+    src = require_tensor(src, "src")
+    source, target = content_of(src), self._content
     if target is None:
         return _replace_storage(self, read(src))
     if len(target.memories) == 1 and _is_same_data(source, target):

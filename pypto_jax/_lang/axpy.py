@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import jax
 import numpy as np
@@ -56,7 +55,7 @@ def _scaled_add(y: jax.Array, x: jax.Array, alpha: jax.Array) -> jax.Array:
 
 
 @jit
-def _eager_axpy(y: Tensor, x: Tensor, alpha: Any) -> None:
+def _eager_axpy(y: Tensor, x: Tensor, alpha: float) -> None:
     axpy_(y, x, alpha)
 
 

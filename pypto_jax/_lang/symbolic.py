@@ -172,7 +172,7 @@ def unknown_truth() -> KernelError:
     )
 
 
-def symbolic(index: Index, *sources: Any) -> SymbolicScalar:
+def symbolic(index: Index, *sources: object) -> SymbolicScalar:
     """The user's view of an Index that was computed from `sources`."""
     scalar = SymbolicScalar.__new__(SymbolicScalar)
     scalar._index = emitter().shallow(index)
@@ -188,11 +188,11 @@ def as_python_int(index: Index) -> Any:
     return index if isinstance(index, int) else symbolic(index, 0)
 
 
-def is_python_int(value: Any) -> bool:
+def is_python_int(value: object) -> bool:
     return value._is_python_int if isinstance(value, SymbolicScalar) else is_integer(value)
 
 
-def is_integer(value: Any) -> bool:
+def is_integer(value: object) -> bool:
     return isinstance(value, numbers.Integral | np.bool_ | SymbolicScalar)
 
 
@@ -324,7 +324,7 @@ class Element:
         object.__setattr__(self, "value", value)
 
 
-def is_scalar(value: Any) -> bool:
+def is_scalar(value: object) -> bool:
     """Whether this can stand next to a tensor as a number."""
     if isinstance(value, np.generic | np.ndarray):
         return value.shape == () and value.dtype.kind in "biufV"
@@ -333,7 +333,7 @@ def is_scalar(value: Any) -> bool:
     )
 
 
-def is_float_scalar(value: Any) -> bool:
+def is_float_scalar(value: object) -> bool:
     if isinstance(value, Element):
         return jax.numpy.issubdtype(value.dtype.dtype, jax.numpy.floating)
     if isinstance(value, np.ndarray | jax.Array):

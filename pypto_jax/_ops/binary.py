@@ -15,7 +15,7 @@ from jax import lax
 
 from .._lang.access import Tile
 from .._lang.enums import PrecisionType
-from .._lang.symbolic import is_float_scalar, is_scalar
+from .._lang.symbolic import Scalar, is_float_scalar, is_scalar
 from .._lang.tensor import Tensor
 from ..tracing.ir.program import Operand
 from ..tracing.jaxprs.dtypes import is_float
@@ -35,7 +35,7 @@ _PRECISE = PrecisionType.HIGH_PRECISION
 _SMALL_INTS = I8 + U8 + I16 + I32
 
 
-def require_no_float_scalar(dtype: np.dtype, *arguments: Any) -> None:
+def require_no_float_scalar(dtype: np.dtype, *arguments: Tensor | Scalar) -> None:
     require_type(
         is_float(dtype) or not any(is_scalar(x) and is_float_scalar(x) for x in arguments),
         f"A float scalar cannot be combined with a {name_of(dtype)} tensor.",
@@ -43,13 +43,17 @@ def require_no_float_scalar(dtype: np.dtype, *arguments: Any) -> None:
     )
 
 
-def _numbers(input: Any, other: Any, fractional: bool = False) -> list[Tile | Operand]:
+def _numbers(
+    input: Tensor | Scalar, other: Tensor | Scalar, fractional: bool = False
+) -> list[Tile | Operand]:
     operands = operands_of(fractional, input=input, other=other)
     require_type(dtype_of(operands) != np.bool_, "The operands must hold numbers, not DT_BOOL.")
     return operands
 
 
-def _strict(input: Any, other: Any, fractional: bool = False) -> list[Tile | Operand]:
+def _strict(
+    input: Tensor | Scalar, other: Tensor | Scalar, fractional: bool = False
+) -> list[Tile | Operand]:
     operands = _numbers(input, other, fractional)
     require_no_float_scalar(dtype_of(operands), input, other)
     return operands
@@ -59,7 +63,9 @@ def _real(formula: Callable[..., Any], operands: list[Tile | Operand]) -> Tensor
     return pointwise(formula, *operands, dtype=float_for(dtype_of(operands)))
 
 
-def _integral(formula: Callable[..., Any], input: Any, other: Any, bools: bool = False) -> Tensor:
+def _integral(
+    formula: Callable[..., Any], input: Tensor | Scalar, other: Tensor | Scalar, bools: bool = False
+) -> Tensor:
     operands = operands_of(input=input, other=other)
     dtype = dtype_of(operands)
     require_type(
@@ -70,11 +76,15 @@ def _integral(formula: Callable[..., Any], input: Any, other: Any, bools: bool =
     return pointwise(formula, *operands)
 
 
-def _scaled(a: jax.Array, b: jax.Array, alpha: jax.Array, combine: Any) -> jax.Array:
+def _scaled(
+    a: jax.Array, b: jax.Array, alpha: jax.Array, combine: Callable[..., jax.Array]
+) -> jax.Array:
     return combine(a, alpha * b)
 
 
-def _sum(combine: Callable[..., Any], input: Any, other: Any, alpha: Any) -> Tensor:
+def _sum(
+    combine: Callable[..., Any], input: Tensor | Scalar, other: Tensor | Scalar, alpha: Scalar
+) -> Tensor:
     operands = _strict(input, other)
     factor = scalar_of(alpha, dtype_of(operands), "alpha")
     if known_number(alpha) == 1:
@@ -84,25 +94,27 @@ def _sum(combine: Callable[..., Any], input: Any, other: Any, alpha: Any) -> Ten
 
 
 @op(FLOATS + _SMALL_INTS, method=True, operator="add")
-def add(input: Any, other: Any, *, alpha: Any = 1) -> Tensor:
+def add(input: Tensor | Scalar, other: Tensor | Scalar, *, alpha: Scalar = 1) -> Tensor:
     """`input + alpha * other`."""
     return _sum(jnp.add, input, other, alpha)
 
 
 @op(FLOATS + _SMALL_INTS, method=True, operator="sub")
-def sub(input: Any, other: Any, *, alpha: Any = 1) -> Tensor:
+def sub(input: Tensor | Scalar, other: Tensor | Scalar, *, alpha: Scalar = 1) -> Tensor:
     """`input - alpha * other`."""
     return _sum(jnp.subtract, input, other, alpha)
 
 
 @op(FLOATS + I16 + I32, method=True, operator="mul")
-def mul(input: Any, other: Any) -> Tensor:
+def mul(input: Tensor | Scalar, other: Tensor | Scalar) -> Tensor:
     """`input * other`."""
     return pointwise(jnp.multiply, *_strict(input, other))
 
 
 @op(FLOATS + I16 + I32, method=True, operator="truediv")
-def div(input: Any, other: Any, precision_type: PrecisionType = _PRECISE) -> Tensor:
+def div(
+    input: Tensor | Scalar, other: Tensor | Scalar, precision_type: PrecisionType = _PRECISE
+) -> Tensor:
     """`input / other`. Integers give FP32."""
     return _real(jnp.divide, _strict(input, other, fractional=True))
 
@@ -133,7 +145,7 @@ def _floor_div(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 @op(FLOATS + I8 + U8 + I32, operator="floordiv")
-def floor_div(input: Any, other: Any) -> Tensor:
+def floor_div(input: Tensor | Scalar, other: Tensor | Scalar) -> Tensor:
     """The floor of the exact quotient, in the operands' dtype, as Python's `//`."""
     return pointwise(_floor_div, *_numbers(input, other))
 
@@ -143,19 +155,23 @@ def _ceil_div(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 @op(I32)
-def ceil_div(self: Any, other: Any) -> Tensor:
+def ceil_div(self: Tensor | Scalar, other: Tensor | Scalar) -> Tensor:
     """`ceil(self / other)`, in the operands' dtype. For scalars there is `ceildiv`."""
     return pointwise(_ceil_div, *_strict(self, other))
 
 
 @op(FLOATS + I16 + I32, method=True, operator="mod")
-def remainder(input: Any, other: Any, precision_type: PrecisionType = _PRECISE) -> Tensor:
+def remainder(
+    input: Tensor | Scalar, other: Tensor | Scalar, precision_type: PrecisionType = _PRECISE
+) -> Tensor:
     """The remainder with the sign of the divisor, as Python's `%`."""
     return pointwise(_remainder, *_strict(input, other))
 
 
 @op(FLOATS, method=True)
-def fmod(input: Any, other: Any, precision_type: PrecisionType = _PRECISE) -> Tensor:
+def fmod(
+    input: Tensor | Scalar, other: Tensor | Scalar, precision_type: PrecisionType = _PRECISE
+) -> Tensor:
     """The remainder with the sign of the dividend."""
     return pointwise(jnp.fmod, *_numbers(input, other))
 
@@ -183,7 +199,9 @@ def _promoted(base: np.dtype, exponent: np.dtype) -> np.dtype:
 
 
 @op(FLOATS + _SMALL_INTS, operator="pow")
-def pow(input: Any, other: Any, precision_type: PrecisionType = _PRECISE) -> Tensor:
+def pow(
+    input: Tensor | Scalar, other: Tensor | Scalar, precision_type: PrecisionType = _PRECISE
+) -> Tensor:
     """`input ** other`.
 
     INT32 with a float scalar gives FP32. Two tensors give the higher of FP32 > FP16 > BF16 >
@@ -214,13 +232,13 @@ def pow(input: Any, other: Any, precision_type: PrecisionType = _PRECISE) -> Ten
 
 
 @op(FLOATS + INTS, method=True)
-def maximum(input: Any, other: Any) -> Tensor:
+def maximum(input: Tensor | Scalar, other: Tensor | Scalar) -> Tensor:
     """The larger of the two; NaN if either is."""
     return pointwise(jnp.maximum, *operands_of(input=input, other=other))
 
 
 @op(FLOATS + INTS)
-def minimum(input: Any, other: Any) -> Tensor:
+def minimum(input: Tensor | Scalar, other: Tensor | Scalar) -> Tensor:
     """The smaller of the two; NaN if either is."""
     return pointwise(jnp.minimum, *operands_of(input=input, other=other))
 
@@ -232,19 +250,19 @@ def _gcd(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 @op(_SMALL_INTS, method=True)
-def gcd(input: Any, other: Any) -> Tensor:
+def gcd(input: Tensor | Scalar, other: Tensor | Scalar) -> Tensor:
     """The greatest common divisor."""
     return _integral(_gcd, input, other)
 
 
 @op(FLOATS)
-def hypot(input: Any, other: Any) -> Tensor:
+def hypot(input: Tensor | Scalar, other: Tensor | Scalar) -> Tensor:
     """`sqrt(input ** 2 + other ** 2)`, with no overflow on the way."""
     return _real(jnp.hypot, _numbers(input, other, fractional=True))
 
 
 @op(FLOATS)
-def atan2(y: Any, x: Any) -> Tensor:
+def atan2(y: Tensor | Scalar, x: Tensor | Scalar) -> Tensor:
     """The angle of the point (x, y)."""
     return _real(jnp.arctan2, operands_of(True, y=y, x=x))
 
@@ -254,36 +272,36 @@ def _exp_of_difference(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 @op(FLOATS)
-def expand_exp_dif(input: Any, other: Any) -> Tensor:
+def expand_exp_dif(input: Tensor | Scalar, other: Tensor | Scalar) -> Tensor:
     """`exp(input - other)`."""
     return _real(_exp_of_difference, _numbers(input, other, fractional=True))
 
 
 @op(INTS)
-def bitwise_and(input: Any, other: Any) -> Tensor:
+def bitwise_and(input: Tensor | Scalar, other: Tensor | Scalar) -> Tensor:
     """`input & other`."""
     return _integral(jnp.bitwise_and, input, other, bools=True)
 
 
 @op(INTS)
-def bitwise_or(input: Any, other: Any) -> Tensor:
+def bitwise_or(input: Tensor | Scalar, other: Tensor | Scalar) -> Tensor:
     """`input | other`."""
     return _integral(jnp.bitwise_or, input, other, bools=True)
 
 
 @op(INTS)
-def bitwise_xor(input: Any, other: Any) -> Tensor:
+def bitwise_xor(input: Tensor | Scalar, other: Tensor | Scalar) -> Tensor:
     """`input ^ other`."""
     return _integral(jnp.bitwise_xor, input, other, bools=True)
 
 
 @op(INTS)
-def bitwise_left_shift(input: Any, other: Any) -> Tensor:
+def bitwise_left_shift(input: Tensor | Scalar, other: Tensor | Scalar) -> Tensor:
     """`input << other`."""
     return _integral(jnp.left_shift, input, other)
 
 
 @op(INTS)
-def bitwise_right_shift(input: Any, other: Any) -> Tensor:
+def bitwise_right_shift(input: Tensor | Scalar, other: Tensor | Scalar) -> Tensor:
     """`input >> other`, arithmetic for signed types."""
     return _integral(jnp.right_shift, input, other)

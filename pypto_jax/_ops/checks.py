@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from .._lang.enums import data_type
 from .._lang.state import sizes
 from .._lang.symbolic import (
     Element,
+    Scalar,
     SymInt,
     is_float_scalar,
     is_scalar,
@@ -30,12 +31,12 @@ from ..tracing.jaxprs.dtypes import is_float
 Member = TypeVar("Member", bound=enum.Enum)
 
 
-def require(condition: Any, cause: str, fix: str) -> None:
+def require(condition: object, cause: str, fix: str) -> None:
     if not condition:
         raise KernelValueError(cause, fix)
 
 
-def require_type(condition: Any, cause: str, fix: str = "Convert it with pypto.cast.") -> None:
+def require_type(condition: object, cause: str, fix: str = "Convert it with pypto.cast.") -> None:
     if not condition:
         raise KernelTypeError(cause, fix)
 
@@ -66,13 +67,14 @@ def fixed_but(frame: Sequence[int], *axes: int) -> tuple[int, ...]:
     return tuple(n if k in axes else sizes().number(n) for k, n in enumerate(frame))
 
 
-def tile_of(tensor: Tensor, what: str = "input") -> Tile:
+def tile_of(given: Tensor | Scalar, what: str = "input") -> Tile:
     """The content of an operand."""
-    _require_elements(content_of(access.require_tensor(tensor, what)).shape, what)
+    tensor = access.require_tensor(given, what)
+    _require_elements(content_of(tensor).shape, what)
     return access.read(tensor)
 
 
-def _require_elements(shape: Sequence[int], what: str, exempt: Any = ()) -> None:
+def _require_elements(shape: Sequence[int], what: str, exempt: Collection[int] = ()) -> None:
     require(
         all(size or axis in exempt for axis, size in enumerate(shape)),
         f"`{what}` of shape {list(shape)} is empty, and empty tensors are not supported.",
@@ -80,7 +82,7 @@ def _require_elements(shape: Sequence[int], what: str, exempt: Any = ()) -> None
     )
 
 
-def numbers_of(tensor: Tensor, what: str = "input") -> Tile:
+def numbers_of(tensor: Tensor | Scalar, what: str = "input") -> Tile:
     tile = tile_of(tensor, what)
     require_type(tile.dtype != np.bool_, f"`{what}` must hold numbers, not DT_BOOL.")
     return tile
@@ -109,7 +111,7 @@ def new_shape(given: Sequence[SymInt], what: str) -> tuple[int, ...]:
     return shape
 
 
-def axis_of(dim: Any, rank: int, what: str = "dim") -> int:
+def axis_of(dim: SymInt, rank: int, what: str = "dim") -> int:
     axis = static_int(dim, what)
     require(
         -rank <= axis < rank,
@@ -151,7 +153,7 @@ def same_dtype(**dtypes: np.dtype) -> np.dtype:
     return dtype
 
 
-def member_of(kind: type[Member], value: Any, what: str) -> Member:
+def member_of(kind: type[Member], value: Member, what: str) -> Member:
     require_type(
         isinstance(value, kind),
         f"`{what}` must be a {kind.__name__}, not {value!r}.",
@@ -169,7 +171,7 @@ def known_number(value: Any) -> int | float | None:
         return None
 
 
-def scalar_of(value: Any, dtype: np.dtype, what: str) -> Operand:
+def scalar_of(value: object, dtype: np.dtype, what: str) -> Operand:
     """A scalar argument as a 0-d operand of `dtype`."""
     require_type(
         is_scalar(value),

@@ -13,7 +13,7 @@ from jax import lax
 from .._lang.access import extents_of, wrap
 from .._lang.enums import DataType, data_type
 from .._lang.state import sizes
-from .._lang.symbolic import SymInt, index_of, is_float_scalar, is_integer
+from .._lang.symbolic import Scalar, SymInt, index_of, is_float_scalar, is_integer
 from .._lang.tensor import Tensor, dynamic_axes
 from ..tracing.ir import scalars
 from .checks import integers_of, known_number, new_shape, require, require_type, scalar_of
@@ -24,7 +24,7 @@ from .pointwise import FLOAT32, INT32
 @op(FLOATS + INTS + BOOL)
 def full(
     size: Sequence[SymInt],
-    fill_value: Any,
+    fill_value: Scalar,
     dtype: DataType,
     *,
     valid_shape: Sequence[SymInt] | None = None,
@@ -48,13 +48,13 @@ def _constant(number: int, size: tuple[Any, ...], dtype: DataType | None) -> Ten
 
 
 @op(FLOATS + I16 + I32)
-def zeros(*size: Any, dtype: DataType | None = None) -> Tensor:
+def zeros(*size: SymInt | Sequence[SymInt], dtype: DataType | None = None) -> Tensor:
     """Zeros, FP32 by default. `size` is several ints or one list."""
     return _constant(0, size, dtype)
 
 
 @op(FLOATS + I16 + I32)
-def ones(*size: Any, dtype: DataType | None = None) -> Tensor:
+def ones(*size: SymInt | Sequence[SymInt], dtype: DataType | None = None) -> Tensor:
     """Ones, FP32 by default. `size` is several ints or one list."""
     return _constant(1, size, dtype)
 
@@ -63,7 +63,7 @@ def _ramp(start: jax.Array, step: jax.Array, length: int) -> jax.Array:
     return start + lax.iota(start.dtype, length) * step
 
 
-def _steps(start: Any, end: Any, step: Any) -> int:
+def _steps(start: Scalar, end: Scalar, step: Scalar) -> int:
     first, last, stride = map(known_number, (start, end, step))
     if is_integer(start) and is_integer(end):
         distance: Any = sizes().known(index_of(end, "end") - index_of(start, "start"))
@@ -87,7 +87,7 @@ def _steps(start: Any, end: Any, step: Any) -> int:
 
 
 @op(FP32 + I32)
-def arange(start: Any = None, end: Any = None, step: Any = 1) -> Tensor:
+def arange(start: Scalar | None = None, end: Scalar | None = None, step: Scalar = 1) -> Tensor:
     """`start, start + step, ...` short of `end`; with one argument, from 0 to that.
 
     The result is FP32 if any argument is a float, else INT32.

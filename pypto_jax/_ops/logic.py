@@ -14,7 +14,7 @@ import numpy as np
 
 from .._lang.access import Tile, reshape_value, wrap
 from .._lang.signatures import public
-from .._lang.symbolic import Element, is_scalar
+from .._lang.symbolic import Element, Scalar, is_scalar
 from .._lang.tensor import Tensor
 from .checks import (
     floats_of,
@@ -33,42 +33,42 @@ from .unary import leaky
 _COMPARABLE = FP16 + FP32 + I16
 
 
-def _compare(test: Callable[..., Any], input: Any, other: Any) -> Tensor:
+def _compare(test: Callable[..., Any], input: Tensor | Scalar, other: Tensor | Scalar) -> Tensor:
     return pointwise(test, *operands_of(input=input, other=other), dtype=BOOLEAN)
 
 
 @op(_COMPARABLE)
-def eq(input: Any, other: Any) -> Tensor:
+def eq(input: Tensor | Scalar, other: Tensor | Scalar) -> Tensor:
     """`input == other`."""
     return _compare(jnp.equal, input, other)
 
 
 @op(_COMPARABLE)
-def ne(input: Any, other: Any) -> Tensor:
+def ne(input: Tensor | Scalar, other: Tensor | Scalar) -> Tensor:
     """`input != other`."""
     return _compare(jnp.not_equal, input, other)
 
 
 @op(_COMPARABLE, operator="lt")
-def lt(input: Any, other: Any) -> Tensor:
+def lt(input: Tensor | Scalar, other: Tensor | Scalar) -> Tensor:
     """`input < other`."""
     return _compare(jnp.less, input, other)
 
 
 @op(_COMPARABLE, operator="le")
-def le(input: Any, other: Any) -> Tensor:
+def le(input: Tensor | Scalar, other: Tensor | Scalar) -> Tensor:
     """`input <= other`."""
     return _compare(jnp.less_equal, input, other)
 
 
 @op(_COMPARABLE, operator="gt")
-def gt(input: Any, other: Any) -> Tensor:
+def gt(input: Tensor | Scalar, other: Tensor | Scalar) -> Tensor:
     """`input > other`."""
     return _compare(jnp.greater, input, other)
 
 
 @op(_COMPARABLE, operator="ge")
-def ge(input: Any, other: Any) -> Tensor:
+def ge(input: Tensor | Scalar, other: Tensor | Scalar) -> Tensor:
     """`input >= other`."""
     return _compare(jnp.greater_equal, input, other)
 
@@ -80,7 +80,7 @@ def logical_and(input: Tensor, other: Tensor) -> Tensor:
 
 
 @op(FLOATS + I8 + U8 + I16 + I32)
-def where(condition: Tensor, input: Any, other: Any) -> Tensor:
+def where(condition: Tensor, input: Tensor | Scalar, other: Tensor | Scalar) -> Tensor:
     """`input` where the BOOL `condition` holds, else `other`. Two bare scalars give FP32.
 
     As a method, it is `input.where(condition, other)`.
@@ -99,7 +99,7 @@ def where(condition: Tensor, input: Any, other: Any) -> Tensor:
     return lanewise(jnp.where, test, *(scalar_of(x, dtype, what) for what, x in arms.items()))
 
 
-def _where_method(self: Tensor, condition: Tensor, y: Any) -> Tensor:
+def _where_method(self: Tensor, condition: Tensor, y: Tensor | Scalar) -> Tensor:
     return where(condition, self, y)
 
 
@@ -113,7 +113,9 @@ def _clip(x: jax.Array, *bounds: jax.Array, steps: tuple[Any, ...]) -> jax.Array
 
 
 @op(FLOATS + I16 + I32)
-def clip(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
+def clip(
+    input: Tensor, min: Tensor | Scalar | None = None, max: Tensor | Scalar | None = None
+) -> Tensor:
     """`minimum(maximum(input, min), max)`. The bounds are both scalars or both tensors."""
     bounds = {what: x for what, x in (("min", min), ("max", max)) if x is not None}
     tile = tile_of(input)

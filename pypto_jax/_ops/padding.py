@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from .._lang import access
 from .._lang.access import Tile, wrap
 from .._lang.signatures import public
 from .._lang.state import emitter
-from .._lang.symbolic import SymInt, index_of, is_float_scalar, is_integer, static_int
+from .._lang.symbolic import Scalar, SymInt, index_of, is_float_scalar, is_integer, static_int
 from .._lang.tensor import MAX_RANK, Tensor
 from ..tracing.ir import scalars
 from ..tracing.ir.errors import KernelValueError
@@ -25,7 +25,7 @@ from .declare import FLOATS, I8, I16, I32, INTS, U16, U32, compute, op
 from .pointwise import BOOLEAN
 
 
-def _filler(tile: Tile, mode: str, value: Any) -> Operand:
+def _filler(tile: Tile, mode: str, value: Scalar) -> Operand:
     require(mode == "constant", f"`mode` {mode!r} is not supported.", 'Use "constant".')
     try:
         value = float(value) if isinstance(value, str) else value
@@ -42,7 +42,7 @@ def _filled_outside(tile: Tile, fill: Operand) -> Value:
 
 
 @op(FLOATS + INTS)
-def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: Any = 0) -> Tensor:
+def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: Scalar = 0) -> Tensor:
     """Add `(left, right)` or `(left, right, top, bottom)` elements of `value`.
 
     The input's own padding becomes `value` too, and the result is fully valid.
@@ -72,18 +72,18 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: Any = 
 
 
 @op(FLOATS + INTS, max_rank=2)
-def fillpad(input: Tensor, mode: str = "constant", value: Any = 0) -> Tensor:
+def fillpad(input: Tensor, mode: str = "constant", value: Scalar = 0) -> Tensor:
     """Set everything outside the valid shape to `value`. The result is fully valid."""
     tile = tile_of(input)
     return wrap(_filled_outside(tile, _filler(tile, mode, value)))
 
 
-def _keep_triangle(x: jax.Array, diagonal: jax.Array, test: Any) -> jax.Array:
+def _keep_triangle(x: jax.Array, diagonal: jax.Array, test: Callable[..., jax.Array]) -> jax.Array:
     row, column = (lax.broadcasted_iota(np.int32, x.shape, x.ndim - back) for back in (2, 1))
     return lax.select(test(column - row, diagonal), x, jnp.zeros_like(x))
 
 
-def _triangle(input: Tensor, diagonal: SymInt, test: Any) -> Tensor:
+def _triangle(input: Tensor, diagonal: SymInt, test: Callable[..., jax.Array]) -> Tensor:
     tile = tile_of(input)
     require_rank(tile.shape, "input", 2, MAX_RANK)
     offset = scalars.clamp(index_of(diagonal, "diagonal"), -tile.shape[-2], tile.shape[-1])

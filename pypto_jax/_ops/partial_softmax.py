@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import Any
 
 import jax.numpy as jnp
+from jax import Array
 
 from .._lang.enums import DataType
 from .._lang.tensor import Tensor
@@ -29,7 +30,7 @@ def online_softmax(scores: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor
     return cast(weights, DataType.DT_BF16), peak, sum(weights, 0, keepdim=True)
 
 
-def _merge(a: Any, a_peak: Any, b: Any, b_peak: Any) -> Any:
+def _merge(a: Array, a_peak: Array, b: Array, b_peak: Array) -> Any:
     peak = jnp.maximum(a_peak, b_peak)
     return jnp.exp(a_peak - peak) * a + jnp.exp(b_peak - peak) * b
 

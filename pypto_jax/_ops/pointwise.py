@@ -9,9 +9,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from .._lang.access import Tile, wrap
-from .._lang.symbolic import is_scalar
+from .._lang.symbolic import Scalar, is_scalar
 from .._lang.tensor import Tensor
 from ..tracing.ir import scalars
 from ..tracing.ir.errors import KernelValueError
@@ -56,7 +57,7 @@ def float_for(dtype: np.dtype) -> np.dtype:
     return dtype if is_float(dtype) else FLOAT32
 
 
-def operands_of(fractional: bool = False, **arguments: Any) -> list[Tile | Operand]:
+def operands_of(fractional: bool = False, **arguments: Tensor | Scalar) -> list[Tile | Operand]:
     """Tensors of one dtype as Tiles, and scalars in that dtype (or its `float_for`)."""
     tiles = {what: tile_of(x, what) for what, x in arguments.items() if not is_scalar(x)}
     require_type(
@@ -81,14 +82,19 @@ def lanewise(function: Callable[..., Any], *operands: Tile | Operand, **static: 
 
 
 def pointwise(
-    formula: Callable[..., Any], *operands: Tile | Operand, dtype: Any = None, **static: Any
+    formula: Callable[..., Any],
+    *operands: Tile | Operand,
+    dtype: DTypeLike | None = None,
+    **static: Any,
 ) -> Tensor:
     """`formula` in fp32 or wider, rounded once to `dtype`: by default, that of the first Tile."""
     dtype = dtype_of(operands) if dtype is None else dtype
     return lanewise(_evaluate, *operands, formula=formula, dtype=dtype, **static)
 
 
-def _evaluate(*arrays: jax.Array, formula: Any, dtype: np.dtype, **static: Any) -> jax.Array:
+def _evaluate(
+    *arrays: jax.Array, formula: Callable[..., jax.Array], dtype: np.dtype, **static: Any
+) -> jax.Array:
     def working(x: jax.Array) -> jax.Array:
         if is_float(dtype) and not is_float(x.dtype):
             return x.astype(jnp.float32)

@@ -46,7 +46,7 @@ _TF32_BITS = 10
 _EXTRAS = ("bias_tensor", "relu_type", "scale", "scale_tensor", "trans_mode")
 
 
-def extras_of(extend_params: Any) -> dict[str, Any]:
+def extras_of(extend_params: Mapping[str, Any] | None) -> dict[str, Any]:
     """The entries of `extend_params` that are set."""
     given = {} if extend_params is None else extend_params
     require_type(isinstance(given, Mapping), "`extend_params` must be a dict.", "Pass a dict.")
@@ -105,7 +105,9 @@ def _hardware_scale(scale: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(bits >> lost << lost, FLOAT32)
 
 
-def _epilogue(x: jax.Array, *extras: jax.Array, has_bias: bool, relu: bool, dtype: Any) -> Any:
+def _epilogue(
+    x: jax.Array, *extras: jax.Array, has_bias: bool, relu: bool, dtype: np.dtype
+) -> jax.Array:
     if has_bias:
         x = x + extras[0].astype(x.dtype)
     if relu:
@@ -115,7 +117,7 @@ def _epilogue(x: jax.Array, *extras: jax.Array, has_bias: bool, relu: bool, dtyp
     return convert(x, dtype)
 
 
-def finish(total: Tile, bias: Tile | None, relu: bool, dtype: Any, *scales: Any) -> Tensor:
+def finish(total: Tile, bias: Tile | None, relu: bool, dtype: np.dtype, *scales: Any) -> Tensor:
     """Add the bias, apply ReLU, scale, and convert."""
     if bias is None and not relu and not scales and dtype == total.dtype:
         return wrap(*total)

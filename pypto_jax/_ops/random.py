@@ -40,7 +40,7 @@ def _wide_product(x: jax.Array, factor: int) -> tuple[jax.Array, jax.Array]:
 def _philox(seed: Sequence[jax.Array], blocks: int) -> list[jax.Array]:
     """Four uniform numbers in [0, 1) for each block."""
 
-    def one_round(_: Any, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def one_round(_: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         k0, k1, c0, c1, c2, c3 = state
         (p_high, p_low), (q_high, q_low) = map(_wide_product, (c0, c2), _MULTIPLIERS)
         keys = k0 + _KEY_STEPS[0], k1 + _KEY_STEPS[1]
@@ -62,7 +62,12 @@ def _normal(u: jax.Array, v: jax.Array, dtype: np.dtype) -> list[jax.Array]:
     return [radius * jnp.sin(angle), radius * jnp.cos(angle)]
 
 
-def _draw(*seed: jax.Array, pair: Any, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
+def _draw(
+    *seed: jax.Array,
+    pair: Callable[..., Sequence[jax.Array]],
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+) -> jax.Array:
     count = math.prod(shape)
     a, b, c, d = _philox(seed, -(-count // 4))
     stream = jnp.stack([*pair(a, b, dtype), *pair(c, d, dtype)], axis=-1).ravel()
@@ -70,7 +75,12 @@ def _draw(*seed: jax.Array, pair: Any, shape: tuple[int, ...], dtype: np.dtype) 
 
 
 def _random(
-    pair: Callable[..., Any], shape: Any, key: Any, counter: Any, alg: Any, dtype: Any
+    pair: Callable[..., Any],
+    shape: Sequence[SymInt],
+    key: Sequence[SymInt],
+    counter: Sequence[SymInt],
+    alg: Sequence[int],
+    dtype: DataType,
 ) -> Tensor:
     for what, items, length in (("key", key, 1), ("counter", counter, 2), ("alg", alg, 1)):
         require(

@@ -39,8 +39,8 @@ def accumulator(x: jax.Array) -> jax.Array:
     return widen(x) if is_float(x.dtype) or x.dtype.itemsize >= 4 else x.astype(INT32)
 
 
-def _axes_of(dim: Any, rank: int) -> tuple[int, ...]:
-    dims = range(rank) if dim is None else dim if isinstance(dim, list | tuple) else [dim]
+def _axes_of(dim: int | Sequence[int] | None, rank: int) -> tuple[int, ...]:
+    dims = range(rank) if dim is None else dim if isinstance(dim, Sequence) else [dim]
     axes = [axis_of(item, rank) for item in dims]
     require(
         axes and len(set(axes)) == len(axes),
@@ -55,13 +55,24 @@ def _remaining(valid: Sequence[Index], axes: Sequence[int], keepdim: bool) -> li
     return kept or [1]
 
 
-def _fold(x: jax.Array, reduce: Any, axes: Any, keepdim: bool, dtype: np.dtype) -> jax.Array:
+def _fold(
+    x: jax.Array,
+    reduce: Callable[..., jax.Array],
+    axes: tuple[int, ...],
+    keepdim: bool,
+    dtype: np.dtype,
+) -> jax.Array:
     folded = reduce(accumulator(x), axes)
     return narrow(jnp.expand_dims(folded, axes) if keepdim else jnp.atleast_1d(folded), dtype)
 
 
 def _reduce(
-    reduce: Callable[..., Any], tile: Tile, dim: Any, keepdim: bool, padding: Any, dtype: Any = None
+    reduce: Callable[..., Any],
+    tile: Tile,
+    dim: int | Sequence[int] | None,
+    keepdim: bool,
+    padding: float,
+    dtype: np.dtype | None = None,
 ) -> Tensor:
     axes, dtype = _axes_of(dim, len(tile.shape)), tile.dtype if dtype is None else dtype
     source = tile.padded_with(padding, axes)
@@ -70,7 +81,7 @@ def _reduce(
 
 
 @op(BF16 + FP32 + I16 + I32, method=True, tile_rank_of="input")
-def sum(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+def sum(input: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Tensor:
     """The sum along `dim`, or of all elements; 0 if there are none."""
     return _reduce(lax.reduce_sum, numbers_of(input), dim, keepdim, padding=0)
 
@@ -129,7 +140,13 @@ def _variance(total: jax.Array, count: jax.Array, correction: jax.Array) -> jax.
 
 
 @op(FLOATS, tile_rank_of="input")
-def var(input: Tensor, dim: Any = None, *, correction: float = 1, keepdim: bool = False) -> Tensor:
+def var(
+    input: Tensor,
+    dim: int | Sequence[int] | None = None,
+    *,
+    correction: float = 1,
+    keepdim: bool = False,
+) -> Tensor:
     """`sum((x - mean) ** 2) / max(0, N - correction)` over one axis, several, or all."""
     tile = floats_of(input)
     axes = _axes_of(dim, len(tile.shape))
@@ -178,7 +195,7 @@ def rms_norm(input: Tensor, gamma: Tensor | None = None, epsilon: float = 1e-6) 
     return wrap(compute(_rms_norm, source, count, floor, *gains), result.valid)
 
 
-def _running(x: jax.Array, scan: Any, axis: int, dtype: np.dtype) -> jax.Array:
+def _running(x: jax.Array, scan: Callable[..., jax.Array], axis: int, dtype: np.dtype) -> jax.Array:
     return narrow(scan(x.astype(dtype) if dtype.itemsize == 8 else accumulator(x), axis), dtype)
 
 

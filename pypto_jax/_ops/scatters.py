@@ -18,7 +18,7 @@ from .._lang import access
 from .._lang.access import Tile, reshape_value, wrap
 from .._lang.enums import ScatterMode
 from .._lang.state import sizes
-from .._lang.symbolic import is_scalar
+from .._lang.symbolic import Scalar, is_scalar
 from .._lang.tensor import Tensor, content_of, window_of
 from ..tracing.ir import scalars
 from ..tracing.ir.program import Dim, StoreMode, extents
@@ -62,7 +62,14 @@ def _source_for(input: Tensor, source: Tensor, what: str) -> Tile:
 
 
 @op(_SCATTERABLE, method=True)
-def scatter_(input: Tensor, dim: int, index: Tensor, src: Any, *, reduce: Any = None) -> Tensor:
+def scatter_(
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    src: Tensor | Scalar,
+    *,
+    reduce: ScatterMode | str | None = None,
+) -> Tensor:
     """Write `src`, a tensor or a scalar, where `gather(input, dim, index)` would read.
 
     `reduce` is None, "add" or "multiply". Returns `input`; `input[dim:index] = src` is the same.
@@ -79,6 +86,7 @@ def scatter_(input: Tensor, dim: int, index: Tensor, src: Any, *, reduce: Any = 
         value = compute(lax.broadcast, scalar_of(src, dtype, "src"), sizes=places.shape)
         valid = list(places.valid)
     else:
+        src = access.require_tensor(src, "src")
         source = _source_for(input, src, "src")
         require_index_fits(places, source.shape, "src", None)
         value = access.load(src, window_of(src, shape=places.shape))
@@ -92,7 +100,14 @@ def scatter_(input: Tensor, dim: int, index: Tensor, src: Any, *, reduce: Any = 
 
 
 @op(_SCATTERABLE, method=True)
-def scatter(input: Tensor, dim: int, index: Tensor, src: Any, *, reduce: Any = None) -> Tensor:
+def scatter(
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    src: Tensor | Scalar,
+    *,
+    reduce: ScatterMode | str | None = None,
+) -> Tensor:
     """`scatter_` on a copy."""
     return scatter_(wrap(*tile_of(input)), dim, index, src, reduce=reduce)
 
@@ -134,7 +149,9 @@ def scatter_update(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tenso
 
 
 @op(FLOATS + I8 + I16 + I32, method=True, max_rank=5)
-def index_add_(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Tensor:
+def index_add_(
+    input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Scalar = 1
+) -> Tensor:
     """Add `alpha` times slice `i` of `source` to slice `index[i]` of `input`; return `input`."""
     frame, places, tile = frame_of(input), integers_of(index), numbers_of(source, "source")
     axis = axis_of(dim, len(frame))
@@ -152,14 +169,16 @@ def index_add_(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha:
 
 
 @op(FLOATS + I8 + I16 + I32, method=True, max_rank=5)
-def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Tensor:
+def index_add(
+    input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Scalar = 1
+) -> Tensor:
     """`index_add_` on a copy."""
     return index_add_(wrap(*tile_of(input)), dim, index, source, alpha=alpha)
 
 
 @op(FLOATS + I16 + I32, max_rank=5)
 def index_add__ub(
-    input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1
+    input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Scalar = 1
 ) -> Tensor:
     """`index_add_`, which Ascend tiles differently under this name."""
     return index_add_(input, dim, index, source, alpha=alpha)
@@ -167,7 +186,7 @@ def index_add__ub(
 
 @op(FLOATS + I16 + I32, max_rank=5)
 def index_add_ub(
-    input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1
+    input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Scalar = 1
 ) -> Tensor:
     """`index_add`, which Ascend tiles differently under this name."""
     return index_add(input, dim, index, source, alpha=alpha)

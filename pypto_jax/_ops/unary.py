@@ -15,7 +15,7 @@ from jax import lax
 
 from .._lang.access import wrap
 from .._lang.enums import LogBaseType, PrecisionType
-from .._lang.symbolic import static_int
+from .._lang.symbolic import Scalar, static_int
 from .._lang.tensor import Tensor
 from ..tracing.jaxprs.dtypes import is_float
 from ..tracing.replay.rounding import power_of_two
@@ -310,7 +310,7 @@ def relu(input: Tensor) -> Tensor:
 
 
 @op(FLOATS)
-def lrelu(input: Tensor, negative_slope: Any = 0.01) -> Tensor:
+def lrelu(input: Tensor, negative_slope: Scalar = 0.01) -> Tensor:
     """`input` where it is not negative, else `negative_slope * input`."""
     tile = floats_of(input)
     slope, known = (

@@ -57,7 +57,9 @@ def view(
     return access.wrap(*reinterpret(access.read(result), data_type(dtype).dtype))
 
 
-def _write(source: Tensor, offsets: Any, target: Any, what: str, mode: StoreMode = "set") -> None:
+def _write(
+    source: Tensor, offsets: Sequence[SymInt], target: Tensor, what: str, mode: StoreMode = "set"
+) -> None:
     starts = indices_of(offsets, len(frame_of(target, what)), "offsets")
     access.assemble(tile_of(source), starts, target, mode)
 

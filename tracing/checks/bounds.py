@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+
+from jax import Array
 
 from ..ir import scalars
 from ..ir.program import Level, Load, Store
@@ -48,7 +49,7 @@ def check_bounds(ledger: Ledger, access: Load | Store, is_exact: bool) -> None:
         ledger.note(scalars.minimum(fails, condition), describe, lambda: (first, last))
 
 
-def _outside(places: Any, inside: Any, active: Any, negatives: bool) -> Any:
+def _outside(places: Array, inside: Array, active: Array, negatives: bool) -> Array:
     return active & ~inside & (negatives | (places >= 0))
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from ..analysis.independence import Obstacle, footprints
 from ..ir import scalars
@@ -189,19 +189,19 @@ class History:
         ledger.note(ledger.any(never), describe, witnesses)
 
 
-def _earliest(old: Any, stamp: Any, since: Any) -> Any:
+def _earliest(old: Array, stamp: Array, since: Array) -> Array:
     return jnp.where(old >= since, old, stamp).astype(INT32)
 
 
-def _between(stamps: Any, start: Any, stop: Any, active: Any) -> Any:
+def _between(stamps: Array, start: Array, stop: Array, active: Array) -> Array:
     return active & (stamps >= start) & (stamps < stop)
 
 
-def _largest_where(stamps: Any, lanes: Any) -> Any:
+def _largest_where(stamps: Array, lanes: Array) -> Array:
     return jnp.where(lanes, stamps, 0).max()
 
 
-def _changes(old: Any, new: Any, active: Any) -> Any:
+def _changes(old: Array, new: Array, active: Array) -> Array:
     new = new.astype(old.dtype)
     if jnp.issubdtype(old.dtype, jnp.floating) and old.dtype.itemsize > 1:
         old, new = (
@@ -210,5 +210,5 @@ def _changes(old: Any, new: Any, active: Any) -> Any:
     return active & (old != new)
 
 
-def _not_among(stamps: Any, listed: Any, active: Any) -> Any:
+def _not_among(stamps: Array, listed: Array, active: Array) -> Array:
     return active & ~listed[stamps % len(listed)]

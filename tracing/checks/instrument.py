@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from ..ir import scalars
 from ..ir.effects import with_liveness
@@ -166,7 +167,7 @@ class _Walker:
             ledger.note(scalars.nonzero(code), describe, lambda: [code])
 
 
-def _made_special(result: Any, marks: Any, *inputs: Any) -> Any:
+def _made_special(result: Array, marks: Array, *inputs: Array) -> Array:
     """2 if the result has a NaN that no input had; else 1 if so with an infinity; else 0."""
 
     def has(test: Callable[..., Any], arrays: Sequence[Any]) -> Any:

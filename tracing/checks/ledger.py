@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from ..ir import scalars
 from ..ir.program import REGISTER, Block, Buffer, Dim, If, Operand, Window
@@ -135,17 +135,17 @@ def _in_32_bits(operand: Operand) -> Operand:
     return operand
 
 
-def _row(*numbers: Any) -> Any:
+def _row(*numbers: Array) -> Array:
     return jnp.stack([number.astype(INT32) for number in numbers])
 
 
-def _broadcast(mask: Any, shape: tuple[int, ...]) -> Any:
+def _broadcast(mask: Array, shape: tuple[int, ...]) -> Array:
     return jnp.broadcast_to(mask, shape)
 
 
 def _places(
-    *operands: Any, dims: tuple[Dim, ...], frame: tuple[int, ...], indexed: tuple[int, ...]
-) -> Any:
+    *operands: Array, dims: tuple[Dim, ...], frame: tuple[int, ...], indexed: tuple[int, ...]
+) -> tuple[Array, Array]:
     shape = tuple(dim.size for dim in dims)
     flat, inside = jnp.zeros(shape, INT32), jnp.ones(shape, bool)
     for axis, length in enumerate(frame):
@@ -160,5 +160,5 @@ def _places(
     return flat, inside
 
 
-def _extent(places: Any, lanes: Any) -> tuple[Any, Any]:
+def _extent(places: Array, lanes: Array) -> tuple[Any, Any]:
     return jnp.where(lanes, places, INT32_MAX).min(), jnp.where(lanes, places, INT32_MIN).max()

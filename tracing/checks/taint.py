@@ -11,7 +11,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from ..jaxprs.compat import interpret, rebind
@@ -22,7 +22,7 @@ MARK = np.dtype(np.uint16)
 _MIXES_ALL = ("while", "scan", "cond", "conv_general_dilated")
 
 
-def marks_of(*operands: Any, jaxpr: ClosedJaxpr) -> list[Any]:
+def marks_of(*operands: Array, jaxpr: ClosedJaxpr) -> list[Any]:
     """The marks of the results, given the jaxpr's inputs and then their marks."""
     count = len(jaxpr.in_avals)
     args = [x.astype(aval.dtype) for x, aval in zip(operands, jaxpr.in_avals, strict=False)]
@@ -31,7 +31,7 @@ def marks_of(*operands: Any, jaxpr: ClosedJaxpr) -> list[Any]:
     return [m for _, m in interpret(jaxpr, pairs, _marked, lambda x, _: (x, _clean(x)))]
 
 
-def _clean(x: Any) -> Any:
+def _clean(x: Array) -> Array:
     return jnp.zeros(jnp.shape(x), MARK)
 
 

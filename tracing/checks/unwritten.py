@@ -13,6 +13,8 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.extend.core import ClosedJaxpr
 
 from ..analysis.coverage import early_reads
 from ..ir import scalars
@@ -68,7 +70,7 @@ class Unwritten:
             if buffer in self._given:
                 self._ledger.store(Window.whole(shadow), 1)
 
-    def marks(self, operand: Any) -> Operand:
+    def marks(self, operand: Operand) -> Operand:
         if isinstance(operand, Value):
             return self._marks.get(operand, _CLEAN)
         values = scalars.values_in(operand) if isinstance(operand, IndexExpr) else ()
@@ -203,30 +205,30 @@ def _data_of(statement: Statement) -> Iterable[Any]:
     return values_read(statement) if isinstance(statement, Compute) else ()
 
 
-def _marks_of(*operands: Any, jaxpr: Any, widest: np.dtype) -> list[Any]:
+def _marks_of(*operands: Array, jaxpr: ClosedJaxpr, widest: np.dtype) -> list[Any]:
     return marks_of(*operands, jaxpr=jaxpr)
 
 
-def _largest(*marks: Any) -> Any:
+def _largest(*marks: Array) -> Array:
     return functools.reduce(jnp.maximum, marks)
 
 
-def _largest_where(marks: Any, active: Any) -> Any:
+def _largest_where(marks: Array, active: Array) -> Array:
     return jnp.where(active, marks, _CLEAN).max()
 
 
-def _as_read(stored: Any, number: Any) -> Any:
+def _as_read(stored: Array, number: Array) -> Array:
     return jnp.where(stored == 0, number, stored - 1)
 
 
-def _as_stored(*marks: Any, shape: tuple[int, ...]) -> Any:
+def _as_stored(*marks: Array, shape: tuple[int, ...]) -> Array:
     return jnp.broadcast_to(_largest(*marks) + 1, shape)
 
 
-def _pair(first: Any, last: Any) -> Any:
+def _pair(first: Array, last: Array) -> Array:
     return jnp.stack([first, last])[None]
 
 
-def _first_marked(stored: Any) -> tuple[Any, Any]:
+def _first_marked(stored: Array) -> tuple[Any, Any]:
     place = jnp.where(stored > 1, jnp.arange(stored.size, dtype=INT32), stored.size - 1).min()
     return jnp.maximum(stored[place], 1) - 1, place

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .program import Block, Compute, Declare, For, If, Load, Mask, Program, Store, Window
+from .scalars import spelled
 
 
 def listing(program: Program) -> str:
@@ -16,7 +17,7 @@ def listing(program: Program) -> str:
 
 def lines(block: Block, indent: str = "") -> Iterator[str]:
     for statement in block:
-        results = ", ".join(f"{value}{list(value.shape)}" for value in statement.defines)
+        results = ", ".join(f"{_operand(value)}{list(value.shape)}" for value in statement.defines)
         match statement:
             case Load():
                 text = f"{results} = {_window(statement.window)}"
@@ -30,9 +31,9 @@ def lines(block: Block, indent: str = "") -> Iterator[str]:
             case Declare():
                 text = f"declare {_window(Window.whole(statement.buffer))}"
             case For():
-                text = f"for {statement.index} < {statement.count}:"
+                text = f"for {_operand(statement.index)} < {_operand(statement.count)}:"
             case If():
-                text = f"if {statement.condition}:"
+                text = f"if {_operand(statement.condition)}:"
             case _:
                 text = type(statement).__name__.lower()
         yield indent + text
@@ -43,12 +44,15 @@ def lines(block: Block, indent: str = "") -> Iterator[str]:
 
 def _operand(operand: Any) -> str:
     is_table = isinstance(operand, np.ndarray) and operand.shape
-    return f"constant{list(operand.shape)}" if is_table else str(operand)
+    if is_table:
+        return f"constant{list(operand.shape)}"
+    return spelled(operand, lambda value: f"v{id(value) >> 4 & 0xFFF:03x}")
 
 
 def _window(window: Window) -> str:
     name = window.buffer.name or f"t{id(window.buffer) >> 4 & 0xFFF:03x}"
     if window.is_whole:
         return name
-    dims = (f"{d.valid} of {d.size} by {d.stride} on {d.axis}" for d in window.dims)
-    return f"{name}[at {[*window.offsets, *filter(None, window.indices)]}: {', '.join(dims)}]"
+    dims = (f"{_operand(d.valid)} of {d.size} by {d.stride} on {d.axis}" for d in window.dims)
+    places = ", ".join(map(_operand, [*window.offsets, *filter(None, window.indices)]))
+    return f"{name}[at [{places}]: {', '.join(dims)}]"

@@ -48,7 +48,7 @@ class Value:
         return (self,)
 
     def __repr__(self) -> str:
-        return self.name or f"v{id(self) >> 4 & 0xFFF:03x}"
+        return spelled(self)
 
 
 class Apply:
@@ -62,7 +62,7 @@ class Apply:
         self.depth: int = 1 + max(map(depth, args))
 
     def __repr__(self) -> str:
-        return f"{self.op}({', '.join(map(repr, self.args))})"
+        return spelled(self)
 
 
 Atom = Value | Apply
@@ -136,8 +136,21 @@ class IndexExpr:
         return mod(other, self)
 
     def __repr__(self) -> str:
-        parts = [repr(a) if w == 1 else f"{w}*{a!r}" for a, w in self.terms.items()]
-        return " + ".join(parts + [str(self.const)] * bool(self.const)).replace("+ -", "- ")
+        return spelled(self)
+
+
+def spelled(
+    index: Index | Atom, unnamed: Callable[[Value], str] = lambda _: "<run-time value>"
+) -> str:
+    """As a formula, in the author's names."""
+    if isinstance(index, Value):
+        return index.name or unnamed(index)
+    if isinstance(index, Apply):
+        return f"{index.op}({', '.join(spelled(arg, unnamed) for arg in index.args)})"
+    if not isinstance(index, IndexExpr):
+        return str(index)
+    parts = [f"{w}*" * (w != 1) + spelled(atom, unnamed) for atom, w in index.terms.items()]
+    return " + ".join(parts + [str(index.const)] * bool(index.const)).replace("+ -", "- ")
 
 
 Index = int | IndexExpr

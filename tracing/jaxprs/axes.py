@@ -14,6 +14,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxpr_as_fun
 
 from .axis_rules import Groups, groups_of
@@ -134,7 +135,7 @@ def _resize(jaxpr: ClosedJaxpr, changed: frozenset[tuple[int, int]]) -> ClosedJa
     def shape_of(labels: Labels) -> Shape:
         return tuple(sizes[label] for label in labels)
 
-    def fitted(atom: Any, array: Any) -> Any:
+    def fitted(atom: Any, array: Array) -> Array:
         is_literal = isinstance(atom, Literal)
         return array if is_literal else _stretched(array, shape_of(axes.variables[atom]))
 
@@ -144,7 +145,7 @@ def _resize(jaxpr: ClosedJaxpr, changed: frozenset[tuple[int, int]]) -> ClosedJa
             map(_stretched, _apply(eqn, list(map(fitted, eqn.invars, args)), shapes), shapes)
         )
 
-    def run(*args: Any) -> list[Any]:
+    def run(*args: Array) -> list[Any]:
         results = interpret(jaxpr, args, apply, calls=())
         return list(map(_stretched, results, map(shape_of, axes.outputs)))
 
@@ -156,7 +157,7 @@ def _resize(jaxpr: ClosedJaxpr, changed: frozenset[tuple[int, int]]) -> ClosedJa
         return jax.make_jaxpr(run)(*specs)
 
 
-def _stretched(array: Any, shape: Shape) -> Any:
+def _stretched(array: Array, shape: Shape) -> Array:
     return array if jnp.shape(array) == shape else jnp.broadcast_to(array, shape)
 
 
@@ -205,7 +206,7 @@ def _with_derivative_of(
     moving = [k for k in range(count) if is_float(avals[k].dtype)]
 
     def original(primals: list[Any], tangents: list[Any]) -> Any:
-        def of_moving(*floats: Any) -> list[Any]:
+        def of_moving(*floats: Array) -> list[Any]:
             given = dict(zip(moving, floats, strict=True))
             return rebind(eqn, [given.get(k, x) for k, x in enumerate(primals)])
 

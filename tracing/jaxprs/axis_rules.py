@@ -26,7 +26,7 @@ def groups_of(eqn: JaxprEqn) -> Groups:
     return rule(shapes, **eqn.params) if rule else ()
 
 
-def _elementwise(shapes: Shapes, **_: Any) -> Groups:
+def _elementwise(shapes: Shapes, **_: object) -> Groups:
     # A bitcast to another width has one more dim on its narrower side.
     for dim in range(min((len(shape) for shape in shapes if shape), default=0)):
         if shapes[-1] and any(shapes[:-1]):
@@ -45,17 +45,17 @@ def _along(parameter: str) -> Callable[..., Groups]:
     return lambda shapes, **params: _all_but(shapes, [params[parameter]])
 
 
-def _uncut(shapes: Shapes, **_: Any) -> Groups:
+def _uncut(shapes: Shapes, **_: object) -> Groups:
     """Slices, tiles and updates leave alone the dims whose length they keep."""
     sizes = zip(*filter(None, shapes), strict=True)
     return _all_but(shapes, [dim for dim, lengths in enumerate(sizes) if len(set(lengths)) > 1])
 
 
-def _slice(shapes: Shapes, strides: Any, **_: Any) -> Groups:
+def _slice(shapes: Shapes, strides: Sequence[int] | None, **_: object) -> Groups:
     return (group for group in _uncut(shapes) if not strides or strides[group[0][1]] == 1)
 
 
-def _pad(shapes: Shapes, padding_config: Any) -> Groups:
+def _pad(shapes: Shapes, padding_config: Sequence[tuple[int, int, int]]) -> Groups:
     return _all_but(shapes, [dim for dim, widths in enumerate(padding_config) if any(widths)])
 
 
@@ -70,18 +70,18 @@ def _dropping(shapes: Shapes, dropped: Collection[int], longer: int = 0) -> Grou
         yield [(longer, dim), *((k, short) for k in rest)]
 
 
-def _reduction(shapes: Shapes, axes: Any, **_: Any) -> Groups:
+def _reduction(shapes: Shapes, axes: Sequence[int], **_: object) -> Groups:
     return _dropping(shapes, axes)
 
 
-def _broadcast(shapes: Shapes, broadcast_dimensions: Any, **_: Any) -> Groups:
+def _broadcast(shapes: Shapes, broadcast_dimensions: Sequence[int], **_: object) -> Groups:
     source = {to: dim for dim, to in enumerate(broadcast_dimensions)}
     for to, size in enumerate(shapes[1]):
         is_kept = to in source and shapes[0][source[to]] == size
         yield [(1, to), (0, source[to])] if is_kept else [(1, to)]
 
 
-def _reshape(shapes: Shapes, dimensions: Any, **_: Any) -> Groups:
+def _reshape(shapes: Shapes, dimensions: Sequence[int] | None, **_: object) -> Groups:
     if dimensions is not None or 0 in shapes[0]:
         return
     # A dim survives if as many elements lie before it, and along it, on both sides.
@@ -99,14 +99,16 @@ def _places(shape: tuple[int, ...]) -> Iterator[tuple[int, tuple[int, int]]]:
     return ((dim, (math.prod(shape[:dim]), size)) for dim, size in enumerate(shape))
 
 
-def _dot(shapes: Shapes, dimension_numbers: Any, **_: Any) -> Groups:
+def _dot(shapes: Shapes, dimension_numbers: Any, **_: object) -> Groups:
     contracted, batch = dimension_numbers
     groups = [[(0, a), (1, b)] for a, b in zip(*batch, strict=True)]
     groups += [[(k, d)] for k in (0, 1) for d in _others(len(shapes[k]), contracted[k], batch[k])]
     return ([*group, (2, to)] for to, group in enumerate(groups))
 
 
-def _gather(shapes: Shapes, dimension_numbers: Any, slice_sizes: Any, **_: Any) -> Groups:
+def _gather(
+    shapes: Shapes, dimension_numbers: Any, slice_sizes: Sequence[int], **_: object
+) -> Groups:
     numbers, operand = dimension_numbers, shapes[0]
     batched = dict(
         zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True)

@@ -9,15 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr
+from jax.typing import DTypeLike
 
 from .compat import equations
 
 
-def is_float(dtype: Any) -> bool:
+def is_float(dtype: DTypeLike) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating))
 
 
-def constant(number: Any, dtype: Any) -> np.ndarray:
+def constant(number: Any, dtype: DTypeLike) -> np.ndarray:
     """A Python number as a 0-d operand: integers wrap, and huge floats become infinite."""
     dtype = np.dtype(dtype)
     if dtype.kind in "iu":
@@ -35,7 +36,7 @@ def dtypes_of(jaxpr: Jaxpr) -> set[Any]:
     return {aval.dtype for aval in avals if isinstance(getattr(aval, "dtype", None), np.dtype)}
 
 
-def width_for(*dtypes: Any) -> contextlib.AbstractContextManager[Any]:
+def width_for(*dtypes: DTypeLike) -> contextlib.AbstractContextManager[Any]:
     """A context in which JAX keeps these dtypes, whatever the user's x64 setting."""
     return jax.enable_x64(any(np.dtype(dtype).itemsize == 8 for dtype in dtypes))
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 from jax.extend.core import Jaxpr
 
 from ..analysis.independence import Footprint, Obstacle, defined_in
@@ -144,7 +145,7 @@ def _one_batch(
         replay.values.update(zip([loop.index, *captured], [index, *values], strict=True))
         return replay.call(arrays)
 
-    def all_iterations(start: Any, *operands: Any, widest: np.dtype) -> list[Any]:
+    def all_iterations(start: Array, *operands: Array, widest: np.dtype) -> list[Any]:
         indices = start.astype(np.int32) + jax.lax.iota(np.int32, size)
         in_axes = (0, None, tuple(0 if box.moves else None for box in given))
         results = jax.vmap(iteration, in_axes)(

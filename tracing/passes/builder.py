@@ -7,7 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from ..ir.program import Operand, Role, Site, Statement
 from ..ir.scalars import Value
@@ -45,11 +45,11 @@ class BlockBuilder(Emitter):
         return self.compute(Role.PIECES, _joined, *values, axis=axis)
 
 
-def _filled(number: Any, shape: tuple[int, ...], dtype: np.dtype) -> Any:
+def _filled(number: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
     return jnp.broadcast_to(number.astype(dtype), shape)
 
 
-def _sliced(x: Any, starts: tuple[int, ...], shape: tuple[int, ...]) -> Any:
+def _sliced(x: Array, starts: tuple[int, ...], shape: tuple[int, ...]) -> Array:
     stops = [
         min(at + size, length) for at, size, length in zip(starts, shape, x.shape, strict=True)
     ]
@@ -60,5 +60,5 @@ def _sliced(x: Any, starts: tuple[int, ...], shape: tuple[int, ...]) -> Any:
     return lax.pad(x, np.zeros((), x.dtype), widths)
 
 
-def _joined(*parts: Any, axis: int) -> Any:
+def _joined(*parts: Array, axis: int) -> Array:
     return lax.concatenate(parts, axis)

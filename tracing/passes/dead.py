@@ -49,11 +49,11 @@ def _trimmed(statement: Statement, live: frozenset[Buffer], demand: Demand) -> S
         return None
     match statement:
         case Load(window=window):
-            return replace(statement, window=_limited(window, demand[statement.result]))
+            return _limited(statement, demand[statement.result])
         case Store(window=window):
             limits = _lanes_in_frame(window)
             is_dead = window.buffer not in live or 0 in limits
-            return None if is_dead else replace(statement, window=_limited(window, limits))
+            return None if is_dead else _limited(statement, limits)
         case Declare():
             return statement if statement.buffer in live else None
         case For() | If():
@@ -72,10 +72,12 @@ def _lanes_in_frame(window: Window) -> list[int]:
     return limits
 
 
-def _limited(window: Window, limits: Iterable[int]) -> Window:
+def _limited(move: Load | Store, limits: Iterable[int]) -> Statement:
+    window = move.window
     pairs = zip(window.dims, limits, strict=True)
-    dims = (d if n >= d.size else d._replace(valid=scalars.minimum(d.valid, n)) for d, n in pairs)
-    return replace(window, dims=tuple(dims))
+    dims = [d if n >= d.size else d._replace(valid=scalars.minimum(d.valid, n)) for d, n in pairs]
+    is_same = all(new is old for new, old in zip(dims, window.dims, strict=True))
+    return move if is_same else replace(move, window=replace(window, dims=tuple(dims)))
 
 
 def _add_demands(statement: Statement, demand: Demand) -> None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from jax import Array
 
 from ..analysis.overlap import Box, hull, is_box
 from ..ir import scalars
@@ -122,7 +123,7 @@ class Forwarder(BlockBuilder):
         if not old.shape and old.dtype.kind in "iub":
             self._symbols[old] = scalars.symbol(new) if isinstance(new, Value) else new
 
-    def _once(self, key: Any, statement: Any, field: str) -> tuple[Value, ...]:
+    def _once(self, key: Hashable, statement: Any, field: str) -> tuple[Value, ...]:
         """Emit a statement with fresh results, unless an equal one came before."""
         if key not in self._seen:
             results = self._seen[key] = tuple(map(fresh, statement.defines))
@@ -132,7 +133,9 @@ class Forwarder(BlockBuilder):
             self._origins.update(dict.fromkeys(results, (statement, version)))
         return self._seen[key]
 
-    def compute_all(self, name: str | Role, function: Any, /, *operands: Any, **static: Any) -> Any:
+    def compute_all(
+        self, name: str | Role, function: Callable[..., Any], /, *operands: Operand, **static: Any
+    ) -> Any:
         super().compute_all(name, function, *operands, **static)
         statement = self.statements.pop()
         assert isinstance(statement, Compute)
@@ -295,7 +298,7 @@ def _is_zeros(statement: Statement | None) -> bool:
     return is_zero and steps <= {"broadcast_in_dim", "convert_element_type"}
 
 
-def _added(a: Any, b: Any) -> Any:
+def _added(a: Array, b: Array) -> Array:
     return round_to(widen(a) + widen(b), a.dtype)
 
 

@@ -138,9 +138,7 @@ class _Optimiser:
         for _ in range(_MAX_ROUNDS):
             before = self.changes
             # Dropping dead lanes lets more loads be forwarded, so cleaning goes twice.
-            block = self._cleaned(
-                without_dead_code(self._cleaned(block, live, zeroed), live), live, zeroed
-            )
+            block = self._cleaned(self._cleaned(block, live, zeroed), live, zeroed)
             block = self._improved(block, live)
             if self.changes == before:
                 return block

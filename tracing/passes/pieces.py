@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from jax import Array
 
 from ..analysis.overlap import Box, are_apart, hull, is_box
 from ..ir import scalars
@@ -26,6 +28,11 @@ class Piece:
 
     window: Window
     value: Operand | None
+
+    @functools.cached_property
+    def box(self) -> Box:
+        """Around the stored lanes that lie in the frame."""
+        return _inside_frame(hull(self.window), self.window.frame)
 
 
 # Oldest first. ZEROS may come first, and stands for a buffer that was all zeros.
@@ -94,12 +101,11 @@ class Resolver:
             piece = pieces[position]
             if piece is ZEROS:
                 return self._zeros(box)
-            window = piece.window
-            if window.is_whole:
-                window = Window.whole(self._buffer, self._frame)
+            if position == 0 and piece.window.is_whole:  # A whole store leaves no older piece.
+                piece = Piece(Window.whole(self._buffer, self._frame), piece.value)
+            window, stored = piece.window, piece.box
             if window.frame != self._frame:
                 return None
-            stored = _inside_frame(hull(window), self._frame)
             if are_apart(box, stored):
                 continue
             if piece.value is None or not is_box(window):
@@ -170,7 +176,7 @@ def _part(box: Box, axis: int, start: int, stop: int) -> Box:
     return Box(tuple(offsets), tuple(sizes), tuple(valid))
 
 
-def _strided(box: Any, dims: tuple[Dim, ...]) -> Any:
+def _strided(box: Array, dims: tuple[Dim, ...]) -> Array:
     window = replace(Window.whole(_ANY_BUFFER, box.shape), dims=dims)
     return memory.load(box, window, dict[Value, Any]().__getitem__)
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from jax import Array
 from jax.extend.core import ClosedJaxpr
 
 from ..ir import scalars
@@ -111,5 +112,5 @@ def _narrowed(compute: Compute) -> Compute:
     return replace(compute, jaxpr=trace(_again, compute.args, jaxpr=compute.jaxpr))
 
 
-def _again(*args: Any, jaxpr: ClosedJaxpr) -> list[Any]:
+def _again(*args: Array, jaxpr: ClosedJaxpr) -> list[Any]:
     return interpret(jaxpr, args, rebind, calls=())

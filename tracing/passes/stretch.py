@@ -11,6 +11,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from ..ir.program import Compute, Load, Mask, Role, Statement, Store, Window
 from ..ir.scalars import Index, Value
@@ -163,7 +164,7 @@ class Stretcher(BlockBuilder):
         self.emit(replace(store, window=window, value=pick(store.value), mask=pick(store.mask)))
 
 
-def _repeat(x: Any, axis: int, period: int, size: int) -> Any:
+def _repeat(x: Array, axis: int, period: int, size: int) -> Array:
     x = x[(*[slice(None)] * axis, slice(period))]
     if period == 1:
         return jnp.broadcast_to(x, with_size(x.shape, axis, size))

@@ -7,11 +7,24 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 from jax.extend.core import ClosedJaxpr, Literal
 
 from ..ir import scalars
 from ..ir.effects import reads, writes
-from ..ir.program import Block, Compute, Declare, For, If, Load, Statement, Store, values_read, walk
+from ..ir.program import (
+    Block,
+    Compute,
+    Declare,
+    For,
+    If,
+    Load,
+    Operand,
+    Statement,
+    Store,
+    values_read,
+    walk,
+)
 from ..ir.scalars import Value
 from ..ir.windows import lanes_are_distinct
 from ..jaxprs.compat import interpret, rebind
@@ -86,7 +99,7 @@ def _is_same_code(a: Block, b: Block) -> bool:
     """Whether two blocks without control flow are equal but for the names of their Values."""
     names: dict[Value, Value] = {}
 
-    def renamed(operand: Any) -> Any:
+    def renamed(operand: Operand) -> Operand:
         return names.get(operand, operand) if isinstance(operand, Value) else operand
 
     def essence(statement: Statement) -> Any:
@@ -144,7 +157,7 @@ def summed_axes(jaxpr: ClosedJaxpr) -> list[int] | None:
 def with_longer_sum(jaxpr: ClosedJaxpr, axes: list[int], size: int) -> ClosedJaxpr:
     """The same sum or product over `size` terms."""
 
-    def run(*args: Any) -> list[Any]:
+    def run(*args: Array) -> list[Any]:
         return interpret(jaxpr, args, rebind)
 
     pairs = zip(jaxpr.in_avals, axes, strict=True)

@@ -10,7 +10,9 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.extend.core import ClosedJaxpr
+from jax.typing import DTypeLike
 
 from ..ir import scalars
 from ..ir.errors import KernelError
@@ -41,7 +43,7 @@ class Contents(Protocol):
 
     def read(self) -> Any: ...
 
-    def write(self, array: Any) -> None: ...
+    def write(self, array: Array) -> None: ...
 
 
 class Held:
@@ -58,7 +60,7 @@ class Held:
             )
         return self.array
 
-    def write(self, array: Any) -> None:
+    def write(self, array: Array) -> None:
         self.array = array
 
 
@@ -104,7 +106,7 @@ def _data(value: Value) -> Any:
     return value.data
 
 
-def _operand(operand: Operand, dtype: Any = None) -> Any:
+def _operand(operand: Operand, dtype: DTypeLike | None = None) -> Any:
     if isinstance(operand, Value):
         return _data(operand)
     return operand if isinstance(operand, np.ndarray) else evaluate(operand, _data, dtype)
@@ -116,7 +118,7 @@ def _compiled(jaxpr: ClosedJaxpr) -> Callable[..., Any]:
 
 
 @jax.jit
-def _masked(source: Any, valid: list[Any], fill: Any) -> Any:
+def _masked(source: Array, valid: list[Any], fill: Any) -> Array:
     for axis, count in enumerate(valid):
         source = jnp.where(
             jax.lax.broadcasted_iota(np.int32, source.shape, axis) < count, source, fill
@@ -155,7 +157,9 @@ def _generalise(window: Window) -> tuple[Window, tuple[Value, ...], list[Any]]:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _load_lanes(window: Window, slots: tuple[Value, ...], operands: list[Any], array: Any) -> Any:
+def _load_lanes(
+    window: Window, slots: tuple[Value, ...], operands: list[Any], array: Array
+) -> Array:
     return memory.load(array, window, dict(zip(slots, operands, strict=True)).__getitem__)
 
 
@@ -165,10 +169,10 @@ def _store_lanes(
     slots: tuple[Value, ...],
     mode: StoreMode,
     operands: list[Any],
-    array: Any,
-    value: Any,
-    mask: Any,
-) -> Any:
+    array: Array,
+    value: Array,
+    mask: Array | None,
+) -> Array:
     lookup = dict(zip(slots, operands, strict=True)).__getitem__
     return memory.store(array, window, jnp.broadcast_to(value, window.shape), lookup, mask, mode)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 from jax.extend.core import ClosedJaxpr
 
 from ..ir import scalars
@@ -73,7 +74,7 @@ def _strong(results: Any) -> list[Any]:
     return [x.astype(x.dtype) if x.weak_type else x for x in arrays]
 
 
-def _same(x: Any) -> Any:
+def _same(x: Array) -> Array:
     return x
 
 

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from jax import lax
+from jax import Array, lax
+from jax.typing import DTypeLike
 
 from ..ir.scalars import Apply, Atom, Index, Value, bounds, fits_int32, symbol
 from ..jaxprs.dtypes import constant, width_for
@@ -27,7 +28,9 @@ def repeat(count: int, step: Callable[[Any, Any], Any], state: Any) -> Any:
     return lax.scan(advance, (np.int32(0), state), length=count)[0][1]
 
 
-def evaluate(index: Index, lookup: Lookup, dtype: Any = None, memo: dict | None = None) -> Any:
+def evaluate(
+    index: Index, lookup: Lookup, dtype: DTypeLike | None = None, memo: dict | None = None
+) -> Any:
     """`index` as a 0-d array, of `dtype` if given. `lookup` supplies each Value."""
     memo = {} if memo is None else memo
     exact = index_dtype(index)
@@ -47,7 +50,7 @@ def evaluate(index: Index, lookup: Lookup, dtype: Any = None, memo: dict | None 
     return _convert(memo[index], dtype)
 
 
-def _convert(x: Any, dtype: np.dtype) -> Any:
+def _convert(x: Array, dtype: np.dtype) -> Array:
     if x.dtype == dtype:
         return x
     with width_for(x.dtype, dtype):

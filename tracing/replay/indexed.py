@@ -63,7 +63,12 @@ def gather(array: jax.Array, window: Window, lookup: Lookup) -> jax.Array:
 
 
 def scatter(
-    array: jax.Array, window: Window, value: jax.Array, mask: Any, mode: StoreMode, lookup: Lookup
+    array: jax.Array,
+    window: Window,
+    value: jax.Array,
+    mask: jax.Array | None,
+    mode: StoreMode,
+    lookup: Lookup,
 ) -> jax.Array:
     slices = _trailing_slices(window)
     while slices and mask is not None and math.prod(mask.shape[-len(slices) :]) > 1:

@@ -84,7 +84,7 @@ def store(
     return framed.reshape(array.shape)
 
 
-def _both(a: Any, b: Any) -> Any:
+def _both(a: jax.Array | None, b: jax.Array | None) -> jax.Array | None:
     return b if a is None else a if b is None else a & b
 
 
@@ -158,7 +158,12 @@ def _read_box(array: jax.Array, window: Window, lookup: Lookup) -> jax.Array:
 
 
 def _write_box(
-    array: jax.Array, window: Window, box: jax.Array, mask: Any, mode: StoreMode, lookup: Lookup
+    array: jax.Array,
+    window: Window,
+    box: jax.Array,
+    mask: jax.Array | None,
+    mode: StoreMode,
+    lookup: Lookup,
 ) -> jax.Array:
     starts, sizes = _place(window)
     for axis, (start, size) in enumerate(zip(starts, sizes, strict=True)):

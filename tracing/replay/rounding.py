@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from ..jaxprs.dtypes import is_float
 
@@ -30,7 +31,7 @@ def widen(x: jax.Array) -> jax.Array:
     return x.astype(jnp.float32) if is_float(x.dtype) and x.dtype.itemsize < 4 else x
 
 
-def round_to(x: jax.Array, dtype: Any) -> jax.Array:
+def round_to(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     """`x` in `dtype`, rounded to nearest even there and then."""
     if dtype == jnp.bfloat16 and x.dtype != dtype:
         # XLA may carry bf16 in fp32, so 256 + 1 would reach the next op as 257.
@@ -67,7 +68,7 @@ def bits_of(x: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(x, np.dtype(f"uint{8 * x.dtype.itemsize}"))
 
 
-def power_of_two(exponent: jax.Array, dtype: Any = np.float32) -> jax.Array:
+def power_of_two(exponent: jax.Array, dtype: DTypeLike = np.float32) -> jax.Array:
     """Exactly `2 ** exponent`, for whole exponents that give a normal number."""
     info = jnp.finfo(dtype)
     biased = exponent.astype(f"int{info.bits}") + (info.maxexp - 1)

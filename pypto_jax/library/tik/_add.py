@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ... import Kernel, tik
 from ._tiling import MAX_REPEATS, ceil_div, per_block, require
 
@@ -12,14 +10,14 @@ ANY_SIZE = (2**31 - 1,)
 
 def add(dtype: str = "float32", tile: int = 4096) -> Kernel:
     """`kernel(x, y, length, out=z)` adds the first `length` elements, in whole 32-byte blocks."""
-    t: Any = tik.Tik()
+    t = tik.Tik()
     block, cores = per_block(dtype), int(tik.get_soc_spec("CORE_NUM"))
     lanes = 8 * block
     require(tile % lanes == 0 and 0 < tile <= MAX_REPEATS * lanes, f"1 to 255 x {lanes} in a tile")
     x, y, z = (t.Tensor(dtype, ANY_SIZE, name=name, scope=tik.scope_gm) for name in "xyz")
     length = t.InputScalar("int32", name="length")
 
-    def add_tile(start: Any, count: Any) -> None:
+    def add_tile(start: tik.Expr, count: tik.Scalar | tik.Expr | int) -> None:
         x_ub = t.Tensor(dtype, (tile,), name="x_ub", scope=tik.scope_ubuf)
         y_ub = t.Tensor(dtype, (tile,), name="y_ub", scope=tik.scope_ubuf)
         burst = ceil_div(count, block)

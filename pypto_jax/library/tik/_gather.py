@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ... import Kernel, tik
 from ._tiling import ceil_div, each_on_some_core, per_block, store_row
 
@@ -12,7 +10,7 @@ INDICES_AT_ONCE = 256
 
 def gather(rows: int, width: int, count: int, dtype: str = "float32") -> Kernel:
     """`kernel(table, indices)` gives `table[indices]`, for `count` int32 indices."""
-    t: Any = tik.Tik()
+    t = tik.Tik()
     block = per_block(dtype)
     table = t.Tensor(dtype, (rows, width), name="table", scope=tik.scope_gm)
     indices = t.Tensor("int32", (count,), name="indices", scope=tik.scope_gm)

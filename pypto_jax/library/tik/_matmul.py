@@ -5,19 +5,20 @@ from __future__ import annotations
 from typing import Any
 
 from ... import Kernel, tik
+from ...tik._record.expr import Whole
 from ._tiling import each_on_some_core, largest_tile, require
 
 
 def matmul(m: int, k: int, n: int) -> Kernel:
     """`kernel(a, b)` gives float32 `a @ b.T`, for float16 `(m, k)` and `(n, k)` matrices."""
-    t: Any = tik.Tik()
+    t = tik.Tik()
     require(m % 16 == k % 16 == n % 16 == 0, "sizes that are multiples of 16")
     tile_m, tile_k, tile_n = largest_tile(m, 128), largest_tile(k, 256), largest_tile(n, 128)
     a = t.Tensor("float16", (m, k), name="a", scope=tik.scope_gm)
     b = t.Tensor("float16", (n, k), name="b", scope=tik.scope_gm)
     c = t.Tensor("float32", (m, n), name="c", scope=tik.scope_gm)
 
-    def fractals(matrix: Any, row: Any, rows: int, step: Any) -> Any:
+    def fractals(matrix: tik.Tensor, row: Whole, rows: int, step: Whole) -> Any:
         shape = (tile_k // 16, rows, 16)
         l1 = t.Tensor("float16", shape, name=f"{matrix.name}_l1", scope=tik.scope_cbuf)
         with t.for_range(0, tile_k // 16, name="k1") as k1:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ... import Kernel, tik
+from ...tik._record.expr import Whole
 from ._tiling import MAX_REPEATS, ceil_div, require
 
 
 def reduce_sum(length: int, tile: int = 4096) -> Kernel:
     """`kernel(x)` gives the sum of `length` float32 values, with shape `(1,)`."""
-    t: Any = tik.Tik()
+    t = tik.Tik()
     require(tile % 64 == 0 and 0 < tile <= MAX_REPEATS * 64, "1 to 255 x 64 elements in a tile")
     x = t.Tensor("float32", (length,), name="x", scope=tik.scope_gm)
     total = t.Tensor("float32", (1,), name="total", scope=tik.scope_gm, is_atomic_add=True)
@@ -22,7 +21,7 @@ def reduce_sum(length: int, tile: int = 4096) -> Kernel:
         sums = t.Tensor("float32", (64,), name="sums", scope=tik.scope_ubuf)
         t.vec_dup(64, sums, 0, 1, 8)
 
-        def add_tile(start: Any, count: int) -> None:
+        def add_tile(start: Whole, count: int) -> None:
             x_ub = t.Tensor("float32", (tile,), name="x_ub", scope=tik.scope_ubuf)
             t.data_move(x_ub, x[start], 0, 1, ceil_div(count, 8), 0, 0)
             repeats, rest = divmod(count, 64)

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ... import Kernel, tik
 from ._tiling import MAX_REPEATS, ceil_div, each_on_some_core, per_block, require, store_row
 
 
 def softmax(rows: int, columns: int, dtype: str = "float32") -> Kernel:
     """`kernel(x)` for `x` of shape `(rows, columns)`. float16 is computed in float32."""
-    t: Any = tik.Tik()
+    t = tik.Tik()
     block, repeats = per_block(dtype), ceil_div(columns, 64)
     require(repeats <= MAX_REPEATS, f"at most {MAX_REPEATS * 64} columns")
     x, y = (t.Tensor(dtype, (rows, columns), name=name, scope=tik.scope_gm) for name in "xy")

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ... import tik
+from ...tik._record.expr import Whole
 from ...tracing.ir.errors import KernelValueError
 
 MAX_REPEATS = 255
@@ -33,7 +34,7 @@ def largest_tile(size: int, most: int) -> int:
 
 
 @contextlib.contextmanager
-def each_on_some_core(t: Any, count: int, is_shared: bool = True) -> Iterator[Any]:
+def each_on_some_core(t: tik.Tik, count: int, is_shared: bool = True) -> Iterator[Any]:
     """Loop over `range(count)`, giving each core a run of it."""
     per_core = ceil_div(count, int(tik.get_soc_spec("CORE_NUM")) if is_shared else 1)
     cores = ceil_div(count, per_core)
@@ -44,7 +45,7 @@ def each_on_some_core(t: Any, count: int, is_shared: bool = True) -> Iterator[An
             yield core * per_core + i
 
 
-def store_row(t: Any, dst: Any, at: Any, src: Any, count: int) -> None:
+def store_row(t: tik.Tik, dst: tik.Tensor, at: Whole, src: tik.Tensor, count: int) -> None:
     """Move `count` elements to `dst[at]`.
 
     A ragged tail steps back to end with the row. A row under a block long spills into the next

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ... import Kernel, tik
 from ._tiling import ceil_div, each_on_some_core, require, store_row
 
@@ -12,7 +10,7 @@ INDEX, SCORE = 0, 4
 
 def top_k(rows: int, columns: int, k: int) -> Kernel:
     """`kernel(x)` gives the float16 values, descending, and their uint16 indices."""
-    t: Any = tik.Tik()
+    t = tik.Tik()
     require(1 <= k <= columns <= 4096, "1 <= k <= columns <= 4096")
     padded = next(size for size in (256, 1024, 4096) if size >= columns)
     x = t.Tensor("float16", (rows, columns), name="x", scope=tik.scope_gm)

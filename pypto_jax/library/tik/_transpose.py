@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ... import Kernel, tik
 from ._tiling import each_on_some_core, largest_tile, require
 
 
 def transpose(rows: int, columns: int) -> Kernel:
     """`kernel(x)` gives `x.T` for float16 `x`. Both sizes are multiples of 16."""
-    t: Any = tik.Tik()
+    t = tik.Tik()
     require(rows % 16 == 0 and columns % 16 == 0, "sizes that are multiples of 16")
     height, width = largest_tile(rows, 128), largest_tile(columns, 128)
     x = t.Tensor("float16", (rows, columns), name="x", scope=tik.scope_gm)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
 from ... import library
 from ..._call.sources import is_traced
@@ -56,7 +57,7 @@ class Config:
         return shapes
 
 
-def _fresh(*shape: int, dtype: Any = np.float32) -> jax.ShapeDtypeStruct:
+def _fresh(*shape: int, dtype: DTypeLike = np.float32) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
@@ -78,19 +79,19 @@ class Model:
             weights[name] = jnp.asarray(values.astype(np.float32))
         return Model(config, weights)
 
-    def logits(self, tokens: Any) -> jax.Array:
+    def logits(self, tokens: ArrayLike | Sequence[int]) -> jax.Array:
         """`[tokens, vocabulary]`: the scores of what follows each token."""
         return _logits(self, self._checked(tokens))
 
-    def loss(self, tokens: Any) -> jax.Array:
+    def loss(self, tokens: ArrayLike | Sequence[int]) -> jax.Array:
         """The mean cross-entropy of each token after the first, given those before it."""
         return _loss(self, self._checked(tokens, least=2))
 
-    def descend(self, tokens: Any, rate: float) -> tuple[Model, jax.Array]:
+    def descend(self, tokens: ArrayLike | Sequence[int], rate: float) -> tuple[Model, jax.Array]:
         """One step of gradient descent, and the loss before it. These weights are donated."""
         return _descend(self, self._checked(tokens, least=2), np.float32(-rate))
 
-    def generate(self, prompt: Any, count: int) -> Iterator[int]:
+    def generate(self, prompt: ArrayLike | Sequence[int], count: int) -> Iterator[int]:
         """Up to `count` more tokens, each the likeliest, as they are made."""
         if not isinstance(count, int | np.integer) or count < 0:
             raise KernelValueError(f"Cannot generate {count!r} tokens.", "Give a count from 0 up.")
@@ -117,9 +118,9 @@ class Model:
             if number == config.end_token:
                 return
 
-    def _checked(self, tokens: Any, least: int = 1, more: int = 0) -> Any:
+    def _checked(self, given: ArrayLike | Sequence[int], least: int = 1, more: int = 0) -> Any:
         config = self.config
-        tokens = tokens if is_traced(tokens) else np.asarray(tokens)
+        tokens: Any = given if is_traced(given) else np.asarray(given)
         if tokens.ndim != 1 or len(tokens) < least or tokens.dtype.kind not in "iu":
             raise KernelValueError(
                 f"The tokens are {tokens.dtype}{list(tokens.shape)}.",
@@ -150,7 +151,7 @@ class Model:
         matrix, bias = self._pair(name)
         return library.matmul(x, matrix, _fresh(len(x), len(bias)), bias)
 
-    def _hidden(self, tokens: jax.Array, start: Any, attend: Attend) -> jax.Array:
+    def _hidden(self, tokens: jax.Array, start: ArrayLike, attend: Attend) -> jax.Array:
         config, count = self.config, len(tokens)
         tables = self.weights["wte.weight"], self.weights["wpe.weight"]
         x = library.embed(tokens, *tables, start, _fresh(count, config.width))

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from ..._ascend.chips import FLOATS, ITEMSIZE
 from ...tracing.ir import scalars
@@ -92,11 +92,11 @@ _ON_INDICES: dict[str, Callable[..., Index | None]] = {
 }
 
 
-def _is_float(x: Any) -> bool:
+def _is_float(x: Array) -> bool:
     return bool(x.dtype.kind == "f")
 
 
-def _sqrt(x: Any) -> Any:
+def _sqrt(x: Array) -> Array:
     if _is_float(x):
         return jnp.sqrt(x)
     # Bit by bit, because a float would round a 64-bit integer.
@@ -139,16 +139,16 @@ _ON_ARRAYS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _apply(*args: Any, operation: str, dtype: np.dtype) -> Any:
+def _apply(*args: Array, operation: str, dtype: np.dtype) -> Array:
     result = _ON_ARRAYS[operation](*(widen(arg.astype(dtype)) for arg in args))
     return result.astype(np.int32 if result.dtype == bool else dtype)
 
 
-def _convert(x: Any, via: np.dtype, dtype: np.dtype) -> Any:
+def _convert(x: Array, via: np.dtype, dtype: np.dtype) -> Array:
     return x.astype(via).astype(dtype)
 
 
-def _bits(x: Any, dtype: np.dtype) -> Any:
+def _bits(x: Array, dtype: np.dtype) -> Array:
     if _is_float(x):
         return lax.bitcast_convert_type(x, f"u{x.dtype.itemsize}").astype(dtype)
     return lax.bitcast_convert_type(x.astype(f"u{dtype.itemsize}"), dtype)

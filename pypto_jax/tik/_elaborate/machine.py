@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from ..._ascend.chips import BLOCK_BYTES, GM, ITEMSIZE, Chip
 from ...tracing.ir import scalars
@@ -31,7 +31,7 @@ UNSIZED = 2**30
 MAX_CHAIN_DEPTH = 6
 
 
-def _pick(table: Any, position: Any) -> Any:
+def _pick(table: Array, position: Array) -> Array:
     return lax.dynamic_index_in_dim(table, position, keepdims=False)
 
 

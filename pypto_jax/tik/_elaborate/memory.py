@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
+from jax.typing import DTypeLike
 
 from ..._ascend.chips import BLOCK_BYTES, GM, ITEMSIZE
 from ...tracing.ir import scalars
@@ -69,7 +70,7 @@ def reach(axes: Sequence[Axis]) -> Index:
     return sum(((axis.count - 1) * axis.stride for axis in axes), 1)
 
 
-def recast(x: Any, shape: tuple[int, ...], dtype: np.dtype) -> Any:
+def recast(x: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
     """The same bytes in another shape and dtype."""
     if dtype.itemsize != x.dtype.itemsize:
         # XLA joins two changes of width into one of the wrong shape, which it then refuses.
@@ -79,16 +80,17 @@ def recast(x: Any, shape: tuple[int, ...], dtype: np.dtype) -> Any:
     return lax.bitcast_convert_type(x, dtype).reshape(shape)
 
 
-def _spread(x: Any, over: tuple[int, ...], shape: tuple[int, ...]) -> Any:
+def _spread(x: Array, over: tuple[int, ...], shape: tuple[int, ...]) -> Array:
     return jnp.broadcast_to(x, over).reshape(shape)
 
 
-def _places(*strides: Any, along: tuple[int, ...], shape: tuple[int, ...]) -> Any:
+def _places(*strides: Array, along: tuple[int, ...], shape: tuple[int, ...]) -> Array:
     steps = zip(along, strides, strict=True)
-    return sum(lax.broadcasted_iota(np.int32, shape, axis) * stride for axis, stride in steps)
+    first, *rest = (lax.broadcasted_iota(np.int32, shape, axis) * step for axis, step in steps)
+    return sum(rest, first)
 
 
-def _scaled(index: Any, factor: int) -> Any:
+def _scaled(index: Array, factor: int) -> Array:
     return index[..., None] * factor
 
 
@@ -144,7 +146,7 @@ class Buffers:
         value = self.recast(value, window.shape, window.buffer.dtype)
         self._recorder.store(window, value, mask, mode)
 
-    def recast(self, value: Any, shape: Sequence[int], dtype: Any) -> Any:
+    def recast(self, value: Any, shape: Sequence[int], dtype: DTypeLike) -> Any:
         shape, dtype = tuple(shape), np.dtype(dtype)
         if type_of(value) == (shape, dtype):
             return value

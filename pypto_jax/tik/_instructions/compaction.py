@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from ..._ascend.chips import ITEMSIZE
 from ...tracing.ir import scalars
@@ -28,11 +28,11 @@ _DTYPES = ("float16", "int16", "uint16", "float32", "int32", "uint32")
 _PATTERNS = {1: (0, 2), 2: (1, 2), 3: (0, 4), 4: (1, 4), 5: (2, 4), 6: (3, 4), 7: (0, 1)}
 
 
-def _every(x: Any, first: int, step: int) -> Any:
+def _every(x: Array, first: int, step: int) -> Array:
     return x.reshape(-1)[first::step]
 
 
-def _chosen(x: Any, words: Any, total: Any) -> tuple[Any, Any]:
+def _chosen(x: Array, words: Array, total: Array) -> tuple[Any, Any]:
     lane = lax.iota(np.int32, x.size)
     on = unpack(words, x[0].size).reshape(-1) & (lane < total)
     place = jnp.cumsum(on, dtype=np.int32)
@@ -64,7 +64,7 @@ def _run_reduce(
         machine.assign(scalar, count)
 
 
-def _start(x: Any, size: int) -> Any:
+def _start(x: Array, size: int) -> Array:
     return x[:size]
 
 
@@ -121,7 +121,7 @@ def vgather(t: Builder, mask: Mask, dst: Tensor, src: Tensor, offsets: Tensor, r
 # fmt: on
 
 
-def _element_numbers(offsets: Any, base: Any, itemsize: int) -> Any:
+def _element_numbers(offsets: Array, base: Array, itemsize: int) -> Array:
     return (offsets.astype(np.int32) + base.astype(np.int32)) // itemsize
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from ..._ascend.chips import BLOCK_BYTES, FLOATS, ITEMSIZE
 from ...tracing.ir.errors import KernelTypeError
@@ -48,24 +49,24 @@ class CompareMask:
         return self._lanes(*axes, is_target=is_target)
 
 
-def _flags(a: Any, b: Any, test: str) -> Any:
+def _flags(a: Array, b: Array, test: str) -> Array:
     return getattr(operator, test)(a, b).astype(np.uint8)
 
 
-def _packed_flags(a: Any, b: Any, test: str, dtype: np.dtype) -> Any:
+def _packed_flags(a: Array, b: Array, test: str, dtype: np.dtype) -> Array:
     return pack(getattr(operator, test)(a, b), dtype)
 
 
-def _unpacked_flags(words: Any) -> Any:
+def _unpacked_flags(words: Array) -> Array:
     return unpack(words, CMPMASK_BITS).astype(np.uint8)
 
 
-def _selected(flags: Any, a: Any, b: Any) -> Any:
+def _selected(flags: Array, a: Array, b: Array) -> Array:
     return jnp.where(flags.astype(bool), a, b)
 
 
 def packed_bits(
-    t: Builder, role: str, tensor: Any, run: Repeats, step: Integer | None = None, **rest: Any
+    t: Builder, role: str, tensor: Tensor, run: Repeats, step: Integer | None = None, **rest: Any
 ) -> Addressing:
     """A bit for each lane. Each repeat's bits are `step` elements on, or follow the last's."""
     words = run.width // (8 * ITEMSIZE[require_tensor(t, role, tensor).dtype])
@@ -78,7 +79,7 @@ def packed_bits(
     return lanes(t, role, tensor, axes, skip=run.done * step, alignment=alignment, **rest)
 
 
-def _compare_all(t: Builder, test: str, dst: Any, repeat_times: Any, *sources: Any) -> None:
+def _compare_all(t: Builder, test: str, dst: Tensor, repeat_times: Whole, *sources: Any) -> None:
     """A source is its role, tensor, block stride and repeat stride; or a scalar."""
     tensors = [source for source in sources if isinstance(source, tuple)]
     dtype = require_dtype(t, FLOATS, **{source[0]: source[1] for source in tensors})
@@ -155,12 +156,13 @@ def vsel(t: Builder, mask: Mask, mode: int, dst: Tensor, sel: Tensor | CompareMa
                 else packed_bits(t, "sel", sel, run, None if mode else 0))
         first = run.operand("src0", src0, src0_blk_stride, src0_rep_stride, SHORT_STRIDE)
         second = (scalar_operand(t, "src1", src1, dtype) if mode == 1
-                  else run.operand("src1", src1, src1_blk_stride, src1_rep_stride, SHORT_STRIDE))
+                  else run.operand("src1", require_tensor(t, "src1", src1), src1_blk_stride,
+                                   src1_rep_stride, SHORT_STRIDE))
         apply_lanes(run, _selected, target, bits, first, second)
 # fmt: on
 
 
-def _sixteen_bytes(t: Builder, role: str, tensor: Any) -> Addressing:
+def _sixteen_bytes(t: Builder, role: str, tensor: Tensor) -> Addressing:
     words = CMPMASK_BITS // (8 * ITEMSIZE[require_tensor(t, role, tensor).dtype])
     return lanes(t, role, tensor, ((1, 0), (words, 1)), is_target=role == "dst", alignment=16)
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from ..._ascend.chips import ITEMSIZE
 from ...tracing.ir.errors import KernelTypeError
@@ -75,7 +76,7 @@ CONVERSIONS = {
 
 
 @may_overflow
-def convert(x: Any, mode: str, dtype: np.dtype, overflow: Overflow = "ieee") -> Any:
+def convert(x: Array, mode: str, dtype: np.dtype, overflow: Overflow = "ieee") -> Array:
     """`x` in `dtype`, rounded by `mode` and saturated."""
     how = _ROUNDINGS[mode]
     if x.dtype == dtype and dtype.kind == "f":
@@ -90,12 +91,12 @@ def convert(x: Any, mode: str, dtype: np.dtype, overflow: Overflow = "ieee") -> 
 
 
 @may_overflow
-def dequantised(x: Any, scale: Any, overflow: Overflow) -> Any:
+def dequantised(x: Array, scale: Array, overflow: Overflow) -> Array:
     product = x.astype(np.float32) * scale.astype(np.float32)
     return convert(product, "none", np.dtype(np.float16), overflow)
 
 
-def checked_mode(t: Builder, round_mode: Any, source: str, target: str) -> str:
+def checked_mode(t: Builder, round_mode: str, source: str, target: str) -> str:
     mode = MODES[t.choice("round_mode", round_mode, [*MODES])]
     if (source, target) not in CONVERSIONS:
         targets = [b for a, b in CONVERSIONS if a == source]
@@ -110,7 +111,7 @@ def checked_mode(t: Builder, round_mode: Any, source: str, target: str) -> str:
 
 
 def conversion(
-    t: Builder, round_mode: str, dst: Tensor, src: Tensor, deqscale: Any
+    t: Builder, round_mode: str, dst: Tensor, src: Tensor, deqscale: Number | None
 ) -> tuple[Callable[..., Any], list[Typed], dict[str, Any]]:
     """The function that converts, its further operands, and its options."""
     pair = require_tensor(t, "src", src).dtype, require_tensor(t, "dst", dst).dtype
@@ -127,7 +128,14 @@ def conversion(
 
 
 def _record(
-    t: Builder, function: Any, dst: Any, src: Any, strides: Any, run: Any, *rest: Any, **fixed: Any
+    t: Builder,
+    function: Callable[..., Array],
+    dst: Tensor,
+    src: Tensor,
+    strides: Sequence[Whole],
+    run: tuple[Any, ...],
+    *rest: Any,
+    **fixed: Any,
 ) -> None:
     dst_blk, src_blk, dst_rep, src_rep = strides
     for each in repeats(t, max(dst.dtype, src.dtype, key=ITEMSIZE.__getitem__), *run):

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from ..._ascend.chips import FRACTAL_BYTES, GM, L0A, L0B, L1, L1OUT, UB
 from ...tracing.ir.errors import KernelTypeError
@@ -32,7 +32,7 @@ _SUMS = ("float32", "int32", "float16")
 _INPUTS = ("float16", *_BYTES)
 
 
-def _depth(t: Builder, dst: Any, **inputs: Any) -> int:
+def _depth(t: Builder, dst: Tensor, **inputs: Tensor) -> int:
     """K0, the elements of a block, after checking the three dtypes."""
     (first, a), (second, b) = inputs.items()
     is_half = require_dtype(t, _INPUTS, **{first: a}) == "float16"
@@ -43,17 +43,17 @@ def _depth(t: Builder, dst: Any, **inputs: Any) -> int:
     return per_block(a.dtype)
 
 
-def _wide(x: Any) -> Any:
+def _wide(x: Array) -> Array:
     return x.astype(np.float32 if x.dtype.kind == "f" else np.int32)
 
 
-def _in_columns(product: Any, groups: int) -> Any:
+def _in_columns(product: Array, groups: int) -> Array:
     """`[m, n]` as `[N / 16, m, 16]`."""
     padded = jnp.pad(product, ((0, 0), (0, groups * SIDE - product.shape[1])))
     return padded.reshape(-1, groups, SIDE).swapaxes(0, 1)
 
 
-def _product(a: Any, b: Any, k: Any, groups: int) -> Any:
+def _product(a: Array, b: Array, k: Array, groups: int) -> Array:
     """From `[K1, m, K0]` and `[K1, n, K0]`. What lies past `k` may be junk."""
     depth = a.shape[2]
     place = lax.iota(np.int32, len(a) * depth).reshape(-1, 1, depth)
@@ -62,28 +62,32 @@ def _product(a: Any, b: Any, k: Any, groups: int) -> Any:
     return _in_columns(sums, groups)
 
 
-def _matmul(a: Any, b: Any, k: Any, *addends: Any) -> Any:
+def _matmul(a: Array, b: Array, k: Array, *addends: Array) -> Array:
     return sum(addends, _product(a, b, k, -(-b.shape[1] // SIDE)))
 
 
-def _mmad(a: Any, b: Any, k: Any, *old: Any) -> Any:
+def _mmad(a: Array, b: Array, k: Array, *old: Array) -> Array:
     """From `[M / 16, K1, 16, K0]` and `[K1, N / 16, 16, K0]`."""
     rows = a.swapaxes(0, 1).reshape(a.shape[1], -1, a.shape[3])
     product = _product(rows, b.reshape(len(b), -1, b.shape[3]), k, b.shape[1])
     return sum(old, product.reshape(b.shape[1], len(a), -1, SIDE))
 
 
-def _by_convolution(image: Any, weight: Any, stride: Any, dilation: Any) -> Any:
+def _by_convolution(
+    image: Array, weight: Array, stride: tuple[int, ...], dilation: tuple[int, ...]
+) -> Array:
     layout, precision = ("NHWC", "HWIO", "NHWC"), lax.Precision.HIGHEST
     return lax.conv_general_dilated(
         image, weight, stride, "VALID", None, dilation, layout, precision=precision
     )
 
 
-def _by_taps(image: Any, weight: Any, stride: Any, dilation: Any) -> Any:
+def _by_taps(
+    image: Array, weight: Array, stride: tuple[int, ...], dilation: tuple[int, ...]
+) -> Array:
     """The same as a sum of products, since a GPU has no integer convolution."""
     spans = [image.shape[k + 1] - (weight.shape[k] - 1) * dilation[k] for k in range(2)]
-    total = 0
+    total: Any = 0
     for tap in np.ndindex(weight.shape[:2]):
         starts = [tap[k] * dilation[k] for k in range(2)]
         rows, columns = (slice(starts[k], starts[k] + spans[k], stride[k]) for k in range(2))
@@ -92,8 +96,14 @@ def _by_taps(image: Any, weight: Any, stride: Any, dilation: Any) -> Any:
 
 
 def _convolved(
-    image: Any, weight: Any, fill: Any, *addends: Any, stride: Any, pad: Any, dilation: Any
-) -> Any:
+    image: Array,
+    weight: Array,
+    fill: Array,
+    *addends: Array,
+    stride: tuple[int, ...],
+    pad: tuple[int, ...],
+    dilation: tuple[int, ...],
+) -> Array:
     """From `[C1, H, W, K0]` and `[C1, Kh, Kw, Cout, K0]`."""
     left, right, top, bottom = pad
     image = lax.pad(image, fill, [(0, 0, 0), (top, bottom, 0), (left, right, 0), (0, 0, 0)])
@@ -106,12 +116,19 @@ def _convolved(
 
 
 @may_overflow
-def _in_half(*operands: Any, product: Any, overflow: Overflow, **options: Any) -> Any:
+def _in_half(
+    *operands: Array, product: Callable[..., Array], overflow: Overflow, **options: Any
+) -> Array:
     return narrow(product(*operands, **options), np.dtype(np.float16), overflow)
 
 
 def _accumulate(
-    t: Builder, adds: Any, function: Any, dst: Addressing, *sources: Any, **fixed: Any
+    t: Builder,
+    adds: Whole,
+    function: Callable[..., Array],
+    dst: Addressing,
+    *sources: Any,
+    **fixed: Any,
 ) -> None:
     """Record the product, added to what `dst` holds if `adds`."""
     options = tuple(fixed.items())
@@ -123,12 +140,12 @@ def _accumulate(
         t.call(run_whole, function, options, dst, *sources)
 
 
-def _result(t: Builder, dst: Any, rows: int, columns: int) -> Addressing:
+def _result(t: Builder, dst: Tensor, rows: int, columns: int) -> Addressing:
     axes = (ceil_div(columns, SIDE), round_up(rows, SIDE) * SIDE), (rows, SIDE), (SIDE, 1)
     return lanes(t, "dst", dst, axes, (L1OUT,), True, L1OUT.alignment_for(dst.dtype))
 
 
-def _bias(t: Builder, bias: Any, dtype: str, groups: Integer) -> list[Addressing]:
+def _bias(t: Builder, bias: Tensor | None, dtype: str, groups: Integer) -> list[Addressing]:
     if bias is None:
         return []
     require_dtype(t, [dtype], bias=bias)
@@ -152,7 +169,7 @@ def matmul(
     depth = _depth(t, dst, a=a, b=b)
     m, k, n = t.fixed("m", m, 1, 4096), t.fixed("k", k, 1, 1024 * depth), t.fixed("n", n, 1, 4096)
 
-    def operand(role: str, tensor: Any, rows: int) -> Addressing:
+    def operand(role: str, tensor: Tensor, rows: int) -> Addressing:
         axes = (ceil_div(k, depth), round_up(rows, SIDE) * depth), (rows, depth), (depth, 1)
         return lanes(t, role, tensor, axes, (L1,), alignment=FRACTAL_BYTES)
 
@@ -190,7 +207,7 @@ def mmad(
         record(SIDE, fractal)
 
 
-def _numbers(t: Builder, role: str, values: Any, length: int, lo: int) -> tuple[int, ...]:
+def _numbers(t: Builder, role: str, values: Sequence[int], length: int, lo: int) -> tuple[int, ...]:
     if not isinstance(values, list | tuple) or len(values) != length:
         raise t.error(f"{role} must be a list of {length} numbers.", kind=KernelTypeError)
     return tuple(t.fixed(role, value, lo, LONG_STRIDE) for value in values)
@@ -245,8 +262,8 @@ def conv2d(
 
 @may_overflow
 def _fixed_up(
-    x: Any, *extras: Any, has_bias: bool, dtype: np.dtype, rectifies: bool, overflow: Overflow
-) -> Any:
+    x: Array, *extras: Array, has_bias: bool, dtype: np.dtype, rectifies: bool, overflow: Overflow
+) -> Array:
     if has_bias:
         bias, *extras = extras  # type: ignore[assignment]
         columns = jnp.tile(bias[:, 0], (1, -(-x.shape[1] // SIDE)))[:, : x.shape[1]]
@@ -354,7 +371,7 @@ def load2dv2(
     apply(t, transposed if if_transpose else identity, target, source)
 
 
-def _in_every_row(runs: Any) -> Any:
+def _in_every_row(runs: Array) -> Array:
     return jnp.broadcast_to(runs[:, :, None], (*runs.shape[:2], SIDE, SIDE))
 
 

@@ -9,7 +9,7 @@ from ..._ascend.chips import GENERATIONS, ITEMSIZE, Chip
 from ...tracing.ir.errors import KernelTypeError
 from .._elaborate.sweeps import run_function
 from .._record.builder import Builder
-from .._record.expr import number, term_of
+from .._record.expr import Number, number, term_of
 from .._record.scalar import Scalar
 from .._tree import Addressing, Typed
 
@@ -78,7 +78,7 @@ def apply(
     t.call(run_function, function, tuple(fixed.items()), dst, *sources)
 
 
-def scalar_operand(t: Builder, role: str, value: Any, dtype: str, also: str = "") -> Typed:
+def scalar_operand(t: Builder, role: str, value: Number, dtype: str, also: str = "") -> Typed:
     """An immediate, Scalar or Expr, rounded to `dtype`. A Scalar may `also` be of that type."""
     are_integers = isinstance(value, Scalar) and "int" in value.dtype and "int" in dtype
     if isinstance(value, Scalar) and value.dtype not in (dtype, also) and not are_integers:

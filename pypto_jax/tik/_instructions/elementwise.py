@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from ..._ascend.chips import FLOATS
 from ...tracing.replay.rounding import widen
@@ -30,17 +30,17 @@ _COARSE = "The chip's result is a coarse approximation; ours is exact."
 
 @may_overflow
 def rounded(
-    *operands: Any, formula: Callable[..., Any], dtype: np.dtype, overflow: Overflow
-) -> Any:
+    *operands: Array, formula: Callable[..., Any], dtype: np.dtype, overflow: Overflow
+) -> Array:
     """float16 is computed in float32, and rounded once."""
     return narrow(formula(*map(widen, operands)), dtype, overflow)
 
 
-def identity(x: Any) -> Any:
+def identity(x: Array) -> Array:
     return x
 
 
-def relu(x: Any) -> Any:
+def relu(x: Array) -> Array:
     return jnp.maximum(x, 0)
 
 
@@ -55,7 +55,7 @@ class Operation(NamedTuple):
     unconfirmed: str = ""
 
 
-def _reciprocal(x: Any) -> Any:
+def _reciprocal(x: Array) -> Array:
     return 1 / x
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from ..._ascend.chips import BLOCK_BYTES, GM, ITEMSIZE, L1, L1OUT, UB, Memory
 from ...tracing.ir import scalars
 from ...tracing.ir.errors import KernelError, KernelTypeError, user_location
+from ...tracing.ir.program import Operand
 from ...tracing.ir.scalars import Index
 from .._elaborate.machine import Machine
 from .._elaborate.memory import Axis, Region, reach
@@ -90,7 +91,7 @@ def run_move(machine: Machine, dst: Region, src: Region, atomic_mode: Index) -> 
             move(mode)
 
 
-def run_converting_move(machine: Machine, dst: Region, src: Region, *scale: Any) -> None:
+def run_converting_move(machine: Machine, dst: Region, src: Region, *scale: Operand) -> None:
     def body(dst: Region, src: Region) -> None:
         value = machine.memory.read(src, dst.merged().shape)
         fixed = {} if scale else {"mode": "none", "dtype": np.dtype(dst.dtype)}
@@ -99,7 +100,7 @@ def run_converting_move(machine: Machine, dst: Region, src: Region, *scale: Any)
     sweep_bursts(machine, dst, src, body)
 
 
-def _route(t: Builder, dst: Any, src: Any, routes: Any = _ROUTES) -> tuple[Memory, Memory]:
+def _route(t: Builder, dst: Tensor, src: Tensor, routes: Any = _ROUTES) -> tuple[Memory, Memory]:
     route = (
         require_tensor(t, "src", src)._storage.memory,
         require_tensor(t, "dst", dst)._storage.memory,
@@ -114,7 +115,13 @@ def _route(t: Builder, dst: Any, src: Any, routes: Any = _ROUTES) -> tuple[Memor
 
 
 def _bursts(
-    t: Builder, role: str, tensor: Any, count: Integer, length: Integer, gap: Integer, **rest: Any
+    t: Builder,
+    role: str,
+    tensor: Tensor,
+    count: Integer,
+    length: Integer,
+    gap: Integer,
+    **rest: Any,
 ) -> Addressing:
     memories = (tensor._storage.memory,)
     axes = (count, length + gap), (length, 1)
@@ -282,7 +289,7 @@ def data_move_pad(
                 right + to_boundary(end) + ceil_div(burst % size, size), left + burst // size, value
             )
 
-    def copy(dst: Any, src: Any, unit: int) -> None:
+    def copy(dst: Tensor, src: Tensor, unit: int) -> None:
         length, skip = burst // unit, left * (size // unit)
         dst_gap, src_gap = (pitch // unit - length, gm_gap // unit)[:: 1 if is_inward else -1]
         aligned = BLOCK_BYTES if is_same(skip, 0) else 1
@@ -305,7 +312,7 @@ def data_move_pad(
             fill(to_boundary(end), end, rows(dst, 1, 0, False))
 
 
-def _padding(t: Builder, value: Any, dtype: str) -> Typed:
+def _padding(t: Builder, value: Number | None, dtype: str) -> Typed:
     if value is not None:
         return scalar_operand(t, "padding_value", value, dtype)
     # The chip pads with anything. A checked run reports a use of what was never written.
@@ -313,15 +320,15 @@ def _padding(t: Builder, value: Any, dtype: str) -> Typed:
     return Typed(ElementRead(Addressing(junk, dtype, offset_term(0))), dtype)
 
 
-def _run_fill(machine: Machine, dst: Region, value: Any) -> None:
+def _run_fill(machine: Machine, dst: Region, value: Operand | Region) -> None:
     """`value` is a number, or a region with an element for each row."""
 
     def body(rows: Region, *first: Region) -> None:
-        filler = machine.memory.read(first[0]) if first else value
+        filler = machine.memory.read(first[0]) if isinstance(value, Region) else value
         machine.memory.write(rows, machine.memory.spread(filler, rows.shape, rows.shape))
 
     if 0 not in dst.counts:
-        sweep(machine, fit(machine, [dst, *[value] * isinstance(value, Region)]), body)
+        sweep(machine, fit(machine, [dst, value] if isinstance(value, Region) else [dst]), body)
 
 
 @instruction(

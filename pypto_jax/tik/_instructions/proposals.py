@@ -10,7 +10,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from ..._ascend.chips import FLOATS, ITEMSIZE, SCALARS
 from ...tracing.ir import scalars
@@ -36,20 +36,20 @@ MAX_LIST = 4096
 _SUPPORT = {"float16": "310", "float32": "310P"}
 
 
-def _repeats(t: Builder, repeat_times: Any, **tensors: Any) -> Integer:
+def _repeats(t: Builder, repeat_times: Whole, **tensors: Tensor) -> Integer:
     require_dtype(t, FLOATS, **tensors)
     return t.parameter("repeat_times", repeat_times, 1, MAX_REPEATS)
 
 
 def _rows(
-    t: Builder, role: str, tensor: Any, count: Integer, width: int, advances: bool = True
+    t: Builder, role: str, tensor: Tensor, count: Integer, width: int, advances: bool = True
 ) -> Addressing:
     """16 dense rows of `width` elements in each repeat."""
     axes = (count, COUNT * width * advances), (COUNT, width), (width, 1)
     return lanes(t, role, tensor, axes, is_target=role == "dst")
 
 
-def _field(t: Builder, role: str, tensor: Any, count: Integer, mode_number: Any) -> Addressing:
+def _field(t: Builder, role: str, tensor: Tensor, count: Integer, mode_number: Whole) -> Addressing:
     lanes(t, role, tensor, (), active=((0, 1),))
     skip = t.parameter("mode_number", mode_number, 0, 5)
     axes = (count, COUNT * FIELDS), (COUNT, FIELDS), (1, 1)
@@ -70,27 +70,27 @@ def vextract(t: Builder, dst: Tensor, src: Tensor, repeat_times: Whole, mode_num
     apply(t, identity, _rows(t, "dst", dst, count, 1), _field(t, "src", src, count, mode_number))
 
 
-def _sorted(proposals: Any) -> Any:
+def _sorted(proposals: Array) -> Array:
     order = jnp.argsort(widen(proposals[..., SCORE]), axis=1, stable=True, descending=True)
     return jnp.take_along_axis(proposals, order[..., None], axis=1, mode="clip")
 
 
 @may_overflow
-def _areas(proposals: Any, offset: Any, overflow: Overflow) -> Any:
+def _areas(proposals: Array, offset: Array, overflow: Overflow) -> Array:
     boxes = widen(proposals)
     areas = jnp.prod(boxes[..., 2:4] - boxes[..., :2] + offset, axis=2)
     return narrow(areas, proposals.dtype, overflow)
 
 
 @may_overflow
-def _intersections(first: Any, second: Any, offset: Any, overflow: Overflow) -> Any:
+def _intersections(first: Array, second: Array, offset: Array, overflow: Overflow) -> Array:
     a, b = widen(first)[:, :, None], widen(second)[:, None]
     sides = jnp.minimum(a[..., 2:4], b[..., 2:4]) - jnp.maximum(a[..., :2], b[..., :2]) + offset
     return narrow(jnp.prod(jnp.maximum(sides, 0), axis=3), first.dtype, overflow)
 
 
 @may_overflow
-def _outer_sums(a: Any, b: Any, overflow: Overflow) -> Any:
+def _outer_sums(a: Array, b: Array, overflow: Overflow) -> Array:
     return narrow(widen(a) + widen(b).swapaxes(1, 2), a.dtype, overflow)
 
 
@@ -133,7 +133,7 @@ _of_pairs(
 _of_pairs("vaadd", _outer_sums, 1, "`dst[16 * a + b] = src0[a] + src1[b]`, for `b < 16`.")
 
 
-def _merged(*operands: Any, suspends: bool, size: int) -> list[Any]:
+def _merged(*operands: Array, suspends: bool, size: int) -> list[Any]:
     """The merged proposals, then how many each list gave. Operands are lists, then lengths."""
     half = len(operands) // 2
     lists, lengths = [x[0] for x in operands[:half]], operands[half:]
@@ -204,7 +204,7 @@ def vmrgsort4(
     lengths = [t.parameter("a list's length", n, 0, MAX_LIST) for n in element_lengths[:used]]
     total, alignment = sum(lengths), FIELDS * ITEMSIZE[dst.dtype]
 
-    def proposals(role: str, tensor: Any, length: Integer, **rest: Any) -> Addressing:
+    def proposals(role: str, tensor: Tensor, length: Integer, **rest: Any) -> Addressing:
         axes = (count, total * FIELDS), (length, FIELDS), (FIELDS, 1)
         return lanes(t, role, tensor, axes, alignment=alignment, **rest)
 
@@ -229,12 +229,12 @@ class SuppressionFlags:
         return Addressing(self._storage, "uint16", offset_term(0), axes, is_target)
 
 
-def _with_overlaps(flags: Any, rows: Any, suppressed: Any) -> Any:
+def _with_overlaps(flags: Array, rows: Array, suppressed: Array) -> Array:
     kept = jnp.where(suppressed == 0, rows, 0)
     return flags | lax.reduce(kept, np.uint16(0), lax.bitwise_or, (1,))
 
 
-def _suppressed(flags: Any, rows: Any) -> Any:
+def _suppressed(flags: Array, rows: Array) -> Array:
     for box in range(COUNT):
         later = np.uint16(0xFFFF & ~((2 << box) - 1))
         flags |= jnp.where(flags >> box & 1, 0, rows[:, box] & later)

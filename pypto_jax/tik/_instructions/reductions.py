@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from ..._ascend.chips import BLOCK_BYTES, FLOATS, ITEMSIZE
 from ...tracing.ir import scalars
@@ -36,12 +36,12 @@ class Kind(NamedTuple):
 KINDS = {"add": Kind(jnp.sum, 0), "max": Kind(jnp.max, -np.inf), "min": Kind(jnp.min, np.inf)}
 
 
-def _pair_sums(x: Any, overflow: Overflow) -> Any:
+def _pair_sums(x: Array, overflow: Overflow) -> Array:
     x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, x.shape[-1] % 2)])
     return narrow(widen(x[..., 0::2]) + widen(x[..., 1::2]), x.dtype, overflow)
 
 
-def _tree_sum(x: Any, overflow: Overflow) -> Any:
+def _tree_sum(x: Array, overflow: Overflow) -> Array:
     """Neighbours are added in the data's own dtype, as on the chip."""
     if x.shape[-1] == 1:
         return narrow(widen(x[..., 0]), x.dtype, overflow)
@@ -50,7 +50,7 @@ def _tree_sum(x: Any, overflow: Overflow) -> Any:
     return x[..., 0]
 
 
-def reduced(x: Any, kind: str, overflow: Overflow) -> Any:
+def reduced(x: Array, kind: str, overflow: Overflow) -> Array:
     """Along the last axis. A float32 sum is one operation, in any order."""
     if kind == "add" and x.dtype == np.float16:
         return _tree_sum(x, overflow)
@@ -59,7 +59,9 @@ def reduced(x: Any, kind: str, overflow: Overflow) -> Any:
     return narrow(KINDS[kind].reduce(widen(x), axis=-1), x.dtype, overflow)
 
 
-def _with_place(x: Any, on: Any, kind: str, place: Callable[[Any], Any], overflow: Overflow) -> Any:
+def _with_place(
+    x: Array, on: Array, kind: str, place: Callable[[Any], Any], overflow: Overflow
+) -> Array:
     """The extreme of each row, then the bits of the place of its first active occurrence."""
     if overflow == "reveal":
         return jnp.zeros((len(x), 2), x.dtype)
@@ -70,44 +72,46 @@ def _with_place(x: Any, on: Any, kind: str, place: Callable[[Any], Any], overflo
     return lax.bitcast_convert_type(jnp.stack(pair, axis=1), x.dtype)
 
 
-def _whole_repeats(x: Any, kind: str) -> Any:
+def _whole_repeats(x: Array, kind: str) -> Array:
     missing = per_repeat(x.dtype.name) - x.shape[1]
     return lax.pad(x, np.array(KINDS[kind].neutral, x.dtype), ((0, 0, 0), (0, missing, 0)))
 
 
 @may_overflow
-def _of_repeats(x: Any, on: Any, kind: str, overflow: Overflow) -> Any:
+def _of_repeats(x: Array, on: Array, kind: str, overflow: Overflow) -> Array:
     if kind == "add":
         return reduced(x, kind, overflow)[:, None]
     return _with_place(x, on, kind, lambda j: j, overflow)
 
 
 @may_overflow
-def _of_blocks(x: Any, on: Any, kind: str, overflow: Overflow, fills: bool = False) -> Any:
+def _of_blocks(x: Array, on: Array, kind: str, overflow: Overflow, fills: bool = False) -> Array:
     x = _whole_repeats(x, kind) if fills else x
     return reduced(x.reshape(len(x), -1, per_block(x.dtype.name)), kind, overflow)
 
 
 @may_overflow
-def _of_pairs(x: Any, on: Any, kind: str, overflow: Overflow) -> Any:
+def _of_pairs(x: Array, on: Array, kind: str, overflow: Overflow) -> Array:
     return _pair_sums(_whole_repeats(x, kind), overflow)
 
 
 @may_overflow
-def _of_all(x: Any, on: Any, pitch: Any, kind: str, with_place: bool, overflow: Overflow) -> Any:
+def _of_all(
+    x: Array, on: Array, pitch: Array, kind: str, with_place: bool, overflow: Overflow
+) -> Array:
     if kind == "add":
         return _tree_sum(_tree_sum(x, overflow), overflow)[None]
     if not with_place:
         return reduced(x.reshape(1, -1), kind, overflow)
     width, on = x.shape[1], jnp.broadcast_to(on, x.shape).reshape(1, -1)
 
-    def place(lane: Any) -> Any:
+    def place(lane: Array) -> Array:
         return lane // width * pitch + lane % width
 
     return _with_place(x.reshape(1, -1), on, kind, place, overflow)[0]
 
 
-def _any_in_block(on: Any, block: int) -> Any:
+def _any_in_block(on: Array, block: int) -> Array:
     return on.reshape(1, -1, block).any(axis=2)
 
 
@@ -123,7 +127,12 @@ def _active_lanes(machine: Machine, src: Region, active: Active, kind: str) -> t
 
 
 def _run_each(
-    machine: Machine, function: Any, kind: str, mask: tuple[Index, ...], dst: Region, src: Region
+    machine: Machine,
+    function: Callable[..., Array],
+    kind: str,
+    mask: tuple[Index, ...],
+    dst: Region,
+    src: Region,
 ) -> None:
     active, (src,) = narrowed(machine, mask, [src], in_blocks=function is _of_blocks)
     written, options = None, dict[str, Any](kind=kind)
@@ -161,7 +170,7 @@ def _run_all(
     write_result(machine, dst.having(Axis(runs * dst.shape[0], 1)), _of_all, operands, fixed)
 
 
-def _reduce_all(t: Builder, kind: str, mask: Any, tensors: Any, *rest: Any) -> None:
+def _reduce_all(t: Builder, kind: str, mask: Mask, tensors: Sequence[Tensor], *rest: Any) -> None:
     (dst, src, work_tensor), (repeat_times, src_rep_stride, cal_index) = tensors, rest
     dtype = require_dtype(t, FLOATS, dst=dst, src=src, work_tensor=work_tensor)
     (run,) = repeats(t, dtype, mask, repeat_times, most=MAX_REPEATS)
@@ -197,8 +206,8 @@ def _declare_extreme(kind: str) -> None:
         _reduce_all(t, kind, mask, (dst, src, work_tensor), repeat_times, src_rep_stride, cal_index)
 
 
-def _declare_each(name: str, function: Any, kind: str, unit: Callable[[str], int], summary: str,
-                  unconfirmed: str = "") -> None:
+def _declare_each(name: str, function: Callable[..., Array], kind: str, unit: Callable[[str], int],
+                  summary: str, unconfirmed: str = "") -> None:
     """A repeat writes `unit(dtype)` elements, and dst_rep_stride counts such units."""
     @instruction(GROUP, FLOATS, name, summary, unconfirmed)
     def record(t: Builder, mask: Mask, dst: Tensor, src: Tensor, repeat_times: Whole,

@@ -34,7 +34,11 @@ def _part(flags: Array, number: int, width: int) -> Array:
 
 
 def _run(
-    machine: Machine, function: Any, options: Any, mask: tuple[Index, ...], *blocks: Sequence[Any]
+    machine: Machine,
+    function: Callable[..., Array],
+    options: Any,
+    mask: tuple[Index, ...],
+    *blocks: Sequence[Any],
 ) -> None:
     """Each of `blocks` holds one block's target, then its operands."""
     regions = [x for block in blocks for x in block if isinstance(x, Region)]
@@ -51,7 +55,7 @@ def _run(
     sweep(machine, regions, body, in_order=True)
 
 
-def _first(t: Builder, role: str, tensors: Any) -> Tensor:
+def _first(t: Builder, role: str, tensors: Sequence[Tensor]) -> Tensor:
     if not isinstance(tensors, list | tuple) or not 1 <= len(tensors) <= 8:
         raise t.error(f"{role}_list must be a list of 1 to 8 tensors.", kind=KernelTypeError)
     return require_tensor(t, f"{role}_list[0]", tensors[0])
@@ -61,9 +65,9 @@ def _record(
     t: Builder,
     function: Callable[..., Any],
     options: dict[str, Any],
-    mask: Any,
-    repeat_times: Any,
-    lists: dict[str, tuple[Any, Any]],
+    mask: Mask,
+    repeat_times: Whole,
+    lists: dict[str, tuple[Sequence[Tensor], Whole]],
     numbers: Sequence[Typed] = (),
     accumulates: bool = False,
     high_half: bool = False,
@@ -96,7 +100,12 @@ def _record(
 
 
 def _arithmetic(
-    t: Builder, op: Operation, mask: Any, repeat_times: Any, *scalars: Any, **lists: Any
+    t: Builder,
+    op: Operation,
+    mask: Mask,
+    repeat_times: Whole,
+    *scalars: Number,
+    **lists: tuple[Sequence[Tensor], Whole],
 ) -> None:
     firsts = {role: _first(t, role, tensors) for role, (tensors, _) in lists.items()}
     dtype = require_dtype(t, [*op.support], **firsts)

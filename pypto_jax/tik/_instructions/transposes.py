@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+from jax import Array
 
 from ..._ascend.chips import ITEMSIZE
 from ...tracing.ir.errors import KernelTypeError
@@ -26,7 +27,7 @@ _SCATTERED = since("310", ("int8", "uint8", *_16_BIT)) | since(
 )
 
 
-def transposed(x: Any) -> Any:
+def transposed(x: Array) -> Array:
     """Each repeat's matrix, transposed and written row by row in the same shape."""
     return jnp.swapaxes(x, 1, 2).reshape(x.shape)
 
@@ -68,7 +69,7 @@ def _joined(rows: Sequence[Region]) -> Region | None:
     return first.having(first.axes[0], Axis(SIDE, gap), first.axes[1])
 
 
-def _transposed_rows(*rows: Any) -> list[Any]:
+def _transposed_rows(*rows: Array) -> list[Any]:
     return list(jnp.unstack(transposed(jnp.stack(rows, axis=1)), axis=1))
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from ..._ascend.chips import BLOCK_BYTES, ITEMSIZE, REPEAT_BYTES
 from ...tracing.ir import scalars
@@ -23,7 +23,7 @@ from .._elaborate.overflow import write_result
 from .._elaborate.sweeps import sweep
 from .._record.builder import Builder, Reach, size_term
 from .._record.expr import Expr, Integer, Whole, is_same, number, whole
-from .._record.tensor import lanes, require_tensor
+from .._record.tensor import Tensor, lanes, require_tensor
 from .._tree import Addressing, Const, ScalarOp, Term
 
 MAX_REPEATS = 255
@@ -57,9 +57,9 @@ class Repeats(NamedTuple):
     def operand(
         self,
         role: str,
-        tensor: Any,
-        blk_stride: Any,
-        rep_stride: Any,
+        tensor: Tensor,
+        blk_stride: Whole,
+        rep_stride: Whole,
         most: int = LONG_STRIDE,
         is_target: bool = False,
     ) -> Addressing:
@@ -78,9 +78,9 @@ class Repeats(NamedTuple):
 def repeats(
     t: Builder,
     dtype: str,
-    mask: Any,
-    repeat_times: Any,
-    stride_unit: Any = 0,
+    mask: Mask,
+    repeat_times: Whole,
+    stride_unit: Whole = 0,
     mask_mode: str = "normal",
     most: int = MAX_REPEATS,
 ) -> list[Repeats]:
@@ -117,29 +117,29 @@ def repeats(
     return [Repeats(t, tuple(words), count, width, used)]
 
 
-def _mask_word(t: Builder, word: Any) -> Integer:
+def _mask_word(t: Builder, word: Whole) -> Integer:
     word = number(word, f"{t.name}: a word of the mask")
     if isinstance(word, Expr) and "float" not in word.dtype:
         return Expr(ScalarOp("cast", (word._term,), "uint64"), "int64", word)
     return t.fixed("a word of the mask", word, -(2**63), 2**64 - 1) % 2**64
 
 
-def unpack(words: Any, width: int) -> Any:
+def unpack(words: Array, width: int) -> Array:
     """The first `width` bits of each row, lowest first."""
     data = recast(words, (len(words), words[0].size * words.dtype.itemsize), np.dtype(np.uint8))
     return jnp.unpackbits(data, axis=1, bitorder="little")[:, :width] != 0
 
 
-def pack(flags: Any, dtype: np.dtype) -> Any:
+def pack(flags: Array, dtype: np.dtype) -> Array:
     data = jnp.packbits(flags.reshape(len(flags), -1), axis=1, bitorder="little")
     return recast(data, (len(data), data.shape[1] // dtype.itemsize), dtype)
 
 
-def _mask_bits(high: Any, low: Any, width: int) -> Any:
+def _mask_bits(high: Array, low: Array, width: int) -> Array:
     return unpack(jnp.stack([low, high])[None], width)
 
 
-def _first_lanes(count: Any, width: int) -> Any:
+def _first_lanes(count: Array, width: int) -> Array:
     return lax.broadcasted_iota(np.int32, (1, width), 1) < count
 
 
@@ -248,6 +248,8 @@ def run_lanes(
         sweep(machine, [r if len(r.axes) == 2 else next(remaining) for r in regions], body)
 
 
-def apply_lanes(run: Repeats, function: Any, dst: Addressing, *sources: Any, **fixed: Any) -> None:
+def apply_lanes(
+    run: Repeats, function: Callable[..., Any], dst: Addressing, *sources: Any, **fixed: Any
+) -> None:
     """Record `dst = function(*sources, **fixed)` on the run's active lanes."""
     run.t.call(run_lanes, function, tuple(fixed.items()), run.mask, dst, *sources)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from ..._ascend.chips import FLOATS, GM, UB
+from ..._ascend.chips import FLOATS, GM, UB, Memory
 from ...tracing.ir.errors import KernelTypeError
 from ...tracing.replay.rounding import widen
 from .._elaborate.machine import Machine
@@ -42,7 +43,11 @@ def _long_axes(tensor: Tensor) -> CountsAndStrides:
 
 
 def _like(
-    t: Builder, role: str, tensor: Any, axes: CountsAndStrides, memories: Any = (UB,)
+    t: Builder,
+    role: str,
+    tensor: Tensor,
+    axes: CountsAndStrides,
+    memories: Sequence[Memory] = (UB,),
 ) -> Addressing:
     """The view's lanes, in the shape of the destination's `axes`."""
     own, counts = _long_axes(require_tensor(t, role, tensor)), [count for count, _ in axes]
@@ -58,7 +63,13 @@ def _like(
 
 
 def _record(
-    t: Builder, function: Any, dst: Any, sources: dict[str, Any], dtype: str, /, **fixed: Any
+    t: Builder,
+    function: Callable[..., Array],
+    dst: Tensor,
+    sources: dict[str, Any],
+    dtype: str,
+    /,
+    **fixed: Any,
 ) -> None:
     """`dst = function(*sources)`. A source that is no tensor is a scalar of `dtype`."""
     memories = (UB, GM) if t.name == "h_data_move" else (UB,)
@@ -74,7 +85,7 @@ def _record(
     t.call(run_whole, function, tuple(fixed.items()), target, *operands)
 
 
-def _dtype(t: Builder, allowed: Sequence[str], **operands: Any) -> str:
+def _dtype(t: Builder, allowed: Sequence[str], **operands: Tensor | Number) -> str:
     tensors = {role: x for role, x in operands.items() if isinstance(x, Tensor) or role == "dst"}
     if not tensors:
         raise t.error("one source must be a Tensor.", kind=KernelTypeError)
@@ -124,11 +135,11 @@ def h_cast(t: Builder, dst: Tensor, src: Tensor, round_mode: str) -> None:
     _record(t, convert, dst, {"src": src}, source, mode=mode, dtype=np.dtype(target))
 
 
-def _compared(a: Any, b: Any, test: str, dtype: np.dtype) -> Any:
+def _compared(a: Array, b: Array, test: str, dtype: np.dtype) -> Array:
     return getattr(operator, test)(a, b).astype(dtype)
 
 
-def _selected(a: Any, b: Any, flags: Any) -> Any:
+def _selected(a: Array, b: Array, flags: Array) -> Array:
     return jnp.where(flags != 0, a, b)
 
 
@@ -153,7 +164,7 @@ def h_sel(t: Builder, dst: Tensor, src0: Number, src1: Number, mask_tensor: Tens
 
 
 @may_overflow
-def _along(x: Any, kind: str, axes: tuple[int, ...], overflow: Overflow) -> Any:
+def _along(x: Array, kind: str, axes: tuple[int, ...], overflow: Overflow) -> Array:
     if kind != "add" and overflow == "reveal":
         x = jnp.zeros_like(x)
     return narrow(KINDS[kind].reduce(widen(x), axis=axes), x.dtype, overflow)

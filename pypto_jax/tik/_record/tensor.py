@@ -259,7 +259,7 @@ def assigned_term(builder: Builder, value: Any, dtype: str) -> Term:
     return ScalarOp("bits", (element,), dtype)
 
 
-def require_tensor(builder: Builder, role: str, tensor: Any) -> Tensor:
+def require_tensor(builder: Builder, role: str, tensor: object) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise builder.error(f"{role} must be a Tensor, not {tensor!r}.", kind=KernelTypeError)
     return tensor
@@ -296,7 +296,7 @@ def reach_of(axes: CountsAndStrides) -> int | None:
 def lanes(
     builder: Builder,
     role: str,
-    tensor: Any,
+    tensor: Tensor,
     axes: CountsAndStrides,
     memories: Sequence[Memory] = (UB,),
     is_target: bool = False,
