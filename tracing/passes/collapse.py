@@ -25,14 +25,14 @@ from ..ir.program import (
 from ..ir.scalars import INT32_MAX, Index, Value
 from . import sums
 from .stretch import (
-    Strand,
     Stretcher,
     Unstretchable,
+    ValueAxis,
     cone,
     inputs,
     is_uniform,
     sources,
-    stored_strands,
+    stored_axes,
 )
 
 
@@ -87,11 +87,11 @@ class _Collapse:
     def _map(self, store: Store) -> None:
         axis, tile = self._moving_dim(store.window)
         stretcher = Stretcher(self._total(store.window.valid[axis], tile))
-        strands = stored_strands(store, axis)
+        value_axes = stored_axes(store, axis)
         self._require_fixed(
-            x for x in (store.value, store.mask) if all(x is not v for v, _ in strands)
+            x for x in (store.value, store.mask) if all(x is not v for v, _ in value_axes)
         )
-        self._stretch(stretcher, strands, tile, store)
+        self._stretch(stretcher, value_axes, tile, store)
         stretcher.stretch_store(store, axis, self._window(stretcher, store.window, axis, tile))
         self._place(stretcher, store)
 
@@ -102,34 +102,42 @@ class _Collapse:
         axes = sums.summed_axes(term.jaxpr) if isinstance(term, Compute) else None
         if not isinstance(term, Compute) or axes is None:
             raise Unstretchable
-        strands = [
+        value_axes = [
             (x, axis) for x, axis in zip(term.args, axes, strict=True) if isinstance(x, Value)
         ]
-        if len(strands) != len(axes):
+        if len(value_axes) != len(axes):
             raise Unstretchable
-        tile = strands[0][0].shape[axes[0]]
-        stretcher = Stretcher(max(self._nonzero_terms(strand, tile) for strand in strands))
-        self._stretch(stretcher, strands, tile, store)
+        tile = value_axes[0][0].shape[axes[0]]
+        stretcher = Stretcher(
+            max(self._nonzero_terms(value_axis, tile) for value_axis in value_axes)
+        )
+        self._stretch(stretcher, value_axes, tile, store)
         total = Value(term.results[0].shape, term.results[0].dtype)
         jaxpr = sums.with_longer_sum(term.jaxpr, axes, stretcher.size)
-        args = tuple(stretcher.stretched[strand] for strand in strands)
+        args = tuple(stretcher.stretched[value_axis] for value_axis in value_axes)
         stretcher.emit(replace(term, results=(total,), jaxpr=jaxpr, args=args))
         stretcher.emit(replace(store, value=total))
         self._place(stretcher, store)
 
-    def _nonzero_terms(self, strand: Strand, tile: int) -> int:
-        mask = self.definitions.get(strand[0])
+    def _nonzero_terms(self, value_axis: ValueAxis, tile: int) -> int:
+        mask = self.definitions.get(value_axis[0])
         if isinstance(mask, Mask) and mask.fill == 0 and not mask.is_guard:
-            return self._total(mask.valid[strand[1]], tile)
+            return self._total(mask.valid[value_axis[1]], tile)
         return self._total(tile, tile)
 
-    def _definition(self, strand: Strand) -> Statement | None:
-        statement = self.definitions.get(strand[0])
-        return statement if strand[0] in self.varying or is_uniform(statement, strand) else None
+    def _definition(self, value_axis: ValueAxis) -> Statement | None:
+        statement = self.definitions.get(value_axis[0])
+        return (
+            statement
+            if value_axis[0] in self.varying or is_uniform(statement, value_axis)
+            else None
+        )
 
-    def _stretch(self, stretcher: Stretcher, roots: list[Strand], tile: int, user: Store) -> None:
-        for strand, statement in cone(roots, self._definition).items():
-            value, axis = strand
+    def _stretch(
+        self, stretcher: Stretcher, roots: list[ValueAxis], tile: int, user: Store
+    ) -> None:
+        for value_axis, statement in cone(roots, self._definition).items():
+            value, axis = value_axis
             stretcher.at = user.site
             if value.shape[axis] < tile:
                 raise Unstretchable
@@ -139,20 +147,20 @@ class _Collapse:
                 # Only loads need their old place: everything else is pure.
                 self._place(stretcher, statement, only_last=True)
             elif statement is None:
-                stretcher.repeat(strand, tile)
+                stretcher.repeat(value_axis, tile)
             else:
-                pairs = zip(inputs(statement), sources(statement, strand), strict=True)
+                pairs = zip(inputs(statement), sources(statement, value_axis), strict=True)
                 self._require_fixed(operand for operand, follows in pairs if follows is None)
-                self._require_small(strand, stretcher.size)
+                self._require_small(value_axis, stretcher.size)
                 if isinstance(statement, Mask):
                     self._require_fixed(n for k, n in enumerate(statement.valid) if k != axis)
                     valid = min(self._total(statement.valid[axis], tile), stretcher.size)
                     stretcher.stretch_mask(statement, axis, valid)
                 elif isinstance(statement, Compute):
-                    stretcher.stretch_compute(statement, strand)
+                    stretcher.stretch_compute(statement, value_axis)
 
-    def _require_small(self, strand: Strand, length: int) -> None:
-        value, axis = strand
+    def _require_small(self, value_axis: ValueAxis, length: int) -> None:
+        value, axis = value_axis
         size = math.prod(value.shape) // value.shape[axis] * length
         if size * value.dtype.itemsize > self.max_bytes:
             raise Unstretchable

@@ -28,13 +28,13 @@ from ..ir.scalars import Value
 from ..jaxprs.axes import axes_of, resize
 from .forward import operand_key
 from .stretch import (
-    Strand,
     Stretcher,
     Unstretchable,
+    ValueAxis,
     cone,
     inputs,
     sources,
-    stored_strands,
+    stored_axes,
     with_size,
 )
 
@@ -83,8 +83,10 @@ class _Merger:
             for buffer in writes((statement,)):
                 self.writers.setdefault(buffer, []).append(position)
 
-    def _cone(self, store: Store, axis: int) -> dict[Strand, Any]:
-        found = cone(stored_strands(store, axis), lambda strand: self.definitions.get(strand[0]))
+    def _cone(self, store: Store, axis: int) -> dict[ValueAxis, Any]:
+        found = cone(
+            stored_axes(store, axis), lambda value_axis: self.definitions.get(value_axis[0])
+        )
         if any(
             s is None or (isinstance(s, Load) and s not in self.positions) for s in found.values()
         ):
@@ -119,24 +121,26 @@ class _Merger:
 
     def _form(self, store: Store, axis: int, shift: int) -> list[Any]:
         """What a store computes, whatever its length, with its windows moved back by `shift`."""
-        lanes, numbers, form = _lanes(store.window, axis), dict[Strand, int](), list[Any]()
-        for strand, statement in self._cone(store, axis).items():
-            along = strand[1]
+        lanes, numbers, form = _lanes(store.window, axis), dict[ValueAxis, int](), list[Any]()
+        for value_axis, statement in self._cone(store, axis).items():
+            along = value_axis[1]
             if isinstance(statement, Load):
                 entry: Any = _placed(statement.window, along, shift)
             else:
-                pairs: Any = list(zip(inputs(statement), sources(statement, strand), strict=True))
+                pairs: Any = list(
+                    zip(inputs(statement), sources(statement, value_axis), strict=True)
+                )
                 args = [operand_key(x) if k is None else ("lanes", numbers[x, k]) for x, k in pairs]
                 is_cut = has_role(statement, Role.PREFIX)
                 if is_cut and with_size(pairs[0][0].shape, along, 0) == with_size(
-                    strand[0].shape, along, 0
+                    value_axis[0].shape, along, 0
                 ):
-                    numbers[strand] = numbers[pairs[0]]
+                    numbers[value_axis] = numbers[pairs[0]]
                     continue
-                entry = (args, _operation(statement, strand, lanes))
-            if strand[0].shape[along] < lanes:
+                entry = (args, _operation(statement, value_axis, lanes))
+            if value_axis[0].shape[along] < lanes:
                 raise Unstretchable
-            numbers[strand] = len(form)
+            numbers[value_axis] = len(form)
             form.append(entry)
         operands = [
             numbers.get((x, axis), x) if isinstance(x, Value) else operand_key(x)
@@ -205,8 +209,8 @@ def _placed(window: Window, axis: int, shift: int) -> Window:
     )
 
 
-def _operation(statement: Mask | Compute, strand: Strand, lanes: int) -> Any:
-    value, axis = strand
+def _operation(statement: Mask | Compute, value_axis: ValueAxis, lanes: int) -> Any:
+    value, axis = value_axis
     if isinstance(statement, Mask):
         if not scalars.proves_le(lanes, statement.valid[axis]):
             raise Unstretchable

@@ -19,7 +19,7 @@ from ..jaxprs.axes import axes_of, resize
 from .builder import BlockBuilder
 
 # A value, and which of its axes is being stretched.
-Strand = tuple[Value, int]
+ValueAxis = tuple[Value, int]
 
 
 class Unstretchable(Exception):
@@ -30,7 +30,7 @@ def with_size(shape: Iterable[Any], axis: int, size: Any) -> tuple[Any, ...]:
     return tuple(size if k == axis else n for k, n in enumerate(shape))
 
 
-def stored_strands(store: Store, axis: int) -> list[Strand]:
+def stored_axes(store: Store, axis: int) -> list[ValueAxis]:
     """The operands of a store that have the store's lanes along `axis`."""
     operands = (store.value, store.mask)
     size = store.window.shape[axis]
@@ -39,9 +39,9 @@ def stored_strands(store: Store, axis: int) -> list[Strand]:
     return [(x, axis) for x in operands if isinstance(x, Value) and x.shape[axis] == size]
 
 
-def sources(statement: Statement, strand: Strand) -> list[int | None]:
-    """For each operand of a Compute, or the source of a Mask, the axis that follows `strand`."""
-    value, axis = strand
+def sources(statement: Statement, value_axis: ValueAxis) -> list[int | None]:
+    """For each operand of a Compute, or the source of a Mask, its axis behind `value_axis`."""
+    value, axis = value_axis
     if isinstance(statement, Mask):
         return [axis]
     assert isinstance(statement, Compute)
@@ -64,19 +64,21 @@ def inputs(statement: Statement) -> tuple[Any, ...]:
 
 
 def cone(
-    roots: Iterable[Strand], definition: Callable[[Strand], Statement | None]
-) -> dict[Strand, Statement | None]:
-    """The strands behind `roots`, operands before their users. None marks a leaf."""
-    found: dict[Strand, Statement | None] = {}
-    stack = [(strand, False) for strand in roots][::-1]
+    roots: Iterable[ValueAxis], definition: Callable[[ValueAxis], Statement | None]
+) -> dict[ValueAxis, Statement | None]:
+    """The axes behind `roots`, operands before their users. None marks a leaf."""
+    found: dict[ValueAxis, Statement | None] = {}
+    stack = [(value_axis, False) for value_axis in roots][::-1]
     while stack:
-        strand, is_ready = stack.pop()
-        statement = definition(strand)
+        value_axis, is_ready = stack.pop()
+        statement = definition(value_axis)
         if is_ready or statement is None or isinstance(statement, Load):
-            found.setdefault(strand, statement)
-        elif strand not in found:
-            stack.append((strand, True))
-            for operand, axis in zip(inputs(statement), sources(statement, strand), strict=True):
+            found.setdefault(value_axis, statement)
+        elif value_axis not in found:
+            stack.append((value_axis, True))
+            for operand, axis in zip(
+                inputs(statement), sources(statement, value_axis), strict=True
+            ):
                 if axis is not None and not isinstance(operand, Value):
                     raise Unstretchable
                 if axis is not None:
@@ -85,12 +87,12 @@ def cone(
 
 
 class Stretcher(BlockBuilder):
-    """Emits stretched copies of statements. `stretched` maps each strand to its new value."""
+    """Emits stretched copies of statements. `stretched` maps each axis to its new value."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
         self.size = size
-        self.stretched: dict[Strand, Value] = {}
+        self.stretched: dict[ValueAxis, Value] = {}
 
     def _result(self, value: Value, axis: int) -> Value:
         self.stretched[value, axis] = new = Value(
@@ -114,16 +116,16 @@ class Stretcher(BlockBuilder):
             replace(mask, result=result, source=source, valid=with_size(mask.valid, axis, valid))
         )
 
-    def stretch_compute(self, compute: Compute, strand: Strand) -> None:
-        if strand in self.stretched:
+    def stretch_compute(self, compute: Compute, value_axis: ValueAxis) -> None:
+        if value_axis in self.stretched:
             return
-        pairs: Any = zip(compute.args, sources(compute, strand), strict=True)
+        pairs: Any = zip(compute.args, sources(compute, value_axis), strict=True)
         args = tuple(x if axis is None else self.stretched[x, axis] for x, axis in pairs)
-        if compute.role is Role.PREFIX and _is_prefix_along(compute, strand[1]):
-            self.stretched[strand] = args[0]
+        if compute.role is Role.PREFIX and _is_prefix_along(compute, value_axis[1]):
+            self.stretched[value_axis] = args[0]
             return
         axes = axes_of(compute.jaxpr)
-        label = axes.outputs[compute.results.index(strand[0])][strand[1]]
+        label = axes.outputs[compute.results.index(value_axis[0])][value_axis[1]]
         outputs = zip(compute.results, axes.outputs, strict=True)
         results = tuple(self._result(value, labels.index(label)) for value, labels in outputs)
         jaxpr = resize(compute.jaxpr, {label: self.size})
@@ -133,33 +135,35 @@ class Stretcher(BlockBuilder):
         self,
         store: Store,
         axis: int,
-        strands: Mapping[Strand, Any],
+        value_axes: Mapping[ValueAxis, Any],
         window_for: Callable[[Window, int], Window],
     ) -> None:
         """Stretch a store and its cone, which has no leaves and no padding along the axis."""
-        for strand, statement in strands.items():
+        for value_axis, statement in value_axes.items():
             if isinstance(statement, Load):
-                self.stretch_load(statement, strand[1], window_for(statement.window, strand[1]))
+                self.stretch_load(
+                    statement, value_axis[1], window_for(statement.window, value_axis[1])
+                )
             elif isinstance(statement, Mask):
-                self.stretch_mask(statement, strand[1], self.size)
+                self.stretch_mask(statement, value_axis[1], self.size)
             else:
-                self.stretch_compute(statement, strand)
+                self.stretch_compute(statement, value_axis)
         self.stretch_store(store, axis, window_for(store.window, axis))
 
-    def repeat(self, strand: Strand, period: int) -> None:
+    def repeat(self, value_axis: ValueAxis, period: int) -> None:
         """Stretch a value that is the same for every tile, by repeating its first lanes."""
-        value, axis = strand
-        self.stretched[strand] = self.compute(
+        value, axis = value_axis
+        self.stretched[value_axis] = self.compute(
             "repeat", _repeat, value, axis=axis, period=period, size=self.size
         )
 
     def stretch_store(self, store: Store, axis: int, window: Window) -> None:
-        strands: Mapping[Any, Value] = {
-            v: self.stretched[v, k] for v, k in stored_strands(store, axis)
+        value_axes: Mapping[Any, Value] = {
+            v: self.stretched[v, k] for v, k in stored_axes(store, axis)
         }
 
         def pick(operand: Any) -> Any:
-            return strands.get(operand, operand) if isinstance(operand, Value) else operand
+            return value_axes.get(operand, operand) if isinstance(operand, Value) else operand
 
         self.emit(replace(store, window=window, value=pick(store.value), mask=pick(store.mask)))
 
@@ -172,9 +176,9 @@ def _repeat(x: Array, axis: int, period: int, size: int) -> Array:
     return repeated[(*[slice(None)] * axis, slice(size))]
 
 
-def is_uniform(statement: Statement | None, strand: Strand) -> bool:
+def is_uniform(statement: Statement | None, value_axis: ValueAxis) -> bool:
     """Whether a statement makes the same lanes all along the axis, as a fill does."""
     try:
-        return isinstance(statement, Compute) and set(sources(statement, strand)) <= {None}
+        return isinstance(statement, Compute) and set(sources(statement, value_axis)) <= {None}
     except Unstretchable:
         return False
