@@ -11,7 +11,9 @@ from ..tracing.ir.program import Level, Scope
 BLOCK_BYTES = 32
 REPEAT_BYTES = 256
 FRACTAL_BYTES = 512
-PYPTO_UB_BYTES = 192 * 1024
+FRACTAL_SIDE = 16
+# Beside the cube: the buffers for a row of biases, and for a row of scales.
+BIAS_BYTES, SCALE_BYTES = 1024, 2048
 
 ITEMSIZE = {
     "uint8": 1,
@@ -88,6 +90,11 @@ class Chip(NamedTuple):
 
     def has(self, generation: str) -> bool:
         return GENERATIONS.index(self.generation) >= GENERATIONS.index(generation)
+
+    def capacity(self, memory: str) -> int:
+        """The bytes of "UB", "L1", "L0A", "L0B", or "L0C", which TIK calls "L1OUT"."""
+        sizes = {"UB": self.ub, "L1": self.l1, "L0A": self.l0ab, "L0B": self.l0ab}
+        return self.l0c if memory in ("L0C", "L1OUT") else sizes[memory]
 
 
 def _split_cores(
@@ -170,6 +177,8 @@ def find_soc(name: str, core_type: str) -> Soc:
     )
 
 
+# Of the chips that run PyPTO, none has a smaller buffer than this one.
+A2 = find_soc("Ascend910B1", "AiCore").chip
 _current = find_soc("Ascend310", "AiCore")
 
 

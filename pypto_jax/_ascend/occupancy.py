@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..tracing.analysis.traffic import Traffic
 from ..tracing.ir.errors import Location
 from ..tracing.ir.program import Level
-from .chips import PYPTO_UB_BYTES
+from .chips import A2
 
 
 class Tenant(NamedTuple):
@@ -51,6 +51,12 @@ class Occupancy(NamedTuple):
         return any(tenant.is_bound for tenant in self.tenants)
 
 
+def cut(shape: Sequence[int], tile: Sequence[int]) -> tuple[int, ...]:
+    """One tile of a tensor. Sizes pair up from the last axis, and no TileShape cuts nothing."""
+    sizes = [*[1] * len(shape), *tile][len(tile) :] if tile else shape
+    return tuple(map(min, shape, sizes))
+
+
 def estimated_occupancy(traffic: Traffic) -> Iterator[Occupancy]:
     """PyPTO's compiler allocates for itself. This is one tile of each live vector operand."""
     operations = [op for op in traffic.operations if not op.is_product]
@@ -63,7 +69,7 @@ def estimated_occupancy(traffic: Traffic) -> Iterator[Occupancy]:
         for access in (*operation.sources, operation.target):
             buffer, shape = access.window.buffer, access.window.shape
             tile, where = access.statement.site.tile, access.statement.site.where
-            lanes = math.prod(map(min, tile, shape) if len(tile) == len(shape) else shape)
+            lanes = math.prod(cut(shape, tile))
             name = buffer.name or f"line {where.line}"
             # An argument is fetched for each op; a local tensor outlives loops that it is not of.
             is_argument = buffer.scope.level is Level.GLOBAL
@@ -75,4 +81,4 @@ def estimated_occupancy(traffic: Traffic) -> Iterator[Occupancy]:
             tenants[key] = old._replace(nbytes=nbytes, last=max(old.last, last))
     if operations:
         steps = [operation.target.statement.site.where for operation in operations]
-        yield Occupancy("UB", PYPTO_UB_BYTES, steps, list(tenants.values()), is_estimate=True)
+        yield Occupancy("UB", A2.ub, steps, list(tenants.values()), is_estimate=True)

@@ -8,7 +8,8 @@ import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..tracing.ir.errors import KernelTypeError, KernelValueError
+from .._ascend.fits import TileSetting
+from ..tracing.ir.errors import KernelTypeError, KernelValueError, user_location
 from .enums import CompStage, PassConfigKey, RunMode
 from .signatures import public, public_methods
 from .state import state
@@ -63,7 +64,17 @@ def _install(options: dict[str, dict[Any, Any]]) -> None:
     # The dicts are never changed once installed, so keeping one is enough to restore it.
     state.options = options
     stage = options.get("host", {}).get("compile_stage")
-    state.ambient = state.ambient._replace(stops_early=stops_early(stage))
+    ambient = state.ambient._replace(stops_early=stops_early(stage))
+    state.ambient = ambient._replace(
+        vec_tile=_tuned(ambient.vec_tile), cube_tile=_tuned(ambient.cube_tile)
+    )
+
+
+def _tuned(setting: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A tuned kernel has the group `tile_options`, which gives some lines other sizes."""
+    if not isinstance(setting, TileSetting) or setting.line not in state.options.get("tile", ()):
+        return setting
+    return TileSetting.at(setting.where, state.options["tile"][setting.line])
 
 
 def stops_early(stage: Any) -> bool:
@@ -146,7 +157,8 @@ def set_vec_tile_shapes(*sizes: int) -> None:
             f"A TileShape has 1 to {MAX_TILE_RANK} sizes, not {len(sizes)}.",
             "Give one size for each axis of the output.",
         )
-    state.ambient = state.ambient._replace(vec_tile=_tile(sizes, "TileShape"))
+    setting = TileSetting.at(user_location(), _tile(sizes, "TileShape"))
+    state.ambient = state.ambient._replace(vec_tile=_tuned(setting))
 
 
 @public
@@ -180,7 +192,8 @@ def set_cube_tile_shapes(
         if not isinstance(sizes, list | tuple) or len(sizes) not in lengths:
             raise KernelValueError(f"`{name}` must be [L0, L1], not {sizes!r}.", "Give two sizes.")
     tiles = _tile(m, "m"), _tile([*k, k[1]][:3], "k"), _tile(n, "n")
-    state.ambient = state.ambient._replace(cube_tile=(*tiles, bool(enable_split_k)))
+    setting = TileSetting.at(user_location(), (*tiles, bool(enable_split_k)))
+    state.ambient = state.ambient._replace(cube_tile=_tuned(setting))
 
 
 @public

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
-from .._ascend.chips import PYPTO_UB_BYTES
-from ..tracing.checks.bounds import BLOCK_BYTES
+from .._ascend import fits
+from ..tracing.analysis.traffic import making
 from ..tracing.checks.findings import Finding
 from ..tracing.ir import scalars
 from ..tracing.ir.errors import Location, user_location
-from ..tracing.ir.scalars import Index
-from .enums import DataType, Size, TileOpFormat
+from ..tracing.ir.program import Expect, Level, Statement, Store
+from ..tracing.ir.scalars import Index, Value
+from .enums import CachePolicy, DataType, Size, TileOpFormat
+from .signatures import public
 from .state import emitter, recorder, state
 from .tensor import Tensor, content_of
 
-# Of the Atlas A2, the smallest chip that runs PyPTO.
-L0_BYTES, L0C_BYTES, L1_BYTES = 64 * 1024, 128 * 1024, 512 * 1024
-MAX_REDUCTION_TILE_BYTES = 64 * 1024
-_REDUCTIONS = ("sum", "prod", "amax", "amin", "argmax", "argmin")
+# How far back to look for an op's operands. A line in a Python loop records many ops.
+_MAX_STATEMENTS_OF_AN_OP = 96
 
 
 def expect_inside(
@@ -32,8 +31,8 @@ def expect_inside(
     shape = content_of(tensor).shape
     is_empty = scalars.equal(functools.reduce(scalars.minimum, counts), 0) if counts else 0
     for axis, (at, count, size) in enumerate(zip(offsets, counts, shape, strict=True)):
-        fits = scalars.less(at, size) if may_overhang else scalars.less_equal(at + count, size)
-        holds = scalars.maximum(scalars.minimum(scalars.less_equal(0, at), fits), is_empty)
+        is_in = scalars.less(at, size) if may_overhang else scalars.less_equal(at + count, size)
+        holds = scalars.maximum(scalars.minimum(scalars.less_equal(0, at), is_in), is_empty)
         describe = functools.partial(_out_of_bounds, tensor.name, shape, verb, axis)
         emitter().expect(holds, describe, count, *offsets)
 
@@ -65,9 +64,43 @@ def expect_dtype(claim: str, dtype: DataType, allowed: Sequence[DataType]) -> No
         _warn(f"On Ascend, {claim} {names}; not {dtype.name}.", "Convert with pypto.cast.")
 
 
-def _need(buffer: str, size: int) -> None:
-    if state.needs is not None:
-        state.needs.append((buffer, size, user_location()))
+def _report(misfits: Iterable[fits.Misfit]) -> None:
+    for misfit in misfits:
+        if misfit.cause not in state.body.warned:
+            state.body.warned.add(misfit.cause)
+            emitter().expect(0, misfit, is_error=False)
+
+
+def _hint(hint: fits.Hint) -> None:
+    emitter().emit(Expect(emitter().site(), 1, hint, is_error=False))
+
+
+def _latest_stores() -> Iterator[tuple[Store, list[Statement]]]:
+    """What the op just recorded has stored, the last first, each with what makes its value."""
+    active, where = recorder(), user_location()
+    assert active is not None
+    own: list[Statement] = []
+    for item in reversed(active.region.items):
+        if isinstance(item, list):
+            continue
+        if item.blocks or item.site.where != where or len(own) == _MAX_STATEMENTS_OF_AN_OP:
+            break
+        own.append(item)
+    makers = {value: statement for statement in own for value in statement.defines}
+    for store in own:
+        is_tensor = isinstance(store, Store) and store.window.buffer.scope.level is not Level.SCALAR
+        if is_tensor and isinstance(store, Store) and isinstance(store.value, Value):
+            yield store, making(store.value, makers)
+
+
+def set_cache_policy(self: Tensor, policy: CachePolicy, value: bool) -> None:
+    """Store a flag. `NONE_CACHEABLE` changes the estimate, and no value."""
+    self._cache_policies[policy] = value
+    if recorder() is not None and policy is CachePolicy.NONE_CACHEABLE and value and self._content:
+        _hint(fits.Hint(uncached=content_of(self).memories[0].buffer.name))
+
+
+Tensor.set_cache_policy = public(set_cache_policy)  # type: ignore[method-assign]
 
 
 def expect_as_annotated(tensor: Tensor, annotation: Tensor) -> None:
@@ -87,67 +120,42 @@ def expect_as_annotated(tensor: Tensor, annotation: Tensor) -> None:
 
 def expect_vector_tile(name: str, tensor: Tensor, max_rank: int | None = 4) -> None:
     """`tensor` is the operand or the result whose rank the TileShape must have."""
+    if recorder() is None:
+        return
     tile, content = state.ambient.vec_tile, content_of(tensor)
-    rank, itemsize = len(content.shape), content.dtype.itemsize
-    cut = map(min, tile, content.shape) if len(tile) == rank else content.shape
-    _need("UB", math.prod(cut) * itemsize)
+    rank, own = len(content.shape), (content.shape, content.dtype.itemsize)
     if max_rank is not None and rank > max_rank:
         _warn(f"On Ascend, {name} takes {max_rank} axes at most, not {rank}.", "Reshape first.")
     if tensor.format == TileOpFormat.TILEOP_NZ:
         _warn(f"On Ascend, {name} takes no TILEOP_NZ tensor.", "Use TILEOP_ND.")
+    # Published kernels give these a tile of higher rank.
+    is_excused = len(tile) > rank and (name == "cast" or tensor.size == 1)
     if not tile:
         _warn("On Ascend, vector ops need a TileShape.", "Call pypto.set_vec_tile_shapes first.")
-        return
-    if len(tile) > rank and (name == "cast" or tensor.size == 1):
-        return  # Published kernels do this. Which of the sizes then count is not documented.
-    if len(tile) != rank:
+    elif len(tile) != rank and not is_excused:
         _warn(
             f"On Ascend, the TileShape {list(tile)} must have the rank of {name}'s tensor, {rank}.",
             f"Call pypto.set_vec_tile_shapes with {rank} sizes first.",
         )
-    elif tile[-1] * itemsize % BLOCK_BYTES and tile[-1] < content.shape[-1]:
-        _warn(
-            f"On Ascend, the TileShape {list(tile)} must end in a multiple of {BLOCK_BYTES} bytes.",
-            f"For {tensor.dtype.name}, make its last size a multiple of {BLOCK_BYTES // itemsize}.",
-        )
-    limit = MAX_REDUCTION_TILE_BYTES if name in _REDUCTIONS else PYPTO_UB_BYTES
-    if (size := math.prod(map(min, tile, content.shape)) * itemsize) > limit:
-        _warn(
-            f"On Ascend, a tile of {size} bytes is over the limit of {limit}.", "Use smaller tiles."
-        )
+    # axpy_ asks before it records anything. It holds y, and an x that is no larger.
+    latest = None if name == "axpy_" else next(_latest_stores(), None)
+    tensors = fits.tensors_of(*latest) if latest else (own,) * (1 + (name == "axpy_"))
+    _report(fits.vector_misfits(fits.VectorUse(name, *own, tensors), tile))
 
 
 def expect_cube_tile(tensor: Tensor) -> None:
-    if not state.ambient.cube_tile:
-        _need("L0A", math.prod(content_of(tensor).shape) * content_of(tensor).dtype.itemsize)
+    if recorder() is None:
+        return
+    tile, content = state.ambient.cube_tile, content_of(tensor)
+    if not tile:
         _warn(
             "On Ascend, matrix products need tile shapes.", "Call pypto.set_cube_tile_shapes first."
         )
+        _report(fits.untiled_misfits(math.prod(content.shape) * content.dtype.itemsize))
         return
-    m, k, n, _ = state.ambient.cube_tile
-    itemsize, fix = content_of(tensor).dtype.itemsize, "Change pypto.set_cube_tile_shapes."
-    for name, (inner, *outer) in zip("mkn", (m, k, n), strict=True):
-        if any(size % inner for size in outer):
-            _warn(
-                f"On Ascend, the L1 tile of {name} must be a multiple of its L0 tile, {inner}.", fix
-            )
-        if name != "m" and inner * itemsize % BLOCK_BYTES:
-            _warn(
-                f"On Ascend, the L0 tile of {name} must be a multiple of {BLOCK_BYTES} bytes.", fix
-            )
-    needs: dict[str, Any] = {
-        "L0A": (m[0] * k[0] * itemsize, L0_BYTES),
-        "L0B": (k[0] * n[0] * itemsize, L0_BYTES),
-        "L0C": (m[0] * n[0] * 4, L0C_BYTES),
-        "L1": ((m[1] * k[1] + k[2] * n[1]) * itemsize, L1_BYTES),
-    }
-    for buffer, (size, capacity) in needs.items():
-        _need(buffer, size)
-        if size > capacity:
-            _warn(
-                f"On Ascend, these cube tiles take {size} bytes of {buffer}, which has {capacity}.",
-                fix,
-            )
+    use = next(filter(None, (fits.cube_use(*each) for each in _latest_stores())), None)
+    _hint(fits.Hint(cube_tile=tile))
+    _report(fits.cube_misfits(use or fits.CubeUse(content.dtype.itemsize, True), tile))
 
 
 def expect_same_rank_in_view() -> None:

@@ -139,7 +139,7 @@ def traffic_of(program: Program, exact_windows: bool, skipped: Location | None =
         if isinstance(statement, Load):
             loads[statement] = access
             continue
-        chain = _making(statement.value, makers)
+        chain = making(statement.value, makers)
         sources = [loads[s] for s in chain if s in loads]
         sources = [s for s in sources if s.window.buffer.scope.level is not Level.SCALAR]
         on_chip = staging if scope.level is Level.GLOBAL else scope.name
@@ -167,7 +167,7 @@ def traffic_of(program: Program, exact_windows: bool, skipped: Location | None =
     return traffic
 
 
-def _making(operand: Any, makers: dict[Value, Statement]) -> list[Statement]:
+def making(operand: Any, makers: dict[Value, Statement]) -> list[Statement]:
     """The statements that make an array, back to its loads, the last one first."""
     found: dict[Statement, None] = {}
     pending = [operand]
@@ -196,6 +196,11 @@ def _is_arithmetic(compute: Compute) -> bool:
     return not is_ours and not names <= {*MOVES, "bitcast_convert_type"}
 
 
+def multiply_adds(compute: Compute) -> int:
+    """Those of its matrix products and convolutions, padding included."""
+    return sum(map(_multiply_adds, _equations(compute.jaxpr.jaxpr)))
+
+
 def _multiply_adds(equation: Any) -> int:
     if equation.primitive.name == "dot_general":
         (summed, _), _ = equation.params["dimension_numbers"]
@@ -211,7 +216,7 @@ def _multiply_adds(equation: Any) -> int:
 
 
 def _operation(working: list[Compute], sources: list[Access], target: Access) -> CountedOp:
-    products = {c: sum(map(_multiply_adds, _equations(c.jaxpr.jaxpr))) for c in working}
+    products = {c: multiply_adds(c) for c in working}
     nearby = [source for source in sources if source.visits is target.visits]
     if any(products.values()):
         most = float(sum(products.values()))

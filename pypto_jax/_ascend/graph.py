@@ -1,0 +1,351 @@
+"""A PyPTO kernel as the chip's compiler sees it: ops on boxes of tensors that live in GM.
+
+Views and reshapes move nothing: the op that uses one reads the box. Nor does `assemble` move an
+op's result: the op writes it there.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ..tracing.analysis.sampling import Probe
+from ..tracing.analysis.traffic import making
+from ..tracing.ir import scalars
+from ..tracing.ir.errors import Location
+from ..tracing.ir.program import (
+    Block,
+    Buffer,
+    Compute,
+    Expect,
+    For,
+    Level,
+    Load,
+    Mask,
+    Program,
+    Role,
+    Statement,
+    Store,
+    Window,
+    walk,
+)
+from ..tracing.ir.scalars import Index, Value
+from ..tracing.jaxprs.compat import equations
+from . import fits
+from .jobs import recipe_of
+
+_REDUCING = ("reduce_", "argm", "cum", "sort", "top_k")
+
+
+class Layout(NamedTuple):
+    """A box of a buffer. `offset` and `strides` are in bytes."""
+
+    buffer: Buffer
+    offset: Index
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    valid: tuple[Index, ...]
+    itemsize: int
+    is_scattered: bool = False
+
+    def reshaped(self, shape: Sequence[int], itemsize: int = 0) -> Layout:
+        shape, itemsize = tuple(shape), itemsize or self.itemsize
+        if (shape, itemsize) == (self.shape, self.itemsize):
+            return self
+        long = [axis for axis in zip(self.shape, self.strides, self.valid, strict=True) if axis[0] > 1]
+        if itemsize != self.itemsize or [axis[0] for axis in long] != [n for n in shape if n > 1]:
+            return self._replace(
+                shape=shape, strides=_dense(shape, itemsize), valid=shape, itemsize=itemsize
+            )
+        axes = [long.pop(0) if size > 1 else (size, 0, size) for size in shape]
+        strides, valid = tuple(axis[1] for axis in axes), tuple(axis[2] for axis in axes)
+        return self._replace(shape=shape, strides=strides, valid=valid)
+
+    def part(self, window: Window, valid: Sequence[Index]) -> Layout:
+        whole = self.reshaped(window.frame)
+        offset = whole.offset + sum(a * s for a, s in zip(window.offsets, whole.strides, strict=True))
+        strides, counts = [], []
+        for dim, count in zip(window.dims, valid, strict=True):
+            # Gathered slices lie apart, at multiples of their axis's pitch.
+            is_gathered = bool(window.indices) and not dim.stride
+            strides.append(whole.strides[dim.axis] * (3 if is_gathered else dim.stride))
+            counts.append(whole.valid[dim.axis] if window.is_whole and count == dim.size else count)
+        is_scattered = self.is_scattered or bool(window.indices)
+        return Layout(
+            self.buffer, offset, window.shape, (*strides,), (*counts,), self.itemsize, is_scattered
+        )
+
+
+def _dense(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
+    return tuple(math.prod(shape[k + 1 :]) * itemsize for k in range(len(shape)))
+
+
+def _whole(buffer: Buffer) -> Layout:
+    shape, itemsize = buffer.shape, buffer.dtype.itemsize
+    return Layout(buffer, 0, shape, _dense(shape, itemsize), shape, itemsize)
+
+
+@dataclass(eq=False)
+class Port:
+    """An op's operand or result.
+
+    `axes` gives, for each of its axes, the op's axis that cuts it, or None where it is stretched.
+    With no `axes`, each of the op's tiles takes an equal share of it.
+    """
+
+    layout: Layout
+    axes: tuple[int | None, ...] | None
+    where: Location
+    producers: list[TiledOp] = field(default_factory=list)  # Those in the same run.
+
+
+@dataclass(eq=False)
+class TiledOp:
+    """Tiles cut `domain`. That of a product is `(*batch, m, n, k)`."""
+
+    name: str
+    store: Store
+    loops: tuple[For, ...]
+    domain: tuple[int, ...]
+    extents: tuple[Index, ...]
+    inputs: list[Port]
+    outputs: list[Port]
+    use: fits.VectorUse | fits.CubeUse
+    tile: tuple[Any, ...]
+    reduced: tuple[int, ...] = ()
+    is_copy: bool = False
+
+    @property
+    def where(self) -> Location:
+        return self.store.site.where
+
+    @property
+    def is_cube(self) -> bool:
+        return isinstance(self.use, fits.CubeUse)
+
+    @property
+    def line(self) -> fits.TileLine | None:
+        return self.tile.line if isinstance(self.tile, fits.TileSetting) else None
+
+    def misfits(self, tile: Sequence[Any]) -> Iterator[fits.Misfit]:
+        if isinstance(self.use, fits.CubeUse):
+            return fits.cube_misfits(self.use, tile)
+        return iter(()) if self.is_copy else fits.vector_misfits(self.use, tile)
+
+    @property
+    def probe(self) -> Probe:
+        offsets = (port.layout.offset for port in (*self.inputs, *self.outputs))
+        return Probe(self.extents, (), tuple(dict.fromkeys(offsets)))
+
+
+def _axes(shape: Sequence[int], domain: Sequence[int]) -> tuple[int | None, ...] | None:
+    first = len(domain) - len(shape)
+    if first < 0 or any(n not in (1, domain[first + k]) for k, n in enumerate(shape)):
+        return None
+    return tuple(first + k if n == domain[first + k] else None for k, n in enumerate(shape))
+
+
+def _least(domain: Sequence[int], limits: list[tuple[Any, Sequence[Index]]]) -> tuple[Index, ...]:
+    """The extents of a domain, given some `axes` and the valid counts along them."""
+    found: list[dict[Index, None]] = [{} for _ in domain]
+    for axes, counts in limits:
+        for axis, count in zip(axes or (), counts, strict=False):
+            if axis is not None and count != domain[axis]:
+                found[axis][count] = None
+    return tuple(
+        functools.reduce(scalars.minimum, counts) if counts else size
+        for counts, size in zip(found, domain, strict=True)
+    )
+
+
+class OpGraph:
+    """`runs` are the stretches of ops that no loop begins or ends in."""
+
+    def __init__(self, program: Program) -> None:
+        self.runs: list[list[TiledOp]] = [[]]
+        self.uncached: set[str] = set()
+        self.lasting = {*program.parameters, *program.outputs}
+        self.born_in: dict[Buffer, tuple[For, ...]] = {}
+        stores = (s for s in walk(program.body) if isinstance(s, Store))
+        self._stores = collections.Counter(store.window.buffer for store in stores)
+        self._makers: dict[Value, Statement] = {}
+        self._views: dict[Buffer, Layout] = {}
+        self._computed: dict[Compute, TiledOp] = {}
+        self._writers: dict[Buffer, list[tuple[TiledOp, Layout]]] = {}
+        self._block(program.body, ())
+        self.runs = [run for run in self.runs if run]
+        self.ops = {op.store: op for run in self.runs for op in run}
+        self.readers: dict[Buffer, list[tuple[TiledOp, Port]]] = collections.defaultdict(list)
+        for op in self.ops.values():
+            for port in op.inputs:
+                self.readers[port.layout.buffer].append((op, port))
+
+    def _block(self, block: Block, loops: tuple[For, ...]) -> None:
+        for statement in block:
+            self._makers.update(dict.fromkeys(statement.defines, statement))
+            if isinstance(statement, For):
+                self._end_run()
+                self._block(statement.body, (*loops, statement))
+                self._end_run()
+            elif isinstance(statement, Store):
+                if statement.window.buffer.scope.level is not Level.SCALAR:
+                    self._store(statement, loops)
+            elif isinstance(statement, Expect) and isinstance(statement.describe, fits.Hint):
+                self._hint(statement.describe)
+            else:
+                for arm in statement.blocks:
+                    self._block(arm, loops)
+
+    def _end_run(self) -> None:
+        self.runs.append([])
+        self._writers = {}
+
+    def _hint(self, hint: fits.Hint) -> None:
+        if hint.uncached:
+            self.uncached.add(hint.uncached)
+        latest = next((op for op in reversed(self.runs[-1]) if op.is_cube), None)
+        if hint.cube_tile and latest is not None and not latest.tile and latest.name != "conv":
+            latest.tile = hint.cube_tile
+
+    def _layout(self, load: Load) -> Layout:
+        buffer = load.window.buffer
+        return (self._views.get(buffer) or _whole(buffer)).part(load.window, load.lanes_used)
+
+    def _store(self, store: Store, loops: tuple[For, ...]) -> None:
+        window, chain = store.window, making(store.value, self._makers)
+        loads = [s for s in chain if isinstance(s, Load) and s.window.shape]
+        working = [s for s in chain if isinstance(s, Compute) and s.role in (Role.OP, Role.FILL)]
+        if not math.prod(window.shape):
+            return
+        target = _whole(window.buffer).part(window, window.valid)
+        self.born_in.setdefault(window.buffer, loops)
+        source = self._layout(loads[0]) if loads else None
+        is_idle_cast = [s.name for s in working] == ["cast"] and all(
+            load.window.buffer.dtype == window.buffer.dtype for load in loads
+        )
+        op = None
+        if source is not None and (not working or is_idle_cast or self._only_indexes(working)):
+            is_only_store = self._stores[window.buffer] == 1 and store.overwrites_buffer
+            if is_only_store and window.buffer not in self.lasting:
+                self._views[window.buffer] = source.reshaped(window.buffer.shape, target.itemsize)
+                return
+            op, working = self._producer_of_all(source), []
+        elif working:
+            op = self._computed.get(working[0])
+        if op is None:
+            op = self._op(store, loops, chain, working, target)
+            self.runs[-1].append(op)
+            self._computed.update(dict.fromkeys(working[:1], op))
+        else:
+            first = op.outputs[0]
+            is_alike = math.prod(first.layout.shape) == math.prod(target.shape)
+            layout = target.reshaped(first.layout.shape) if is_alike else target
+            op.outputs.append(Port(layout, first.axes if is_alike else None, store.site.where))
+        earlier = [] if store.overwrites_buffer else self._writers.get(window.buffer, [])
+        self._writers[window.buffer] = [*earlier, (op, target)]
+
+    @staticmethod
+    def _only_indexes(working: list[Compute]) -> bool:
+        return all(compute.name == "view" for compute in working)
+
+    def _producer_of_all(self, source: Layout) -> TiledOp | None:
+        """The op of this run whose whole result the box is."""
+        writers = self._writers.get(source.buffer, [])
+        is_all = math.prod(source.shape) * source.itemsize == source.buffer.nbytes
+        if is_all and len(writers) == 1 and writers[0][1].shape == source.buffer.shape:
+            return writers[0][0]
+        return None
+
+    def _port(self, layout: Layout, axes: tuple[int | None, ...] | None, where: Location) -> Port:
+        def may_overlap(written: Layout) -> bool:
+            apart = written.offset - layout.offset
+            return not (written.shape == layout.shape and isinstance(apart, int) and apart)
+
+        writers = self._writers.get(layout.buffer, [])
+        return Port(layout, axes, where, [op for op, written in writers if may_overlap(written)])
+
+    def _op(
+        self,
+        store: Store,
+        loops: tuple[For, ...],
+        chain: list[Statement],
+        working: list[Compute],
+        target: Layout,
+    ) -> TiledOp:
+        if (product := fits.cube_use(store, chain)) is not None:
+            return self._product(store, loops, working, target, product)
+        name, where = working[0].name if working else "copy", store.site.where
+        layouts = [self._layout(s) for s in reversed(chain) if isinstance(s, Load) and s.window.shape]
+        steps = [eqn for compute in working for eqn in equations(compute.jaxpr.jaxpr)]
+        recipe, largest = recipe_of(name), max(layouts or [target], key=lambda x: math.prod(x.shape))
+        order = next((e.params["permutation"] for e in steps if e.primitive.name == "transpose"), ())
+        is_transposed = name in ("transpose", "permute") and len(order) == len(largest.shape)
+        lead = largest if recipe.reduce or recipe.sort or is_transposed else target
+        domain = lead.shape or (1,)
+        inputs = [self._port(layout, _axes(layout.shape, domain), where) for layout in layouts]
+        output = Port(target, tuple(order) if is_transposed else _axes(target.shape, domain), where)
+        limits = [(port.axes, port.layout.valid) for port in (*inputs, output)]
+        limits += [(_axes(s.result.shape, domain), s.valid) for s in chain if isinstance(s, Mask)]
+        reduced = tuple(
+            dict.fromkeys(
+                axis
+                for step in steps
+                if step.primitive.name.startswith(_REDUCING) and step.invars[0].aval.shape == domain
+                for axis in _reduced_by(step)
+            )
+        )
+        use = fits.VectorUse(name, domain, lead.itemsize, fits.tensors_of(store, chain))
+        extents, tile = _least(domain, limits), store.site.tile
+        return TiledOp(
+            name, store, loops, domain, extents, inputs, [output], use, tile, reduced, not working
+        )
+
+    def _product(
+        self,
+        store: Store,
+        loops: tuple[For, ...],
+        working: list[Compute],
+        target: Layout,
+        use: fits.CubeUse,
+    ) -> TiledOp:
+        where = store.site.where
+        compute, step = next(
+            (compute, step)
+            for compute in working
+            for step in equations(compute.jaxpr.jaxpr)
+            if step.primitive.name in ("dot_general", "conv_general_dilated")
+        )
+        chains = [making(operand, self._makers) for operand in compute.args[:2]]
+        a, b = (
+            max((self._layout(s) for s in chain if isinstance(s, Load)), key=lambda x: math.prod(x.shape))
+            for chain in chains
+        )
+        depths: Sequence[int]
+        if step.primitive.name == "dot_general":
+            depths = [axes[0] for axes in step.params["dimension_numbers"][0]]
+        else:  # The product of the image's patches, one to a row, and the filters.
+            n, k = b.shape[0], math.prod(b.shape[1:])
+            m = math.prod(target.shape) // n
+            a, b, target = a.reshaped((m, k)), b.reshaped((n, k)), target.reshaped((m, n))
+            depths, chains = (1, 1), [[], []]
+        rank = len(target.shape)
+        domain, limits, inputs = (*target.shape, a.shape[depths[0]]), [], []
+        for layout, depth, across, chain in zip((a, b), depths, (rank - 2, rank - 1), chains, strict=True):
+            batch = [k if layout.shape[k] == domain[k] else None for k in range(rank - 2)]
+            axes = (*batch, *((across, rank) if depth == rank - 1 else (rank, across)))
+            inputs.append(self._port(layout, axes, where))
+            limits += [(axes, layout.valid), *((axes, s.valid) for s in chain if isinstance(s, Mask))]
+        output = Port(target, tuple(range(rank)), where)
+        extents = _least(domain, limits)
+        return TiledOp(compute.name, store, loops, domain, extents, inputs, [output], use, ())
+
+
+def _reduced_by(step: Any) -> Sequence[int]:
+    last = len(step.invars[0].aval.shape) - 1
+    if step.primitive.name == "reduce_precision":
+        return ()
+    return step.params.get("axes") or [step.params.get("axis", step.params.get("dimension", last))]
