@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Sequence
 
 from . import KernelError, __version__, alias_imports
+from ._ascend.rates import DEFAULT_CHIP, rates_of
 from ._call import checking
 from ._pictures import display
 
@@ -29,6 +30,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     run.add_argument(
         "--report", type=pathlib.Path, metavar="PAGE", help="draw the kernel calls in an HTML page"
     )
+    run.add_argument(
+        "--estimate", action="store_true", help="print each kernel's time on an Ascend chip"
+    )
+    run.add_argument(
+        "--chip", default=DEFAULT_CHIP, help="the chip for --estimate and --report (%(default)s)"
+    )
     run.add_argument("script", type=pathlib.Path)
     run.add_argument("args", nargs=argparse.REMAINDER, help="arguments for the script")
     options = parser.parse_args(argv)
@@ -39,26 +46,30 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not options.script.is_file():
         run.error(f"{options.script} is not a file")
     checking.checks_every_call = options.check
+    try:
+        rates_of(options.chip)
+    except KernelError as error:
+        run.error(f"{error.cause} {error.fix}")
+    log = display.Log(options.chip, options.estimate)
     if options.report is None:
-        return _run(options.script, options.args)
+        return _run(options.script, options.args, log if options.estimate else None)
     page = options.report.absolute()  # The script may change the directory.
     if page.suffix.lower() not in (".html", ".htm"):
         run.error(f"--report takes the name of an .html file to write, not {options.report}")
     if page.is_dir() or not os.access(page if page.exists() else page.parent, os.W_OK):
         run.error(f"cannot write {options.report}")
-    display.log = log = display.Log()
     try:
-        return _run(options.script, options.args)
+        return _run(options.script, options.args, log)
     finally:
         from ._pictures.page import document
 
-        display.log = None
         page.write_text(document(options.script.name, log), "utf-8")
         print(f"pypto-jax: wrote {options.report}", file=sys.stderr)
 
 
-def _run(script: pathlib.Path, args: Sequence[str]) -> int:
+def _run(script: pathlib.Path, args: Sequence[str], log: display.Log | None) -> int:
     alias_imports()
+    display.log = log
     sys.argv = [str(script), *args]
     sys.path.insert(0, str(script.resolve().parent))
     try:
@@ -69,4 +80,6 @@ def _run(script: pathlib.Path, args: Sequence[str]) -> int:
         report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
         print("".join(report.format()), end="", file=sys.stderr)
         return 1
+    finally:
+        display.log = None
     return 0

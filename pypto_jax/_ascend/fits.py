@@ -108,7 +108,9 @@ def tensors_of(store: Store, chain: Sequence[Statement]) -> tuple[tuple[tuple[in
     computes = [s for s in chain if isinstance(s, Compute)]
     if computes and computes[0].name == "concat":  # It copies one input at a time.
         loads = sorted(loads, key=lambda window: math.prod(window.shape))[-1:]
-    held = {(w.buffer, w.offsets): (w.shape, w.buffer.dtype.itemsize) for w in (store.window, *loads)}
+    held = {
+        (w.buffer, w.offsets): (w.shape, w.buffer.dtype.itemsize) for w in (store.window, *loads)
+    }
     others = [value for s in computes[:1] for value in s.results if value is not store.value]
     return (*held.values(), *((value.shape, value.dtype.itemsize) for value in others))
 

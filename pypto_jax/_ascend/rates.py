@@ -6,6 +6,7 @@ sources. What no source states is in `Fitted`.
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from ..tracing.ir.errors import KernelValueError
@@ -40,8 +41,9 @@ BANK_GROUPS, BANK_SLAB_BYTES = 16, 64 * 1024
 SAME_GROUP_SLOWDOWN, SAME_BANK_SLOWDOWN = 2.0, 1.57
 
 LONE_CORE_LAUNCH = 0.5
-# PyPTO's cost for each task is not published. These are a related runtime's.
-FIRST_TASK, TASK_DISPATCH = 5.6, 0.35
+# PyPTO's cost for each task is not published. A related runtime needs this long for its first
+# task; for a later one, between its time to dispatch one and its scheduler's time on one.
+FIRST_TASK, TASK_RANGE = 5.6, (0.2, 10.0)
 
 
 class Fitted(NamedTuple):
@@ -60,6 +62,7 @@ class Rates(NamedTuple):
     chip: Chip
     cycle: float
     fitted: Fitted = Fitted()
+    task: float = math.sqrt(math.prod(TASK_RANGE))
 
     def cores(self, unit: str) -> int:
         """How many "cube" or "vector" cores there are."""

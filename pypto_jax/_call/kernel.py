@@ -215,7 +215,9 @@ class Kernel(Tunable, abc.ABC):
         return list(estimated_occupancy(traffic))
 
     def _subject(self, signature: Signature, sources: list[Source]) -> display.Subject:
-        return display.Subject(self, signature.compiled, platform_of([s.array for s in sources]))
+        compiled, platform = signature.compiled, platform_of([s.array for s in sources])
+        options = compiled.options_for([sources[k] for k in signature.parameters])
+        return display.Subject(self, compiled, platform, "on_host" in options)
 
     def explain(self, *args: Any, platform: str | None = None, **kwargs: Any) -> Plan:
         """The plan for this call on "cpu", "gpu" or "tpu". Runs nothing and donates nothing."""
@@ -312,7 +314,9 @@ class Kernel(Tunable, abc.ABC):
         signature = self._recordings.fixed(arguments)
         if display.log is not None and not abstract:
             with self._lock:
-                display.log.add(self._subject(signature, sources))
+                subject, chip = self._subject(signature, sources), display.log.chip
+                display.log.add(subject)
+                display.log.estimate(subject, lambda: self._estimate(signature, sources, chip))
         return signature, sources
 
     def _add_shortcut(

@@ -8,13 +8,15 @@ import functools
 import inspect
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, overload
+from typing import Any, Self, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from .._call.homes import found_at, home_of
+from .._ascend.timing.groups import Tiling
+from .._call.candidates import Tuning
 from .._call.kernel import Kernel
 from .._call.signatures import Argument, Call, Recording, Slot
 from .._call.sources import (
@@ -100,7 +102,7 @@ class PyptoKernel(Kernel):
         if is_in_torch_compile():
             return self._call_in_graph(args, kwargs)
         if state.in_kernel:
-            return hooks.callee(self._function)(*args, **kwargs)
+            return hooks.callee(self._function)(*args, **self._with_presets(args, kwargs))
         context = self._context() if self._groups else state.ambient
         # Here and not in `_call`, because JAX's dispatch costs more for each frame above it.
         latest_context, is_same, shortcut = self._latest
@@ -118,8 +120,27 @@ class PyptoKernel(Kernel):
         host = self._groups.get("host_options")
         return (state.ambient, host.get("compile_stage")) if host else state.ambient
 
+    def _parameters(self) -> tuple[list[str], list[str] | None]:
+        kinds = {name: each.kind for name, each in self.__signature__.parameters.items()}
+        positional = [
+            name for name, kind in kinds.items() if kind < inspect.Parameter.VAR_POSITIONAL
+        ]
+        named = [name for name, kind in kinds.items() if kind is inspect.Parameter.KEYWORD_ONLY]
+        return positional, None if inspect.Parameter.VAR_KEYWORD in kinds.values() else named
+
+    def _preset(self, values: Mapping[str, Any]) -> Self:
+        other = super()._preset(values)
+        other._takes_shortcuts &= all(map(is_constant, values.values()))
+        return other
+
+    def _retiled(self, tiling: Tiling) -> Self:
+        other = self.with_settings()
+        tiles = {**self._groups.get("tile_options", {}), **tiling}
+        other._groups = self._groups | {"tile_options": tiles}
+        return other
+
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        binding = Binding(self, args, kwargs)
+        binding = Binding(self, args, self._with_presets(args, kwargs))
         positions = range(len(binding.values))
         arguments = [
             Argument(
@@ -177,7 +198,7 @@ class PyptoKernel(Kernel):
 
     def eager(self, *args: Any, **kwargs: Any) -> Any:
         """Run the body op by op on real data, for `print` and `pdb`. Nothing is donated."""
-        binding = Binding(self, args, kwargs)
+        binding = Binding(self, args, self._with_presets(args, kwargs))
         sources = [binding.source(k) for k in range(len(binding.values))]
         with kernel_body(Eager(vec_tile)) as body, options.options(**self._groups):
             tensors = _working_copies(binding, sources)
@@ -240,6 +261,10 @@ class _BoundKernel:
 
     def with_settings(self, **settings: Any) -> _BoundKernel:
         return _BoundKernel(self._kernel.with_settings(**settings), self._instance)
+
+    def tune(self, *args: Any, **kwargs: Any) -> Tuning:
+        tuning = self._kernel.tune(self._instance, *args, **kwargs)
+        return tuning.with_kernels(lambda kernel: _BoundKernel(kernel, self._instance))
 
     def __getattr__(self, name: str) -> Any:
         attribute = getattr(self._kernel, name)

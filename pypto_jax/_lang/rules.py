@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from .._ascend import fits
 from ..tracing.analysis.traffic import making
-from ..tracing.checks.findings import Finding
-from ..tracing.ir import scalars
-from ..tracing.ir.errors import Location, user_location
+from ..tracing.ir.errors import user_location
 from ..tracing.ir.program import Expect, Level, Statement, Store
-from ..tracing.ir.scalars import Index, Value
+from ..tracing.ir.scalars import Value
 from .enums import CachePolicy, DataType, Size, TileOpFormat
 from .signatures import public
 from .state import emitter, recorder, state
@@ -20,36 +17,6 @@ from .tensor import Tensor, content_of
 
 # How far back to look for an op's operands. A line in a Python loop records many ops.
 _MAX_STATEMENTS_OF_AN_OP = 96
-
-
-def expect_inside(
-    tensor: Tensor, verb: str, offsets: Sequence[Index], counts: Sequence[Index], may_overhang: bool
-) -> None:
-    """A box with any lanes must start inside the tensor and, unless it may overhang, end there."""
-    if recorder() is None:
-        return
-    shape = content_of(tensor).shape
-    is_empty = scalars.equal(functools.reduce(scalars.minimum, counts), 0) if counts else 0
-    for axis, (at, count, size) in enumerate(zip(offsets, counts, shape, strict=True)):
-        is_in = scalars.less(at, size) if may_overhang else scalars.less_equal(at + count, size)
-        holds = scalars.maximum(scalars.minimum(scalars.less_equal(0, at), is_in), is_empty)
-        describe = functools.partial(_out_of_bounds, tensor.name, shape, verb, axis)
-        emitter().expect(holds, describe, count, *offsets)
-
-
-def _out_of_bounds(
-    name: str, shape: tuple[int, ...], verb: str, axis: int, count: int, *offsets: int
-) -> Finding:
-    at = offsets[axis]
-    first, last = (at, min(at + count, 0) - 1) if at < 0 else (max(at, shape[axis]), at + count - 1)
-    places = f"index {first}" if first == last else f"indices {first} to {last}"
-    what = f"`{name}`" if name else "a tensor"
-    cause = f"This {verb} {places} on axis {axis} of {what}, whose shape is {list(shape)}."
-    fix = "Correct the offset or the valid shape. Only a tile's end may overhang its tensor."
-    pitches = [math.prod(shape[k + 1 :]) for k in range(len(shape))]
-    corner = sum(offset * pitch for offset, pitch in zip(offsets, pitches, strict=True))
-    elements = corner + (first - at) * pitches[axis], corner + (last - at) * pitches[axis]
-    return Finding("bounds", cause, fix, Location("", 0), True, name, elements)
 
 
 def _warn(cause: str, fix: str) -> None:

@@ -50,8 +50,6 @@ class ThreadState(threading.local):
         self.emitter: Emitter = Eager(vec_tile)
         self.body = BodyState()
         self.in_kernel = False
-        # While it is a list, each op adds (buffer, bytes, location) for what its tiles take.
-        self.needs: list[Any] | None = None
 
 
 def vec_tile() -> tuple[int, ...]:

@@ -95,14 +95,16 @@ def _tenants(occupancy: Occupancy, top: int) -> Iterator[Markup]:
 
 def bars(rows: Sequence[tuple[str, Count, str]]) -> Markup:
     """Each row is a label, a count and its unit. Bars of one unit have one scale."""
-    longest = {unit: max(n.hi for _, n, other in rows if other == unit) for _, _, unit in rows}
+    longest = {
+        unit: max(n.hi * (not n.is_open) for _, n, other in rows if other == unit)
+        for _, _, unit in rows
+    }
     drawn = []
     for label, count, unit in rows[:MAX_BARS]:
-        width = f"width:{max(100 * count.hi / max(longest[unit], 1), 1):.0f}%"
+        width = f"width:{min(max(100 * count.hi / max(longest[unit], 1), 1), 100):.0f}%"
         bar = tag("div", style=width, class_="bar" + " bound" * (count.lo != count.hi))
-        number = tag(
-            "td", amount(count, unit), class_="number", title=f"{count.lo:,} to {count.hi:,}"
-        )
+        ends = None if count.is_open else f"{count.lo:,} to {count.hi:,}"
+        number = tag("td", amount(count, unit), class_="number", title=ends)
         drawn.append(tag("tr", tag("td", label), tag("td", bar, class_="track"), number))
     if len(rows) > MAX_BARS:
         more = f"and {len(rows) - MAX_BARS} smaller"

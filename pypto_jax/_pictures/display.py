@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+from .._ascend.estimate import Estimate
 from .._ascend.occupancy import Occupancy
+from .._ascend.rates import DEFAULT_CHIP
 from ..kernels.plan import Plan
 from ..tracing.analysis.traffic import Traffic
 from ..tracing.checks.findings import Finding
+from ..tracing.ir.errors import KernelError, Location
 
 if TYPE_CHECKING:
     from .._call.compiled import Compiled
     from .._call.kernel import Kernel
 
 MAX_REPORTED_CALLS = 20
+MAX_PRINTED_ESTIMATES = 8  # Of one kernel.
 
 
 class Subject(NamedTuple):
@@ -24,6 +29,10 @@ class Subject(NamedTuple):
     kernel: Kernel
     compiled: Compiled
     platform: str
+    on_host: bool = False  # Whether it may run on NumPy's or torch's own memory.
+
+    def plan(self) -> Plan:
+        return self.compiled.plan(self.platform, **({"on_host": True} if self.on_host else {}))
 
     def traffic(self) -> Traffic:
         return self.kernel._traffic(self.compiled.program)
@@ -75,10 +84,26 @@ class DrawnFindings(tuple[Finding, ...]):
         return tuple, (tuple(self),)
 
 
-class Log:
-    """The distinct calls of a run, each with its findings, or None if it was never checked."""
+class DrawnEstimate(Estimate):
+    def _repr_html_(self) -> str:
+        from . import estimates, page
 
-    def __init__(self) -> None:
+        return page.of_its_own(estimates.picture(self))
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+
+class Log:
+    """The distinct calls of a run, each with its findings, or None if it was never checked.
+
+    Each is estimated on `chip` when it is first made, and with `prints` that is printed.
+    """
+
+    def __init__(self, chip: str = DEFAULT_CHIP, prints: bool = False) -> None:
+        self.chip, self._prints = chip, prints
+        self.estimates: dict[Subject, Estimate | str] = {}  # Or why there is none.
+        self._printed: dict[tuple[str, Location | None], set[str]] = collections.defaultdict(set)
         self.calls: dict[Subject, tuple[Finding, ...] | None] = {}
         self.is_complete = True
 
@@ -93,9 +118,30 @@ class Log:
             del self.calls[min(reversed(self.calls), key=self._gravity)]
             self.is_complete = False
 
+    def estimate(self, subject: Subject, make: Callable[[], Estimate]) -> None:
+        statements = subject.compiled.program.body
+        printed = self._printed[
+            subject.kernel.name, statements[-1].site.where if statements else None
+        ]
+        prints = self._prints and len(printed) <= MAX_PRINTED_ESTIMATES
+        if subject in self.estimates or not (prints or subject in self.calls):
+            return
+        try:
+            self.estimates[subject] = make()
+            text = str(self.estimates[subject]) if prints else ""
+        except KernelError as error:
+            text = self.estimates[subject] = f"{subject.kernel.name} has no estimate. {error}"
+        if prints and text not in printed:
+            printed.add(text)
+            is_over = len(printed) > MAX_PRINTED_ESTIMATES
+            print(
+                f"Further calls of {subject.kernel.name} are left out." if is_over else text,
+                end="\n\n",
+            )
+
     def _gravity(self, subject: Subject) -> int:
         return max((1 + finding.is_error for finding in self.calls[subject] or ()), default=0)
 
 
-# Set by `pypto-jax run --report`.
+# Set by `pypto-jax run --report` and `--estimate`.
 log: Log | None = None

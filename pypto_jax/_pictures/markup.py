@@ -45,6 +45,10 @@ def shortened(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
+def heading(title: str, *remarks: Any) -> Markup:
+    return tag("div", tag("b", title), tag("span", remarks, class_="dim"), class_="heading")
+
+
 def prose(text: str) -> list[Any]:
     """A message, with what stands between backticks set as code."""
     return [tag("code", part) if k % 2 else part for k, part in enumerate(text.split("`"))]
@@ -59,6 +63,8 @@ def in_bytes(size: int) -> str:
 
 def amount(count: Count, unit: str = "") -> str:
     """Such as "1,024 tiles", or "≤ 4 KiB" if the unit is "B" and the count is a bound."""
+    if count.is_open:
+        return f"{'bytes' if unit == 'B' else unit} as the data decides".lstrip()
     unit = unit.removesuffix("s") if count.hi == 1 else unit
     number = in_bytes(count.hi) if unit == "B" else f"{count.hi:,} {unit}".rstrip()
     return number if count.lo == count.hi else f"≤ {number}"

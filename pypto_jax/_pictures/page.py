@@ -9,14 +9,15 @@ from collections.abc import Iterator, Sequence
 from importlib import resources
 from typing import Any
 
+from .._ascend.estimate import Estimate
 from ..kernels.plan import Plan
 from ..tracing.analysis.traffic import Traffic
 from ..tracing.analysis.visits import Count
 from ..tracing.checks.findings import Finding
 from ..tracing.ir.program import Load, Store
-from . import charts, maps, source
+from . import charts, estimates, maps, source
 from .display import Log, Subject
-from .markup import Markup, amount, joined, prose, tag
+from .markup import Markup, amount, heading, joined, prose, tag
 from .tiles import tiles_of
 
 MAX_MAPS = 12
@@ -31,8 +32,17 @@ def fragment(subject: Subject, plan: Plan | None, findings: tuple[Finding, ...] 
     return str(joined([_style(), _call(subject, plan, findings)]))
 
 
+def of_its_own(*parts: Markup) -> str:
+    return str(
+        joined([_style(), tag("div", parts, class_=f"{ROOT} tex2jax_ignore mathjax_ignore")])
+    )
+
+
 def document(title: str, log: Log) -> str:
-    calls = [_call(subject, None, findings) for subject, findings in log.calls.items()]
+    calls = [
+        _call(subject, None, findings, log.estimates.get(subject))
+        for subject, findings in log.calls.items()
+    ]
     remark = None if calls else "The program called no kernel."
     if not log.is_complete:
         remark = f"Only {len(calls)} of its distinct calls are shown, those with findings first."
@@ -55,8 +65,13 @@ def _style() -> Markup:
     return tag("style", Markup(re.sub(r"\s+", " ", re.sub(r"/\*.*?\*/", "", rules))))
 
 
-def _call(subject: Subject, plan: Plan | None, findings: tuple[Finding, ...] | None) -> Markup:
-    plan = plan or subject.compiled.plan(subject.platform)
+def _call(
+    subject: Subject,
+    plan: Plan | None,
+    findings: tuple[Finding, ...] | None,
+    estimate: Estimate | str | None = None,
+) -> Markup:
+    plan = plan or subject.plan()
     traffic, program = subject.traffic(), subject.compiled.program
     gravest = sorted(findings or (), key=lambda finding: not finding.is_error)
     numbered = list(enumerate(gravest[:MAX_FINDINGS], 1))
@@ -71,23 +86,20 @@ def _call(subject: Subject, plan: Plan | None, findings: tuple[Finding, ...] | N
         tag("div", tag("b", plan.name), tag("span", how, class_="dim"), class_="title"),
         None if findings is None else _findings(numbered, len(findings)),
         _tiles(traffic, numbered),
+        estimates.section(estimate),
         _section(
             "On-chip memory, for each core", legend, list(map(charts.occupancy_chart, memories))
         ),
         tag("div", _moved(traffic), _arithmetic(traffic), class_="row halves"),
-        _heading("Source", "Each line's iterations or bytes moved, and its path."),
+        heading("Source", "Each line's iterations or bytes moved, and its path."),
         source.listing(program, traffic, plan, numbered),
         tag("details", tag("summary", "The plan as text"), tag("pre", text)),
         class_=f"{ROOT} tex2jax_ignore mathjax_ignore",
     )
 
 
-def _heading(title: str, *remarks: Any) -> Markup:
-    return tag("div", tag("b", title), tag("span", remarks, class_="dim"), class_="heading")
-
-
 def _section(title: str, remark: Any, figures: Sequence[Markup]) -> Any:
-    return [_heading(title, remark), tag("div", figures, class_="row")] if figures else None
+    return [heading(title, remark), tag("div", figures, class_="row")] if figures else None
 
 
 def _findings(numbered: Numbered, total: int) -> Iterator[Markup]:
@@ -95,7 +107,7 @@ def _findings(numbered: Numbered, total: int) -> Iterator[Markup]:
         yield tag("p", "The checks found nothing.", class_="clean")
     for number, finding in numbered:
         lines = dict.fromkeys(filter(None, (finding.where, finding.other)))
-        places = " and ".join(f"{source.file_name(at.file)}, line {at.line}" for at in lines)
+        places = " and ".join(f"{at.file_name}, line {at.line}" for at in lines)
         kind = "error" if finding.is_error else "warning"
         words = tag("b", f"{kind.title()}: "), prose(finding.summary)
         advice = tag("div", prose(finding.fix), f" ({places})", class_="dim")
@@ -155,6 +167,6 @@ def _arithmetic(traffic: Traffic) -> Markup | None:
 
 
 def _table(title: str, rows: Sequence[tuple[str, Count, str]]) -> Markup | None:
-    has_bounds = any(count.lo != count.hi for _, count, _ in rows)
+    has_bounds = any(count.lo != count.hi and not count.is_open for _, count, _ in rows)
     remark = "≤ marks an upper bound." if has_bounds else None
-    return tag("div", _heading(title, remark), charts.bars(rows)) if rows else None
+    return tag("div", heading(title, remark), charts.bars(rows)) if rows else None

@@ -20,13 +20,6 @@ MAX_LINES = 300
 MAX_GAP = 6
 
 
-def file_name(file: str) -> str:
-    """A notebook's cell lives in a file with a meaningless name."""
-    folder, name = os.path.split(file)
-    is_cell = os.path.basename(folder).startswith("ipykernel_") or name.startswith("<ipython")
-    return "cell" if is_cell else name
-
-
 def pin(number: int, finding: Finding) -> Markup:
     return tag("span", number, class_="pin " + ("error" if finding.is_error else "warning"))
 
@@ -89,7 +82,7 @@ def listing(
             shown += range(shown[-1] + 1 if is_near else line, line + 1)
         texts = "\n".join(linecache.getline(file, line).rstrip().expandtabs(4) for line in shown)
         if shown:
-            rows.append(tag("tr", tag("td", file_name(file), colspan=4, class_="file")))
+            rows.append(tag("tr", tag("td", Location(file, 0).file_name, colspan=4, class_="file")))
         for line, text in zip(shown, textwrap.dedent(texts).split("\n"), strict=False):
             if text or line in lines:
                 rows.append(row(Location(file, line), text or "(no source)"))

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from .._call import checking
 from .._call.checking import Outcome
+from .._call.comparison import compared
 from .._call.compiled import Use
 from .._call.kernel import Kernel
 from .._call.signatures import Signature, Slot
@@ -23,10 +23,7 @@ from .._pictures.tiles import Boxes, Tiles, place, rows_and_columns, tiles_of
 from ..tracing.analysis.traffic import Traffic
 from ..tracing.ir.errors import KernelError, KernelTypeError, Location
 from ..tracing.ir.program import Buffer, Store
-from ..tracing.jaxprs.dtypes import is_float
 
-# A few roundings of the 16-bit types; for fp32, room for sums in another order.
-TOLERANCES = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
 MAX_LISTED = 8
 _MAX_TRACED_ELEMENTS = 2000
 
@@ -165,28 +162,6 @@ def copies(args: tuple[Any, ...]) -> tuple[Any, ...]:
         return copy.deepcopy(value, made)
 
     return jax.tree.map(copy_of, args)
-
-
-def compared(
-    got: np.ndarray, expected: np.ndarray, rtol: float | None, atol: float | None
-) -> tuple[np.ndarray, str]:
-    """Which elements differ, and by what rule."""
-    if not is_float(got.dtype) and rtol is None and atol is None:
-        return np.asarray(got != expected), "exactly"
-    if rtol is None:
-        usual = float(jnp.finfo(got.dtype).eps) if is_float(got.dtype) else 0.0
-        rtol = TOLERANCES.get(got.dtype.name, usual)
-    wide, wanted = got.astype(np.float64), expected.astype(np.float64)
-    if atol is None:
-        # The median, so that a few huge values do not excuse errors in all the others.
-        sizes = np.abs(wanted[np.isfinite(wanted) & (wanted != 0)])
-        atol = rtol * float(np.median(sizes)) if sizes.size else 0.0
-    is_close = np.isclose(wide, wanted, rtol, atol, equal_nan=True)
-    if is_float(got.dtype):
-        # What overflows or underflows the dtype cannot be bettered.
-        with np.errstate(over="ignore", under="ignore"):
-            is_close |= wide == wanted.astype(got.dtype).astype(np.float64)
-    return np.asarray(~is_close), f"with rtol={rtol:.2g}, atol={atol:.2g}"
 
 
 def summary(name: str, got: Any, expected: Any, differs: np.ndarray, limits: str) -> Mismatch:

@@ -16,12 +16,13 @@ import numpy as np
 
 from .._ascend.chips import GM
 from .._ascend.occupancy import Occupancy
+from .._ascend.timing.instructions import TikModel
 from .._call import checking
 from .._call.kernel import Kernel
 from .._call.signatures import Argument, Call, Recording, Slot
 from ..tracing.analysis.traffic import Traffic, traffic_of
 from ..tracing.ir.errors import KernelError, KernelTypeError, KernelValueError, user_location, warn
-from ..tracing.ir.program import Program
+from ..tracing.ir.program import Buffer, Program
 from ..tracing.record.sizes import Sizes
 from . import _tree as tree
 from ._elaborate.arguments import (
@@ -196,10 +197,19 @@ class TikKernel(Kernel):
         return traffic_of(program, self._has_exact_windows, self._where)
 
     def _occupancy(self, program: Program, traffic: Traffic) -> list[Occupancy]:
+        return self._declared(program)
+
+    def _declared(self, program: Program) -> list[Occupancy]:
         return list(declared_occupancy(self._as_written, program))
 
+    def _model(self, program: Program, data: Mapping[Buffer, np.ndarray]) -> TikModel:
+        return TikModel(program, data, self._declared(program), self._where)
+
+    def _parameters(self) -> tuple[list[str], list[str]]:
+        return [x.name for x in self._inputs], []
+
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        names = [x.name for x in self._inputs]
+        names, kwargs = self._parameters()[0], self._with_presets(args, kwargs)
         given = dict(zip(names, args, strict=False))
         given |= {name: value for name, value in kwargs.items() if name in names[len(args) :]}
         options = {name: value for name, value in kwargs.items() if name not in names[len(args) :]}

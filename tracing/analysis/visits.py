@@ -30,6 +30,8 @@ from ..ir.scalars import Apply, Atom, Index, IndexExpr, Value
 
 # A loop nest with more iterations than this is followed with its index unknown.
 MAX_VISITS = 2**21
+# A loop whose length is less sure than this has no bound of its author's.
+_MAX_DOUBT = 2**18
 # Ranges are floats, which cannot wrap, and are whole numbers up to here.
 _LARGEST_EXACT = 2.0**53
 
@@ -70,12 +72,13 @@ class Count(NamedTuple):
 
     lo: int = 0
     hi: int = 0
+    is_open: bool = False  # Nothing but the width of an integer sets the upper bound.
 
     def plus(self, other: Count) -> Count:
-        return Count(self.lo + other.lo, self.hi + other.hi)
+        return Count(self.lo + other.lo, self.hi + other.hi, self.is_open or other.is_open)
 
     def times(self, factor: int) -> Count:
-        return Count(self.lo * factor, self.hi * factor)
+        return Count(self.lo * factor, self.hi * factor, self.is_open)
 
 
 class Visits:
@@ -92,6 +95,7 @@ class Visits:
         self.size, self.runs, self.outer, self.loop = size, runs, outer, loop
         self.origin = origin  # For each entry, the entry of `outer` that it lies in.
         self.known: dict[Any, Interval] = {}
+        self.is_open: bool = outer is not None and outer.is_open
 
     @property
     def loops(self) -> list[For]:
@@ -103,7 +107,7 @@ class Visits:
         lo, hi = self.runs.map(np.multiply, each).map(
             lambda end: end.sum() if np.ndim(end) else end * self.size
         )
-        return Count(int(lo), int(hi))
+        return Count(int(lo), int(hi), self.is_open and bool(hi))
 
     def variable(self, loop: For) -> Interval:
         """The user's variable of an enclosing loop."""
@@ -253,6 +257,7 @@ def _loop(loop: For, outer: Visits, registers: Registers, is_trial: bool) -> Ite
     def start() -> Visits:
         visits = Visits(origin.size, runs, outer, origin, loop)
         visits.known[loop.index] = index
+        visits.is_open |= bool(np.max(most - least) > _MAX_DOUBT)
         return visits
 
     inner = {buffer: held.take(origin) for buffer, held in registers.items()}

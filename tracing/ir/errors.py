@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+import os
 import sys
 import warnings
 from types import FrameType
@@ -23,6 +24,13 @@ class Location(NamedTuple):
     @property
     def text(self) -> str:
         return linecache.getline(self.file, self.line).strip()
+
+    @property
+    def file_name(self) -> str:
+        """A notebook's cell lives in a file with a meaningless name."""
+        folder, name = os.path.split(self.file)
+        is_cell = os.path.basename(folder).startswith("ipykernel_") or name.startswith("<ipython")
+        return "cell" if is_cell else name
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"

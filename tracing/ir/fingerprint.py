@@ -7,11 +7,11 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from .program import Buffer, Expect, FreeSize, Print, Program, Statement, Window, walk
+from .program import Buffer, Expect, FreeSize, Print, Program, Site, Statement, Window, walk
 from .scalars import Apply, IndexExpr, Value
 
 
-def fingerprint(program: Program) -> Hashable | None:
+def fingerprint(program: Program, with_tiles: bool = True) -> Hashable | None:
     """None for a Program that prints, since it calls functions of its own recording."""
     if any(isinstance(statement, Print) for statement in walk(program.body)):
         return None
@@ -41,6 +41,8 @@ def fingerprint(program: Program) -> Hashable | None:
                 return type(item).__name__, *(
                     key(getattr(item, f.name)) for f in dataclasses.fields(item)
                 )
+            case Site() if not with_tiles:
+                return item.where
             case tuple():
                 return tuple(map(key, item))
         return item

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..tracing.analysis.sampling import Probe, SampledLoop, Trace, Visit, sample
-from ..tracing.analysis.traffic import making, multiply_adds
-from ..tracing.ir import scalars
-from ..tracing.ir.errors import Location
-from ..tracing.ir.program import (
+from ...tracing.analysis.sampling import Probe, SampledLoop, Trace, Visit, sample
+from ...tracing.analysis.traffic import making, multiply_adds
+from ...tracing.ir import scalars
+from ...tracing.ir.errors import Location
+from ...tracing.ir.program import (
     Block,
     Buffer,
     Compute,
@@ -25,14 +25,14 @@ from ..tracing.ir.program import (
     Store,
     Window,
 )
-from ..tracing.ir.scalars import Index, Value
+from ...tracing.ir.scalars import Index, Value
+from .. import rates as figures
+from ..chips import BLOCK_BYTES, GM, L0A, L0B, L1, L1OUT, REPEAT_BYTES, UB
+from ..occupancy import Occupancy
+from ..rates import Rates
 from . import jobs, pipes
-from . import rates as figures
-from .chips import BLOCK_BYTES, GM, L0A, L0B, L1, L1OUT, REPEAT_BYTES, UB
 from .jobs import Pricer, Pricing, Rows
-from .occupancy import Occupancy
 from .pipes import Area, Core, OnCores, Passes, PipeJob, Swap, Tally, Work
-from .rates import Rates
 from .reuse import CacheModel, Flow, Locality, NestLevel
 
 _MEMORIES = {memory.scope: memory for memory in (GM, UB, L1, L1OUT, L0A, L0B)}
@@ -63,7 +63,9 @@ class _Issued(NamedTuple):
 
     def piece(self, where: Location) -> Index:
         """Above 0 if the Program runs an instruction in pieces, and this is not the first."""
-        own = [loop for loop in self.loops if (loop.index.name, loop.site.where) == ("repeat", where)]
+        own = [
+            loop for loop in self.loops if (loop.index.name, loop.site.where) == ("repeat", where)
+        ]
         return sum(scalars.minimum(scalars.symbol(loop.index), 1) for loop in own)
 
 
@@ -161,6 +163,13 @@ class TikModel:
         }
         probes = {s: self._probe(s, issued) for s, issued in self._issued.items()}
         self._declared = dict(_declarations(program.body, False))
+        self._single = [
+            statement
+            for statement, is_in_loop in self._declared.items()
+            if is_in_loop
+            and self._copies(statement.buffer) == 1
+            and statement.buffer.name in self._tenants
+        ]
         probes |= dict.fromkeys(self._declared, Probe())
         self.sample = sample(program, probes, data, in_pairs=True)
         self.unit = pipes.CUBE if self.peaks.keys() - {"UB"} else pipes.VECTOR
@@ -196,9 +205,18 @@ class TikModel:
             )
         return self._has_work[trace]
 
-    @property
-    def core_line(self) -> Location | None:
-        return next((item.loop.site.where for item in self._core_loops()), None)
+    def loops_around(self, where: Location) -> tuple[For, ...]:
+        own = (
+            self._issued[v.statement] for v, _ in self._visits if v.statement.site.where == where
+        )
+        return tuple(loop for loop in next(own).loops if loop.site.where != where)
+
+    def how_to_spread(self, busiest: Location, now: Pricing) -> tuple[Location, str]:
+        """The line that keeps cores idle, and what to do about it."""
+        loops = [*(item.loop for item in self._core_loops()), *self.loops_around(busiest)]
+        cores = now.rates.cores(self.unit)
+        change = f"Share the work evenly among the {cores} {self.unit} cores: block_num={cores}."
+        return loops[0].site.where if loops else busiest, change
 
     def _lanes(self, visit: Visit) -> list[_Lanes]:
         lengths, found = iter(visit.lengths), []
@@ -261,13 +279,19 @@ class TikModel:
                 return (OnCores(blocks, cores),)
             return tuple(Passes(n, work, len(blocks) <= _MAX_SETTLED) for work, n in blocks)
 
-        work, issue = work_of(self.sample.root), figures.SCALAR_ISSUE * rates.cycle
+        work, issue = work_of(self.sample.root), pricer.issue
         elapsed, tally = Core(issue).run(work).end, Tally().add(work, self.unit, issue=issue)
-        for statement, is_in_loop in self._declared.items():
-            if is_in_loop and self._copies(statement.buffer) == 1:
-                tally.flaws.setdefault(jobs.SINGLE_BUFFER, {})[statement.site.where] = 0.0
-        launch, share = rates.launch(active / cores), active / cores
-        return Pricing(elapsed, launch, tally, {self.unit: active}, share, self.peaks, work, rates)
+        for statement in self._single:
+            tally.flaws.setdefault(jobs.SINGLE_BUFFER, {})[statement.site.where] = 0.0
+        peaks = dict(self.peaks)
+        for statement in self._single if jobs.SINGLE_BUFFER in mended else ():
+            peaks[_MEMORIES[statement.buffer.scope].label.replace("L1OUT", "L0C")] += (
+                statement.buffer.nbytes
+            )
+        # The blocks may be fewer than the cores, or leave the last wave part empty.
+        occupied = self.blocks / math.ceil(self.blocks / cores) / cores
+        launch, used = rates.launch(active / cores), {self.unit: active}
+        return Pricing(elapsed, launch, tally, used, occupied, peaks, work, rates, self.peaks)
 
     def _copies(self, buffer: Buffer) -> int:
         return self._tenants[buffer.name].copies if buffer.name in self._tenants else 1
@@ -308,7 +332,9 @@ class TikModel:
             # The scalar unit reads GM through a small cache, a block at a time.
             waits = goal is GM and not issued.has_target
             stall = figures.L2_LATENCY * target.itemsize / BLOCK_BYTES * waits
-            return PipeJob(pipes.SCALAR, where, (figures.SCALAR_ACCESS + stall) * cycle, target.nbytes)
+            return PipeJob(
+                pipes.SCALAR, where, (figures.SCALAR_ACCESS + stall) * cycle, target.nbytes
+            )
         if issued.in_gm is not None:
             far = lanes[issued.in_gm]
             pipe = pipes.LOAD_UB if goal is UB else pipes.LOAD_L1
@@ -323,12 +349,12 @@ class TikModel:
             rate = figures.TO_L0A if goal is L0A else figures.TO_L0B
             return pricer.on_chip(pipe, where, target.nbytes, rate)
         if issued.is_second_result:
-            return PipeJob(pipes.VECTOR, where, figures.VECTOR_START * cycle)
+            return PipeJob(pipes.VECTOR, where, pricer.vector_start * cycle)
         widest = max(lanes, key=lambda each: each.repeats)
         cycles = jobs.instruction_cycles(issued.name, widest.repeats, widest.itemsize)
         conflict = 1.0 if jobs.BANK_CONFLICT in pricer.mended else self._slowdown(lanes)
         slowed = max(cycles, widest.repeats * conflict)
-        busy = (figures.VECTOR_START * is_first + slowed) * cycle
+        busy = (pricer.vector_start * is_first + slowed) * cycle
         flaws = (jobs.BANK_CONFLICT,) * (slowed > cycles)
         return PipeJob(pipes.VECTOR, where, busy, sum(each.nbytes for each in lanes), flaws=flaws)
 
@@ -358,7 +384,9 @@ class TikModel:
         reads: tuple[Area, ...],
         writes: tuple[Area, ...],
     ) -> Work:
-        operands = [each for each in lanes[1:] if each.itemsize <= 2 and each.buffer.scope != L1OUT.scope]
+        operands = [
+            each for each in lanes[1:] if each.itemsize <= 2 and each.buffer.scope != L1OUT.scope
+        ]
         b, a = operands[0], operands[-1]  # A chain is listed from its last operand.
         itemsize, sums = a.itemsize, math.prod(lanes[0].counts)
         k = math.sqrt(math.prod(a.counts) * math.prod(b.counts) / sums)
@@ -366,7 +394,9 @@ class TikModel:
             k = issued.multiply_adds / sums
         n = math.prod(b.counts) / k
         if a.buffer.scope != L1.scope:
-            return (pricer.cube(where, sums / n, k, n, itemsize)._replace(reads=reads, writes=writes),)
+            return (
+                pricer.cube(where, sums / n, k, n, itemsize)._replace(reads=reads, writes=writes),
+            )
         block = _BLOCK[0], _BLOCK[1] // itemsize, _BLOCK[2]
         sources = tuple(each.area for each in operands)
         return (pricer.product(where, (sums / n, k, n), block, itemsize, sources, writes[0]),)
@@ -375,7 +405,9 @@ class TikModel:
 def _declarations(block: Block, is_in_loop: bool) -> Iterator[tuple[Declare, bool]]:
     """The on-chip tensors, and whether `thread_num` on a loop could give each a second copy."""
     for statement in block:
-        if isinstance(statement, Declare) and statement.buffer.scope in _MEMORIES.keys() - {GM.scope}:
+        if isinstance(statement, Declare) and statement.buffer.scope in _MEMORIES.keys() - {
+            GM.scope
+        }:
             yield statement, is_in_loop
         is_serial = isinstance(statement, For) and statement.kind == "serial"
         for inner in statement.blocks:

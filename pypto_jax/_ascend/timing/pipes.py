@@ -9,7 +9,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..tracing.ir.errors import Location
+from ...tracing.ir.errors import Location
 
 SCALAR, VECTOR, CUBE = "scalar", "vector", "cube"
 LOAD_UB, LOAD_L1, MTE1, STORE, FIXPIPE = "MTE2 to UB", "MTE2 to L1", "MTE1", "MTE3", "fixpipe"
@@ -153,7 +153,9 @@ class Core:
             # A first pass may have waited for what came before the loop, which the next will not.
             most = math.inf if measured > 1 else max(self.end - began, _longest_pipe(passes.body))
             periods = {p: min((self._free[p] - before[p]) / measured, most) for p in PIPES}
-            self._skip({pipe: time * (left - measured) for pipe, time in periods.items()}, first_job)
+            self._skip(
+                {pipe: time * (left - measured) for pipe, time in periods.items()}, first_job
+            )
 
     def _skip(self, by: dict[str, float], first_job: int) -> None:
         for pipe, time in by.items():

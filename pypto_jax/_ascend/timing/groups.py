@@ -11,11 +11,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from . import fits, jobs, pipes
-from .chips import BLOCK_BYTES, REPEAT_BYTES
+from .. import fits
+from ..chips import BLOCK_BYTES, REPEAT_BYTES
+from ..occupancy import cut
+from . import jobs, pipes
 from .graph import OpGraph, Port, TiledOp
 from .jobs import Pricer, Rows
-from .occupancy import cut
 from .pipes import Area, Passes, PipeJob, Swap, Work
 from .reuse import Locality
 
@@ -45,7 +46,9 @@ class Cut(NamedTuple):
     def of(extents: Sequence[float], steps: Sequence[int]) -> Cut:
         counts = tuple(math.ceil(n / step) for n, step in zip(extents, steps, strict=True))
         sizes = tuple(min(math.ceil(n), step) for n, step in zip(extents, steps, strict=True))
-        return Cut(counts, sizes, tuple(n / max(c, 1) for n, c in zip(extents, counts, strict=True)))
+        return Cut(
+            counts, sizes, tuple(n / max(c, 1) for n, c in zip(extents, counts, strict=True))
+        )
 
     @property
     def tiles(self) -> int:
@@ -183,7 +186,11 @@ def vector_tile(
         itemsize = max(max(port.layout.itemsize for port in ports), 2)
         rows, width = math.prod(own.means[:-1]), own.means[-1]
         by_rows = len(op.domain) - 1 in op.reduced
-        cycles = 0.0 if op.is_copy else jobs.op_cycles(op.name, rows, width, itemsize, by_rows)
+        cycles = (
+            0.0
+            if op.is_copy
+            else jobs.op_cycles(op.name, rows, width, itemsize, by_rows, pricer.vector_start)
+        )
         share = own.tiles / tiles
         nbytes = sum(math.prod(own.box(port)[1]) * port.layout.itemsize for port in ports)
         busy, nbytes = cycles * pricer.rates.cycle * share, nbytes * share * (not op.is_copy)
@@ -193,7 +200,10 @@ def vector_tile(
         spilt, where = Rows(1, jobs.padded(needed - room, REPEAT_BYTES)), group.ops[0].where
         out = pricer.copy(pipes.STORE, where, spilt, Locality(0.0))
         back = pricer.copy(pipes.LOAD_UB, where, spilt, Locality(0.0))
-        work += out._replace(reads=results), back._replace(writes=results, flaws=(jobs.LARGE_TILES,))
+        work += (
+            out._replace(reads=results),
+            back._replace(writes=results, flaws=(jobs.LARGE_TILES,)),
+        )
     work += [job._replace(reads=results) for job in copies(pipes.STORE, stores)]
     peak = min(needed, room) + inward * doubles_in + outward * doubles_out
     return TileWork(tuple(work), {"UB": peak})
@@ -222,7 +232,11 @@ def _live_bytes(group: FusedGroup, cuts: Mapping[TiledOp, Cut]) -> int:
 
 
 def cube_tile(
-    group: FusedGroup, own: Cut, tile: Sequence[Any], pricer: Pricer, places: Mapping[Port, Locality]
+    group: FusedGroup,
+    own: Cut,
+    tile: Sequence[Any],
+    pricer: Pricer,
+    places: Mapping[Port, Locality],
 ) -> TileWork:
     """One tile of the result: its matrices go to L1 in lengths of k, and on to L0 in blocks."""
     (op,), (m_tiles, k_tiles, n_tiles, _), chip = group.ops, tile, pricer.rates.chip

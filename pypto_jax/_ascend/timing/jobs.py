@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import collections
+import functools
 import math
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from ..tracing.ir.errors import Location
+from ...tracing.ir.errors import Location
+from .. import rates as figures
+from ..chips import BLOCK_BYTES, FRACTAL_SIDE, REPEAT_BYTES
+from ..rates import LINE_BYTES, Rates
 from . import pipes
-from . import rates as figures
-from .chips import BLOCK_BYTES, FRACTAL_SIDE, REPEAT_BYTES
 from .pipes import Area, Passes, PipeJob, Swap, Transfer, Work
-from .rates import LINE_BYTES, Rates
 from .reuse import Locality
 
 # Flaws. To see what one costs, a kernel is priced again with that flaw `mended`.
@@ -20,6 +23,9 @@ MISALIGNED, SHORT_ROWS, SAME_ADDRESS = "misaligned rows", "short rows", "same ad
 BANK_CONFLICT, SINGLE_BUFFER, CACHED_ONCE = "bank conflict", "no double buffering", "L2 bypass"
 SMALL_TILES, LARGE_TILES = "tiles too small", "tiles too large"
 SPLIT_REDUCTION, FEW_TASKS = "split reduction", "too few tasks"
+TILE_SHAPE, BROKEN_RULE = "tile shape", "broken rule"
+# Small tiles are mended by making them this many times as large.
+GROWTH = 4
 
 MAX_REPEATS = 255
 _BYTES_PER_CYCLE = {
@@ -38,7 +44,9 @@ class Rows(NamedTuple):
     grain: int = 0
 
     @staticmethod
-    def of(counts: Sequence[int], strides: Sequence[int], itemsize: int, joins: bool = True) -> Rows:
+    def of(
+        counts: Sequence[int], strides: Sequence[int], itemsize: int, joins: bool = True
+    ) -> Rows:
         """Of a box with `strides` in bytes. With `joins`, rows that touch are one row."""
         axes = [(n, stride) for n, stride in zip(counts, strides, strict=True) if n != 1]
         run = itemsize
@@ -104,21 +112,23 @@ def instruction_cycles(name: str, repeats: float, itemsize: int) -> float:
     return repeats * (recipe.simple + recipe.reduce * _REDUCE_CYCLES + by_lane * lanes)
 
 
-def op_cycles(name: str, rows: float, width: float, itemsize: int, by_rows: bool) -> float:
+def op_cycles(
+    name: str, rows: float, width: float, itemsize: int, by_rows: bool, start: float
+) -> float:
     """A PyPTO op's cycles on one tile. With `by_rows`, it works along each row on its own."""
     recipe = recipe_of(name)
     row_bytes = math.ceil(width * itemsize / BLOCK_BYTES) * BLOCK_BYTES
     in_a_row = math.ceil(row_bytes / REPEAT_BYTES)
     repeats = math.ceil(rows * row_bytes / REPEAT_BYTES)
     lanes = repeats * REPEAT_BYTES / itemsize
-    starts = figures.VECTOR_START * math.ceil(repeats / MAX_REPEATS)
+    starts = start * math.ceil(repeats / MAX_REPEATS)
     cycles = recipe.simple * (starts + repeats) + recipe.slow * (starts + lanes / _SLOW_LANES)
     cycles += recipe.gather * (starts + lanes / _GATHER_LANES)
     if recipe.reduce and by_rows:  # Rows are folded in halves, down to one repeat each.
-        folds = figures.VECTOR_START * (1 + math.ceil(math.log2(in_a_row)))
+        folds = start * (1 + math.ceil(math.log2(in_a_row)))
         cycles += recipe.reduce * (folds + rows * (in_a_row - 1 + _REDUCE_CYCLES))
     elif recipe.reduce:
-        cycles += recipe.reduce * (figures.VECTOR_START * math.log2(max(rows, 2)) + repeats)
+        cycles += recipe.reduce * (start * math.log2(max(rows, 2)) + repeats)
     if recipe.sort:  # Runs are merged four at a time, each value with its index.
         passes = 1 + math.ceil(math.log2(max(width / _SORTED_RUN, 1)) / 2)
         cycles += rows * passes * (figures.VECTOR_START + 2 * width / _SORT_LANES)
@@ -136,6 +146,19 @@ class Pricer(NamedTuple):
     active: float = 1
     mended: frozenset[str] = frozenset()
 
+    @property
+    def fixed(self) -> float:
+        """The share that is paid of each cost that does not grow with a tile."""
+        return 1 / GROWTH if SMALL_TILES in self.mended else 1.0
+
+    @property
+    def issue(self) -> float:
+        return figures.SCALAR_ISSUE * self.rates.cycle * self.fixed
+
+    @property
+    def vector_start(self) -> float:
+        return figures.VECTOR_START * self.fixed
+
     def copy(self, pipe: str, where: Location, rows: Rows, place: Locality) -> PipeJob:
         """A copy between GM and a core."""
         rates, fitted, nbytes = self.rates, self.rates.fitted, rows.count * rows.nbytes
@@ -151,7 +174,7 @@ class Pricer(NamedTuple):
             requests = nbytes / LINE_BYTES if SHORT_ROWS in self.mended else requests
         alone = max(
             requests * fitted.request_ns / 1e3,
-            max(nbytes / _BYTES_PER_CYCLE[pipe], figures.COPY_ISSUE) * rates.cycle,
+            max(nbytes / _BYTES_PER_CYCLE[pipe], figures.COPY_ISSUE * self.fixed) * rates.cycle,
         )
         moved, missed = nbytes * waste, nbytes * waste * place.missed
         latency = figures.L2_LATENCY * rates.cycle
@@ -167,6 +190,7 @@ class Pricer(NamedTuple):
         flaws += [SAME_ADDRESS] * (place.sharers > 1.5)
         # The core, the memory and the other readers each make a queue; the longest counts most.
         busy = math.hypot(alone, share, requests * rivals * fitted.shared_request_ns / 1e3)
+        latency *= self.fixed
         return PipeJob(pipe, where, busy, nbytes, (), (), latency, transfer, tuple(flaws))
 
     def on_chip(self, pipe: str, where: Location, nbytes: float, per_cycle: int) -> PipeJob:
@@ -205,7 +229,15 @@ class Pricer(NamedTuple):
         return Passes(math.prod(counts), (*work, product))
 
 
-class Pricing(NamedTuple):
+class PipeUse(NamedTuple):
+    """Busy time, on average over the cores in use, and bytes, in total."""
+
+    microseconds: float = 0.0
+    nbytes: int = 0
+
+
+@dataclass(frozen=True)
+class Pricing:
     """A whole call, in either language."""
 
     on_cores: float  # If the memory kept up with the pipes.
@@ -216,7 +248,37 @@ class Pricing(NamedTuple):
     peaks: dict[str, int]
     showcase: Work  # What one core does, for the timeline.
     rates: Rates
-    tasks: float = 0.0
+    staged: dict[str, int]  # The part of each peak that grows with a loop's step.
+
+    @property
+    def issue(self) -> float:
+        return Pricer(self.rates).issue
+
+    @functools.cached_property
+    def pipes(self) -> dict[str, PipeUse]:
+        uses = self._uses(1)
+        return {pipe: uses[pipe] for pipe in pipes.PIPES if pipe in uses}
+
+    @functools.cached_property
+    def lines(self) -> dict[Location, PipeUse]:
+        return dict(sorted(self._uses(0).items()))
+
+    def _uses(self, field: int) -> dict[Any, PipeUse]:
+        totals: dict[Any, list[float]] = collections.defaultdict(lambda: [0.0, 0.0])
+        for key, time in self.tally.times.items():
+            totals[key[field]][0] += time / self.cores[key[2]]
+            totals[key[field]][1] += self.tally.nbytes[key]
+        return {key: PipeUse(time, round(nbytes)) for key, (time, nbytes) in totals.items()}
+
+    @property
+    def spread_out(self) -> float:
+        """The time if no core were ever idle."""
+        launch = self.launch + self.rates.launch(1) - self.rates.launch(self.share_of_cores)
+        return launch + max(self.on_cores * self.occupied, self.memory)
+
+    @property
+    def share_of_cores(self) -> float:
+        return max((n / self.rates.cores(unit) for unit, n in self.cores.items()), default=0)
 
     @property
     def hbm(self) -> float:

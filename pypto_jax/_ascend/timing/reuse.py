@@ -13,12 +13,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..tracing.analysis.sampling import SeenAddress
-from ..tracing.analysis.visits import Interval, Visits
-from ..tracing.ir import scalars
-from ..tracing.ir.program import Buffer
-from ..tracing.ir.scalars import Apply, Index, IndexExpr, Value
-from .rates import L2_BYTES
+from ...tracing.analysis.sampling import SeenAddress
+from ...tracing.analysis.visits import Interval, Visits
+from ...tracing.ir import scalars
+from ...tracing.ir.program import Buffer
+from ...tracing.ir.scalars import Apply, Index, IndexExpr, Value
+from ..rates import L2_BYTES
 
 MAX_ENUMERATED = 2**15
 # A cycle through this many times the cache's size has no hits.
@@ -135,7 +135,9 @@ def grain_of(index: Index) -> int:
 def _atom_grain(atom: Value | Apply) -> int:
     if isinstance(atom, Apply) and atom.op in ("min", "max", "mod", "select"):
         return math.gcd(*map(grain_of, atom.args[-2:]))
-    return math.prod(map(grain_of, atom.args)) if isinstance(atom, Apply) and atom.op == "mul" else 1
+    return (
+        math.prod(map(grain_of, atom.args)) if isinstance(atom, Apply) and atom.op == "mul" else 1
+    )
 
 
 def stepped(address: SeenAddress, index: Value, step: int) -> SeenAddress:

@@ -13,11 +13,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..tracing.analysis.sampling import Probe
-from ..tracing.analysis.traffic import making
-from ..tracing.ir import scalars
-from ..tracing.ir.errors import Location
-from ..tracing.ir.program import (
+from ...tracing.analysis.sampling import Probe
+from ...tracing.analysis.traffic import making
+from ...tracing.ir import scalars
+from ...tracing.ir.errors import Location
+from ...tracing.ir.program import (
     Block,
     Buffer,
     Compute,
@@ -33,9 +33,10 @@ from ..tracing.ir.program import (
     Window,
     walk,
 )
-from ..tracing.ir.scalars import Index, Value
-from ..tracing.jaxprs.compat import equations
-from . import fits
+from ...tracing.ir.scalars import Index, Value
+from ...tracing.jaxprs.compat import equations
+from .. import fits
+from ..chips import Chip
 from .jobs import recipe_of
 
 _REDUCING = ("reduce_", "argm", "cum", "sort", "top_k")
@@ -56,7 +57,9 @@ class Layout(NamedTuple):
         shape, itemsize = tuple(shape), itemsize or self.itemsize
         if (shape, itemsize) == (self.shape, self.itemsize):
             return self
-        long = [axis for axis in zip(self.shape, self.strides, self.valid, strict=True) if axis[0] > 1]
+        long = [
+            axis for axis in zip(self.shape, self.strides, self.valid, strict=True) if axis[0] > 1
+        ]
         if itemsize != self.itemsize or [axis[0] for axis in long] != [n for n in shape if n > 1]:
             return self._replace(
                 shape=shape, strides=_dense(shape, itemsize), valid=shape, itemsize=itemsize
@@ -67,7 +70,9 @@ class Layout(NamedTuple):
 
     def part(self, window: Window, valid: Sequence[Index]) -> Layout:
         whole = self.reshaped(window.frame)
-        offset = whole.offset + sum(a * s for a, s in zip(window.offsets, whole.strides, strict=True))
+        offset = whole.offset + sum(
+            a * s for a, s in zip(window.offsets, whole.strides, strict=True)
+        )
         strides, counts = [], []
         for dim, count in zip(window.dims, valid, strict=True):
             # Gathered slices lie apart, at multiples of their axis's pitch.
@@ -131,10 +136,10 @@ class TiledOp:
     def line(self) -> fits.TileLine | None:
         return self.tile.line if isinstance(self.tile, fits.TileSetting) else None
 
-    def misfits(self, tile: Sequence[Any]) -> Iterator[fits.Misfit]:
+    def misfits(self, tile: Sequence[Any], chip: Chip) -> Iterator[fits.Misfit]:
         if isinstance(self.use, fits.CubeUse):
-            return fits.cube_misfits(self.use, tile)
-        return iter(()) if self.is_copy else fits.vector_misfits(self.use, tile)
+            return fits.cube_misfits(self.use, tile, chip) if tile else iter(())
+        return iter(()) if self.is_copy else fits.vector_misfits(self.use, tile, chip)
 
     @property
     def probe(self) -> Probe:
@@ -279,10 +284,17 @@ class OpGraph:
         if (product := fits.cube_use(store, chain)) is not None:
             return self._product(store, loops, working, target, product)
         name, where = working[0].name if working else "copy", store.site.where
-        layouts = [self._layout(s) for s in reversed(chain) if isinstance(s, Load) and s.window.shape]
+        layouts = [
+            self._layout(s) for s in reversed(chain) if isinstance(s, Load) and s.window.shape
+        ]
         steps = [eqn for compute in working for eqn in equations(compute.jaxpr.jaxpr)]
-        recipe, largest = recipe_of(name), max(layouts or [target], key=lambda x: math.prod(x.shape))
-        order = next((e.params["permutation"] for e in steps if e.primitive.name == "transpose"), ())
+        recipe, largest = (
+            recipe_of(name),
+            max(layouts or [target], key=lambda x: math.prod(x.shape)),
+        )
+        order = next(
+            (e.params["permutation"] for e in steps if e.primitive.name == "transpose"), ()
+        )
         is_transposed = name in ("transpose", "permute") and len(order) == len(largest.shape)
         lead = largest if recipe.reduce or recipe.sort or is_transposed else target
         domain = lead.shape or (1,)
@@ -321,7 +333,10 @@ class OpGraph:
         )
         chains = [making(operand, self._makers) for operand in compute.args[:2]]
         a, b = (
-            max((self._layout(s) for s in chain if isinstance(s, Load)), key=lambda x: math.prod(x.shape))
+            max(
+                (self._layout(s) for s in chain if isinstance(s, Load)),
+                key=lambda x: math.prod(x.shape),
+            )
             for chain in chains
         )
         depths: Sequence[int]
@@ -334,11 +349,16 @@ class OpGraph:
             depths, chains = (1, 1), [[], []]
         rank = len(target.shape)
         domain, limits, inputs = (*target.shape, a.shape[depths[0]]), [], []
-        for layout, depth, across, chain in zip((a, b), depths, (rank - 2, rank - 1), chains, strict=True):
+        for layout, depth, across, chain in zip(
+            (a, b), depths, (rank - 2, rank - 1), chains, strict=True
+        ):
             batch = [k if layout.shape[k] == domain[k] else None for k in range(rank - 2)]
             axes = (*batch, *((across, rank) if depth == rank - 1 else (rank, across)))
             inputs.append(self._port(layout, axes, where))
-            limits += [(axes, layout.valid), *((axes, s.valid) for s in chain if isinstance(s, Mask))]
+            limits += [
+                (axes, layout.valid),
+                *((axes, s.valid) for s in chain if isinstance(s, Mask)),
+            ]
         output = Port(target, tuple(range(rank)), where)
         extents = _least(domain, limits)
         return TiledOp(compute.name, store, loops, domain, extents, inputs, [output], use, ())

@@ -14,17 +14,28 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..tracing.analysis.independence import Obstacle, footprints
-from ..tracing.analysis.sampling import SampledLoop, Trace, Visit, sample
-from ..tracing.ir.program import Buffer, For, Level, Program
-from ..tracing.ir.scalars import Value
+from ...tracing.analysis.independence import Obstacle, footprints
+from ...tracing.analysis.sampling import SampledLoop, Trace, Visit, sample
+from ...tracing.ir.errors import Location
+from ...tracing.ir.program import Buffer, For, Level, Program
+from ...tracing.ir.scalars import Value
+from .. import rates as figures
+from ..rates import Rates
 from . import jobs, pipes
-from . import rates as figures
 from .graph import OpGraph, Port, TiledOp
-from .groups import Cut, FusedGroup, TileWork, Tiling, cube_tile, fused, steps_of, tile_of, vector_tile
+from .groups import (
+    Cut,
+    FusedGroup,
+    TileWork,
+    Tiling,
+    cube_tile,
+    fused,
+    steps_of,
+    tile_of,
+    vector_tile,
+)
 from .jobs import Pricer, Pricing
 from .pipes import Core, Passes, PipeJob, Tally
-from .rates import Rates
 from .reuse import CacheModel, Flow, Locality, NestLevel, stepped
 
 UNITS = (pipes.CUBE, pipes.VECTOR)
@@ -54,10 +65,11 @@ class _PricedGroup(NamedTuple):
     tasks: int  # The compiler merges a group's tiles into one task for each core.
     first: float  # The time of a core's first tile.
     period: float  # That of each later one.
+    dispatch: float  # What each task costs, whatever it does.
 
     @property
     def work(self) -> float:
-        return self.tiles * self.period + self.tasks * figures.TASK_DISPATCH
+        return self.tiles * self.period + self.tasks * self.dispatch
 
 
 class PyptoModel:
@@ -78,7 +90,9 @@ class PyptoModel:
                 op = graph.ops[visit.statement]
                 self.times[op] += times
                 sums[op] = sums.get(op, 0) + np.array(visit.lengths, float) * times
-        self.extents = {op: (total / self.times[op]).round(6).tolist() for op, total in sums.items()}
+        self.extents = {
+            op: (total / self.times[op]).round(6).tolist() for op, total in sums.items()
+        }
         self.carried = {loop: self._carried(loop) for loop in self.sample.trips}
         self.tile_indices = {op: [Value((), np.int32) for _ in op.domain] for op in self.extents}
 
@@ -115,6 +129,20 @@ class PyptoModel:
         """With `tiling`, some lines have other tile shapes than they were recorded with."""
         return _Scheduler(self, rates, mended, tiling or {}).pricing()
 
+    def loops_around(self, where: Location) -> tuple[For, ...]:
+        return next((op.loops for op in self.extents if op.where == where), ())
+
+    def how_to_spread(self, busiest: Location, now: Pricing) -> tuple[Location, str]:
+        """The line that keeps cores idle, and what to do about it."""
+        for loop in self.loops_around(busiest):
+            if self.carried[loop] and self.sample.trips[loop] > 1:
+                return loop.site.where, (
+                    "Each iteration of this loop waits for the one before, and cores stand idle. "
+                    "Give them independent work: more iterations of an outer loop, or parts of "
+                    "this one that are combined afterwards."
+                )
+        return busiest, "Cores stand idle. Cut this work into more tiles, or more iterations."
+
     def read_once(self) -> dict[Buffer, TiledOp]:
         """The cached arguments that are read once and never written, and an op that reads each."""
         written = {port.layout.buffer for op in self.extents for port in op.outputs}
@@ -123,7 +151,10 @@ class PyptoModel:
             if buffer in written or buffer.name in self.graph.uncached:
                 continue
             live = [(op, port) for op, port in readers if op in self.extents]
-            boxes = {(op.loops, port.layout[:3]): self.times[op] * math.prod(port.layout.shape) for op, port in live}
+            boxes = {
+                (op.loops, port.layout[:3]): self.times[op] * math.prod(port.layout.shape)
+                for op, port in live
+            }
             is_stretched = any(op.is_cube or None in (port.axes or ()) for op, port in live)
             if live and not is_stretched and sum(boxes.values()) < 1.5 * buffer.size:
                 found[buffer] = live[0][0]
@@ -133,10 +164,13 @@ class PyptoModel:
 class _Scheduler:
     """One pricing of a model."""
 
-    def __init__(self, model: PyptoModel, rates: Rates, mended: frozenset[str], tiling: Tiling) -> None:
+    def __init__(
+        self, model: PyptoModel, rates: Rates, mended: frozenset[str], tiling: Tiling
+    ) -> None:
         self._model, self._rates, self._mended, self._tiling = model, rates, mended, tiling
         self._cores = np.array([rates.cores(unit) for unit in UNITS])
-        self._issue = figures.SCALAR_ISSUE * rates.cycle
+        self._issue = Pricer(rates, mended=mended).issue
+        self._dispatch = rates.task * Pricer(rates, mended=mended).fixed
         self._steps = {op: steps_of(op, tiling) for op in model.graph.ops.values()}
         self._uncached = model.graph.uncached
         if jobs.CACHED_ONCE in mended:
@@ -199,7 +233,9 @@ class _Scheduler:
             nest.insert(0, NestLevel(loop.index, count, together))
             left /= together
         address = model.sample.addresses[layout.offset]
-        irregular = set(address.irregular if port.axes is not None else [*address.irregular, *indices])
+        irregular = set(
+            address.irregular if port.axes is not None else [*address.irregular, *indices]
+        )
         for axis, stride in zip(port.axes or (), layout.strides, strict=False):
             if axis is not None and own.counts[axis] > 1:
                 address = stepped(address, indices[axis], stride * self._steps[op][axis])
@@ -251,7 +287,9 @@ class _Scheduler:
         if largest.tiles <= self._rates.cores(group.unit):  # The fullest tile is what counts.
             first *= math.prod(largest.sizes) / math.prod(largest.means)
         tasks = min(largest.tiles, self._rates.cores(group.unit))
-        return _PricedGroup(group, tile, largest.tiles, tasks, first + figures.TASK_DISPATCH, period)
+        return _PricedGroup(
+            group, tile, largest.tiles, tasks, first + self._dispatch, period, self._dispatch
+        )
 
     def _of_groups(self, groups: Sequence[_PricedGroup]) -> _Demand:
         """Groups of later rank start as soon as their first inputs are there."""
@@ -274,7 +312,9 @@ class _Scheduler:
     def _of_trace(self, trace: Trace) -> _Demand:
         if trace not in self._demands:
             parts = [
-                self._of_loop(part) if isinstance(part, SampledLoop) else self._of_groups(self._runs[part])
+                self._of_loop(part)
+                if isinstance(part, SampledLoop)
+                else self._of_groups(self._runs[part])
                 for part in self._model.parts[trace]
             ]
             work, tiles, alone, lead = zip(_NOTHING, *parts, strict=True)
@@ -311,7 +351,7 @@ class _Scheduler:
         return longest
 
     def pricing(self) -> Pricing:
-        total, tally, tasks = self._of_trace(self._model.sample.root), Tally(), 0.0
+        total, tally = self._of_trace(self._model.sample.root), Tally()
         times: dict[int, float] = collections.defaultdict(float)
         for visits, groups in self._runs.items():
             for each in groups:
@@ -320,19 +360,23 @@ class _Scheduler:
         cores: dict[str, int] = {}
         for each in self._priced.values():
             unit, count = each.group.unit, times[id(each)]
-            dispatch = PipeJob(pipes.SCALAR, each.group.ops[0].where, figures.TASK_DISPATCH)
+            dispatch = PipeJob(pipes.SCALAR, each.group.ops[0].where, each.dispatch)
             tally.add(each.tile.work, unit, count * each.tiles, self._issue)
             tally.add((dispatch,), unit, count * each.tasks)
-            tasks += count * each.tasks
             cores[unit] = max(cores.get(unit, 0), self._active[each.group])
             for name, peak in each.tile.peaks.items():
                 peaks[name] = max(peaks.get(name, 0), peak)
         showcase: pipes.Work = ()
         if self._priced:
-            most = max(self._priced.values(), key=lambda each: times[id(each)] * each.work / self._rates.cores(each.group.unit))
+            most = max(
+                self._priced.values(),
+                key=lambda each: times[id(each)] * each.work / self._rates.cores(each.group.unit),
+            )
             turns = times[id(most)] * most.tiles / self._active[most.group]
             showcase = (Passes(min(math.ceil(turns), 8), most.tile.work),)
         share = max((count / self._rates.cores(unit) for unit, count in cores.items()), default=0)
         launch = self._rates.launch(share) + figures.FIRST_TASK
         occupied = float(np.max(total.work / self._cores)) / total.alone if total.alone else 0.0
-        return Pricing(total.alone, launch, tally, cores, occupied, peaks, showcase, self._rates, tasks)
+        return Pricing(
+            total.alone, launch, tally, cores, occupied, peaks, showcase, self._rates, {}
+        )

@@ -1,0 +1,1 @@
+"""A model of how long a kernel takes on the chip."""
