@@ -43,7 +43,7 @@ SAME_GROUP_SLOWDOWN, SAME_BANK_SLOWDOWN = 2.0, 1.57
 LONE_CORE_LAUNCH = 0.5
 # PyPTO's cost for each task is not published. A related runtime needs this long for its first
 # task; for a later one, between its time to dispatch one and its scheduler's time on one.
-FIRST_TASK, TASK_RANGE = 5.6, (0.2, 10.0)
+FIRST_TASK, TASK_RANGE = 5.6, (0.2, 5.0)
 
 
 class Fitted(NamedTuple):

@@ -223,9 +223,13 @@ Block = tuple[Statement, ...]
 
 @dataclass(frozen=True, eq=False)
 class Declare(Statement):
-    """Start a buffer's life afresh: it counts as unwritten, and reads as zeros."""
+    """Start a buffer's life afresh: it counts as unwritten, and reads as zeros.
+
+    The chip takes each of `copies` in turn, as double buffering does. No value depends on that.
+    """
 
     buffer: Buffer
+    copies: int = 1
 
 
 @dataclass(frozen=True, eq=False)

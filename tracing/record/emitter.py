@@ -92,8 +92,8 @@ class Emitter(abc.ABC):
     def site(self) -> Site:
         return Site(self.where or user_location(), self._tile())
 
-    def declare(self, buffer: Buffer) -> Buffer:
-        self.emit(Declare(self.site(), buffer))
+    def declare(self, buffer: Buffer, copies: int = 1) -> Buffer:
+        self.emit(Declare(self.site(), buffer, copies))
         return buffer
 
     def load(self, window: Window, used: Sequence[Index] = ()) -> Value:

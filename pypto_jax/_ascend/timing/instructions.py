@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -63,9 +64,7 @@ class _Issued(NamedTuple):
 
     def piece(self, where: Location) -> Index:
         """Above 0 if the Program runs an instruction in pieces, and this is not the first."""
-        own = [
-            loop for loop in self.loops if (loop.index.name, loop.site.where) == ("repeat", where)
-        ]
+        own = [loop for loop in self.loops if _is_piece(loop) and loop.site.where == where]
         return sum(scalars.minimum(scalars.symbol(loop.index), 1) for loop in own)
 
 
@@ -103,6 +102,11 @@ class _Lanes(NamedTuple):
             blocks = self.counts[-2] if len(self.counts) > 2 else _BLOCKS_IN_A_REPEAT
             return math.ceil(rows.count / min(blocks, _BLOCKS_IN_A_REPEAT))
         return rows.count * math.ceil(rows.nbytes / REPEAT_BYTES)
+
+
+def _is_piece(loop: For) -> bool:
+    """Whether the loop is one instruction, which the Program runs a part at a time."""
+    return loop.index.name == "repeat"
 
 
 def _in_bytes(window: Window) -> Index:
@@ -155,27 +159,38 @@ class TikModel:
             if statement.site.where != own_line
         }
         self.peaks = {memory.memory.replace("L1OUT", "L0C"): memory.peak for memory in memories}
-        self._tenants = {tenant.name: tenant for memory in memories for tenant in memory.tenants}
-        self._places = {
-            tenant.name: sum(t.nbytes for t in memory.tenants[:k] if t.last >= tenant.first)
+        self._declared = dict(_declarations(program.body, False))
+        places = {
+            (tenant.name, tenant.copies): sum(
+                other.nbytes for other in memory.tenants[:k] if other.last >= tenant.first
+            )
             for memory in memories
             for k, tenant in enumerate(memory.tenants)
         }
+        self._places = {s.buffer: places.get((s.buffer.name, s.copies), 0) for s in self._declared}
+        self._single = self._single_buffers()
         probes = {s: self._probe(s, issued) for s, issued in self._issued.items()}
-        self._declared = dict(_declarations(program.body, False))
-        self._single = [
-            statement
-            for statement, is_in_loop in self._declared.items()
-            if is_in_loop
-            and self._copies(statement.buffer) == 1
-            and statement.buffer.name in self._tenants
-        ]
         probes |= dict.fromkeys(self._declared, Probe())
         self.sample = sample(program, probes, data, in_pairs=True)
         self.unit = pipes.CUBE if self.peaks.keys() - {"UB"} else pipes.VECTOR
         self._visits = [pair for pair in self.sample.visits() if pair[0].statement in self._issued]
         self._has_work: dict[Trace, bool] = {}
         self.blocks = max(map(self._working_blocks, self._core_loops()), default=1)
+
+    def _single_buffers(self) -> dict[Statement, Declare]:
+        """The tensors that a loop's copies go through, and where each could take a second copy."""
+        copies: dict[Buffer, list[Statement]] = collections.defaultdict(list)
+        for statement, issued in self._issued.items():
+            in_loop = any(loop.kind == "serial" and not _is_piece(loop) for loop in issued.loops)
+            if issued.in_gm is not None and len(issued.windows) == 2 and in_loop:
+                copies[issued.windows[1 - issued.in_gm].buffer].append(statement)
+        # One that is declared outside the loop changes over after it is stored, or else before
+        # it is loaded.
+        return {
+            declare if is_in_loop else copies[declare.buffer][-1]: declare
+            for declare, is_in_loop in self._declared.items()
+            if declare.copies == 1 and declare.buffer in copies
+        }
 
     @staticmethod
     def _probe(statement: Statement, issued: _Issued) -> Probe:
@@ -281,10 +296,10 @@ class TikModel:
 
         work, issue = work_of(self.sample.root), pricer.issue
         elapsed, tally = Core(issue).run(work).end, Tally().add(work, self.unit, issue=issue)
-        for statement in self._single:
+        for statement in self._single.values():
             tally.flaws.setdefault(jobs.SINGLE_BUFFER, {})[statement.site.where] = 0.0
         peaks = dict(self.peaks)
-        for statement in self._single if jobs.SINGLE_BUFFER in mended else ():
+        for statement in self._single.values() if jobs.SINGLE_BUFFER in mended else ():
             peaks[_MEMORIES[statement.buffer.scope].label.replace("L1OUT", "L0C")] += (
                 statement.buffer.nbytes
             )
@@ -293,15 +308,11 @@ class TikModel:
         launch, used = rates.launch(active / cores), {self.unit: active}
         return Pricing(elapsed, launch, tally, used, occupied, peaks, work, rates, self.peaks)
 
-    def _copies(self, buffer: Buffer) -> int:
-        return self._tenants[buffer.name].copies if buffer.name in self._tenants else 1
-
     def _work(self, visit: Visit, pricer: Pricer, place: Locality) -> Work:
         statement = visit.statement
+        single = self._single.get(statement) if jobs.SINGLE_BUFFER in pricer.mended else None
         if isinstance(statement, Declare):
-            copies = self._copies(statement.buffer)
-            is_doubled = jobs.SINGLE_BUFFER in pricer.mended and self._declared[statement]
-            return (Swap(statement.buffer, max(copies, 1 + is_doubled)),)
+            return (Swap(statement.buffer, 2 if single else statement.copies),)
         issued, where, lanes = self._issued[statement], statement.site.where, self._lanes(visit)
         if not all(each.nbytes for each in lanes):
             return ()
@@ -315,7 +326,8 @@ class TikModel:
         if issued.multiply_adds:
             return self._product(issued, where, lanes, pricer, reads, writes)
         job = self._job(issued, where, lanes, pricer, place, is_first=not visit.marks[-1])
-        return (job._replace(reads=reads, writes=writes),)
+        job, swap = job._replace(reads=reads, writes=writes), single and Swap(single.buffer, 2)
+        return (job,) if not swap else (swap, job) if writes else (job, swap)
 
     def _job(
         self,
@@ -363,7 +375,7 @@ class TikModel:
         groups = figures.BANK_GROUPS
         strides = (math.gcd(each.block_stride, groups) for each in lanes if each.block_stride)
         slowdown = max(max(strides, default=1) * _BLOCKS_IN_A_REPEAT / groups, 1.0)
-        target, *sources = (self._places.get(each.buffer.name, 0) + each.start for each in lanes)
+        target, *sources = (self._places.get(each.buffer, 0) + each.start for each in lanes)
 
         def share_a_group(a: int, b: int) -> bool:
             return a != b and (a - b) // BLOCK_BYTES % groups == 0

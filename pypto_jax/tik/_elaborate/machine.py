@@ -222,7 +222,7 @@ class Machine:
         elif storage.memory is GM:
             most = -(-max(most, 1) // BLOCK_BYTES) * BLOCK_BYTES
         buffer = Buffer(storage.name, (most // dtype.itemsize,), dtype, storage.memory.scope)
-        self.memory.buffers[storage] = self.recorder.declare(buffer)
+        self.memory.buffers[storage] = self.recorder.declare(buffer, storage.copies)
         if storage.is_atomic_add:
             self.recorder.store(Window.whole(buffer), 0)
 
