@@ -99,9 +99,7 @@ def report(rows: Sequence[Comparison]) -> None:
             f"| {name} | {len(own)} | {statistics.median(errors):.0%} | {max(errors):.0%} | "
             f"{sum(row.is_in_range for row in own)} | {ordered} of {len(pairs)} |"
         )
-    print(
-        f"\nTargets, on solid timings: a median under {MEDIAN_TARGET:.0%}, none over {WORST_TARGET:.0%}."
-    )
+    print(f"\nTargets, if solid: a median under {MEDIAN_TARGET:.0%}, none over {WORST_TARGET:.0%}.")
     done = {row.point.id for row in rows}
     missing = [point for point in POINTS if point.id not in done]
     unsaid = ", ".join(point.id for point in missing if point.detail == "solid")

@@ -226,9 +226,12 @@ def misfits_of(program: Program, memories: Sequence[Occupancy], chip: Chip) -> l
         levels = memory.levels()
         where = memory.steps[levels.index(max(levels))]
         found.append(Misfit("", "Use smaller tensors.", memory.memory, memory.peak, where))
+    # Of the ops on one line that overflow a memory, the largest speaks for all.
+    worst = {(m.where, m.memory or m.cause): m for m in sorted(found, key=lambda m: m.nbytes)}
     return [
         replace(misfit, cause=_too_large(misfit, chip)) if misfit.memory else misfit
         for misfit in found
+        if misfit is worst[misfit.where, misfit.memory or misfit.cause]
         if not misfit.memory or misfit.nbytes > chip.capacity(misfit.memory)
     ]
 

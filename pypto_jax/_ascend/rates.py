@@ -49,12 +49,12 @@ FIRST_TASK, TASK_RANGE = 5.6, (0.2, 5.0)
 class Fitted(NamedTuple):
     """`python -m benchmarks.estimate --fit` finds these from some of the published timings."""
 
-    launch_us: float = 10.0  # On all the cores.
-    request_ns: float = 1.9  # For one core to ask for a line, or for a shorter row.
-    shared_request_ns: float = 0.2  # More, for each core that asks for that line at that moment.
-    staggered_share: float = 0.65  # What is left of that if they ask at different moments.
-    hbm_latency_ns: float = 300.0
-    cube_start_cycles: float = 50.0
+    launch_us: float = 6.84  # On all the cores.
+    request_ns: float = 2.16  # For one core to ask for a line, or for a shorter row.
+    shared_request_ns: float = 0.224  # More, for each core that asks for that line at that moment.
+    staggered_share: float = 0.575  # What is left of that if they ask at different moments.
+    hbm_latency_ns: float = 304.0
+    cube_start_cycles: float = 50.5
 
 
 class Rates(NamedTuple):

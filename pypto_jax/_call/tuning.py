@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 MAX_CANDIDATES = 1024
 # A search's work, in units of `PyptoModel.effort`, and how many of its tilings are listed.
 SEARCH_EFFORT, MAX_STEPS, MIN_STEPS, SWEEPS, MAX_LISTED = 60_000, 100, 6, 2, 6
+NOISE = 0.1  # Of a timing here.
 # Made-up data is run only if it is no larger than this, and the chip would take no longer.
 MAX_MADE_UP_BYTES, MAX_MADE_UP_MICROSECONDS = 2**28, 2000
 
@@ -105,12 +106,24 @@ class Tunable:
         """
         if chip is not None:
             rates_of(chip)
-        written = _Form(Candidate({}, {}, self), args, kwargs)
-        forms = _retilings(written, chip or DEFAULT_CHIP) if over is None else _grid(written, over)
-        tuning = _Contest(written, chip).ranked(forms)
+        written = _Entrant(Candidate({}, {}, self), args, kwargs)
+        entrants = (
+            _retilings(written, chip or DEFAULT_CHIP) if over is None else _grid(written, over)
+        )
+        tuning = _Contest(written, chip).ranked(entrants)
         if over is None:
-            print(tuning.to_paste or (tuning if tuning[0].reason else "No better tile shapes."))
+            print(_verdict(tuning, chip))
         return tuning
+
+
+def _verdict(tuning: Tuning, chip: str | None) -> str:
+    best, written = tuning[0], next(each for each in tuning if not each.lines)
+    if best.reason is not None:
+        return str(tuning)
+    is_noise = not chip and (best.microseconds or 0) > (1 - NOISE) * (
+        written.microseconds or math.inf
+    )
+    return "No better tile shapes." if best is written or is_noise else tuning.to_paste
 
 
 def _integers(signature: Signature, sources: Sequence[Source]) -> dict[Buffer, np.ndarray]:
@@ -124,7 +137,7 @@ def _integers(signature: Signature, sources: Sequence[Source]) -> dict[Buffer, n
     return found
 
 
-class _Form(NamedTuple):
+class _Entrant(NamedTuple):
     """A candidate, and the arguments to call its kernel with."""
 
     candidate: Candidate
@@ -141,7 +154,7 @@ def _progress(what: str, total: int) -> Any:
     return tqdm(total=total, desc=what, leave=False, unit="")
 
 
-def _grid(written: _Form, over: Mapping[str, Iterable[Any]]) -> list[_Form]:
+def _grid(written: _Entrant, over: Mapping[str, Iterable[Any]]) -> list[_Entrant]:
     kernel: Kernel = written.candidate.kernel
     positional, named = kernel._parameters()
     example = 'Pass a dict such as over={"tile": [32, 64, 128]}.'
@@ -160,17 +173,17 @@ def _grid(written: _Form, over: Mapping[str, Iterable[Any]]) -> list[_Form]:
         raise KernelValueError(
             f"`over` makes more than {MAX_CANDIDATES} candidates.", "Tune fewer values at a time."
         )
-    forms = []
+    entrants = []
     for values in itertools.product(*options.values()):
         chosen = dict(zip(options, values, strict=True))
         names = [*positional, *[""] * len(written.args)]
         args = tuple(chosen.get(name, x) for name, x in zip(names, written.args, strict=False))
         kwargs = {name: value for name, value in written.kwargs.items() if name not in chosen}
-        forms.append(_Form(Candidate(chosen, {}, kernel._preset(chosen)), args, kwargs))
-    return forms
+        entrants.append(_Entrant(Candidate(chosen, {}, kernel._preset(chosen)), args, kwargs))
+    return entrants
 
 
-def _retilings(written: _Form, chip: str) -> list[_Form]:
+def _retilings(written: _Entrant, chip: str) -> list[_Entrant]:
     kernel, (signature, sources) = written.candidate.kernel, written.recorded()
     model = kernel._model(signature.compiled.program, _integers(signature, sources))
     search = TileSearch(model, rates_of(chip)) if isinstance(model, PyptoModel) else None
@@ -186,11 +199,11 @@ def _retilings(written: _Form, chip: str) -> list[_Form]:
     with _progress(f"Searching {kernel.name}'s tiles", steps * len(moves)) as bar:
         for lines in moves:
             best = search.improve(lines, best, steps, bar.update)
-    forms = []
+    entrants = []
     for tiling in search.shortlist(best, MAX_LISTED):
         lines = {line.where: line.spelt(sizes) for line, sizes in sorted(tiling.items())}
-        forms.append(written._replace(candidate=Candidate({}, lines, kernel._retiled(tiling))))
-    return [written, *forms]
+        entrants.append(written._replace(candidate=Candidate({}, lines, kernel._retiled(tiling))))
+    return [written, *entrants]
 
 
 def _brief(error: Exception) -> str:
@@ -202,20 +215,20 @@ def _brief(error: Exception) -> str:
 class _Contest:
     """The call as it was given has the right values. If that fails, the first that runs has."""
 
-    def __init__(self, written: _Form, chip: str | None) -> None:
+    def __init__(self, written: _Entrant, chip: str | None) -> None:
         self._written, self._chip, self._bench = written, chip, Bench()
         self._is_compared = True
 
-    def ranked(self, forms: Sequence[_Form]) -> Tuning:
+    def ranked(self, entrants: Sequence[_Entrant]) -> Tuning:
         name, rounds = self._written.candidate.kernel.name, 0 if self._chip else ROUNDS
         found, calls = [], {}
-        with _progress(f"Tuning {name}", len(forms) * (2 + rounds)) as bar:
-            for k, form in enumerate(forms):
-                found.append(form.candidate)
+        with _progress(f"Tuning {name}", len(entrants) * (2 + rounds)) as bar:
+            for k, entrant in enumerate(entrants):
+                found.append(entrant.candidate)
                 with self._noting_failure(found, k):
-                    calls[k] = form.recorded()
+                    calls[k] = entrant.recorded()
                 if k in calls and self._chip:
-                    found[k] = self._estimated(form.candidate, *calls[k])
+                    found[k] = self._estimated(entrant.candidate, *calls[k])
                 bar.update()
             calls = {k: call for k, call in calls.items() if found[k].reason is None}
             self._compare(found, calls, bar)

@@ -72,13 +72,20 @@ class Count(NamedTuple):
 
     lo: int = 0
     hi: int = 0
-    is_open: bool = False  # Nothing but the width of an integer sets the upper bound.
+
+    @property
+    def is_open(self) -> bool:
+        return isinstance(self, OpenCount)
 
     def plus(self, other: Count) -> Count:
-        return Count(self.lo + other.lo, self.hi + other.hi, self.is_open or other.is_open)
+        return type(other if other.is_open else self)(self.lo + other.lo, self.hi + other.hi)
 
     def times(self, factor: int) -> Count:
-        return Count(self.lo * factor, self.hi * factor, self.is_open)
+        return type(self)(self.lo * factor, self.hi * factor)
+
+
+class OpenCount(Count):
+    """Nothing but the width of an integer sets its upper bound."""
 
 
 class Visits:
@@ -107,7 +114,7 @@ class Visits:
         lo, hi = self.runs.map(np.multiply, each).map(
             lambda end: end.sum() if np.ndim(end) else end * self.size
         )
-        return Count(int(lo), int(hi), self.is_open and bool(hi))
+        return (OpenCount if self.is_open and hi else Count)(int(lo), int(hi))
 
     def variable(self, loop: For) -> Interval:
         """The user's variable of an enclosing loop."""

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .. import fits
-from ..chips import BLOCK_BYTES, REPEAT_BYTES
+from ..chips import A2, BLOCK_BYTES, REPEAT_BYTES
 from ..occupancy import cut
 from . import jobs, pipes
 from .graph import OpGraph, Port, TiledOp
@@ -79,7 +79,22 @@ class Cut(NamedTuple):
 def tile_of(op: TiledOp, tiling: Tiling) -> tuple[Any, ...]:
     line = op.line
     tile = tiling.get(line, op.tile) if line is not None else op.tile
-    return tile or (DEFAULT_CUBE_TILE if op.is_cube else filled(op.domain, DEFAULT_VECTOR_LANES))
+    if op.is_cube:
+        return _with_room_for_sums(tile or DEFAULT_CUBE_TILE, *op.domain[-3:])
+    return tile or filled(op.domain, DEFAULT_VECTOR_LANES)
+
+
+def _with_room_for_sums(tile: Sequence[Any], m: int, n: int, k: int) -> tuple[Any, ...]:
+    """Sums stay in L0C all along k. An L1 tile with more of them is worked through in parts."""
+    (m0, m1), depths, (n0, n1), splits = tile
+    while not splits and k > min(depths[1:]) and 4 * min(m1, m) * min(n1, n) > A2.l0c:
+        if m1 >= 2 * m0 and (m1 >= n1 or n1 < 2 * n0):
+            m1 = m1 // m0 // 2 * m0
+        elif n1 >= 2 * n0:
+            n1 = n1 // n0 // 2 * n0
+        else:
+            break
+    return (m0, m1), depths, (n0, n1), splits
 
 
 def steps_of(op: TiledOp, tiling: Tiling) -> tuple[int, ...]:
@@ -248,6 +263,8 @@ def cube_tile(
         for sizes, most in ((m_tiles, m_most), (k_tiles, k_most), (n_tiles, n_most))
     ]
     needs = fits.cube_bytes(used, itemsize)
+    if k_most > min(used[1][1:]):
+        needs["L0C"] = 4 * jobs.padded(used[0][1]) * jobs.padded(used[2][1])
     copies = {name: 1 + (2 * size <= chip.capacity(name)) for name, size in needs.items()}
 
     def load(side: int, depth: float) -> Work:

@@ -34,7 +34,7 @@ from ..rates import Rates
 from . import jobs, pipes
 from .jobs import Pricer, Pricing, Rows
 from .pipes import Area, Core, OnCores, Passes, PipeJob, Swap, Tally, Work
-from .reuse import CacheModel, Flow, Locality, NestLevel
+from .reuse import CacheModel, Locality, NestLevel, Stream
 
 _MEMORIES = {memory.scope: memory for memory in (GM, UB, L1, L1OUT, L0A, L0B)}
 # The block that `matmul` and `conv2d` are taken to feed the cube: m, k in bytes, and n.
@@ -252,7 +252,7 @@ class TikModel:
                 total[0] += times * bool(lanes.nbytes)
                 total[1] += times * lanes.nbytes
                 total[2] = max(total[2], lanes.area.stop)
-        flows = {}
+        streams = {}
         for statement, issued in self._issued.items():
             times, nbytes, reach = totals.get(statement, (0, 0, 0))
             if not nbytes or issued.in_gm is None:
@@ -266,11 +266,11 @@ class TikModel:
             if address.is_scattered:
                 address = address._replace(irregular=frozenset(level.index for level in nest))
             is_store = issued.has_target and not issued.in_gm
-            flows[statement] = Flow(
+            streams[statement] = Stream(
                 window.buffer, address, tuple(nest), nbytes / times, reach, times, is_store
             )
-        found = CacheModel(list(flows.values())).localities()
-        return {statement: found[flow] for statement, flow in flows.items()}
+        found = CacheModel(list(streams.values())).localities()
+        return {statement: found[stream] for statement, stream in streams.items()}
 
     def price(self, rates: Rates, mended: frozenset[str] = frozenset()) -> Pricing:
         cores = rates.cores(self.unit)

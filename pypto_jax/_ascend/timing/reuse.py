@@ -34,7 +34,7 @@ class NestLevel(NamedTuple):
 
 
 @dataclass(eq=False)
-class Flow:
+class Stream:
     """One statement's copies. Each moves `nbytes`, which lie within `reach` of its address."""
 
     buffer: Buffer
@@ -149,14 +149,16 @@ def _hits(working_set: float) -> float:
     return min(max((_HOPELESS - working_set / L2_BYTES) / (_HOPELESS - 1), 0.0), 1.0)
 
 
-def _together(parts: Sequence[tuple[Flow, float]]) -> float:
-    """The distinct bytes of several flows. Those that start at one place are taken to coincide."""
+def _together(parts: Sequence[tuple[Stream, float]]) -> float:
+    """The distinct bytes of several streams. Those that start at one place are taken to coincide."""
     places: dict[tuple[Buffer, int], float] = {}
     rooms: dict[Buffer, float] = {}
-    for flow, nbytes in parts:
-        if flow.is_cached:
-            places[flow.buffer, flow.start] = max(places.get((flow.buffer, flow.start), 0), nbytes)
-            rooms[flow.buffer] = max(rooms.get(flow.buffer, 0), flow.room)
+    for stream, nbytes in parts:
+        if stream.is_cached:
+            places[stream.buffer, stream.start] = max(
+                places.get((stream.buffer, stream.start), 0), nbytes
+            )
+            rooms[stream.buffer] = max(rooms.get(stream.buffer, 0), stream.room)
     totals = dict.fromkeys(rooms, 0.0)
     for (buffer, _), nbytes in places.items():
         totals[buffer] += nbytes
@@ -164,74 +166,74 @@ def _together(parts: Sequence[tuple[Flow, float]]) -> float:
 
 
 class CacheModel:
-    """`flows` are in the order of the program."""
+    """`streams` are in the order of the program."""
 
-    def __init__(self, flows: Sequence[Flow]) -> None:
-        self._flows = flows
-        self._whole = {flow: flow.footprint(flow.during(-1)) for flow in flows}
+    def __init__(self, streams: Sequence[Stream]) -> None:
+        self._streams = streams
+        self._whole = {stream: stream.footprint(stream.during(-1)) for stream in streams}
         self._working_sets: dict[tuple[Value, int], float] = {}
-        self._inside: dict[Value, list[tuple[Flow, int]]] = {}
-        for flow in flows:
-            for depth, level in enumerate(flow.nest):
-                self._inside.setdefault(level.index, []).append((flow, depth))
+        self._inside: dict[Value, list[tuple[Stream, int]]] = {}
+        for stream in streams:
+            for depth, level in enumerate(stream.nest):
+                self._inside.setdefault(level.index, []).append((stream, depth))
         self._touched = _together(list(self._whole.items()))
 
-    def localities(self) -> dict[Flow, Locality]:
-        results = [flow for flow in self._flows if flow.is_store and not flow.temporaries]
+    def localities(self) -> dict[Stream, Locality]:
+        results = [stream for stream in self._streams if stream.is_store and not stream.temporaries]
         # Results stay in the cache, unless there is no room for them beside what was read.
         evicted = min(_together([(f, self._whole[f]) for f in results]), self._touched - L2_BYTES)
-        stored = sum(flow.nbytes * flow.times for flow in results)
+        stored = sum(stream.nbytes * stream.times for stream in results)
         written_back = max(evicted, 0) / max(stored, 1)
         found, written = {}, set()
         latest: dict[tuple[Buffer, int], int] = {}
-        for position, flow in enumerate(self._flows):
-            grain = math.gcd(grain_of(flow.address.regular), flow.address.grain)
-            fleeting = 1 - _hits(2 * flow.room)
-            if flow.is_store:
-                missed = fleeting if flow.temporaries else written_back
-                found[flow] = Locality(missed if flow.is_cached else 1.0, grain=grain)
-                written.add(flow.buffer)
+        for position, stream in enumerate(self._streams):
+            grain = math.gcd(grain_of(stream.address.regular), stream.address.grain)
+            fleeting = 1 - _hits(2 * stream.room)
+            if stream.is_store:
+                missed = fleeting if stream.temporaries else written_back
+                found[stream] = Locality(missed if stream.is_cached else 1.0, grain=grain)
+                written.add(stream.buffer)
             else:
-                cold = fleeting if flow.temporaries or flow.buffer in written else 1.0
-                if not flow.temporaries and (flow.buffer, flow.start) in latest:
-                    cold = self._left_cold(latest[flow.buffer, flow.start], position)
-                found[flow] = self._of_load(flow, cold)._replace(grain=grain)
-            latest[flow.buffer, flow.start] = position
+                cold = fleeting if stream.temporaries or stream.buffer in written else 1.0
+                if not stream.temporaries and (stream.buffer, stream.start) in latest:
+                    cold = self._left_cold(latest[stream.buffer, stream.start], position)
+                found[stream] = self._of_load(stream, cold)._replace(grain=grain)
+            latest[stream.buffer, stream.start] = position
         return found
 
     def _left_cold(self, earlier: int, later: int) -> float:
-        """The share of a flow's first touches that an earlier statement has not brought in."""
-        first, second = self._flows[earlier], self._flows[later]
+        """The share of a stream's first touches that an earlier statement has not brought in."""
+        first, second = self._streams[earlier], self._streams[later]
         pairs = zip(first.nest, second.nest, strict=False)
         depth = sum(a.index is b.index for a, b in pairs)
 
-        def within_one_pass(flow: Flow) -> float:
-            return flow.footprint(flow.during(depth - 1))
+        def within_one_pass(stream: Stream) -> float:
+            return stream.footprint(stream.during(depth - 1))
 
         covered = min(within_one_pass(first) / max(within_one_pass(second), 1), 1.0)
         if self._touched <= L2_BYTES:
             return 1 - covered
-        between = self._flows[earlier:later]
+        between = self._streams[earlier:later]
         # A long unrolled loop is judged by a part of it.
         some = between[:: -(-len(between) // 16)]
-        since = _together([(flow, within_one_pass(flow)) for flow in some])
+        since = _together([(stream, within_one_pass(stream)) for stream in some])
         return 1 - covered * _hits(since * len(between) / len(some))
 
-    def _of_load(self, flow: Flow, cold: float) -> Locality:
-        side_by_side = [level.together for level in flow.nest]
-        cores, inner = math.prod(side_by_side), flow.footprint(side_by_side)
-        sharers = min(max(min(cores, flow.times) * flow.nbytes / max(inner, 1), 1.0), cores)
+    def _of_load(self, stream: Stream, cold: float) -> Locality:
+        side_by_side = [level.together for level in stream.nest]
+        cores, inner = math.prod(side_by_side), stream.footprint(side_by_side)
+        sharers = min(max(min(cores, stream.times) * stream.nbytes / max(inner, 1), 1.0), cores)
         fresh, lost = 1 / sharers, 0.0  # The shares that are first touches, and that were evicted.
-        for depth, level in reversed(list(enumerate(flow.nest))):
-            outer = flow.footprint(flow.during(depth, level.count))
+        for depth, level in reversed(list(enumerate(stream.nest))):
+            outer = stream.footprint(stream.during(depth, level.count))
             new = min(outer * level.together / max(inner * level.count, 1), 1.0)
             if new < 1 and self._touched > L2_BYTES:
-                steps = _period(flow.address.regular, level.index, level.count)
+                steps = _period(stream.address.regular, level.index, level.count)
                 lost += fresh * (1 - new) * (1 - _hits(self._working_set(level.index, steps)))
             fresh, inner = fresh * new, outer
-        fresh = max(fresh, self._whole[flow] / max(flow.times * flow.nbytes, 1))
-        missed = fresh * cold + lost if flow.is_cached else 1.0
-        return Locality(min(missed, 1.0), sharers, max(self._staggered(flow), sharers))
+        fresh = max(fresh, self._whole[stream] / max(stream.times * stream.nbytes, 1))
+        missed = fresh * cold + lost if stream.is_cached else 1.0
+        return Locality(min(missed, 1.0), sharers, max(self._staggered(stream), sharers))
 
     def _working_set(self, index: Value, steps: int) -> float:
         if (index, steps) not in self._working_sets:
@@ -239,11 +241,13 @@ class CacheModel:
             self._working_sets[index, steps] = _together(parts)
         return self._working_sets[index, steps]
 
-    def _staggered(self, flow: Flow) -> float:
-        depth = next((k for k, level in enumerate(flow.nest) if level.together > 1), None)
+    def _staggered(self, stream: Stream) -> float:
+        depth = next((k for k, level in enumerate(stream.nest) if level.together > 1), None)
         if depth is None:
             return 1.0
-        alone = [1 if k < depth or n.together > 1 else n.count for k, n in enumerate(flow.nest)]
-        beside = [max(count, level.together) for count, level in zip(alone, flow.nest, strict=True)]
-        cores = math.prod(level.together for level in flow.nest)
-        return min(cores * flow.footprint(alone) / max(flow.footprint(beside), 1), cores)
+        alone = [1 if k < depth or n.together > 1 else n.count for k, n in enumerate(stream.nest)]
+        beside = [
+            max(count, level.together) for count, level in zip(alone, stream.nest, strict=True)
+        ]
+        cores = math.prod(level.together for level in stream.nest)
+        return min(cores * stream.footprint(alone) / max(stream.footprint(beside), 1), cores)

@@ -36,7 +36,7 @@ from .groups import (
 )
 from .jobs import Pricer, Pricing
 from .pipes import Core, Passes, PipeJob, Tally
-from .reuse import CacheModel, Flow, Locality, NestLevel, stepped
+from .reuse import CacheModel, Locality, NestLevel, Stream, stepped
 
 UNITS = (pipes.CUBE, pipes.VECTOR)
 _Visits = tuple[Visit, ...]
@@ -177,19 +177,21 @@ class _Scheduler:
             self._uncached = self._uncached | {buffer.name for buffer in model.read_once()}
         self._group_of: dict[TiledOp, FusedGroup] = {}
         self._active: dict[FusedGroup, int] = {}
-        flows: dict[Port, Flow] = {}
+        streams: dict[Port, Stream] = {}
         for run in model.graph.runs:
             groups = fused(model.graph, run, self._steps)
             self._group_of |= {op: group for group in groups for op in group.ops}
-            flows.update(self._flows(groups))
-        found = CacheModel(list(flows.values())).localities()
-        self._places: dict[Port, Locality] = {port: found[flow] for port, flow in flows.items()}
+            streams.update(self._streams(groups))
+        found = CacheModel(list(streams.values())).localities()
+        self._places: dict[Port, Locality] = {
+            port: found[stream] for port, stream in streams.items()
+        }
         self._priced: dict[tuple[FusedGroup, _Visits], _PricedGroup] = {}
         self._alike: dict[object, tuple[float, float]] = {}
         self._runs = {visits: self._run(visits) for visits in model.run_times}
         self._demands: dict[Trace, _Demand] = {}
 
-    def _flows(self, groups: list[FusedGroup]) -> Iterator[tuple[Port, Flow]]:
+    def _streams(self, groups: list[FusedGroup]) -> Iterator[tuple[Port, Stream]]:
         model = self._model
         cuts = {
             op: Cut.of(model.extents[op], self._steps[op])
@@ -210,9 +212,9 @@ class _Scheduler:
                 for op, port in ports:
                     if op in cuts:
                         siblings = beside[group.rank, group.unit] / tiles[group]
-                        yield port, self._flow(op, port, cuts[op], loops, siblings, is_store)
+                        yield port, self._stream(op, port, cuts[op], loops, siblings, is_store)
 
-    def _flow(
+    def _stream(
         self,
         op: TiledOp,
         port: Port,
@@ -220,7 +222,7 @@ class _Scheduler:
         loops: list[tuple[For, int]],
         siblings: float,
         is_store: bool,
-    ) -> Flow:
+    ) -> Stream:
         model, layout, indices = self._model, port.layout, self._model.tile_indices[op]
         # Tasks are handed out in order, so those that run together are neighbours.
         left, nest = float(self._active[self._group_of[op]]), list[NestLevel]()
@@ -247,7 +249,7 @@ class _Scheduler:
             temporaries = math.prod(level.together for level in nest if level.index in born)
             irregular |= born
         full, mean = own.box(port)
-        return Flow(
+        return Stream(
             layout.buffer,
             address._replace(irregular=frozenset(irregular)),
             tuple(nest),

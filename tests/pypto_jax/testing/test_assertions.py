@@ -62,14 +62,14 @@ def test_output_shapes_fail(expected):
 
 
 def test_pypto_tiles_fit_one_chip_and_not_another():
-    tiles = {"tile_rows": 224, "tile_width": 256}  # 224 KiB
+    tiles = {"tile_rows": 112, "tile_width": 256}  # Two of 112 KiB.
     assert_fits(library.axpy, "Ascend910", SQUARE, SQUARE, **tiles)
     with pytest.raises(AssertionError, match="229376 bytes of UB, but Ascend910B1 has 196608"):
         assert_fits(library.axpy, "Ascend910B1", SQUARE, SQUARE, **tiles)
     assert_fits(library.matmul, "Ascend910B1", SQUARE, SQUARE, SQUARE, tile_k=128)
     with pytest.raises(AssertionError, match="131072 bytes of L0A"):
         assert_fits(library.matmul, "Ascend910B1", SQUARE, SQUARE, SQUARE, tile_k=256)
-    with pytest.raises(AssertionError, match="262144 bytes of UB"):
+    with pytest.raises(AssertionError, match="524288 bytes of UB"):
         assert_fits(pypto.jit(lambda x: x + 1.0), "Ascend310", SQUARE)
 
 
