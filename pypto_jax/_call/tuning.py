@@ -128,7 +128,7 @@ def _verdict(tuning: Tuning, chip: str | None) -> str:
 
 def _integers(signature: Signature, sources: Sequence[Source]) -> dict[Buffer, np.ndarray]:
     """The arguments from which lengths and places may be read."""
-    found = {}
+    found: dict[Buffer, np.ndarray] = {}
     for buffer, k in zip(signature.compiled.program.parameters, signature.parameters, strict=True):
         source = sources[k]
         if is_readable(buffer) and not (isinstance(source, Described) or is_traced(source.array)):
@@ -197,8 +197,8 @@ def _retilings(written: _Entrant, chip: str) -> list[_Entrant]:
     steps = min(max(SEARCH_EFFORT // model.effort // len(moves), MIN_STEPS), MAX_STEPS)
     best: Tiling = {}
     with _progress(f"Searching {kernel.name}'s tiles", steps * len(moves)) as bar:
-        for lines in moves:
-            best = search.improve(lines, best, steps, bar.update)
+        for move in moves:
+            best = search.improve(move, best, steps, bar.update)
     entrants = []
     for tiling in search.shortlist(best, MAX_LISTED):
         lines = {line.where: line.spelt(sizes) for line, sizes in sorted(tiling.items())}

@@ -126,7 +126,7 @@ class Evaluator:
         lanes = np.indices(window.shape, sparse=True)
         places, is_inside = np.zeros(window.shape, np.int64), np.ones(window.shape, bool)
         for axis, size in enumerate(window.frame):
-            at = self.number(window.offsets[axis])
+            at: int | np.ndarray = self.number(window.offsets[axis])
             for lane, dim in zip(lanes, window.dims, strict=True):
                 at = at + lane * dim.stride if dim.axis == axis else at
             if window.indices and window.indices[axis] is not None:

@@ -159,7 +159,7 @@ class _Sampler:
         self._sizes: dict[For, tuple[int, int]] = {}
         self._plans = {loop: self._plan(loop) for loop in loops}
 
-    def _ask_for_data(self, deciding: Mapping[Statement, Index], placing: set[Holder]) -> None:
+    def _ask_for_data(self, deciding: Mapping[For | If, Index], placing: set[Holder]) -> None:
         """Zeros can stand in for a table of places, but not for lengths."""
         if not self._sizing.intersection(self._absent):
             return

@@ -40,6 +40,7 @@ from ..chips import Chip
 from .jobs import recipe_of
 
 _REDUCING = ("reduce_", "argm", "cum", "sort", "top_k")
+_Axes = tuple[int | None, ...] | None
 
 
 class Layout(NamedTuple):
@@ -103,7 +104,7 @@ class Port:
     """
 
     layout: Layout
-    axes: tuple[int | None, ...] | None
+    axes: _Axes
     where: Location
     producers: list[TiledOp] = field(default_factory=list)  # Those in the same run.
 
@@ -147,14 +148,16 @@ class TiledOp:
         return Probe(self.extents, (), tuple(dict.fromkeys(offsets)))
 
 
-def _axes(shape: Sequence[int], domain: Sequence[int]) -> tuple[int | None, ...] | None:
+def _axes(shape: Sequence[int], domain: Sequence[int]) -> _Axes:
     first = len(domain) - len(shape)
     if first < 0 or any(n not in (1, domain[first + k]) for k, n in enumerate(shape)):
         return None
     return tuple(first + k if n == domain[first + k] else None for k, n in enumerate(shape))
 
 
-def _least(domain: Sequence[int], limits: list[tuple[Any, Sequence[Index]]]) -> tuple[Index, ...]:
+def _least(
+    domain: Sequence[int], limits: Sequence[tuple[_Axes, Sequence[Index]]]
+) -> tuple[Index, ...]:
     """The extents of a domain, given some `axes` and the valid counts along them."""
     found: list[dict[Index, None]] = [{} for _ in domain]
     for axes, counts in limits:
@@ -183,7 +186,7 @@ class OpGraph:
         self._writers: dict[Buffer, list[tuple[TiledOp, Layout]]] = {}
         self._block(program.body, ())
         self.runs = [run for run in self.runs if run]
-        self.ops = {op.store: op for run in self.runs for op in run}
+        self.ops: dict[Statement, TiledOp] = {op.store: op for run in self.runs for op in run}
         self.readers: dict[Buffer, list[tuple[TiledOp, Port]]] = collections.defaultdict(list)
         for op in self.ops.values():
             for port in op.inputs:
@@ -265,7 +268,7 @@ class OpGraph:
             return writers[0][0]
         return None
 
-    def _port(self, layout: Layout, axes: tuple[int | None, ...] | None, where: Location) -> Port:
+    def _port(self, layout: Layout, axes: _Axes, where: Location) -> Port:
         def may_overlap(written: Layout) -> bool:
             apart = written.offset - layout.offset
             return not (written.shape == layout.shape and isinstance(apart, int) and apart)
@@ -306,7 +309,8 @@ class OpGraph:
             dict.fromkeys(
                 axis
                 for step in steps
-                if step.primitive.name.startswith(_REDUCING) and step.invars[0].aval.shape == domain
+                if step.primitive.name.startswith(_REDUCING)
+                and getattr(step.invars[0].aval, "shape", ()) == domain
                 for axis in _reduced_by(step)
             )
         )

@@ -34,7 +34,7 @@ from ..rates import Rates
 from . import jobs, pipes
 from .jobs import Pricer, Pricing, Rows
 from .pipes import Area, Core, OnCores, Passes, PipeJob, Swap, Tally, Work
-from .reuse import CacheModel, Locality, NestLevel, Stream
+from .reuse import AccessStream, CacheModel, Locality, NestLevel
 
 _MEMORIES = {memory.scope: memory for memory in (GM, UB, L1, L1OUT, L0A, L0B)}
 # The block that `matmul` and `conv2d` are taken to feed the cube: m, k in bytes, and n.
@@ -266,7 +266,7 @@ class TikModel:
             if address.is_scattered:
                 address = address._replace(irregular=frozenset(level.index for level in nest))
             is_store = issued.has_target and not issued.in_gm
-            streams[statement] = Stream(
+            streams[statement] = AccessStream(
                 window.buffer, address, tuple(nest), nbytes / times, reach, times, is_store
             )
         found = CacheModel(list(streams.values())).localities()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import heapq
 import math
 from collections.abc import Hashable, Sequence
@@ -241,12 +242,15 @@ def timeline(work: Work, issue: float) -> tuple[Busy, ...]:
     return tuple(core.bars)
 
 
+_totals = functools.partial(collections.defaultdict, float)
+
+
 @dataclass
 class Tally:
     """Totals over all the cores. The keys are a line, a pipe and the kind of core."""
 
-    times: dict[tuple[Location, str, str], float] = field(default_factory=collections.Counter)  # type: ignore[arg-type]
-    nbytes: dict[tuple[Location, str, str], float] = field(default_factory=collections.Counter)  # type: ignore[arg-type]
+    times: dict[tuple[Location, str, str], float] = field(default_factory=_totals)
+    nbytes: dict[tuple[Location, str, str], float] = field(default_factory=_totals)
     transfer: Transfer = Transfer()
     # For each flaw, the time of the jobs that have it on each line.
     flaws: dict[str, dict[Location, float]] = field(default_factory=dict)

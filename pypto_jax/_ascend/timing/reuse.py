@@ -34,7 +34,7 @@ class NestLevel(NamedTuple):
 
 
 @dataclass(eq=False)
-class Stream:
+class AccessStream:
     """One statement's copies. Each moves `nbytes`, which lie within `reach` of its address."""
 
     buffer: Buffer
@@ -149,7 +149,7 @@ def _hits(working_set: float) -> float:
     return min(max((_HOPELESS - working_set / L2_BYTES) / (_HOPELESS - 1), 0.0), 1.0)
 
 
-def _together(parts: Sequence[tuple[Stream, float]]) -> float:
+def _together(parts: Sequence[tuple[AccessStream, float]]) -> float:
     """The distinct bytes of several streams. Those that start at one place are taken to coincide."""
     places: dict[tuple[Buffer, int], float] = {}
     rooms: dict[Buffer, float] = {}
@@ -168,17 +168,17 @@ def _together(parts: Sequence[tuple[Stream, float]]) -> float:
 class CacheModel:
     """`streams` are in the order of the program."""
 
-    def __init__(self, streams: Sequence[Stream]) -> None:
+    def __init__(self, streams: Sequence[AccessStream]) -> None:
         self._streams = streams
         self._whole = {stream: stream.footprint(stream.during(-1)) for stream in streams}
         self._working_sets: dict[tuple[Value, int], float] = {}
-        self._inside: dict[Value, list[tuple[Stream, int]]] = {}
+        self._inside: dict[Value, list[tuple[AccessStream, int]]] = {}
         for stream in streams:
             for depth, level in enumerate(stream.nest):
                 self._inside.setdefault(level.index, []).append((stream, depth))
         self._touched = _together(list(self._whole.items()))
 
-    def localities(self) -> dict[Stream, Locality]:
+    def localities(self) -> dict[AccessStream, Locality]:
         results = [stream for stream in self._streams if stream.is_store and not stream.temporaries]
         # Results stay in the cache, unless there is no room for them beside what was read.
         evicted = min(_together([(f, self._whole[f]) for f in results]), self._touched - L2_BYTES)
@@ -207,7 +207,7 @@ class CacheModel:
         pairs = zip(first.nest, second.nest, strict=False)
         depth = sum(a.index is b.index for a, b in pairs)
 
-        def within_one_pass(stream: Stream) -> float:
+        def within_one_pass(stream: AccessStream) -> float:
             return stream.footprint(stream.during(depth - 1))
 
         covered = min(within_one_pass(first) / max(within_one_pass(second), 1), 1.0)
@@ -219,7 +219,7 @@ class CacheModel:
         since = _together([(stream, within_one_pass(stream)) for stream in some])
         return 1 - covered * _hits(since * len(between) / len(some))
 
-    def _of_load(self, stream: Stream, cold: float) -> Locality:
+    def _of_load(self, stream: AccessStream, cold: float) -> Locality:
         side_by_side = [level.together for level in stream.nest]
         cores, inner = math.prod(side_by_side), stream.footprint(side_by_side)
         sharers = min(max(min(cores, stream.times) * stream.nbytes / max(inner, 1), 1.0), cores)
@@ -241,7 +241,7 @@ class CacheModel:
             self._working_sets[index, steps] = _together(parts)
         return self._working_sets[index, steps]
 
-    def _staggered(self, stream: Stream) -> float:
+    def _staggered(self, stream: AccessStream) -> float:
         depth = next((k for k, level in enumerate(stream.nest) if level.together > 1), None)
         if depth is None:
             return 1.0

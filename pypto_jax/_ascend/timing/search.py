@@ -155,7 +155,7 @@ class TileSearch:
 
     def moves(self) -> list[list[TileLine]]:
         """The lines, those that matter most first. Vector lines that are alike also go together."""
-        times: dict[object, float] = collections.Counter()
+        times: dict[object, float] = collections.defaultdict(float)
         for (where, _, _), time in self.price({}).tally.times.items():
             times[where] += time
 

@@ -36,7 +36,7 @@ from .groups import (
 )
 from .jobs import Pricer, Pricing
 from .pipes import Core, Passes, PipeJob, Tally
-from .reuse import CacheModel, Locality, NestLevel, Stream, stepped
+from .reuse import AccessStream, CacheModel, Locality, NestLevel, stepped
 
 UNITS = (pipes.CUBE, pipes.VECTOR)
 _Visits = tuple[Visit, ...]
@@ -177,7 +177,7 @@ class _Scheduler:
             self._uncached = self._uncached | {buffer.name for buffer in model.read_once()}
         self._group_of: dict[TiledOp, FusedGroup] = {}
         self._active: dict[FusedGroup, int] = {}
-        streams: dict[Port, Stream] = {}
+        streams: dict[Port, AccessStream] = {}
         for run in model.graph.runs:
             groups = fused(model.graph, run, self._steps)
             self._group_of |= {op: group for group in groups for op in group.ops}
@@ -191,7 +191,7 @@ class _Scheduler:
         self._runs = {visits: self._run(visits) for visits in model.run_times}
         self._demands: dict[Trace, _Demand] = {}
 
-    def _streams(self, groups: list[FusedGroup]) -> Iterator[tuple[Port, Stream]]:
+    def _streams(self, groups: list[FusedGroup]) -> Iterator[tuple[Port, AccessStream]]:
         model = self._model
         cuts = {
             op: Cut.of(model.extents[op], self._steps[op])
@@ -222,7 +222,7 @@ class _Scheduler:
         loops: list[tuple[For, int]],
         siblings: float,
         is_store: bool,
-    ) -> Stream:
+    ) -> AccessStream:
         model, layout, indices = self._model, port.layout, self._model.tile_indices[op]
         # Tasks are handed out in order, so those that run together are neighbours.
         left, nest = float(self._active[self._group_of[op]]), list[NestLevel]()
@@ -249,7 +249,7 @@ class _Scheduler:
             temporaries = math.prod(level.together for level in nest if level.index in born)
             irregular |= born
         full, mean = own.box(port)
-        return Stream(
+        return AccessStream(
             layout.buffer,
             address._replace(irregular=frozenset(irregular)),
             tuple(nest),
@@ -320,7 +320,7 @@ class _Scheduler:
                 for part in self._model.parts[trace]
             ]
             work, tiles, alone, lead = zip(_NOTHING, *parts, strict=True)
-            self._demands[trace] = _Demand(sum(work), sum(tiles), sum(alone), max(lead))
+            self._demands[trace] = _Demand(np.sum(work, 0), np.sum(tiles, 0), sum(alone), max(lead))
         return self._demands[trace]
 
     def _of_loop(self, sampled: SampledLoop) -> _Demand:
