@@ -14,9 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._call.homes import found_at, home_of
 from .._ascend.timing.groups import Tiling
 from .._call.candidates import Tuning
+from .._call.homes import found_at, home_of
 from .._call.kernel import Kernel
 from .._call.signatures import Argument, Call, Recording, Slot
 from .._call.sources import (

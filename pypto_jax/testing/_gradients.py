@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from .._call import checking
+from .._call.comparison import TOLERANCES, compared
 from .._call.compiled import Use
 from .._call.kernel import Kernel, interceptor
 from .._call.signatures import Slot
@@ -19,7 +20,7 @@ from ..tik._kernel import TikKernel
 from ..tracing.ir.errors import KernelError, KernelTypeError
 from ..tracing.ir.program import Buffer
 from ..tracing.jaxprs.dtypes import is_float, width_for
-from ._matches import TOLERANCES, Mismatch, compared, copies, located, results_of, summary
+from ._matches import Mismatch, copies, located, results_of, summary
 
 _SPELLINGS = ("d{}", "d_{}", "grad_{}", "{}_grad")
 # What people call the first result, whatever the forward kernel calls it.

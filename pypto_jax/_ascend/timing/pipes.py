@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import functools
 import heapq
 import math
 from collections.abc import Hashable, Sequence
@@ -242,7 +241,8 @@ def timeline(work: Work, issue: float) -> tuple[Busy, ...]:
     return tuple(core.bars)
 
 
-_totals = functools.partial(collections.defaultdict, float)
+def _totals() -> dict[tuple[Location, str, str], float]:
+    return collections.defaultdict(float)
 
 
 @dataclass

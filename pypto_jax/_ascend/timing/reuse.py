@@ -150,7 +150,7 @@ def _hits(working_set: float) -> float:
 
 
 def _together(parts: Sequence[tuple[AccessStream, float]]) -> float:
-    """The distinct bytes of several streams. Those that start at one place are taken to coincide."""
+    """The distinct bytes of several streams. Those that start at one place coincide."""
     places: dict[tuple[Buffer, int], float] = {}
     rooms: dict[Buffer, float] = {}
     for stream, nbytes in parts:

@@ -17,7 +17,7 @@ import numpy as np
 from ...tracing.analysis.independence import Obstacle, footprints
 from ...tracing.analysis.sampling import SampledLoop, Trace, Visit, sample
 from ...tracing.ir.errors import Location
-from ...tracing.ir.program import Buffer, For, Level, Program
+from ...tracing.ir.program import Buffer, For, Level, Program, Statement
 from ...tracing.ir.scalars import Value
 from .. import rates as figures
 from ..rates import Rates
@@ -76,7 +76,9 @@ class PyptoModel:
     def __init__(self, program: Program, data: Mapping[Buffer, np.ndarray]) -> None:
         self.graph = graph = OpGraph(program)
         self.sample = sample(program, {s: op.probe for s, op in graph.ops.items()}, data)
-        self._run_of = {op.store: k for k, run in enumerate(graph.runs) for op in run}
+        self._run_of: dict[Statement, int] = {
+            op.store: k for k, run in enumerate(graph.runs) for op in run
+        }
         self.parts = {trace: list(self._parts(trace)) for trace in self.sample.times}
         self.run_times: dict[_Visits, float] = collections.defaultdict(float)
         for trace, parts in self.parts.items():
