@@ -7,12 +7,13 @@ import functools
 import numbers
 import sys
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import numpy as np
 
 from ..._ascend.chips import FLOATS, ITEMSIZE
-from ...tracing.ir.errors import KernelError, KernelTypeError, user_frame
+from ...tracing.ir.errors import KernelError, KernelTypeError, user_frame, warn
 from ...tracing.jaxprs.dtypes import constant
 from .._tree import Const, ScalarOp, Sum, Term
 
@@ -21,6 +22,12 @@ MAX_DEPTH, MAX_OPERATIONS = 120, 20_000
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 # Integers narrower than 32 bits promote to int32. Later entries win.
 _RANKS = ("int32", "uint32", "int64", "uint64", "float16", "float32")
+_NO_KEY = (
+    "A Scalar or Expr has no value while the program is recorded, so Python cannot look it up in "
+    "a dict or a set."
+)
+_INSTEAD_OF_A_KEY = "Compare it in an if_scope, or keep the table in a tensor."
+_LOOKUPS_WITH_A_DEFAULT = ("get", "pop", "setdefault")
 _BITWISE = ("and", "or", "xor", "lshift", "rshift", "mod")
 
 
@@ -58,16 +65,33 @@ class ExprLike:
 
     def __hash__(self) -> int:
         # A look-up by identity would quietly miss every key that the value equals at run time.
-        # A Scalar is a key of `evaluates=`, though, so only `in` is refused of one.
+        # A Scalar is a key of `evaluates=`, though, so not every use of one can be refused.
         caller = sys._getframe(1)
-        is_test = dis.opname[caller.f_code.co_code[caller.f_lasti]] == "CONTAINS_OP"
-        if (is_test or type(self) is Expr) and caller is user_frame():
-            raise KernelTypeError(
-                "A Scalar or Expr has no value while the program is recorded, so Python cannot "
-                "look it up in a dict or a set.",
-                "Compare it in an if_scope, or keep the table in a tensor.",
-            )
+        if caller is user_frame():
+            operation = _operation_at(caller.f_code, caller.f_lasti)
+            if operation == "CONTAINS_OP" or type(self) is Expr:
+                raise KernelTypeError(_NO_KEY, _INSTEAD_OF_A_KEY)
+            if operation in _LOOKUPS_WITH_A_DEFAULT:
+                warn(f"{_NO_KEY} It matches only itself. {_INSTEAD_OF_A_KEY}")
         return object.__hash__(self)
+
+
+@functools.lru_cache(maxsize=256)
+def _operation_at(code: CodeType, offset: int) -> str:
+    """The name of the method that this bytecode calls, or else that of the bytecode."""
+    name = dis.opname[code.co_code[offset]]
+    if "CALL" not in name:
+        return name
+    # A call starts where its callee does.
+    spans = [(line, column) for line, _, column, _ in code.co_positions()]
+    methods = (
+        each.argval
+        for each in dis.get_instructions(code)
+        if each.opname in ("LOAD_METHOD", "LOAD_ATTR")
+        and each.offset < offset
+        and spans[each.offset // 2] == spans[offset // 2]
+    )
+    return [name, *methods][-1]
 
 
 # An immediate, a Scalar, an Expr or a tensor's element. A `Whole` may be a float such as `n / 16`.

@@ -15,7 +15,7 @@ import pypto_jax as pypto
 from pypto_jax import library
 from pypto_jax._call.compiled import forget_shared_code
 from pypto_jax.kernels import plan
-from pypto_jax.kernels.cpu import generate, loader
+from pypto_jax.kernels.cpu import generate, llvm, loader
 from pypto_jax.kernels.cpu.runtime import runtime_text
 from pypto_jax.kernels.processor import Processor
 from pypto_jax.library import tik
@@ -116,6 +116,13 @@ def test_each_processor_gets_its_own_instructions(triple, name, features, instru
     assembly = "".join(loader.compile_text(text, processor, as_assembly=True) for text in texts)
     assert [pattern for pattern in instructions if not re.search(pattern, assembly)] == []
     assert loader.compile_text(runtime_text(processor), processor).startswith(b"\x7fELF")
+
+
+def test_the_pointers_of_a_long_function_still_lead_to_the_same_elements(monkeypatch):
+    monkeypatch.setattr(llvm, "_LONG_FUNCTION", 0)
+    x, state = normal(9, 37), normal(1, 37)
+    got = decay.with_settings(cpu="native")(x, state.copy())
+    np.testing.assert_array_equal(got, decayed(x, state))
 
 
 def test_under_jit_and_scan_in_place():

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from pypto_jax import tik
+from pypto_jax import KernelError, KernelWarning, tik
 from tests.pypto_jax.tik.bench import Bench
 
 
@@ -200,3 +200,15 @@ def test_a_checked_run_reports_a_scalar_that_is_read_before_it_is_set():
     for program in (in_one_arm, in_a_loop, in_an_array):
         assert _unset_findings(program, 0, 1) == [found, []]
     assert _unset_findings(from_the_last_pass, 0, 1) == [[], found]
+
+
+def test_a_table_is_not_quietly_missed_by_a_value_of_the_run(recwarn):
+    t, table = tik.Tik(), {1: 10, 3: 10}
+    scalar = t.Scalar("int32", init_value=1)
+    for look_up in (lambda: scalar in table, lambda: table.get(scalar + 2, 20)):
+        with pytest.raises(KernelError, match="cannot look it up"):
+            look_up()
+    evaluates = dict([(scalar, 1)]) | {scalar: 1}  # noqa: C406
+    assert evaluates[scalar] == 1 and not recwarn
+    with pytest.warns(KernelWarning, match="matches only itself"):
+        table.get(scalar, 20)

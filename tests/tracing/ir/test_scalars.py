@@ -53,3 +53,9 @@ def test_slice_lengths_and_tail_extents_are_decided():
 def test_products_past_32_bits_do_not_wrap():
     n = Value((), np.int32)
     assert int(evaluate(symbol(n) * 7864320, lambda _: np.int32(319))) == 2508718080
+
+
+def test_messages_show_the_authors_names_and_no_internal_ones():
+    row, loaded = (symbol(Value((), np.int32, (0, 9), name)) for name in ("row", ""))
+    assert repr(8 * row - 1) == "8*row - 1"
+    assert repr(loaded + 2) == "<run-time value> + 2"
