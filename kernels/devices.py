@@ -7,6 +7,8 @@ from typing import Any
 
 import jax
 
+from ..tracing.jaxprs.compat import DescribedGpu
+
 KIB, MIB = 2**10, 2**20
 
 
@@ -51,6 +53,13 @@ _BY_KIND = {
     **{kind: Accelerator("tpu", kind, 64 * MIB) for kind in ("TPU v5", "TPU v5p", "TPU7x")},
     **{accelerator.kind: accelerator for accelerator in ACCELERATORS.values()},
 }
+
+
+def abstract_device(device: Accelerator) -> jax.sharding.AbstractDevice:
+    """What tells JAX to lower for a chip that is not attached."""
+    if not device.capability:
+        return jax.sharding.AbstractDevice(device.kind, 1, device.backend)
+    return DescribedGpu(device.kind, None, device.backend, ".".join(map(str, device.capability)))
 
 
 def attached() -> list[Accelerator]:

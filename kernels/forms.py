@@ -26,7 +26,7 @@ def build(program: Program, target: Target, backends: Sequence[Backend]) -> Laun
     is_gpu = target.platform == "gpu"
     for move in accesses(program.body):
         with blamed_on(move.site):
-            if not is_gpu or not is_wide_scalar(move, program):
+            if not is_wide_scalar(move, program, of_inputs=is_gpu):
                 carrier(move.window.buffer.dtype)
         if not move.window.buffer.size or 0 in move.window.shape:
             raise Unsupported("Pallas takes no empty array", move.site)

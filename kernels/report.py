@@ -29,7 +29,7 @@ class Unsupported(Exception):
 
 
 @contextlib.contextmanager
-def blamed_on(site: Site) -> Iterator[None]:
+def blamed_on(site: Site | None) -> Iterator[None]:
     """Give a refusal this site, unless it has one."""
     try:
         yield

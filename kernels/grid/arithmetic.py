@@ -73,10 +73,10 @@ def sqrt(x: Any) -> Any:
     return jnp.where((x == 0) | (x == np.float32(np.inf)), x, jnp.where(x > 1e38, root, refined))
 
 
-def round_half(x: Any, to_even: bool) -> Any:
-    below = lax.floor(lax.abs(x))
+def round_half(x: Any, to_even: bool, floor: Callable[..., Any] = lax.floor) -> Any:
+    below = floor(lax.abs(x))
     rest = lax.abs(x) - below
-    is_odd = lax.floor(below * np.float32(0.5)) * 2 != below
+    is_odd = floor(below * np.float32(0.5)) * 2 != below
     goes_up = (rest > 0.5) | ((rest == 0.5) & is_odd) if to_even else rest >= 0.5
     return _with_sign_of(x, jnp.where(goes_up, below + 1, below))
 

@@ -69,10 +69,12 @@ class PallasBody(Replay):
 
     def block(self, block: Block, live_after: Iterable[Buffer]) -> None:
         outer, self.indices = self.indices, WideIndices(self.lookup, self.indices)
+        values = dict(self.values)  # A statement may be repeated inside a block, for another trip.
         for statement, live in with_liveness(block, live_after):
             with blamed_on(statement.site):
                 self.statement(statement, live - self.in_refs)
         self.indices = outer
+        self.values.update(values)
 
     def statement(self, statement: Statement, live: frozenset[Buffer]) -> None:
         if isinstance(statement, Declare) and statement.buffer in self.in_refs:
@@ -120,6 +122,8 @@ class PallasBody(Replay):
         return self.dialect.settle(number.astype(carrier(dtype)), dtype)
 
     def contents(self, buffer: Buffer) -> Any:
+        if buffer.dtype == np.int64:
+            return Wide(*(lax.mul(x, I32.type(1)) for x in wide_of(self.memory.get(buffer, 0))))
         # A loop cannot carry a mask, so booleans are kept as integers.
         dtype = I32 if buffer.dtype == BOOL else carrier(buffer.dtype)
         array = self.memory.get(buffer)
@@ -166,6 +170,8 @@ class PallasBody(Replay):
         if buffer in self.in_refs:
             return self.read(window)
         array = self.contents(buffer)
+        if isinstance(array, Wide):
+            return array
         array = array != 0 if buffer.dtype == BOOL else array
         if spans_buffer(window):
             return self.dialect.reshape(array, buffer.shape, window.shape)
@@ -178,6 +184,10 @@ class PallasBody(Replay):
     def store(self, store: Store) -> None:
         window, buffer, dialect = store.window, store.window.buffer, self.dialect
         lanes = self.operand(store.value, buffer.dtype)
+        is_plain = store.mode == "set" and store.mask is None
+        if isinstance(lanes, Wide) and is_plain and buffer not in self.in_refs:
+            self.memory[buffer] = lanes
+            return
         if isinstance(lanes, Wide) and (store.mode != "set" or not self.stores_int64):
             raise Unsupported("Pallas kernels have no int64")
         lanes = jax.tree.map(lambda part: dialect.spread(part, window.shape), lanes)

@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -22,10 +23,10 @@ from ...tracing.jaxprs.dtypes import is_float
 from ...tracing.jaxprs.kinds import ELEMENTWISE
 from ...tracing.replay.exact import BY_LIBM, GUARDS, ROUNDING, flushed, opaque
 from ..report import Shape, Unsupported
-from . import arithmetic, carriers
+from . import arithmetic, carriers, expansions
 from .arithmetic import SIGN_BIT, as_number
 from .carriers import BOOL, F32, I32, carrier
-from .wide import wide_of
+from .wide import as_float, wide_of
 
 Operations = dict[str, Callable[..., Any]]
 
@@ -58,8 +59,9 @@ FLOAT: Operations = (
 )
 # Their result is one of their operands, so it needs no rounding.
 _EXACT = {"abs", "ceil", "floor", "max", "min", "neg", "sign"}
+_MOST_BATCHED = 32  # Each product of a batch is code of its own.
 _LOGICAL = {"reduce_or": "max", "reduce_and": "min"}
-_REDUCTIONS = {"reduce_sum": "sum", "reduce_max": "max", "reduce_min": "min"} | _LOGICAL
+REDUCTIONS = {"reduce_sum": "sum", "reduce_max": "max", "reduce_min": "min"} | _LOGICAL
 
 
 def without_units(shape: Sequence[int]) -> Shape:
@@ -97,8 +99,10 @@ class Dialect:
 
     def constant(self, array: Any, dtype: np.dtype) -> Any:
         array = np.asarray(array).astype(dtype)
-        if not array.size or array.tobytes() != array.reshape(-1)[:1].tobytes() * array.size:
-            raise Unsupported("a Pallas kernel cannot hold a table of constants")
+        if not array.size:
+            raise Unsupported("Pallas takes no empty array")
+        if array.tobytes() != array.reshape(-1)[:1].tobytes() * array.size:
+            return self.expanded(functools.partial(expansions.table, array), [])
         number = jnp.asarray(array.reshape(-1)[0].astype(carrier(dtype)))
         # The interpreter compiles with XLA, which would fold (x + c) - c to x.
         is_hidden = self.interpret is True and is_float(dtype)
@@ -107,6 +111,13 @@ class Dialect:
     def evaluate(self, jaxpr: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
         return interpret_jaxpr(jaxpr, args, self._apply, self.constant)
 
+    def expanded(
+        self, function: Callable[..., Any], types: list[Any], *args: Any, **params: Any
+    ) -> Any:
+        """A function of one result, by way of the primitives that it is written with."""
+        specs = [jax.ShapeDtypeStruct(kind.shape, kind.dtype) for kind in types[: len(args)]]
+        return self.evaluate(jax.make_jaxpr(functools.partial(function, **params))(*specs), args)[0]
+
     def _apply(self, eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
         name = eqn.primitive.name
         if name in ("optimization_barrier", "copy", "stop_gradient"):
@@ -114,16 +125,20 @@ class Dialect:
         if name in GUARDS:  # From a batched loop. Products are kept apart below.
             return args[:1] or [self.constant(-0.0, F32)]
         rule = getattr(self, f"lower_{name}", None)
-        if name in _REDUCTIONS:
+        if name in REDUCTIONS:
             rule = functools.partial(self._reduction, name)
         elif rule is None and name in ELEMENTWISE:
             rule = functools.partial(self._elementwise, name)
+        elif rule is None and name in expansions.EXPANSIONS:
+            rule = functools.partial(self.expanded, expansions.EXPANSIONS[name])
         if rule is None:
             raise self.refuse(name)
         types: list[Any] = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
         if name == "convert_element_type" and _changes_width(*types):
             (x,), (source, target) = args, (aval.dtype for aval in types)
             x = wide_of(x, source == np.uint32)
+            if target == F32:
+                return [as_float(x)]
             return [x if target == np.int64 else carriers.wrap(x.low, target)]
         for aval in types:
             carrier(aval.dtype)
@@ -246,11 +261,15 @@ class Dialect:
         matrix = self.reshape(x, old, without_units(old))
         return self.reshape(as_numbers(jnp.transpose, matrix), without_units(new), new)
 
+    def kind_of(self, name: str, dtype: np.dtype) -> str:
+        """Whether a reduction is a "sum", "max" or "min" of carriers."""
+        is_unordered = dtype == np.uint32 and REDUCTIONS[name] != "sum"
+        if is_unordered or (name in _LOGICAL and dtype != BOOL):
+            raise self.refuse(f"{name} of {dtype.name}")
+        return REDUCTIONS[name]
+
     def _reduction(self, name: str, types: list[Any], x: Any, axes: Any, **_: Any) -> Any:
-        (source, result), kind = types, _REDUCTIONS[name]
-        is_unordered = source.dtype == np.uint32 and kind != "sum"
-        if is_unordered or (name in _LOGICAL and source.dtype != BOOL):
-            raise self.refuse(f"{name} of {source.dtype.name}")
+        (source, result), kind = types, self.kind_of(name, types[0].dtype)
 
         def reduce(lanes: Any) -> Any:
             shape = source.shape
@@ -277,25 +296,32 @@ class Dialect:
         """The "sum", "max" or "min" along an axis, which keeps length 1."""
         return getattr(jnp, kind)(x, axis=axis, keepdims=True)
 
-    def lower_dot_general(
-        self, types: list[Any], a: Any, b: Any, dimension_numbers: Any, **_: Any
-    ) -> Any:
-        contracted, batch = dimension_numbers
+    def require_product(self, types: list[Any]) -> None:
+        dtype, result = types[0].dtype, types[2]
+        if types[1].dtype != dtype or not (is_float(dtype) or dtype == np.int8):
+            raise self.refuse(f"matmul of {dtype.name} and {types[1].dtype.name}")
+        if carrier(result.dtype) != carrier(dtype):
+            raise self.refuse(f"matmul of {dtype.name} into {result.dtype.name}")
+
+    def lower_dot_general(self, types: list[Any], a: Any, b: Any, **params: Any) -> Any:
+        self.require_product(types)
+        contracted, batch = params["dimension_numbers"]
+        count = math.prod(types[0].shape[axis] for axis in batch[0])
+        if count > _MOST_BATCHED:
+            raise self.refuse(f"batch of more than {_MOST_BATCHED} products in one tile")
+        if count > 1:
+            return self.expanded(expansions.batched_product, types, a, b, **params)
         matrices, axes = [], []
-        for x, aval, summed, shared in zip((a, b), types, contracted, batch, strict=False):
+        for x, aval, summed in zip((a, b), types, contracted, strict=False):
             long = [axis for axis, size in enumerate(aval.shape) if size > 1]
-            if len(summed) != 1 or set(long) & set(shared) or len(set(long) - set(summed)) > 1:
-                raise self.refuse("batched matmul")
+            if len(summed) != 1 or len(set(long) - set(summed)) > 1:
+                raise self.refuse("matmul of more than two axes")
             depth = aval.shape[summed[0]]
             axes.append(int(not long or long[-1] <= summed[0]))
             other = math.prod(aval.shape) // depth
             shape = (other, depth) if axes[-1] else (depth, other)
             matrices.append((self.reshape(x, aval.shape, shape), shape))
         dtype, result = types[0].dtype, types[2]
-        if types[1].dtype != dtype or not (is_float(dtype) or dtype == np.int8):
-            raise self.refuse(f"matmul of {dtype.name} and {types[1].dtype.name}")
-        if carrier(result.dtype) != carrier(dtype):
-            raise self.refuse(f"matmul of {dtype.name} into {result.dtype.name}")
         (a, a_shape), (b, b_shape) = matrices
         product = self.matmul(a, b, (a_shape, b_shape), axes, dtype)
         product = self.reshape(product, (a_shape[1 - axes[0]], b_shape[1 - axes[1]]), result.shape)
@@ -343,8 +369,8 @@ class Dialect:
 
 
 def _changes_width(source: Any, target: Any) -> bool:
-    """Whether this converts an integer scalar to or from int64."""
-    dtypes = source.dtype, target.dtype
+    """Whether this converts an integer scalar to or from int64, or an int64 to fp32."""
+    dtypes = (source.dtype,) if target.dtype == F32 else (source.dtype, target.dtype)
     is_integral = all(dtype.kind in "iu" and dtype != np.uint64 for dtype in dtypes)
     return is_integral and np.int64 in dtypes and not source.shape
 

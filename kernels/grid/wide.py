@@ -39,11 +39,25 @@ def wide_of(number: Any, is_unsigned: bool = False) -> Wide:
     return Wide(jnp.zeros_like(low) if is_unsigned else low >> 31, low)
 
 
-def is_wide_scalar(move: Load | Store, program: Program) -> bool:
-    """Whether this reads one int64 of an input, such as a length, which a GPU takes in halves."""
+def is_wide_scalar(move: Load | Store, program: Program, of_inputs: bool) -> bool:
+    """Whether this is an int64 that is held in halves: a local scalar, or one read of an input."""
     buffer = move.window.buffer
-    is_input = buffer in program.parameters and buffer not in program.outputs
-    return is_input and buffer.dtype == np.int64 and not move.window.shape
+    if buffer.dtype != np.int64 or move.window.shape or buffer in program.outputs:
+        return False
+    return of_inputs if buffer in program.parameters else not buffer.shape
+
+
+def as_float(x: Wide) -> Any:
+    """The nearest fp32. Bits that are shifted out leave a mark, so that it is rounded once."""
+    (high, low), scale = x, jnp.float32(1)
+    for _ in range(8):
+        fits = high == low >> 31
+        shifted = (
+            lax.shift_right_logical(low, np.int32(4)) | (high << 28) | as_number(low & 15 != 0)
+        )
+        high, low = jnp.where(fits, high, high >> 4), jnp.where(fits, low, shifted)
+        scale = jnp.where(fits, scale, scale * np.float32(16))
+    return low.astype(np.float32) * scale
 
 
 def _below(a: Any, b: Any) -> Any:

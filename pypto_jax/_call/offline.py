@@ -18,6 +18,7 @@ import jax
 
 from ..kernels import compile_worker
 from ..kernels.deferred import on_any_mesh
+from ..kernels.devices import ACCELERATORS, abstract_device
 from ..kernels.plan import Plan, plan, prints
 from ..tracing.ir.errors import KernelError, KernelValueError
 from ..tracing.ir.program import Program
@@ -38,37 +39,32 @@ PLUGIN_ENVIRONMENT = {
 }
 
 # XLA's GpuTargetConfigProto, as text.
-_H100 = """
-platform_name: "CUDA"  device_description_str: "NVIDIA H100 80GB HBM3"
-dnn_version_info { major: 9 minor: 4 }
-gpu_device_info {
-  cuda_compute_capability { major: 9 }
-  core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98
-  threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
+_GPU = """
+platform_name: "CUDA"  device_description_str: "{device.kind}"
+dnn_version_info {{ major: 9 minor: 4 }}
+gpu_device_info {{
+  cuda_compute_capability {{ major: {device.capability[0]} minor: {device.capability[1]} }}
+  core_count: {device.cores}  fpus_per_core: 128  clock_rate_ghz: 1.5
+  threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: {threads}
   block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
   registers_per_block_limit: 65536  registers_per_core_limit: 65536
-  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448
-  shared_memory_per_core: 233472  l2_cache_size: 52428800
-  device_memory_size: 84978434048  memory_bandwidth: 3352320000000
-}
+  shared_memory_per_block: 49152  shared_memory_per_block_optin: {device.fast_bytes}
+  shared_memory_per_core: {device.fast_bytes}  l2_cache_size: {device.cache_bytes}
+  device_memory_size: {memory}  memory_bandwidth: {bandwidth}
+}}
 """
-_TPU_SLICES = {4: "2x2", 8: "2x4", 16: "4x4"}
-
-
-class Toolchain(NamedTuple):
-    """`backend` is JAX's name for the platform, and the name of the extra that installs it."""
-
-    backend: str
-    device_kind: str
-    plugins: tuple[str, ...]
-
-
-_CUDA_PLUGINS = ("jax_cuda13_plugin", "jax_cuda12_plugin")
-TARGETS = {
-    "tpu:v5e": Toolchain("tpu", "TPU v5 lite", ("libtpu",)),
-    "tpu:v6e": Toolchain("tpu", "TPU v6 lite", ("libtpu",)),
-    "gpu:h100": Toolchain("cuda", "NVIDIA H100 80GB HBM3", _CUDA_PLUGINS),
+# Threads on one multiprocessor, memory in GB, and its bandwidth in GB/s.
+_GPU_SIZES = {
+    "gpu:h100": (2048, 80, 3350),
+    "gpu:a100": (2048, 80, 2039),
+    "gpu:l4": (1536, 24, 300),
+    "gpu:b200": (2048, 180, 8000),
+    "gpu:t4": (1024, 16, 320),
 }
+_TPU_SLICES = {4: "2x2", 8: "2x4", 16: "4x4"}
+# By JAX's name for the platform, which is also the name of the extra that installs it.
+_PLUGINS = {"tpu": ("libtpu",), "cuda": ("jax_cuda13_plugin", "jax_cuda12_plugin")}
+TARGETS = ACCELERATORS
 
 
 class Job(NamedTuple):
@@ -108,7 +104,7 @@ class Compilation:
 
 
 def is_installed(target: str) -> bool:
-    return any(map(importlib.util.find_spec, TARGETS[target].plugins))
+    return any(map(importlib.util.find_spec, _PLUGINS[TARGETS[target].backend]))
 
 
 def require_target(target: str) -> None:
@@ -140,7 +136,7 @@ def compile_for(
             "Remove the printing before calling `compile_for`.",
         )
     spread = list(map(spread_of, arrays))
-    chosen = plan(optimised, target.partition(":")[0], sharded=any(spread))
+    chosen = plan(optimised, target, sharded=any(spread))
     (compilation,) = compile_all(target, [job_of(optimised.recorded, chosen, donated, spread)])
     if compilation.error:
         raise KernelError(
@@ -186,8 +182,7 @@ def _partitions(job: Job) -> list[tuple[Any, ...]]:
 
 def export(target: str, job: Job) -> jax.export.Exported:
     """The job, lowered for a target. This much needs no plugin."""
-    (backend, device_kind, _), mesh = TARGETS[target], _mesh_of(job)
-    device = jax.sharding.AbstractDevice(device_kind, 1 if backend == "tpu" else None, backend)
+    backend, device, mesh = TARGETS[target].backend, abstract_device(TARGETS[target]), _mesh_of(job)
     automatic = (jax.sharding.AxisType.Auto,) * len(mesh.axis_names)
     mesh = jax.sharding.AbstractMesh(
         mesh.axis_sizes, mesh.axis_names, automatic, abstract_device=device
@@ -214,7 +209,10 @@ def _packed(target: str, job: Job) -> tuple[Any, ...]:
 
 def _topology(target: str, count: int) -> tuple[str, str, dict[str, str]]:
     if TARGETS[target].backend == "cuda":
-        return "h100", "cuda", {"target_config": _H100, "topology": f"1x1x{count}"}
+        threads, memory, bandwidth = _GPU_SIZES[target]
+        sizes = {"threads": threads, "memory": memory * 10**9, "bandwidth": bandwidth * 10**9}
+        config = _GPU.format(device=TARGETS[target], **sizes)
+        return target[4:], "cuda", {"target_config": config, "topology": f"1x1x{count}"}
     if count > max(_TPU_SLICES):
         raise KernelValueError(
             f"The arguments lie on {count} devices, and at most {max(_TPU_SLICES)} are described.",

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -12,6 +12,8 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_par
 
 # Before 0.12, XLA divides by multiplying, and widens a whole bf16 array to update part of it.
 HAS_OLD_XLA = jax.__version_info__ < (0, 12)
+# The least compute capability. Earlier, each kernel began with an instruction that needs Hopper.
+OLDEST_MOSAIC_GPU = (8, 0) if jax.__version_info__ >= (0, 12, 1) else (9, 0)
 # Primitives that only call a jaxpr, with the parameter that holds it.
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
 # Custom calls with no stable format, which `jax.export` refuses unless told not to.
@@ -77,13 +79,19 @@ def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
             yield from equations(inner)
 
 
-def load_in_layout(ref: Any, layout: Any) -> Any:
-    """Mosaic GPU's load of a whole ref in global memory. JAX 0.10 wants an index too."""
-    from jax.experimental.pallas import mosaic_gpu
+def read_only_ref() -> Any:
+    """The type of a ref that inline Mosaic GPU code only reads. JAX 0.10 cannot be told so."""
+    from jax.experimental.pallas.mosaic_gpu import RefType
 
-    load: Any = mosaic_gpu.load
-    index = [()] if "idx" in inspect.signature(load).parameters else []
-    return load(ref, *index, layout=layout, optimized=False)
+    options: Any = {"write": False} if hasattr(RefType, "write") else {}
+    return RefType(**options)
+
+
+@dataclass(frozen=True, repr=False)
+class DescribedGpu(jax.sharding.AbstractDevice):
+    """Mosaic GPU looks for this attribute, and lowers for Hopper if a device has none."""
+
+    compute_capability: str = "9.0"
 
 
 def varying_axes(array: Any) -> frozenset[Any]:

@@ -12,50 +12,27 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
-from ....tracing.ir.program import Buffer, For, Load, walk
+from ....tracing.ir.program import For, Load, walk
 from ....tracing.jaxprs.compat import output_type
-from ....tracing.jaxprs.dtypes import is_float, width_for
+from ....tracing.jaxprs.dtypes import is_float
 from ...backend import Target
 from ...grid import arithmetic
 from ...grid.blocks import Tiling
-from ...grid.carriers import F32, I32
+from ...grid.carriers import F32
 from ...grid.dialect import FLOAT, Dialect, native, without_units
 from ...grid.grid import Grid, accesses
 from ...report import Launch, Placement, Shape, Unsupported
 from .. import common as gpu
 from .body import PointerBody, pitch, spilled_buffers
 
-FAST_ELEMENTS, LARGE_ELEMENTS, MOST_ELEMENTS = 2048, 8192, 32768
+MOST_ELEMENTS = 32768
 MATMUL_BLOCK = (128, 32)
 _SPILLED = "global memory, private to each step"
-_SMALLEST_MATMUL, _WARP = 16, 32
-
-_WORDS = {
-    "legal": "sizes raised to powers of two, and to a warp along rows",
-    "fast": f"tiles merged to {FAST_ELEMENTS} elements, to keep a block's threads busy",
-    "fit": "cut to fit the registers",
-}
+_SMALLEST_MATMUL = 16
 
 
 def grids_of_tiling(tiling: Tiling, target: Target) -> Iterator[Grid]:
-    tiling = tiling.flattened()
-
-    # Neighbouring threads should touch neighbouring elements of each matrix.
-    moves = accesses(tiling.program.body)
-    long = ([a for a in tiling.labels_of(move) if tiling.sizes[a] > 1] for move in moves)
-    minor = {labels[-1] for labels in long if len(labels) > 1}
-
-    def legal(label: int, size: int) -> int:
-        least = _WARP if label in minor else 1
-        return min(pl.next_power_of_2(max(size, least)), tiling.sizes[label])
-
-    def fits(blocks: dict[int, int]) -> bool:
-        smallest = all(blocks[label] == legal(label, 1) for label in tiling.cuttable)
-        most = MOST_ELEMENTS if smallest or tiling.has_matmul else LARGE_ELEMENTS
-        return tiling.largest({a: pl.next_power_of_2(n) for a, n in blocks.items()}) <= most
-
-    blocks, changes = tiling.choose(legal, FAST_ELEMENTS, fits, MATMUL_BLOCK)
-    yield tiling.cut(blocks, tiling.reason(changes, _WORDS))
+    yield gpu.cut(tiling, MOST_ELEMENTS, MATMUL_BLOCK)
 
 
 class TritonDialect(Dialect):
@@ -145,7 +122,7 @@ def launch(grid: Grid, target: Target) -> Launch:
     fresh = [b for b in program.outputs if b not in program.parameters and grid.fills(b)]
     inputs = [buffer for buffer in grid.operands if buffer not in fresh]
     block = grid.block or windows[program.outputs[0]].shape
-    grid = _with_room_for(grid, spilled, target.accelerator.cache_bytes // 3)
+    grid = gpu.with_room_for(grid, sum(pitch(b) * b.dtype.itemsize for b in spilled), target)
     steps = math.prod(grid.shape)
 
     def kernel(*refs: Any) -> None:
@@ -175,7 +152,7 @@ def launch(grid: Grid, target: Target) -> Launch:
             inputs.index(b): k for k, b in enumerate(program.outputs) if b in inputs
         },
         compiler_params=pltriton.CompilerParams(
-            num_warps=4 << (largest >= LARGE_ELEMENTS) + (largest > 2 * LARGE_ELEMENTS),
+            num_warps=4 << (largest >= gpu.LARGE_ELEMENTS) + (largest > 2 * gpu.LARGE_ELEMENTS),
             num_stages=2 if 0 < staged <= _shared_bytes(target) // 3 and not is_reread else 1,
         ),
         interpret=bool(target.interpret),
@@ -184,27 +161,8 @@ def launch(grid: Grid, target: Target) -> Launch:
 
     def run(*arrays: Any) -> tuple[Any, ...]:
         contents = grid.contents(arrays)
-        results = call(*(_flat(contents(buffer)) for buffer in inputs))
+        results = call(*(gpu.flat(contents(buffer)) for buffer in inputs))
         return tuple(x.reshape(b.shape) for b, x in zip(program.outputs, results, strict=False))
 
     places = (*gpu.placements(windows), *(Placement(buffer, _SPILLED) for buffer in spilled))
     return Launch(TritonDialect.name, run, grid.shape, block, grid.reason, places, "registers")
-
-
-def _flat(array: Any) -> Any:
-    with width_for(array.dtype):
-        words = lax.bitcast_convert_type(array, I32) if array.dtype == np.int64 else array
-        return words.reshape(-1)
-
-
-def _with_room_for(grid: Grid, spilled: Sequence[Buffer], most_bytes: int) -> Grid:
-    """The grid in few enough steps that all their scratch stays in the cache."""
-    each = sum(pitch(buffer) * buffer.dtype.itemsize for buffer in spilled)
-    if each > most_bytes:
-        raise Unsupported("the on-chip tensors that are accessed in part do not fit the cache")
-    room, factors = most_bytes // each if each else math.prod(grid.shape), {}
-    for index, count in zip(grid.indices, grid.shape, strict=True):
-        factors[index] = pl.cdiv(count, room)
-        room //= pl.cdiv(count, factors[index])
-    is_merged = any(factor > 1 for factor in factors.values())
-    return grid.merged(factors, grid.program.body[-1].site) if is_merged else grid

@@ -1,0 +1,90 @@
+"""Turn loads into copies to the chip, which a loop starts one trip before it needs them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from ...tracing.analysis.hoisting import scalar_slice
+from ...tracing.ir import scalars
+from ...tracing.ir.effects import writes
+from ...tracing.ir.program import Block, For, If, Load, Program, Statement, Window
+from ...tracing.ir.scalars import Index, Value
+from .grid import substituted
+
+
+@dataclass(frozen=True, eq=False)
+class Slots(Statement):
+    """Room on the chip for `count` copies of a window: to the end of the block, if it is one."""
+
+    window: Window
+    count: int
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Fetch(Load):
+    """Start to copy the window into a slot. It defines nothing."""
+
+    slots: Slots
+    slot: Index = 0
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Fetched(Load):
+    """Wait for the copy. The result is good until the slot is filled again."""
+
+    slots: Slots
+    slot: Index = 0
+
+
+def with_fetches(program: Program, chosen: Collection[Value], ahead: bool) -> Program:
+    """The Program with a Fetch and a Fetched for each load whose result is chosen."""
+
+    def is_chosen(statement: Statement) -> bool:
+        return type(statement) is Load and statement.result in chosen
+
+    def rewrite(block: Block) -> Block:
+        rewritten: list[Statement] = []
+        for statement in block:
+            if ahead and isinstance(statement, For) and statement.until is None:
+                *before, statement = _pipelined(statement, list(filter(is_chosen, statement.body)))
+                rewritten += before
+            if isinstance(statement, Load) and is_chosen(statement):
+                slots = Slots(statement.site, statement.window, 1)
+                rewritten += [slots, _as(Fetch, statement, slots), _as(Fetched, statement, slots)]
+            else:
+                rewritten.append(statement.with_blocks(list(map(rewrite, statement.blocks))))
+        return tuple(rewritten)
+
+    return replace(program, body=rewrite(program.body))
+
+
+def _as(kind: type[Fetch | Fetched], load: Load, slots: Slots, slot: Index = 0) -> Load:
+    return kind(load.site, load.result, load.window, slots=slots, slot=slot)
+
+
+def _pipelined(loop: For, loads: list) -> Block:
+    """Only a load whose place is known a trip early, from memory that the loop leaves alone."""
+    changed, site, trip = set(writes(loop.body)), loop.site, scalars.symbol(loop.index)
+    loads = [
+        load
+        for load in loads
+        if load.window.buffer not in changed
+        and not load.window.indices
+        and scalar_slice(loop.body, load.window.operands, changed) is not None
+    ]
+    if not loads or scalars.bounds(loop.count)[1] < 2:
+        return (loop,)
+    places = [operand for load in loads for operand in load.window.operands]
+    needed = scalar_slice(loop.body, places, changed) or ()
+    slots = {load: Slots(site, load.window, 2) for load in loads}
+
+    def started(index: Index) -> If:
+        fetches = (_as(Fetch, load, slots[load], index % 2) for load in loads)
+        block = substituted((*needed, *fetches), {loop.index: index})
+        return If(site, scalars.less(index, loop.count), block)
+
+    arrivals = (_as(Fetched, load, slots[load], trip % 2) for load in loads)
+    rest = (statement for statement in loop.body if statement not in (*needed, *loads))
+    body = (*needed, *arrivals, started(trip + 1), *rest)
+    return (*slots.values(), started(0), replace(loop, body=body))
