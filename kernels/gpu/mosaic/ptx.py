@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -331,19 +332,23 @@ def call(
     refs = [jax.new_ref(array) for array in changed]
 
     def body(*given: Any) -> None:
-        memories = (*given[: len(read)], *refs, *given[len(read) : len(read) + len(fresh)])
-        shared = given[-1] if shared_bytes else None
-        step(PtxInstructions(threads), jax.lax.axis_index("step"), shared, *memories)
+        def scoped(shared: Any = None) -> None:
+            memories = (*given[: len(read)], *refs, *given[len(read) :])
+            step(PtxInstructions(threads), jax.lax.axis_index("step"), shared, *memories)
 
-    made = plgpu.kernel(
-        body,
-        out_type=list(fresh),
-        scratch_types=[plgpu.SMEM((shared_bytes // 4,), I32)] if shared_bytes else [],
-        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
+        room = [plgpu.SMEM((shared_bytes // 4,), I32)] if shared_bytes else []
+        pl.run_scoped(scoped, *room, collective_axes="warpgroup")
+
+    mesh = plgpu.Mesh(
         grid=(steps,),
         grid_names=("step",),
         num_threads=threads // WARPGROUP,
         thread_name="warpgroup",
         kernel_name=name,
-    )(*read)
+    )
+    params = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane)
+    # On JAX 0.10, `plgpu.kernel` cannot write to a ref that its body closes over.
+    made = pl.kernel(body, out_type=list(fresh), mesh=mesh, compiler_params=params, name=name)(
+        *read
+    )
     return [*map(jax.freeze, refs), *made]
