@@ -10,11 +10,11 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from ..tracing.ir.program import Compute, Statement
+from ..tracing.ir.rewriting import rewritten
 from ..tracing.jaxprs.compat import equations, interpret, rebind
 from ..tracing.jaxprs.dtypes import widest_in
 from ..tracing.passes.optimise import Optimised
 from ..tracing.record.emitter import trace
-from .grid.grid import rewritten
 
 
 def partitionable(optimised: Optimised) -> Optimised:

@@ -1,21 +1,35 @@
-"""Decide which loops of a Program threads share. Independence is proved, never taken on trust."""
+"""Decide which loops of a Program threads share. Independence is proved or tested, not trusted."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, cast
 
 import numpy as np
 
+from ...tracing.analysis.claims import Claim, Claims, are_disjoint, claims_of
 from ...tracing.analysis.independence import Obstacle, defined_in, footprints
 from ...tracing.ir import scalars
 from ...tracing.ir.effects import live_into, with_liveness, writes
-from ...tracing.ir.program import Block, Buffer, Compute, Dim, For, Load, Statement, Store, Window
-from ...tracing.ir.scalars import Index, Value
+from ...tracing.ir.program import (
+    Block,
+    Buffer,
+    Compute,
+    Dim,
+    For,
+    If,
+    Load,
+    Statement,
+    Store,
+    Window,
+)
+from ...tracing.ir.rewriting import substituted
+from ...tracing.ir.scalars import INT32_MAX, Index, Value
 from ...tracing.jaxprs.dtypes import constant
+from ...tracing.passes.builder import BlockBuilder
 from ...tracing.passes.optimise import Note
 from ...tracing.passes.private import with_private_scratch
 from .tiles import scratch
@@ -24,6 +38,8 @@ from .tiles import scratch
 WORTH_A_THREAD = 2**18
 _PLENTY = 2**24
 _GUESSED_TRIPS = 64
+# A test of claims sorts this many, and costs as much as waking a few threads.
+_TESTED_AT_ONCE, _WORTH_A_TEST = 512, 8
 _MAX_PARTIAL_SUMS = 2**20
 _TOO_FEW = "it has too few iterations to share"
 
@@ -69,7 +85,7 @@ def _trips(loop: For, unknown: set[Value]) -> Index:
 
 
 def _most_trips(loop: For) -> int:
-    return max(min(scalars.bounds(loop.count)[1], scalars.INT32_MAX), 0)
+    return max(min(scalars.bounds(loop.count)[1], INT32_MAX), 0)
 
 
 @dataclass
@@ -98,6 +114,8 @@ class Threading:
         live = after | live_into(own.body, ())
         boxes = footprints(own, live)
         if isinstance(boxes, Obstacle):
+            if self.threads > 1 and (tested := self._tested(own, live)):
+                return tested
             line = "" if boxes.where == loop.site.where else f" ({boxes.where})"
             return self._in_order(loop, after, boxes.reason + line)
         if scalars.bounds(work_of((loop,)))[1] < 2 * WORTH_A_THREAD:
@@ -124,11 +142,62 @@ class Threading:
         self.shared[own] = Sharing(len(nest), private, work)
         return (*before, own, *totals)
 
+    def _tested(self, loop: For, live: Live) -> Block:
+        """The loop in batches. Threads share those whose iterations' claims do not meet."""
+        claims = claims_of(loop, live)
+        if claims is None or _most_trips(loop) < 2:
+            return ()
+        if scalars.bounds(work_of((loop,)))[1] < _WORTH_A_TEST * WORTH_A_THREAD:
+            return ()
+        known, notes = dict(self.shared), dict(self.notes)
+        self.rewrite(loop.body, live)
+        has_shared_loop, self.shared, self.notes = len(self.shared) > len(known), known, notes
+        if has_shared_loop and isinstance(loop.count, int) and loop.count < self.threads:
+            return ()
+        size, total = (
+            min(_most_trips(loop), _TESTED_AT_ONCE),
+            scalars.clamp(loop.count, 0, INT32_MAX),
+        )
+        batch = Value((), np.int32, (0, (_most_trips(loop) - 1) // size))
+        start, index = scalars.symbol(batch) * size, Value((), np.int32, (0, size - 1))
+        count = scalars.minimum(total - start, size)
+        trip = {loop.index: scalars.minimum(start + scalars.symbol(index), loop.index.hi)}
+        work = work_of(loop.body, [loop.index])
+        verdict, test = _test_of(claims, For(loop.site, index, count, ()), trip)
+        is_worthwhile = scalars.less_equal(_WORTH_A_TEST * WORTH_A_THREAD, count * work)
+        before = BlockBuilder(loop.site)
+        before.store(verdict, 0)
+        before.emit(If(loop.site, is_worthwhile * scalars.less(1, count), test))
+        are_apart = before.as_index(before.load(verdict))
+        shared = For(loop.site, index, count, substituted(loop.body, trip))
+        private = tuple(buffer for buffer in writes(loop.body) if buffer not in live)
+        self.shared[shared] = Sharing(1, private, scalars.select(are_apart, work, 0))
+        self._note(loop, f"loop is shared among threads {claims.condition}")
+        return (For(loop.site, batch, scalars.ceildiv(total, size), (*before.statements, shared)),)
+
     def _in_order(self, loop: For, after: Live, reason: str) -> Block:
         self._note(loop, f"loop runs in order: {reason}")
         tested = frozenset([loop.until] if loop.until else [])
         live = after | live_into(loop.body, ()) | tested
         return (replace(loop, body=self.rewrite(loop.body, live)),)
+
+
+def _test_of(claims: Claims, loop: For, trip: Mapping[Value, Index]) -> tuple[Window, Block]:
+    """A flag, and statements that set it if the claims of the empty loop's trips do not meet."""
+    shape, at = (len(claims.runs), loop.index.hi + 1), scalars.symbol(loop.index)
+    tables = [scratch(shape, np.dtype(np.int64)) for _ in Claim._fields]
+    noted = [
+        Store(loop.site, Window(table, shape, (row, at), ()), end)
+        for row, claim in enumerate(claims.runs.values())
+        for table, end in zip(tables, claim, strict=True)
+    ]
+    test, verdict = BlockBuilder(loop.site), Window.whole(scratch((), np.dtype(np.bool_)))
+    for table in tables:
+        test.declare(table)
+    test.emit(replace(loop, body=substituted((*claims.statements, *noted), trip)))
+    ends = (test.load(Window.whole(table)) for table in tables)
+    test.store(verdict, test.compute("are_disjoint", are_disjoint, *ends))
+    return verdict, tuple(test.statements)
 
 
 def _with_private_scratch(loop: For, after: Live) -> For:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from ...tracing.analysis.hoisting import scalar_slice
+from ...tracing.analysis.hoisting import needed_for
 from ...tracing.ir import scalars
 from ...tracing.ir.effects import writes
 from ...tracing.ir.program import Block, For, If, Load, Program, Statement, Window
+from ...tracing.ir.rewriting import substituted
 from ...tracing.ir.scalars import Index, Value
-from .grid import substituted
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,12 +71,12 @@ def _pipelined(loop: For, loads: list) -> Block:
         for load in loads
         if load.window.buffer not in changed
         and not load.window.indices
-        and scalar_slice(loop.body, load.window.operands, changed) is not None
+        and needed_for(loop.body, load.window.operands, changed) is not None
     ]
     if not loads or scalars.bounds(loop.count)[1] < 2:
         return (loop,)
     places = [operand for load in loads for operand in load.window.operands]
-    needed = scalar_slice(loop.body, places, changed) or ()
+    needed = needed_for(loop.body, places, changed) or ()
     slots = {load: Slots(site, load.window, 2) for load in loads}
 
     def started(index: Index) -> If:

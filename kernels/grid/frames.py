@@ -7,7 +7,7 @@ from typing import Any
 
 from ...tracing.ir import scalars
 from ...tracing.ir.program import Load, Program, Store, Window
-from .grid import rewritten
+from ...tracing.ir.rewriting import rewritten
 
 
 def with_boxes(program: Program) -> Program:

@@ -26,9 +26,11 @@ from ...tracing.ir.program import (
     Window,
     walk,
 )
+from ...tracing.ir.rewriting import substituted
 from ...tracing.ir.scalars import Apply, Index, IndexExpr, Value
 from ...tracing.jaxprs.dtypes import width_for
 from ..report import Shape, Unsupported
+from .inspection import Inspection
 
 
 class Span(NamedTuple):
@@ -42,7 +44,8 @@ class Span(NamedTuple):
 class Grid:
     """`program.body` is one step; it runs for each combination of `indices`, in any order.
 
-    `is_proven` says that the steps are known to write different elements.
+    `is_proven` says that the steps are known to write different elements. With an
+    `inspection`, that is because they follow its verdict.
     """
 
     program: Program
@@ -50,6 +53,7 @@ class Grid:
     block: Shape = ()
     reason: str = ""
     is_proven: bool = False
+    inspection: Inspection | None = None
 
     @property
     def shape(self) -> Shape:
@@ -177,18 +181,3 @@ def _digits(index: Index) -> list[Any]:
 
 def accesses(block: Block) -> Iterator[Load | Store]:
     return (statement for statement in walk(block) if isinstance(statement, Load | Store))
-
-
-def rewritten(block: Block, change: Any) -> Block:
-    """The block with each statement, innermost first, replaced by those that `change` gives."""
-    nested = (s.with_blocks([rewritten(inner, change) for inner in s.blocks]) for s in block)
-    return tuple(new for statement in nested for new in change(statement))
-
-
-def substituted(block: Block, known: Mapping[Value, Index]) -> Block:
-    def change(operand: Any) -> Any:
-        if isinstance(operand, IndexExpr):
-            return scalars.substitute(operand, known)
-        return known.get(operand, operand) if isinstance(operand, Value) else operand
-
-    return rewritten(block, lambda statement: [statement.map(change)])

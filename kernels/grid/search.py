@@ -28,7 +28,7 @@ def first_that_builds(grids: Iterable[Grid], launch: Callable[[Grid], Launch]) -
     refusals = []
     for grid in grids:
         try:
-            return launch(grid)
+            return grid.inspection.ahead_of(launch(grid)) if grid.inspection else launch(grid)
         except Unsupported as refusal:
             if refusal.site is not None:
                 raise  # Another grid would meet the same statement.

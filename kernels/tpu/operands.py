@@ -14,11 +14,12 @@ from jax.experimental.pallas import tpu as pltpu
 from ...tracing.analysis.overlap import is_box
 from ...tracing.ir import scalars
 from ...tracing.ir.program import Buffer, Load, Store, Window
+from ...tracing.ir.rewriting import rewritten
 from ...tracing.ir.scalars import Index, IndexExpr, Value
 from ...tracing.replay.evaluate import evaluate
 from ..grid.carriers import BOOL, I32, carrier
 from ..grid.dialect import without_units
-from ..grid.grid import Grid, Span, rewritten
+from ..grid.grid import Grid, Span
 from ..report import Shape, Unsupported
 from .dialect import LANES, stored_type, sublanes, to_stored
 

@@ -113,13 +113,16 @@ def grouped_matmul(
     if has_no_work(size["m"] * size["n"] * size["experts"], out):
         return
     m, k, n = fitted(tile_m, size["m"]), min(tile_k, size["k"]), min(tile_n, size["n"])
-    pypto.set_vec_tile_shapes(size["experts"])
+    experts = size["experts"]
+    pypto.set_vec_tile_shapes(experts, experts)
     sizes = pypto.clip(counts, 0, size["m"])
-    ends = pypto.cumsum(sizes, 0)
+    # `cumsum` would give INT64, which no GPU or TPU kernel computes in.
+    earlier = pypto.tril(pypto.expand_clone(pypto.unsqueeze(sizes, 0), [experts, experts]))
+    ends = pypto.sum(earlier, -1)
     pypto.set_cube_tile_shapes([m, m], [k, k], [n, n])
     pypto.set_vec_tile_shapes(m, n)
     for column in pypto.loop(0, size["n"], n, parallel=True):
-        for expert in pypto.loop(size["experts"]):
+        for expert in pypto.loop(experts):
             first = pypto.max(ends[expert] - sizes[expert], 0)
             end = pypto.min(ends[expert], size["m"])
             for row in pypto.loop(first, end, m):

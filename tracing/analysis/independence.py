@@ -19,10 +19,11 @@ from .overlap import clears_itself
 
 
 class Obstacle(NamedTuple):
-    """Why a loop must run in order."""
+    """Why a loop must run in order. `buffer` is set if iterations may meet in it."""
 
     where: Location
     reason: str
+    buffer: Buffer | None = None
 
 
 class MovingRange(NamedTuple):
@@ -130,9 +131,9 @@ def _footprint(
     loads = [access for access in group if isinstance(access, Load)]
     if loads:
         reason = f"it may read what another iteration writes to {_name(buffer)}"
-        return Obstacle(loads[0].site.where, reason)
+        return Obstacle(loads[0].site.where, reason, buffer)
     reason = f"iterations may write the same elements of {_name(buffer)}"
-    return Obstacle(stores[0].site.where, reason)
+    return Obstacle(stores[0].site.where, reason, buffer)
 
 
 def _range(windows: Iterable[Window], axis: int, index: Value, inner: set[Value]) -> MovingRange:

@@ -18,10 +18,11 @@ from ....tracing.ir.program import (
     values_read,
     walk,
 )
+from ....tracing.ir.rewriting import rewritten
 from ....tracing.ir.scalars import Value
 from ....tracing.jaxprs.kinds import RESHAPES
 from ...grid.dialect import without_units
-from ...grid.grid import Grid, rewritten
+from ...grid.grid import Grid
 
 
 def with_factors(program: Program) -> tuple[Program, set[Value]]:

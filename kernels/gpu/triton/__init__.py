@@ -27,4 +27,4 @@ class Triton:
         from . import kernel
 
         grids = grids_of(program, target, kernel.grids_of_tiling)
-        return first_that_builds(grids, lambda g: traced(kernel.launch(g, target), program))
+        return first_that_builds(grids, lambda g: traced(kernel.launch(g, target), g.program))

@@ -1,0 +1,156 @@
+"""Independence that rests on data, such as ascending `cu_seqlens` or distinct slots.
+
+Of each buffer in doubt, an iteration claims one run of numbered places, which holds all that it
+touches. A few integers give the run, so a call can test the claims before it runs the loop.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+from ..ir import scalars
+from ..ir.effects import writes
+from ..ir.program import (
+    Block,
+    Buffer,
+    Declare,
+    For,
+    If,
+    Load,
+    Store,
+    Window,
+    extents,
+    values_read,
+    walk,
+)
+from ..ir.scalars import Index, Value
+from .extremes import Extremes
+from .hoisting import can_run_early, needed_for
+from .independence import Obstacle, defined_in, footprints
+
+
+class Claim(NamedTuple):
+    """The places from `first` up to `stop`. Both are 0 if the iteration touches none."""
+
+    first: Index
+    stop: Index
+
+
+class Claims(NamedTuple):
+    """`statements`, taken from the loop's body, define what one iteration's claims mention."""
+
+    statements: Block
+    runs: Mapping[Buffer, Claim]
+
+    @property
+    def condition(self) -> str:
+        names = " and ".join(f"`{b.name}`" if b.name else "a tensor" for b in self.runs)
+        return f"if a test at run time finds that its iterations touch different parts of {names}"
+
+
+def are_disjoint(firsts: Any, stops: Any) -> Any:
+    """Whether no two claims along the last axis meet. If so, both ends sort them alike."""
+    firsts, stops = (lax.sort(ends, is_stable=False) for ends in (firsts, stops))
+    return jnp.all(stops[..., :-1] <= firsts[..., 1:])
+
+
+def claims_of(loop: For, live: frozenset[Buffer]) -> Claims | None:
+    """What makes the iterations independent if it holds; None if no test could tell.
+
+    `live` is as for `footprints`.
+    """
+    doubted: list[Buffer] = []
+    while isinstance(boxes := footprints(loop, live.difference(doubted)), Obstacle):
+        if boxes.buffer is None:
+            return None
+        doubted.append(boxes.buffer)
+    declared = (s.buffer for s in walk(loop.body) if isinstance(s, Declare))
+    if not doubted or any(b.is_summed for b in boxes.values()) or set(doubted) & set(declared):
+        return None
+    changing, varying = set(writes(loop.body)), defined_in(loop.body)
+    early, own = [], {loop.index}
+    for statement in walk(loop.body):
+        if can_run_early(statement, changing) and varying.isdisjoint(values_read(statement)):
+            early.append(statement)
+            varying.difference_update(statement.defines)
+            if not own.isdisjoint(values_read(statement)):
+                own.update(statement.defines)
+    counts = {s.index: s.count for s in walk(loop.body) if isinstance(s, For)}
+    extremes, runs = Extremes(varying, counts), {}
+    for buffer in doubted:
+        claim = _claim(list(_touches(loop.body, buffer, ())), extremes, loop.index, own)
+        if claim is None:
+            return None
+        runs[buffer] = claim
+    ends = [end for claim in runs.values() for end in claim]
+    return Claims(needed_for(tuple(early), ends, changing) or (), runs)
+
+
+class _Touch(NamedTuple):
+    """An access, which happens only if all of `amounts` are positive."""
+
+    window: Window
+    amounts: tuple[Index, ...]
+
+
+def _touches(block: Block, buffer: Buffer, amounts: tuple[Index, ...]) -> Iterator[_Touch]:
+    for statement in block:
+        if isinstance(statement, Load | Store) and statement.window.buffer is buffer:
+            yield _Touch(statement.window, (*amounts, *statement.window.valid))
+        elif isinstance(statement, For):
+            yield from _touches(statement.body, buffer, (*amounts, statement.count))
+        elif isinstance(statement, If):
+            holds = scalars.nonzero(statement.condition)
+            yield from _touches(statement.then, buffer, (*amounts, holds))
+            yield from _touches(statement.otherwise, buffer, (*amounts, 1 - holds))
+
+
+def _reach(window: Window, axis: int, extremes: Extremes) -> tuple[Index, Index]:
+    if window.indices and window.indices[axis] is not None:
+        return 0, extents(window.frame)[axis]
+    at = window.offsets[axis]
+    last = at + sum((dim.valid - 1) * dim.stride for dim in window.dims if dim.axis == axis)
+    return extremes.least(at), extremes.greatest(last + 1)
+
+
+def _claim(
+    touches: Sequence[_Touch], extremes: Extremes, index: Value, own: set[Value]
+) -> Claim | None:
+    """Places are numbered along those axes of the frame where the iterations differ."""
+    frame = touches[0].window.frame
+    if any(window.frame != frame for window, _ in touches):
+        return None
+    lengths, axes = extents(frame), range(len(frame))
+    boxes = [[_reach(window, axis, extremes) for axis in axes] for window, _ in touches]
+    moving = [a for a in axes if any(own & set(scalars.values_in(box[a][0])) for box in boxes)]
+    if not any(_rests_on_data(box[axis][0], index, own) for box in boxes for axis in moving):
+        return None
+    firsts, stops, places = [], [], _numbered([n - 1 for n in lengths], lengths, moving) + 1
+    for box, (_, amounts) in zip(boxes, touches, strict=True):
+        lows = [scalars.clamp(low, 0, n) for (low, _), n in zip(box, lengths, strict=True)]
+        highs = [scalars.clamp(high, 0, n) for (_, high), n in zip(box, lengths, strict=True)]
+        sizes = (*map(extremes.greatest, amounts), *(highs[a] - lows[a] for a in moving))
+        happens = scalars.less(0, functools.reduce(scalars.minimum, sizes))
+        first, last = (_numbered(at, lengths, moving) for at in (lows, [n - 1 for n in highs]))
+        firsts.append(scalars.select(happens, first, places))
+        stops.append(scalars.select(happens, last + 1, 0))
+    stop = scalars.clamp(functools.reduce(scalars.maximum, stops), 0, places)
+    return Claim(scalars.clamp(functools.reduce(scalars.minimum, firsts), 0, stop), stop)
+
+
+def _rests_on_data(start: Index, index: Value, own: set[Value]) -> bool:
+    """Otherwise it moves in even steps, and `footprints` has seen all there is to see."""
+    form = scalars.affine_in(start, index)
+    return form is None or not own.isdisjoint(scalars.values_in(form[1]))
+
+
+def _numbered(place: Sequence[Index], lengths: Sequence[Index], axes: Sequence[int]) -> Index:
+    number: Index = 0
+    for axis in axes:
+        number = number * lengths[axis] + place[axis]
+    return number
