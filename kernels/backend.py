@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from ..tracing.ir.program import Program
 from .devices import Accelerator
 from .processor import Processor
 from .report import Launch
+
+if TYPE_CHECKING:
+    from jax.experimental.pallas.tpu import InterpretParams
+
+Interpret: TypeAlias = "bool | InterpretParams"
 
 
 @dataclass(frozen=True)
@@ -21,7 +26,7 @@ class Target:
     device: Processor | Accelerator
     is_sharded: bool = False
     is_exported: bool = False
-    interpret: Any = False
+    interpret: Interpret = False
 
     @property
     def platform(self) -> str:

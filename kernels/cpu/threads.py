@@ -68,7 +68,7 @@ def work_of(block: Block, unknown: Collection[Value] = ()) -> Index:
             total += _trips(statement, unknown) * work_of(statement.body, unknown)
             continue
         arms = (work_of(arm, unknown) for arm in statement.blocks)
-        total += 8 + functools.reduce(scalars.maximum, arms, 0)
+        total += 8 + functools.reduce(scalars.maximum, arms, cast(Index, 0))
         operands = (*statement.defines, *statement.operands)
         size = max((math.prod(x.shape) for x in operands if isinstance(x, Value)), default=0)
         is_product = isinstance(statement, Compute) and any(

@@ -9,26 +9,35 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
+from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.typing import ArrayLike
 
 from ...tracing.ir.scalars import INT32_MAX, INT32_MIN
 from ...tracing.jaxprs.compat import interpret as interpret_jaxpr
 from ...tracing.jaxprs.dtypes import is_float
 from ...tracing.jaxprs.kinds import ELEMENTWISE
 from ...tracing.replay.exact import BY_LIBM, GUARDS, ROUNDING, flushed, opaque
+from ..backend import Interpret
 from ..report import Shape, Unsupported
 from . import arithmetic, carriers, expansions
 from .arithmetic import SIGN_BIT, as_number
 from .carriers import BOOL, F32, I32, carrier
 from .wide import as_float, wide_of
 
-Operations = dict[str, Callable[..., Any]]
+Operations = dict[str, Callable[..., Array]]
+# Those of an equation's operands, and then those of its results.
+Types = Sequence[ShapedArray]
+
+
+def types_of(eqn: JaxprEqn) -> Types:
+    return cast(Types, [atom.aval for atom in (*eqn.invars, *eqn.outvars)])
 
 
 def native(*names: str) -> Operations:
@@ -74,7 +83,7 @@ class Dialect:
     name: str
     floats: Operations = FLOAT
 
-    def __init__(self, interpret: Any = False) -> None:
+    def __init__(self, interpret: Interpret = False) -> None:
         self.interpret = interpret
 
     def refuse(self, what: str) -> Unsupported:
@@ -84,20 +93,20 @@ class Dialect:
         """The shape in which the back end holds an array."""
         return shape
 
-    def settle(self, x: Any, dtype: np.dtype) -> Any:
+    def settle(self, x: Array, dtype: np.dtype) -> Array:
         """A carrier, rounded or wrapped to a value of `dtype`."""
         if x.dtype == dtype:
             return x
         return x.astype(dtype).astype(F32) if is_float(dtype) else carriers.wrap(x, dtype)
 
-    def iota(self, shape: Shape, axis: int) -> Any:
+    def iota(self, shape: Shape, axis: int) -> Array:
         return lax.broadcasted_iota(I32, self.held(shape), axis)
 
-    def spread(self, x: Any, shape: Shape) -> Any:
+    def spread(self, x: ArrayLike, shape: Shape) -> Array:
         """A scalar, or an array of the same rank, broadcast."""
         return jnp.broadcast_to(x, self.held(shape))
 
-    def constant(self, array: Any, dtype: np.dtype) -> Any:
+    def constant(self, array: ArrayLike, dtype: np.dtype) -> Array:
         array = np.asarray(array).astype(dtype)
         if not array.size:
             raise Unsupported("Pallas takes no empty array")
@@ -108,12 +117,12 @@ class Dialect:
         is_hidden = self.interpret is True and is_float(dtype)
         return self.spread(lax.optimization_barrier(number) if is_hidden else number, array.shape)
 
-    def evaluate(self, jaxpr: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
+    def evaluate(self, jaxpr: ClosedJaxpr, args: Sequence[Array]) -> list[Any]:
         return interpret_jaxpr(jaxpr, args, self._apply, self.constant)
 
     def expanded(
-        self, function: Callable[..., Any], types: list[Any], *args: Any, **params: Any
-    ) -> Any:
+        self, function: Callable[..., Array], types: Types, *args: Array, **params: Any
+    ) -> Array:
         """A function of one result, by way of the primitives that it is written with."""
         specs = [jax.ShapeDtypeStruct(kind.shape, kind.dtype) for kind in types[: len(args)]]
         return self.evaluate(jax.make_jaxpr(functools.partial(function, **params))(*specs), args)[0]
@@ -133,7 +142,7 @@ class Dialect:
             rule = functools.partial(self.expanded, expansions.EXPANSIONS[name])
         if rule is None:
             raise self.refuse(name)
-        types: list[Any] = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
+        types = types_of(eqn)
         if name == "convert_element_type" and _changes_width(*types):
             (x,), (source, target) = args, (aval.dtype for aval in types)
             x = wide_of(x, source == np.uint32)
@@ -147,7 +156,7 @@ class Dialect:
         results = rule(types, *args, **eqn.params)
         return results if eqn.primitive.multiple_results else [results]
 
-    def _elementwise(self, name: str, types: list[Any], *args: Any, **_: Any) -> Any:
+    def _elementwise(self, name: str, types: Types, *args: Array, **_: object) -> Array:
         dtype, result = types[0].dtype, types[-1]
         table = self.floats if is_float(dtype) else _BOOLEAN if dtype == BOOL else _INTEGER
         is_unsigned = dtype == np.uint32
@@ -165,7 +174,7 @@ class Dialect:
             return x if x.dtype == BOOL else x ^ SIGN_BIT
         args = tuple(self.spread(arg, result.shape) for arg in args)
         if self.interpret and name == "div" and is_float(dtype):
-            args = (args[0], jnp.where(args[0] != args[0], *args))  # Or XLA takes a reciprocal.
+            args = (args[0], lax.select(args[0] != args[0], *args))  # Or XLA takes a reciprocal.
         if self.interpret and name in BY_LIBM and is_float(dtype):
             args = tuple(map(flushed, args))
         x = table[name](*args)
@@ -173,31 +182,31 @@ class Dialect:
             x = self.unmerged(x, is_product=name in ("mul", "square"))
         return x if name in _EXACT and is_float(dtype) else self.settle(x, result.dtype)
 
-    def unmerged(self, x: Any, is_product: bool) -> Any:
+    def unmerged(self, x: Array, is_product: bool) -> Array:
         """A real back end would fuse a product into the next sum; an interpreter's XLA, more."""
         return opaque(x) if is_product or self.interpret else x
 
-    def lower_clamp(self, types: list[Any], lo: Any, x: Any, hi: Any) -> Any:
+    def lower_clamp(self, types: Types, lo: Array, x: Array, hi: Array) -> Array:
         return self._elementwise("min", types, self._elementwise("max", types, lo, x), hi)
 
-    def lower_integer_pow(self, types: list[Any], x: Any, y: int) -> Any:
+    def lower_integer_pow(self, types: Types, x: Array, y: int) -> Array:
         x, dtype = arithmetic.power(x, y), types[-1].dtype
         return self.settle(self.unmerged(x, True) if is_float(dtype) else x, dtype)
 
-    def lower_round(self, types: list[Any], x: Any, rounding_method: Any) -> Any:
+    def lower_round(self, types: Types, x: Array, rounding_method: lax.RoundingMethod) -> Array:
         return arithmetic.round_half(x, rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN)
 
-    def lower_select_n(self, types: list[Any], which: Any, *cases: Any) -> Any:
+    def lower_select_n(self, types: Types, which: Array, *cases: Array) -> Array:
         if types[0].dtype != BOOL or len(cases) != 2:
             raise self.refuse("selection by an integer")
         return self.select(self.spread(which, types[-1].shape), cases[1], cases[0])
 
-    def select(self, condition: Any, a: Any, b: Any) -> Any:
+    def select(self, condition: Array, a: Array, b: Array) -> Array:
         if a.dtype == BOOL:
             return (condition & a) | (~condition & b)
         return jnp.where(condition, a, b)
 
-    def lower_convert_element_type(self, types: list[Any], x: Any, **_: Any) -> Any:
+    def lower_convert_element_type(self, types: Types, x: Array, **_: object) -> Array:
         source, target = (aval.dtype for aval in types)
         if source == target:
             return x
@@ -209,37 +218,39 @@ class Dialect:
             return carriers.truncate(x, target)
         return self.settle(x.astype(carrier(target)), target)
 
-    def lower_bitcast_convert_type(self, types: list[Any], x: Any, **_: Any) -> Any:
+    def lower_bitcast_convert_type(self, types: Types, x: Array, **_: object) -> Array:
         return carriers.reinterpret(x, types[0].dtype, types[1].dtype)
 
     def lower_reduce_precision(
-        self, types: list[Any], x: Any, exponent_bits: int, mantissa_bits: int
-    ) -> Any:
+        self, types: Types, x: Array, exponent_bits: int, mantissa_bits: int
+    ) -> Array:
         if (exponent_bits, mantissa_bits) != (8, 7):
             raise self.refuse("reduce_precision, other than to bfloat16")
         return carriers.round_to_bfloat16(x)
 
-    def lower_iota(self, types: list[Any], dimension: int, **_: Any) -> Any:
+    def lower_iota(self, types: Types, dimension: int, **_: object) -> Array:
         dtype = types[0].dtype
         return self.settle(self.iota(types[0].shape, dimension).astype(carrier(dtype)), dtype)
 
     def lower_broadcast_in_dim(
-        self, types: list[Any], x: Any, shape: Shape, broadcast_dimensions: Any, **_: Any
-    ) -> Any:
+        self, types: Types, x: Array, shape: Shape, broadcast_dimensions: Sequence[int], **_: object
+    ) -> Array:
         if types[0].shape:
             lengths = dict(zip(broadcast_dimensions, types[0].shape, strict=True))
             x = self.reshape(x, types[0].shape, tuple(lengths.get(k, 1) for k in range(len(shape))))
         return self.spread(x, shape)
 
-    def lower_reshape(self, types: list[Any], x: Any, dimensions: Any, **_: Any) -> Any:
+    def lower_reshape(
+        self, types: Types, x: Array, dimensions: Sequence[int] | None, **_: object
+    ) -> Array:
         if dimensions is not None:
             raise self.refuse("reshape that transposes")
         return self.reshape(x, types[0].shape, types[1].shape)
 
-    def lower_squeeze(self, types: list[Any], x: Any, **_: Any) -> Any:
+    def lower_squeeze(self, types: Types, x: Array, **_: object) -> Array:
         return self.reshape(x, types[0].shape, types[1].shape)
 
-    def reshape(self, x: Any, old: Shape, new: Shape) -> Any:
+    def reshape(self, x: Array, old: Shape, new: Shape) -> Array:
         if without_units(old) != without_units(new) and not self.can_regroup(old, new):
             raise self.refuse(f"reshape from {old} to {new}")
         if x.shape == self.held(new):
@@ -251,7 +262,7 @@ class Dialect:
     def can_regroup(self, old: Shape, new: Shape) -> bool:
         return False
 
-    def lower_transpose(self, types: list[Any], x: Any, permutation: Any) -> Any:
+    def lower_transpose(self, types: Types, x: Array, permutation: Sequence[int]) -> Array:
         old, new = types[0].shape, types[1].shape
         moving = [axis for axis in permutation if old[axis] != 1]
         if moving == sorted(moving):
@@ -268,10 +279,12 @@ class Dialect:
             raise self.refuse(f"{name} of {dtype.name}")
         return REDUCTIONS[name]
 
-    def _reduction(self, name: str, types: list[Any], x: Any, axes: Any, **_: Any) -> Any:
+    def _reduction(
+        self, name: str, types: Types, x: Array, axes: Sequence[int], **_: object
+    ) -> Array:
         (source, result), kind = types, self.kind_of(name, types[0].dtype)
 
-        def reduce(lanes: Any) -> Any:
+        def reduce(lanes: Array) -> Array:
             shape = source.shape
             for axis in sorted((axis for axis in axes if shape[axis] > 1), reverse=True):
                 lanes = self.reduce(kind, lanes, shape, axis)
@@ -286,24 +299,24 @@ class Dialect:
         marks = reduce(jnp.where(x != x, np.float32(1 if kind == "max" else -1), np.float32(0)))
         return jnp.where(marks != 0, np.float32(np.nan), reduce(x))
 
-    def without_padding(self, x: Any, shape: Shape, axis: int, kind: str = "sum") -> Any:
+    def without_padding(self, x: Array, shape: Shape, axis: int, kind: str = "sum") -> Array:
         """Lanes held beyond the end of an axis, set to what a reduction ignores."""
         lo, hi = (-np.inf, np.inf) if x.dtype == F32 else (INT32_MIN, INT32_MAX)
         fill = x.dtype.type({"sum": 0, "max": lo, "min": hi}[kind])
         return jnp.where(self.iota(shape, axis) < shape[axis], x, fill)
 
-    def reduce(self, kind: str, x: Any, shape: Shape, axis: int) -> Any:
+    def reduce(self, kind: str, x: Array, shape: Shape, axis: int) -> Array:
         """The "sum", "max" or "min" along an axis, which keeps length 1."""
         return getattr(jnp, kind)(x, axis=axis, keepdims=True)
 
-    def require_product(self, types: list[Any]) -> None:
+    def require_product(self, types: Types) -> None:
         dtype, result = types[0].dtype, types[2]
         if types[1].dtype != dtype or not (is_float(dtype) or dtype == np.int8):
             raise self.refuse(f"matmul of {dtype.name} and {types[1].dtype.name}")
         if carrier(result.dtype) != carrier(dtype):
             raise self.refuse(f"matmul of {dtype.name} into {result.dtype.name}")
 
-    def lower_dot_general(self, types: list[Any], a: Any, b: Any, **params: Any) -> Any:
+    def lower_dot_general(self, types: Types, a: Array, b: Array, **params: Any) -> Array:
         self.require_product(types)
         contracted, batch = params["dimension_numbers"]
         count = math.prod(types[0].shape[axis] for axis in batch[0])
@@ -328,8 +341,8 @@ class Dialect:
         return self.settle(product, result.dtype)
 
     def matmul(
-        self, a: Any, b: Any, shapes: tuple[Shape, Shape], axes: list[int], dtype: np.dtype
-    ) -> Any:
+        self, a: Array, b: Array, shapes: tuple[Shape, Shape], axes: list[int], dtype: np.dtype
+    ) -> Array:
         """The product of two matrices of `dtype`, summed along `axes` in 32 bits."""
         return lax.dot_general(
             a.astype(dtype),
@@ -340,8 +353,13 @@ class Dialect:
         )
 
     def lower_slice(
-        self, types: list[Any], x: Any, start_indices: Any, strides: Any, **_: Any
-    ) -> Any:
+        self,
+        types: Types,
+        x: Array,
+        start_indices: Sequence[int],
+        strides: Sequence[int] | None,
+        **_: object,
+    ) -> Array:
         shape = types[0].shape
         for axis, size in enumerate(types[1].shape):
             if size != shape[axis]:
@@ -350,32 +368,32 @@ class Dialect:
                 x, shape = as_numbers(cut, x), (*shape[:axis], size, *shape[axis + 1 :])
         return x
 
-    def lower_split(self, types: list[Any], x: Any, sizes: Any, axis: int) -> list[Any]:
+    def lower_split(self, types: Types, x: Array, sizes: Sequence[int], axis: int) -> list[Array]:
         starts = np.cumsum([0, *sizes]).tolist()
         return [
             as_numbers(functools.partial(self.cut, types[0].shape, axis, start, int(size), 1), x)
             for start, size in zip(starts, sizes, strict=False)
         ]
 
-    def cut(self, shape: Shape, axis: int, start: int, size: int, stride: int, x: Any) -> Any:
+    def cut(self, shape: Shape, axis: int, start: int, size: int, stride: int, x: Array) -> Array:
         raise self.refuse("slices")
 
-    def lower_concatenate(self, types: list[Any], *parts: Any, dimension: int) -> Any:
+    def lower_concatenate(self, types: Types, *parts: Array, dimension: int) -> Array:
         shapes = [aval.shape for aval in types[:-1]]
         return as_numbers(lambda *lanes: self.join(lanes, shapes, dimension), *parts)
 
-    def join(self, parts: Sequence[Any], shapes: Sequence[Shape], axis: int) -> Any:
+    def join(self, parts: Sequence[Array], shapes: Sequence[Shape], axis: int) -> Array:
         raise self.refuse("concatenation")
 
 
-def _changes_width(source: Any, target: Any) -> bool:
+def _changes_width(source: ShapedArray, target: ShapedArray) -> bool:
     """Whether this converts an integer scalar to or from int64, or an int64 to fp32."""
     dtypes = (source.dtype,) if target.dtype == F32 else (source.dtype, target.dtype)
     is_integral = all(dtype.kind in "iu" and dtype != np.uint64 for dtype in dtypes)
     return is_integral and np.int64 in dtypes and not source.shape
 
 
-def as_numbers(move: Callable[..., Any], *arrays: Any) -> Any:
+def as_numbers(move: Callable[..., Array], *arrays: Array) -> Array:
     """Rearrange arrays. Booleans are masks in hardware, and travel as integers."""
     if arrays[0].dtype == BOOL:
         return move(*map(as_number, arrays)) != 0

@@ -1,19 +1,27 @@
 """Kernels of each shape that the accelerator forms handle, with NumPy references."""
 
+import importlib.util
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import pypto_jax as pypto
 from pypto_jax._call.offline import job_of
 from pypto_jax.kernels.plan import plan
-from pypto_jax.tracing.jaxprs.compat import equations
+from pypto_jax.tracing.jaxprs.compat import OLDEST_MOSAIC_GPU, equations
 
 F32, F16, BF16 = np.float32, np.float16, jnp.bfloat16
 TOLERANCE = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
+# Where JAX has Triton, it serves the chips that are too old for that JAX's Mosaic GPU.
+TRITON = "gpu:a100"
+needs_triton = pytest.mark.skipif(
+    not importlib.util.find_spec("jax.experimental.pallas.triton") or OLDEST_MOSAIC_GPU < (9, 0),
+    reason="this JAX needs no Triton",
+)
 
 
 @pypto.jit
@@ -75,8 +83,8 @@ def running_sum(y, rows):
 
 @pypto.jit
 def scan_between(out, x):
-    summed = pypto.cumsum(pypto.tanh(x), 1)
-    out[:] = summed * x + 1.0
+    scanned = pypto.cumprod(pypto.tanh(x), 1)
+    out[:] = scanned * x + 1.0
 
 
 def _softmax(x):
@@ -98,7 +106,7 @@ REFERENCES = {
     rotate: lambda _, x, angle: _rotate(x, angle),
     matmul: lambda _, a, b, tile: a @ b,
     running_sum: lambda y, rows: y.reshape(-1, rows, y.shape[1]).cumsum(0).reshape(y.shape),
-    scan_between: lambda _, x: np.tanh(x).cumsum(1) * x + 1,
+    scan_between: lambda _, x: np.tanh(x).cumprod(1) * x + 1,
 }
 
 

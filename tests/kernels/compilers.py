@@ -25,7 +25,7 @@ def compiled(target, jobs):
 
 def compile_programs(target, programs):
     """Compile optimised Programs, and return their plans."""
-    plans = [plan(program, target.partition(":")[0]) for program in programs]
+    plans = [plan(program, target) for program in programs]
     jobs = [offline.job_of(o.recorded, chosen) for o, chosen in zip(programs, plans, strict=True)]
     results = zip(plans, offline.compile_all(target, jobs), strict=True)
     errors = [f"{chosen}\n{str(result)[:1500]}" for chosen, result in results if result.error]

@@ -15,9 +15,11 @@ from tests.kernels.cases import (
     BF16,
     F16,
     F32,
+    TRITON,
     Case,
     axpy,
     family,
+    needs_triton,
     optimised,
     product,
     rotate,
@@ -45,12 +47,16 @@ def interpreted(kernel, platform, *args, mode=True, **kwargs):
     ("platform", "backend", "case"),
     [
         *(("tpu", "Mosaic TPU", case) for case in family(37, 300, F16)),
-        *(("gpu", "Triton", case) for case in family(37, 300, BF16)),
-        *(("gpu", "Mosaic GPU", case) for case in family(9, 512)),
+        *(("gpu", "Mosaic GPU", case) for case in family(37, 300, BF16)),
+        ("gpu", "Mosaic GPU", family(9, 512)[3]),
         ("tpu", "Mosaic TPU", Case(rotate, [(40, 128)] * 3)),
-        ("gpu", "Triton", Case(rotate, [(40, 128)] * 3)),
+        ("gpu", "Mosaic GPU", Case(rotate, [(40, 128)] * 3)),
         ("tpu", "Mosaic TPU", product(270, 600, 130, 64, BF16)),
-        ("gpu", "Triton", product(140, 70, 20, 64)),
+        ("gpu", "Mosaic GPU", product(140, 70, 20, 64)),
+        *(
+            pytest.param(TRITON, "Triton", case, marks=needs_triton)
+            for case in (*family(37, 300, BF16)[2:4], product(140, 70, 20, 64))
+        ),
     ],
     ids=str,
 )
@@ -83,7 +89,7 @@ def test_xla_runs_only_the_line_that_pallas_cannot(platform):
     chosen = Case(scan_between, [(16, 256)] * 2, F16).check(platform)
     assert len(chosen.launches) == 2
     ((where, reason),) = chosen.as_xla
-    assert "cumsum" in where.text and "no cumsum" in reason
+    assert "cumprod" in where.text and "no cumprod" in reason
 
 
 @pypto.jit

@@ -90,7 +90,9 @@ class MosaicBody(PallasBody):
         self.slots: dict[Slots, Region] = {}
         for buffer in sorted(self.indexed, key=lambda buffer: buffer.nbytes):
             size = -(-buffer.nbytes // WIDEST_ACCESS) * WIDEST_ACCESS
-            fits = self.threads.shared.top + size <= choices.shared_buffers
+            fits = self.threads.shared.top + size <= min(
+                choices.shared_buffers, self.threads.shared.room
+            )
             stack = self.threads.shared if fits else self.threads.overflow
             region = stack.take(size)
             self.homes[buffer] = region, first_element(stack, region, buffer.dtype)
@@ -182,7 +184,7 @@ class MosaicBody(PallasBody):
         if buffer.dtype == np.int64:
             return super().contents(buffer)
         x = self.memory.get(buffer)
-        if not isinstance(x, Distributed) and jnp.ndim(x):
+        if x is not None and not isinstance(x, Distributed) and jnp.ndim(x):
             return x
         x = self._held(buffer)
         if buffer.size > 1:

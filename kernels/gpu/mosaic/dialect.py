@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -18,13 +19,13 @@ from ....tracing.jaxprs.kinds import ELEMENTWISE
 from ....tracing.replay.exact import GUARDS, opaque
 from ...grid import arithmetic
 from ...grid.carriers import BOOL, F32, carrier
-from ...grid.dialect import FLOAT, Dialect, native
+from ...grid.dialect import FLOAT, Dialect, Types, native, types_of
 from ...report import Shape, blamed_on
 from . import products
 from .block import Limit, ThreadBlock, box
 from .instructions import FUNCTIONS
 from .layouts import LANE_BITS, ThreadLayout
-from .tiles import REDUCED, Computed, Distributed, InRegisters, lanes_of, simplest
+from .tiles import REDUCED, Computed, Distributed, InRegisters, as_tile, lanes_of, simplest
 
 _DEEPEST = 24  # A longer chain of postponed work is done at once.
 _COMBINE = {"sum": lax.add, "max": lax.max, "min": lax.min}
@@ -38,8 +39,8 @@ class MosaicDialect(Dialect):
 
     name = "Mosaic GPU"
 
-    def __init__(self, block: ThreadBlock, interpret: Any, by_rows: bool) -> None:
-        super().__init__(bool(interpret))
+    def __init__(self, block: ThreadBlock, interpret: bool, by_rows: bool) -> None:
+        super().__init__(interpret)
         self.block, self.by_rows = block, by_rows
         self.site: Site | None = None
         own = {name: functools.partial(block.isa.function, name) for name in FUNCTIONS}
@@ -57,18 +58,18 @@ class MosaicDialect(Dialect):
     def product_of(self, dtype: np.dtype) -> Callable[..., Any]:
         return self.floats["mul"] if is_float(dtype) else lax.mul
 
-    def lower_round(self, types: list[Any], x: Any, rounding_method: Any) -> Any:
+    def lower_round(self, types: Types, x: Any, rounding_method: lax.RoundingMethod) -> Any:
         to_even = rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN
         return arithmetic.round_half(x, to_even, self.floats["floor"])
 
-    def lower_integer_pow(self, types: list[Any], x: Any, y: int) -> Any:
+    def lower_integer_pow(self, types: Types, x: Any, y: int) -> Any:
         x, dtype = arithmetic.power(x, y), types[-1].dtype
         return self.settle(opaque(x) if is_float(dtype) else x, dtype)
 
     def _apply(self, eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
         name, apply = eqn.primitive.name, super()._apply
         if name in ELEMENTWISE and name not in (*GUARDS, "copy", "stop_gradient"):
-            operand, result = eqn.invars[0].aval, eqn.outvars[0].aval
+            operand, *_, result = types_of(eqn)
             if name != "bitcast_convert_type" or operand.shape == result.shape:
                 return [self.each(lambda *xs: apply(eqn, list(xs))[0], args, result)]
         return list(map(simplest, apply(eqn, args)))
@@ -102,7 +103,7 @@ class MosaicDialect(Dialect):
         inside = simplest(Computed(self.block, result.shape or (1,), BOOL, test))
         return self.each(self.select, [inside, inner, outer], result)
 
-    def lower_iota(self, types: list[Any], dimension: int, **_: Any) -> Any:
+    def lower_iota(self, types: Types, dimension: int, **_: object) -> Any:
         shape, dtype = types[0].shape, types[0].dtype
 
         def make(layout: ThreadLayout) -> Any:
@@ -113,14 +114,14 @@ class MosaicDialect(Dialect):
         return Computed(self.block, shape, dtype, make)
 
     def lower_broadcast_in_dim(
-        self, types: list[Any], x: Any, shape: Shape, broadcast_dimensions: Any, **_: Any
+        self, types: Types, x: Any, shape: Shape, broadcast_dimensions: Sequence[int], **_: object
     ) -> Any:
         return x.broadcast(tuple(shape), broadcast_dimensions) if isinstance(x, Distributed) else x
 
     def reshape(self, x: Any, old: Shape, new: Shape) -> Any:
         return x.reshaped(tuple(new)) if isinstance(x, Distributed) else x
 
-    def lower_transpose(self, types: list[Any], x: Any, permutation: Any) -> Any:
+    def lower_transpose(self, types: Types, x: Any, permutation: Sequence[int]) -> Any:
         if not isinstance(x, Distributed):
             return x
         long = [axis for axis in permutation if x.shape[axis] > 1]
@@ -134,24 +135,29 @@ class MosaicDialect(Dialect):
         return (x.pinned() if x.depth else x).viewed(shape, np.diag(steps), origin)
 
     def lower_slice(
-        self, types: list[Any], x: Any, start_indices: Any, strides: Any, **_: Any
+        self,
+        types: Types,
+        x: Any,
+        start_indices: Sequence[int],
+        strides: Sequence[int] | None,
+        **_: object,
     ) -> Any:
         shape = types[1].shape
         if shape == types[0].shape:
             return x
         return self._moved(x, shape, strides or [1] * len(shape), start_indices)
 
-    def lower_split(self, types: list[Any], x: Any, sizes: Any, axis: int) -> list[Any]:
+    def lower_split(self, types: Types, x: Any, sizes: Sequence[int], axis: int) -> list[Any]:
         along = np.eye(len(types[0].shape), dtype=int)[axis]
         starts = zip(types[1:], np.cumsum([0, *sizes]), strict=False)
         return [self._moved(x, part.shape, along * 0 + 1, along * at) for part, at in starts]
 
-    def lower_rev(self, types: list[Any], x: Any, dimensions: Any) -> Any:
+    def lower_rev(self, types: Types, x: Any, dimensions: Sequence[int]) -> Any:
         shape = types[0].shape
         is_turned = np.isin(range(len(shape)), dimensions)
         return self._moved(x, shape, 1 - 2 * is_turned, np.subtract(shape, 1) * is_turned)
 
-    def lower_concatenate(self, types: list[Any], *parts: Any, dimension: int) -> Any:
+    def lower_concatenate(self, types: Types, *parts: Any, dimension: int) -> Any:
         block, result = self.block, types[-1]
         along = np.eye(len(result.shape), dtype=int)[dimension]
         starts = np.cumsum([0, *(kind.shape[dimension] for kind in types[:-2])])
@@ -159,7 +165,8 @@ class MosaicDialect(Dialect):
         def make(layout: ThreadLayout) -> Any:
             ends = (np.searchsorted(starts, at, "right") - 1 for at in layout.reach(dimension))
             first, last = (owners.clip(min=0) for owners in ends)
-            pieces, where = [], np.zeros((len(parts), layout.count), int)
+            pieces: list[jax.Array] = []
+            where = np.zeros((len(parts), layout.count), int)
             for k, part in enumerate(parts):
                 if len(used := np.flatnonzero((first <= k) & (k <= last))):
                     where[k, used] = sum(map(len, pieces)) + np.arange(len(used))
@@ -179,14 +186,12 @@ class MosaicDialect(Dialect):
 
         return Computed(block, result.shape, result.dtype, make, parts)
 
-    def _reduction(self, name: str, types: list[Any], x: Any, axes: Any, **_: Any) -> Any:
+    def _reduction(self, name: str, types: Types, x: Any, axes: Sequence[int], **_: object) -> Any:
         (source, result), block = types, self.block
         kind = self.kind_of(name, source.dtype)
         if all(source.shape[axis] == 1 for axis in axes):
             return self.reshape(x, source.shape, result.shape)
-        if not isinstance(x, Distributed):
-            x = Computed(block, source.shape, source.dtype, lambda _, same=x: same)
-        held = x.pinned()
+        held = as_tile(block, x, source.shape, source.dtype).pinned()
         lanes = arithmetic.as_number(held.registers) if source.dtype == BOOL else held.registers
         inside = block.inside(held.layout, [box(source.shape)[axis] for axis in axes])
         if inside is not None:
@@ -201,13 +206,13 @@ class MosaicDialect(Dialect):
         reduced = InRegisters(block, shape, result.dtype, layout, lanes, max(held.worth, REDUCED))
         return self.reshape(simplest(reduced), shape, result.shape)
 
-    def lower_dot_general(
-        self, types: list[Any], a: Any, b: Any, dimension_numbers: Any, **_: Any
-    ) -> Any:
+    def lower_dot_general(self, types: Types, a: Any, b: Any, **params: Any) -> Any:
         self.require_product(types)
-        summed, shared = dimension_numbers
-        factors = map(functools.partial(products.factor, self.block), (a, b), types, shared, summed)
-        total, result = products.product(self.block, *factors, self.by_rows), types[2]
+        summed, shared = params["dimension_numbers"]
+        left, right = map(
+            functools.partial(products.factor, self.block), (a, b), types, shared, summed
+        )
+        total, result = products.product(self.block, left, right, self.by_rows), types[2]
         total.registers, total.dtype = self.settle(total.registers, result.dtype), result.dtype
         return self.reshape(simplest(total), total.shape, result.shape)
 

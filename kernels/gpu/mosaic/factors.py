@@ -41,7 +41,8 @@ def with_factors(program: Program) -> tuple[Program, set[Value]]:
             for user in users[value]
         )
 
-    factors, changed, operands = set(), {}, Grid(program).operands
+    factors, operands = set(), Grid(program).operands
+    changed: dict[Statement, Statement] = {}
 
     def search(block: Block) -> None:
         for position, load in enumerate(block):
@@ -63,12 +64,12 @@ def with_factors(program: Program) -> tuple[Program, set[Value]]:
                         or not narrower
                     ):
                         break
-                    window, changed[user.result] = narrower, replace(user, is_guard=True)
+                    window, changed[user] = narrower, replace(user, is_guard=True)
                 value = user.defines[0]
-            changed[load.result] = replace(load, window=window)
+            changed[load] = replace(load, window=window)
 
     search(program.body)
-    body = rewritten(program.body, lambda s: [changed.get(next(iter(s.defines), None), s)])
+    body = rewritten(program.body, lambda s: [changed.get(s, s)])
     return replace(program, body=body), factors
 
 

@@ -80,7 +80,7 @@ class _Kernel:
             room = self.target.accelerator
             origin = number * np.int32(self.overflow_bytes)
             stacks = (
-                Stack(shared, SHARED, room.fast_bytes - _RESERVED_BYTES),
+                Stack(shared, SHARED, max(room.fast_bytes - _RESERVED_BYTES, 0)),
                 Stack(memories[-1], OVERFLOW, room.cache_bytes // 3, origin),
             )
             block = ThreadBlock(isa, *stacks, self.run_length)

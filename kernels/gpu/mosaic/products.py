@@ -79,13 +79,13 @@ def product(block: ThreadBlock, a: Factor, b: Factor, by_rows: bool) -> InRegist
     for start in range(0, total, chunk):
         length = min(chunk, total - start)
         with block.temporaries():
-            parts = [
+            first, second = [
                 (_staged(block, f, start, length), 0) if ready is None else (ready, start)
                 for f, ready in ((a, left), (b, b.staged))
             ]
             if waiting:
                 block.arrive()
-            sums = unit.add(sums, *parts, length)
+            sums = unit.add(sums, first, second, length)
     return InRegisters(block, shape, carrier(dtype), unit.layout, sums, MULTIPLIED)
 
 

@@ -59,7 +59,7 @@ def _asm(text: str, types: Sequence[Any], args: Registers, is_pure: bool = False
     constraints = ",".join([*outputs, *(_CONSTRAINTS[str(arg.type)] for arg in args)])
     kind = types[0] if types else ir.Type.parse("!llvm.void")
     kind = llvm.StructType.get_literal(list(types)) if len(types) > 1 else kind
-    result = llvm.inline_asm(kind, args, text, constraints, has_side_effects=not is_pure)
+    result: Any = llvm.inline_asm(kind, args, text, constraints, has_side_effects=not is_pure)
     if len(types) > 1:
         return [llvm.extractvalue(part, result, [k]) for k, part in enumerate(types)]
     return [result] * len(types)

@@ -76,6 +76,10 @@ def lanes_of(block: ThreadBlock, x: Any, layout: ThreadLayout) -> Any:
     return x.at(layout) if isinstance(x, Distributed) else block.isa.spread(x, layout.count)
 
 
+def as_tile(block: ThreadBlock, x: Any, shape: Shape, dtype: np.dtype) -> Distributed:
+    return x if isinstance(x, Distributed) else Computed(block, shape, dtype, lambda _: x)
+
+
 def simplest(x: Any) -> Any:
     """A tile of one element as a scalar."""
     if not isinstance(x, Distributed) or math.prod(x.shape) > 1:

@@ -8,7 +8,7 @@ import pytest
 
 import pypto_jax as pypto
 from pypto_jax import tik
-from pypto_jax.kernels import devices
+from pypto_jax.kernels import devices, forms
 from pypto_jax.kernels.grid import loops
 from pypto_jax.kernels.plan import plan
 from pypto_jax.library.tik import add, reduce_sum
@@ -25,10 +25,12 @@ LENGTH = jax.ShapeDtypeStruct((), np.int32)
 def few_steps(monkeypatch):
     """So that each step takes several trips at small sizes too."""
     monkeypatch.setattr(loops, "busy_steps", lambda _: 9)
+    monkeypatch.setattr(forms, "_WIDER", 2)
 
 
 def with_cache(monkeypatch, room):
-    device = replace(devices.ACCELERATORS["gpu:h100"], cache_bytes=3 * room)
+    """A chip with next to no shared memory, so that scratch lies in global memory."""
+    device = replace(devices.ACCELERATORS["gpu:h100"], fast_bytes=32, cache_bytes=3 * room)
     monkeypatch.setattr(devices, "named", lambda _: device)
 
 
@@ -43,7 +45,7 @@ def test_the_tik_add_launches_a_grid_and_a_tail_for_each_core(dtype):
     x, y, z = np.random.default_rng(0).standard_normal((3, 9000)).astype(dtype)
     chosen, run = interpreted(add(dtype, 384), x, y, LENGTH, out=z)
     assert [kernel.grid for kernel in chosen.launches] == [(9,), ()]
-    assert "launched by the loop at" in str(chosen) and "private to each step" in str(chosen)
+    assert "launched by the loop at" in str(chosen) and "shared memory" in str(chosen)
     for length in (8992, 7680, 1200, 16, 0, -5):
         want = np.where(np.arange(9000) < length, x + y, z)
         np.testing.assert_array_equal(run(x, y, np.int32(length), z)[0], want)
@@ -137,7 +139,7 @@ def marked_rows():
     return t.BuildCCE("marked_rows", [places], [y])
 
 
-@pytest.mark.parametrize(("room", "grid"), [(2**20, (21,)), (5 * 1024, (5,))])
+@pytest.mark.parametrize(("room", "grid"), [(2**20, (21,)), (5 * 900, (5,))])
 def test_each_step_has_its_own_scratch_within_a_bound(monkeypatch, room, grid):
     with_cache(monkeypatch, room)
     places = np.random.default_rng(0).integers(0, 200, (21, 8), np.int32)
@@ -158,7 +160,7 @@ def test_a_long_sum_is_left_to_xla_and_a_short_one_is_not():
 
 
 def test_merged_steps_each_find_their_scratch_as_zeros(monkeypatch):
-    with_cache(monkeypatch, 1024)
+    with_cache(monkeypatch, 64)
     x, y = Buffer("x", (1, 4), INT, GLOBAL), Buffer("y", (12, 4), INT, GLOBAL)
     part, recorder = Window.box(Buffer("held", (1, 8), INT, LOCAL), (0, 0), (1, 4)), Recorder()
     recorder.store(part, recorder.load(Window.whole(x)), mode="add")

@@ -6,7 +6,17 @@ import pytest
 
 import pypto_jax as pypto
 from pypto_jax._call import offline
-from tests.kernels.cases import F16, F32, Case, axpy, pallas_calls, running_sum, softmax
+from tests.kernels.cases import (
+    F16,
+    F32,
+    TRITON,
+    Case,
+    axpy,
+    needs_triton,
+    pallas_calls,
+    running_sum,
+    softmax,
+)
 
 LARGE = (4096, 4096)
 
@@ -49,11 +59,12 @@ def test_a_reduced_axis_is_never_cut():
     [
         ("tpu:v5e", (1000, 3000), b"tpu_custom_call"),
         ("gpu:h100", LARGE, b"mosaic_gpu"),
-        ("gpu:h100", (1000, 3001), b"triton"),
+        ("gpu:b200", (1000, 3001), b"mosaic_gpu"),
+        pytest.param(TRITON, (1000, 3001), b"triton", marks=needs_triton),
     ],
 )
 def test_the_grids_lower_without_a_plugin(target, shape, call):
-    job = axpy_of((32, 32), shape, F16).job(target[:3])
+    job = axpy_of((32, 32), shape, F16).job(target)
     assert call in offline.export(target, job).mlir_module_serialized
 
 
