@@ -32,7 +32,8 @@ class Lowering(NamedTuple):
 def when_lowered(choose: Callable[[Lowering], Run], types: Sequence[Any], **shown: Any) -> Run:
     """`choose` is called, and its function traced, only if this call is lowered.
 
-    `shown` is only for whoever reads the jaxpr.
+    In `shown`, `platform` is the only one that the call will run on. The rest is for whoever reads
+    the jaxpr.
     """
     results = tuple((kind.shape, kind.dtype) for kind in types)
     return lambda *arrays: tuple(sealed_p.bind(*arrays, choose=choose, results=results, **shown))
@@ -80,7 +81,10 @@ def _run(*arrays: Any, **params: Any) -> Any:
     return jax.jit(lambda *args: sealed_p.bind(*args, **params))(*arrays)
 
 
-def _lower(ctx: Any, *operands: Any, choose: Callable[[Lowering], Run], **_: Any) -> Any:
+def _lower(
+    ctx: Any, *operands: Any, choose: Callable[[Lowering], Run], platform: str = "", **_: Any
+) -> Any:
+    ctx = compat.only_for(platform, ctx) if platform else ctx
     avals_in, avals_out = (
         [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
         for avals in (ctx.avals_in, ctx.avals_out)

@@ -6,18 +6,20 @@ import contextlib
 import math
 from collections.abc import Sequence
 
-from ..tracing.ir.program import Program
+from ..tracing.analysis.traffic import multiply_adds
+from ..tracing.ir.program import Compute, Program, walk
 from .backend import Backend, Target
 from .grid import host_loops
-from .grid.carriers import carrier
 from .grid.frames import with_boxes
 from .grid.grid import accesses
 from .grid.loops import most_steps
+from .grid.registers import register_dtype
 from .grid.stages import does_work
 from .grid.wide import is_wide_scalar
 from .report import Launch, Unsupported, blamed_on
 
-# More kernels are worth their launches if they have this many times the steps.
+# Unless steps multiply matrices, more kernels are worth their launches only with this many times
+# the steps.
 _WIDER = 8
 
 
@@ -27,12 +29,13 @@ def build(program: Program, target: Target, backends: Sequence[Backend]) -> Laun
     for move in accesses(program.body):
         with blamed_on(move.site):
             if not is_wide_scalar(move, program, of_inputs=is_gpu):
-                carrier(move.window.buffer.dtype)
+                register_dtype(move.window.buffer.dtype)
         if not move.window.buffer.size or 0 in move.window.shape:
             raise Unsupported("Pallas takes no empty array", move.site)
     launch = first_launch(with_boxes(program), target, backends)
     possible = most_steps(program.body, frozenset(program.outputs), target) if is_gpu else 0
-    if possible >= _WIDER * math.prod(launch.grid):
+    has_products = any(isinstance(s, Compute) and multiply_adds(s) for s in walk(program.body))
+    if possible >= (2 if has_products else _WIDER) * math.prod(launch.grid):
         if sum(map(does_work, program.body)) > 1:
             raise Unsupported("a loop among other statements needs a kernel to itself")
         with contextlib.suppress(Unsupported):
@@ -42,13 +45,13 @@ def build(program: Program, target: Target, backends: Sequence[Backend]) -> Laun
 
 
 def first_launch(program: Program, target: Target, backends: Sequence[Backend]) -> Launch:
-    """If every back end refuses, the first one's reason is raised."""
+    """If every back end refuses, the last reason from the first compiler is raised."""
     if not program.outputs:
         raise Unsupported("the kernel writes nothing")
-    refusals = []
+    refusals = {}
     for backend in backends:
         try:
             return backend.launch(program, target)
         except Unsupported as refusal:
-            refusals.append(refusal)
-    raise refusals[0]
+            refusals[backend.name] = refusal
+    raise next(iter(refusals.values()))

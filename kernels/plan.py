@@ -28,6 +28,7 @@ from .processor import this_processor
 from .report import FORWARDED, NATIVE, XLA, Launch, Placement, Plan, Run, Unsupported, aliases
 from .sharding import partitionable
 from .tpu.blocked import TpuBlocks
+from .tpu.copies import TpuCopies
 from .tpu.scopes import TpuScopes
 
 PLATFORMS = ("cpu", "gpu", "tpu", *devices.ACCELERATORS)
@@ -36,7 +37,10 @@ CPU_FORMS = ("auto", "native", "xla")
 _NATIVE: Backend = Native()
 _ONE_BLOCK: Backend = OneBlock()
 # In the order in which they are tried.
-_GRIDDED: dict[str, tuple[Backend, ...]] = {"gpu": (MosaicGpu(), Triton()), "tpu": (TpuBlocks(),)}
+_GRIDDED: dict[str, tuple[Backend, ...]] = {
+    "gpu": (MosaicGpu(), Triton()),
+    "tpu": (TpuBlocks(), TpuCopies()),
+}
 _SCOPED: dict[str, tuple[Backend, ...]] = {"gpu": (), "tpu": (TpuScopes(),)}
 
 _PRINTS = "printing calls the host, which a Pallas kernel cannot do"
@@ -133,7 +137,7 @@ def dispatch(optimised: Optimised, planned: Callable[..., Plan]) -> Run:
             device = devices.for_lowering(backend, lowering.device_kind, lowering.is_exported)
             return planned(device.platform, device=device, **options).run
 
-        return when_lowered(choose, types, **shown)
+        return when_lowered(choose, types, platform=backend, **shown)
 
     branches, on_cpu = {name: later(name) for name in ("cuda", "rocm", "tpu")}, usual.run
     if jax.device_count() > 1 or usual.backend == NATIVE:

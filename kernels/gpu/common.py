@@ -14,8 +14,8 @@ from ...tracing.ir.scalars import INT32_MAX, Value
 from ...tracing.jaxprs.dtypes import width_for
 from ..backend import Target
 from ..grid.blocks import Tiling
-from ..grid.carriers import I32
 from ..grid.grid import Grid, accesses
+from ..grid.registers import I32
 from ..report import Placement, Unsupported
 
 FAST_ELEMENTS, LARGE_ELEMENTS = 2048, 8192

@@ -9,7 +9,7 @@ from ...tracing.analysis.hoisting import needed_for
 from ...tracing.ir import scalars
 from ...tracing.ir.effects import writes
 from ...tracing.ir.program import Block, For, If, Load, Program, Statement, Window
-from ...tracing.ir.rewriting import substituted
+from ...tracing.ir.rewriting import repeated
 from ...tracing.ir.scalars import Index, Value
 
 
@@ -81,7 +81,7 @@ def _pipelined(loop: For, loads: list) -> Block:
 
     def started(index: Index) -> If:
         fetches = (_as(Fetch, load, slots[load], index % 2) for load in loads)
-        block = substituted((*needed, *fetches), {loop.index: index})
+        block = repeated((*needed, *fetches), {loop.index: index})
         return If(site, scalars.less(index, loop.count), block)
 
     arrivals = (_as(Fetched, load, slots[load], trip % 2) for load in loads)

@@ -1,4 +1,4 @@
-"""Element-wise operations on carriers, where a back end's own differ from XLA's or are missing."""
+"""Element-wise operations on registers, where a back end's own differ from XLA's or are missing."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from ...tracing.replay.exact import refine_quotient
-from .carriers import F32, I32, bits_of, float_of
+from .registers import F32, I32, bits_of, float_of
 
 SIGN_BIT = np.int32(-(2**31))
 _ZERO, _ONE = np.int32(0), np.int32(1)

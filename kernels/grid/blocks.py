@@ -19,9 +19,9 @@ from ...tracing.jaxprs.compat import equations
 from ...tracing.jaxprs.dtypes import dtypes_of, width_for
 from ...tracing.record.emitter import type_of
 from ..report import Shape, Unsupported, blamed_on
-from .carriers import carrier
 from .depth import products, with_depth_loops
 from .grid import Grid, accesses
+from .registers import register_dtype
 
 Blocks = dict[int, int]
 
@@ -216,7 +216,7 @@ def _label(program: Program) -> tuple[dict[Any, Labels], Mapping[int, int], froz
     for statement in program.body:
         with blamed_on(statement.site):
             for value in statement.defines:
-                carrier(value.dtype)
+                register_dtype(value.dtype)
             if any(isinstance(x, np.ndarray) and x.size != 1 for x in statement.operands):
                 raise Unsupported("a Pallas kernel cannot hold a table of constants")
     moves = list(accesses(program.body))

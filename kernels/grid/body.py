@@ -39,8 +39,8 @@ from ...tracing.replay import memory
 from ...tracing.replay.replay import Replay
 from ..report import Shape, Unsupported, blamed_on
 from .arithmetic import as_number
-from .carriers import BOOL, I32, carrier, wrap
 from .dialect import Dialect
+from .registers import BOOL, I32, register_dtype, wrap
 from .wide import Wide, WideIndices, wide_of
 
 
@@ -69,12 +69,10 @@ class PallasBody(Replay):
 
     def block(self, block: Block, live_after: Iterable[Buffer]) -> None:
         outer, self.indices = self.indices, WideIndices(self.lookup, self.indices)
-        values = dict(self.values)  # A statement may be repeated inside a block, for another trip.
         for statement, live in with_liveness(block, live_after):
             with blamed_on(statement.site):
                 self.statement(statement, live - self.in_refs)
         self.indices = outer
-        self.values.update(values)
 
     def statement(self, statement: Statement, live: frozenset[Buffer]) -> None:
         if isinstance(statement, Declare) and statement.buffer in self.in_refs:
@@ -119,13 +117,13 @@ class PallasBody(Replay):
         if dtype == BOOL:
             return self.index(scalars.nonzero(operand)) != 0
         number = self.index(operand) if is_float(dtype) else self.indices.low(operand)
-        return self.dialect.settle(number.astype(carrier(dtype)), dtype)
+        return self.dialect.settle(number.astype(register_dtype(dtype)), dtype)
 
     def contents(self, buffer: Buffer) -> Any:
         if buffer.dtype == np.int64:
             return Wide(*(lax.mul(x, I32.type(1)) for x in wide_of(self.memory.get(buffer, 0))))
         # A loop cannot carry a mask, so booleans are kept as integers.
-        dtype = I32 if buffer.dtype == BOOL else carrier(buffer.dtype)
+        dtype = I32 if buffer.dtype == BOOL else register_dtype(buffer.dtype)
         array = self.memory.get(buffer)
         array = self.dialect.spread(dtype.type(0), buffer.shape) if array is None else array
         # Triton cannot hand a literal out of a branch; a product is no literal.
@@ -221,8 +219,8 @@ def all_of(tests: Iterable[Any]) -> Any:
 
 
 def widened(lanes: Any) -> Any:
-    """Lanes fresh from memory, as a carrier."""
-    wide = lanes.astype(carrier(lanes.dtype))
+    """Lanes fresh from memory, in their register dtype."""
+    wide = lanes.astype(register_dtype(lanes.dtype))
     # Not every back end extends an unsigned integer with zeros.
     return wrap(wide, lanes.dtype) if lanes.dtype.kind == "u" else wide
 

@@ -1,7 +1,7 @@
 """Evaluate a jaxpr with only what one Pallas back end is known to compile.
 
-Equations keep their own shapes and dtypes. The arrays that stand for them are carriers, in
-whatever shape the back end holds them in.
+Equations keep their own shapes and dtypes. The arrays that stand for them have register dtypes,
+and whatever shape the back end holds them in.
 """
 
 from __future__ import annotations
@@ -26,9 +26,9 @@ from ...tracing.jaxprs.kinds import ELEMENTWISE
 from ...tracing.replay.exact import BY_LIBM, GUARDS, ROUNDING, flushed, opaque
 from ..backend import Interpret
 from ..report import Shape, Unsupported
-from . import arithmetic, carriers, expansions
+from . import arithmetic, expansions, registers
 from .arithmetic import SIGN_BIT, as_number
-from .carriers import BOOL, F32, I32, carrier
+from .registers import BOOL, F32, I32, register_dtype
 from .wide import as_float, wide_of
 
 Operations = dict[str, Callable[..., Array]]
@@ -94,10 +94,10 @@ class Dialect:
         return shape
 
     def settle(self, x: Array, dtype: np.dtype) -> Array:
-        """A carrier, rounded or wrapped to a value of `dtype`."""
+        """Registers, rounded or wrapped to a value of `dtype`."""
         if x.dtype == dtype:
             return x
-        return x.astype(dtype).astype(F32) if is_float(dtype) else carriers.wrap(x, dtype)
+        return x.astype(dtype).astype(F32) if is_float(dtype) else registers.wrap(x, dtype)
 
     def iota(self, shape: Shape, axis: int) -> Array:
         return lax.broadcasted_iota(I32, self.held(shape), axis)
@@ -112,7 +112,7 @@ class Dialect:
             raise Unsupported("Pallas takes no empty array")
         if array.tobytes() != array.reshape(-1)[:1].tobytes() * array.size:
             return self.expanded(functools.partial(expansions.table, array), [])
-        number = jnp.asarray(array.reshape(-1)[0].astype(carrier(dtype)))
+        number = jnp.asarray(array.reshape(-1)[0].astype(register_dtype(dtype)))
         # The interpreter compiles with XLA, which would fold (x + c) - c to x.
         is_hidden = self.interpret is True and is_float(dtype)
         return self.spread(lax.optimization_barrier(number) if is_hidden else number, array.shape)
@@ -148,9 +148,9 @@ class Dialect:
             x = wide_of(x, source == np.uint32)
             if target == F32:
                 return [as_float(x)]
-            return [x if target == np.int64 else carriers.wrap(x.low, target)]
+            return [x if target == np.int64 else registers.wrap(x.low, target)]
         for aval in types:
-            carrier(aval.dtype)
+            register_dtype(aval.dtype)
             if 0 in aval.shape:
                 raise Unsupported("Pallas takes no empty array")
         results = rule(types, *args, **eqn.params)
@@ -166,9 +166,9 @@ class Dialect:
         if name not in table or not is_known or any(t.dtype != dtype for t in types[:-1]):
             raise self.refuse(f"{name} of {dtype.name}")
         if name == "shift_right_arithmetic" and dtype.kind == "u":
-            args = (carriers.wrap(args[0], np.dtype(f"i{dtype.itemsize}")), args[1])
+            args = (registers.wrap(args[0], np.dtype(f"i{dtype.itemsize}")), args[1])
         if shifts_in_sign:
-            args = (carriers.wrap(args[0], np.dtype(f"u{dtype.itemsize}")), args[1])
+            args = (registers.wrap(args[0], np.dtype(f"u{dtype.itemsize}")), args[1])
         if is_unsigned and name in _ORDERING:
             x = table[name](*(arg ^ SIGN_BIT for arg in args))
             return x if x.dtype == BOOL else x ^ SIGN_BIT
@@ -211,26 +211,28 @@ class Dialect:
         if source == target:
             return x
         if BOOL in (source, target):
-            return x != x.dtype.type(0) if target == BOOL else as_number(x, carrier(target))
+            return x != x.dtype.type(0) if target == BOOL else as_number(x, register_dtype(target))
         if is_float(source) != is_float(target) and np.uint32 in (source, target):
             raise self.refuse("conversion between uint32 and floats")
         if is_float(source) and not is_float(target):
-            return carriers.truncate(x, target)
-        return self.settle(x.astype(carrier(target)), target)
+            return registers.truncate(x, target)
+        return self.settle(x.astype(register_dtype(target)), target)
 
     def lower_bitcast_convert_type(self, types: Types, x: Array, **_: object) -> Array:
-        return carriers.reinterpret(x, types[0].dtype, types[1].dtype)
+        return registers.reinterpret(x, types[0].dtype, types[1].dtype)
 
     def lower_reduce_precision(
         self, types: Types, x: Array, exponent_bits: int, mantissa_bits: int
     ) -> Array:
         if (exponent_bits, mantissa_bits) != (8, 7):
             raise self.refuse("reduce_precision, other than to bfloat16")
-        return carriers.round_to_bfloat16(x)
+        return registers.round_to_bfloat16(x)
 
     def lower_iota(self, types: Types, dimension: int, **_: object) -> Array:
         dtype = types[0].dtype
-        return self.settle(self.iota(types[0].shape, dimension).astype(carrier(dtype)), dtype)
+        return self.settle(
+            self.iota(types[0].shape, dimension).astype(register_dtype(dtype)), dtype
+        )
 
     def lower_broadcast_in_dim(
         self, types: Types, x: Array, shape: Shape, broadcast_dimensions: Sequence[int], **_: object
@@ -273,7 +275,7 @@ class Dialect:
         return self.reshape(as_numbers(jnp.transpose, matrix), without_units(new), new)
 
     def kind_of(self, name: str, dtype: np.dtype) -> str:
-        """Whether a reduction is a "sum", "max" or "min" of carriers."""
+        """Whether a reduction is a "sum", "max" or "min" of registers."""
         is_unordered = dtype == np.uint32 and REDUCTIONS[name] != "sum"
         if is_unordered or (name in _LOGICAL and dtype != BOOL):
             raise self.refuse(f"{name} of {dtype.name}")
@@ -313,7 +315,7 @@ class Dialect:
         dtype, result = types[0].dtype, types[2]
         if types[1].dtype != dtype or not (is_float(dtype) or dtype == np.int8):
             raise self.refuse(f"matmul of {dtype.name} and {types[1].dtype.name}")
-        if carrier(result.dtype) != carrier(dtype):
+        if register_dtype(result.dtype) != register_dtype(dtype):
             raise self.refuse(f"matmul of {dtype.name} into {result.dtype.name}")
 
     def lower_dot_general(self, types: Types, a: Array, b: Array, **params: Any) -> Array:
@@ -349,7 +351,7 @@ class Dialect:
             b.astype(dtype),
             (((axes[0],), (axes[1],)), ((), ())),
             precision=lax.Precision.HIGHEST if dtype == F32 else lax.Precision.DEFAULT,
-            preferred_element_type=carrier(dtype),
+            preferred_element_type=register_dtype(dtype),
         )
 
     def lower_slice(

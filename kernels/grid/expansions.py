@@ -15,7 +15,7 @@ from jax import lax
 
 from ...tracing.jaxprs.dtypes import is_float
 from ..report import Unsupported
-from .carriers import F32, I32, carrier
+from .registers import F32, I32, register_dtype
 
 # Each picked element, and each run of a table, costs a pass over the array.
 MOST_PICKS, MOST_RUNS = 8, 16
@@ -91,7 +91,7 @@ def table(array: np.ndarray) -> Any:
         places = (
             places * size + lax.broadcasted_iota(I32, array.shape, axis) if size > 1 else places
         )
-    numbers = flat.astype(carrier(array.dtype))
+    numbers = flat.astype(register_dtype(array.dtype))
     result = jnp.full(array.shape, numbers[0])
     for start in starts:
         result = jnp.where(places >= I32.type(start), numbers[start], result)

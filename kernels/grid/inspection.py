@@ -20,7 +20,7 @@ from ...tracing.ir.verify import free_values
 from ...tracing.jaxprs.dtypes import width_for
 from ...tracing.replay.replay import dtypes_in, replay
 from ..report import Launch
-from .carriers import I32
+from .registers import I32
 
 MOST_TESTED = 2**22
 

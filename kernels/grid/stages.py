@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -80,7 +81,7 @@ class Cutter:
         return self.users.get(value, [0])[-1]
 
     def _find_repeatable(self) -> None:
-        """Loads of what stays as it is, and arithmetic on such scalars, need no passing on."""
+        """Loads of what stays as it is, and what is made of such scalars, need no passing on."""
         last_write = {b: k for k, s in enumerate(self.body) for b in writes((s,))}
         lasting: set[Value] = set()  # These are right in every later stage.
         for home, statement in enumerate(self.body):
@@ -92,9 +93,17 @@ class Cutter:
                     lasting.add(value)
                 elif buffer not in writes(self.body[home : self._last_use(value)]):
                     self.repeatable.add(value)
-            elif is_scalar_step(statement):
+            elif isinstance(statement, Compute) and all(
+                not x.shape for x in values_read(statement)
+            ):
                 lasting.update(statement.defines)
         self.repeatable |= lasting
+
+    def passed_at(self, position: int) -> int:
+        """The elements that a cut before this statement sends through memory."""
+        made = (value for value, home in self.homes.items() if home < position)
+        passed = (v for v in made if v not in self.repeatable and self._last_use(v) >= position)
+        return sum(math.prod(value.shape) for value in passed)
 
     def _repeatable_before(self, position: int) -> list[Statement]:
         return [s for s in self.body[:position] if self.repeatable.intersection(s.defines)]
@@ -162,7 +171,7 @@ def stages_of(program: Program, build: Callable[[Program], Launch]) -> list[Stag
         try:
             found.append((start, stop, build(cutter.part(start, stop))))
         except Unsupported as refusal:
-            pending += _split(body, start, stop, working, refusal)[::-1]
+            pending += _split(cutter, start, stop, working, refusal)[::-1]
     return _merged(cutter, found)
 
 
@@ -180,9 +189,10 @@ def does_work(statement: Statement) -> bool:
 
 
 def _split(
-    body: Block, start: int, stop: int, working: list[int], refusal: Unsupported
+    cutter: Cutter, start: int, stop: int, working: list[int], refusal: Unsupported
 ) -> list[tuple[int, int, str]]:
-    """Set aside the statement at fault, or else halve the range."""
+    """Set aside the statement at fault, or else cut near the middle, where least is passed on."""
+    body = cutter.body
     guilty = (
         k for k in range(start, stop) if any(s.site is refusal.site for s in walk((body[k],)))
     )
@@ -191,7 +201,11 @@ def _split(
         ranges = [(start, at, ""), (at, at + 1, refusal.reason), (at + 1, stop, "")]
     elif len(working) > 1:
         loops = [k for k in working if body[k].blocks]
-        middle = max(loops[0], working[0] + 1) if loops else working[len(working) // 2]
+        half, reach = len(working) // 2, len(working) // 4
+        near = sorted(
+            working[half - reach : half + reach + 1], key=lambda k: abs(k - working[half])
+        )
+        middle = max(loops[0], working[0] + 1) if loops else min(near, key=cutter.passed_at)
         ranges = [(start, middle, ""), (middle, stop, "")]
     else:
         ranges = [(start, stop, refusal.reason)]

@@ -116,7 +116,7 @@ def _is_narrow(index: Index) -> bool:
 
 
 class WideIndices:
-    """Evaluates indices whose Values are int32 carriers, or Wide; each atom only once."""
+    """Evaluates indices whose Values are int32, or Wide; each atom only once."""
 
     def __init__(self, lookup: Callable[[Value], Any], outer: WideIndices | None = None) -> None:
         self._lookup = lookup

@@ -106,7 +106,7 @@ def launch(grid: Grid, target: Target) -> Launch:
     fresh = [o for o in filled if o.buffer not in program.parameters or o in slabs.axes]
     inputs = [operand for operand in operands if operand not in fresh]
     flat = is_flat(program, by_window)
-    needed = _vmem_bytes(program, [*(o for o in inputs if not o.is_overwritten), *outputs], flat)
+    needed = vmem_bytes(program, [*(o for o in inputs if not o.is_overwritten), *outputs], flat)
     if needed > vmem_budget(target):
         raise Unsupported(f"a step would need about {needed // MIB} MiB of VMEM")
 
@@ -178,7 +178,7 @@ def _space(operand: KernelOperand, slabs: Slabs) -> str:
     return "SMEM" if operand.in_smem else f"HBM{copy}, through VMEM"
 
 
-def _vmem_bytes(program: Program, operands: list[KernelOperand], flat: bool) -> int:
+def vmem_bytes(program: Program, operands: list[KernelOperand], flat: bool) -> int:
     """Two copies of each block, the arrays that are alive at once, and room to compute."""
     blocks = sum(2 * padded(o.block, o.buffer.dtype) * o.buffer.dtype.itemsize for o in operands)
     statements = list(walk(program.body))

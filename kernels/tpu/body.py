@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -13,8 +13,8 @@ from ...tracing.ir import scalars
 from ...tracing.ir.program import Program, Window, walk
 from ...tracing.ir.scalars import Index
 from ..grid.body import PallasBody, all_of, widened
-from ..grid.carriers import BOOL
 from ..grid.grid import reaches_edge
+from ..grid.registers import BOOL
 from ..report import Shape
 from .dialect import (
     LANES,
@@ -27,6 +27,14 @@ from .dialect import (
     rolled,
 )
 from .operands import KernelOperand, block_units, round_up
+
+
+class Cover(NamedTuple):
+    """The whole registers around a window: where they lie, and the window's place among them."""
+
+    slices: tuple[Any, ...]
+    shape: Shape
+    shifts: list[Index]
 
 
 class BlockBody(PallasBody):
@@ -42,8 +50,7 @@ class BlockBody(PallasBody):
         super().__init__(program, dialect, (operand.buffer for operand in refs))
         self.operands, self.refs = operands, refs
 
-    def _cover(self, window: Window) -> tuple[tuple[Any, ...], Shape, list[Index]]:
-        """The aligned part of the block around a window, its shape, and the window's place."""
+    def _cover(self, window: Window) -> Cover:
         operand = self.operands[window]
         units = block_units(operand.frame, window.buffer.dtype)
         slices, shape, shifts = [], [], []
@@ -55,11 +62,10 @@ class BlockBody(PallasBody):
             slices.append(aligned_slice(self.number(start), cover, unit))
             shape.append(cover)
             shifts.append(at - start)
-        return tuple(slices), tuple(shape), shifts
+        return Cover(tuple(slices), tuple(shape), shifts)
 
     def read(self, window: Window) -> Any:
         operand, dtype = self.operands[window], window.buffer.dtype
-        _, extents, valid = hull(window)
         if operand.in_smem:
             flat: Index = 0
             for at, length in zip(window.offsets, window.frame, strict=True):
@@ -68,11 +74,15 @@ class BlockBody(PallasBody):
             lanes = self.dialect.spread(lanes != 0 if dtype == BOOL else lanes, window.shape)
             inside = self.is_in_frame(window)
             return lanes if inside is None else self.zero_outside(inside, lanes)
-        slices, _, shifts = self._cover(window)
-        lanes = read_wide(self.refs[operand], slices)
-        for axis, (shift, extent) in enumerate(zip(shifts, extents, strict=True)):
-            if not isinstance(shift, int):
-                lanes, shift = rolled(lanes, self.index(lanes.shape[axis] - shift), axis), 0
+        cover = self._cover(window)
+        return self.cut_out(window, cover, read_wide(self.refs[operand], cover.slices))
+
+    def cut_out(self, window: Window, cover: Cover, lanes: Any) -> Any:
+        """The window's lanes, out of those of its cover."""
+        _, extents, valid = hull(window)
+        for axis, (shift, extent) in enumerate(zip(cover.shifts, extents, strict=True)):
+            if not _is_fixed(shift, extent, cover.shape[axis]):
+                lanes, shift = self._rolled(lanes, lanes.shape[axis] - shift, axis), 0
             if extent != lanes.shape[axis]:
                 lanes = lax.slice_in_dim(lanes, shift, shift + extent, axis=axis)
         edges = [
@@ -81,26 +91,39 @@ class BlockBody(PallasBody):
                 window.offsets, extents, valid, window.frame, strict=True
             )
         ]
-        inside = self.within(extents, [0] * len(extents), edges)
+        inside = self.within(extents, [-at for at in window.offsets], edges)
         lanes = lanes if inside is None else self.zero_outside(inside, lanes)
-        return decode(self.dialect.reshape(lanes, extents, window.shape), dtype)
+        return decode(self.dialect.reshape(lanes, extents, window.shape), window.buffer.dtype)
+
+    def _rolled(self, x: Any, shift: Index, axis: int) -> Any:
+        if x.shape[axis] == 1:
+            return x
+        shift = shift if scalars.proves_le(0, shift) else shift + x.shape[axis]
+        return rolled(x, self.index(shift), axis)
 
     def write(self, window: Window, lanes: Any, mask: Any) -> None:
-        ref = self.refs[self.operands[window]]
-        _, extents, valid = hull(window)
-        slices, shape, shifts = self._cover(window)
+        ref, cover = self.refs[self.operands[window]], self._cover(window)
+        lanes, chosen = self.placed(window, cover, lanes, mask)
+        if chosen is not None:
+            lanes = jnp.where(chosen, lanes, read_wide(ref, cover.slices))
+        ref[cover.slices] = lanes.astype(ref.dtype)
 
-        def placed(x: Any) -> Any:
+    def placed(self, window: Window, cover: Cover, lanes: Any, mask: Any) -> tuple[Any, Any]:
+        """A store's lanes where they lie in the cover, and which it writes; None if all."""
+        (_, extents, valid), (_, shape, shifts) = hull(window), cover
+
+        def moved(x: Any) -> Any:
             x = self.dialect.reshape(x, window.shape, extents)
             for axis, shift in enumerate(shifts):
-                before = shift if isinstance(shift, int) else 0
+                is_fixed = _is_fixed(shift, extents[axis], shape[axis])
+                before = shift if is_fixed and isinstance(shift, int) else 0
                 sizes = before, shape[axis] - before - extents[axis]
                 a, b = (
                     [jnp.zeros((*x.shape[:axis], n, *x.shape[axis + 1 :]), x.dtype)] if n else []
                     for n in sizes
                 )
                 x = lax.concatenate([*a, x, *b], axis) if a or b else x
-                x = x if isinstance(shift, int) else rolled(x, self.index(shift), axis)
+                x = x if is_fixed else self._rolled(x, shift, axis)
             return x
 
         # Lanes past the array's edge are never copied back, so they need no mask.
@@ -110,12 +133,13 @@ class BlockBody(PallasBody):
                 window.offsets, shifts, extents, valid, window.frame, strict=True
             )
         ]
-        chosen = None if mask is None else placed(encode(mask, BOOL)) != 0
+        chosen = None if mask is None else moved(encode(mask, BOOL)) != 0
         chosen = all_of([chosen, self.within(shape, shifts, ends)])
-        lanes = placed(encode(lanes, window.buffer.dtype))
-        if chosen is not None:
-            lanes = jnp.where(chosen, lanes, read_wide(ref, slices))
-        ref[slices] = lanes.astype(ref.dtype)
+        return moved(encode(lanes, window.buffer.dtype)), chosen
+
+
+def _is_fixed(shift: Index, extent: int, size: int) -> bool:
+    return isinstance(shift, int) and 0 <= shift <= size - extent
 
 
 def is_flat(program: Program, operands: Mapping[Window, KernelOperand]) -> bool:

@@ -12,10 +12,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from ..grid import carriers
+from ..grid import registers
 from ..grid.body import widened
-from ..grid.carriers import BOOL, F32, I32, carrier
 from ..grid.dialect import FLOAT, Dialect, native, without_units
+from ..grid.registers import BOOL, F32, I32, register_dtype
 from ..report import Shape
 
 LANES = 128
@@ -47,22 +47,29 @@ def retyped(array: Any, dtype: np.dtype) -> Any:
 
 
 def decode(lanes: Any, dtype: np.dtype) -> Any:
-    """32-bit lanes that were read from memory, as the carrier of `dtype`."""
+    """32-bit lanes that were read from memory, as `dtype` is held in registers."""
     if dtype == np.float16:
-        return carriers.from_half_bits(lanes)
+        return registers.from_half_bits(lanes)
     return lanes != 0 if dtype == BOOL else lanes
 
 
 def encode(lanes: Any, dtype: np.dtype) -> Any:
-    """A carrier as 32-bit lanes that only need narrowing to be written."""
+    """Registers as 32-bit lanes that only need narrowing to be written."""
     if dtype == np.float16:
-        return carriers.to_half_bits(lanes)
+        return registers.to_half_bits(lanes)
     return lanes.astype(I32) if dtype == BOOL else lanes
 
 
 def rolled(x: Any, shift: Any, axis: int) -> Any:
     """`x` rotated towards higher positions by a run-time amount, from 0 up to its length."""
-    return pltpu.roll(x, lax.rem(shift, np.int32(x.shape[axis])), axis)
+    size = x.shape[axis]
+    shift = lax.rem(shift, np.int32(size))
+    if axis >= x.ndim - 2:
+        return pltpu.roll(x, shift, axis)
+    for bit in range((size - 1).bit_length()):  # Along an outer axis, registers only swap places.
+        first, rest = jnp.split(x, [size - (1 << bit)], axis)
+        x = jnp.where(shift & np.int32(1 << bit) != 0, lax.concatenate([rest, first], axis), x)
+    return x
 
 
 def aligned_slice(start: Any, size: int, unit: int) -> Any:
@@ -73,15 +80,21 @@ def read_wide(ref: Any, index: Any = ...) -> Any:
     return widened(ref[index])
 
 
+def copy_now(source: Any, target: Any, semaphore: Any) -> None:
+    copy = pltpu.make_async_copy(source, target, semaphore)
+    copy.start()
+    copy.wait()
+
+
 class TpuDialect(Dialect):
     name = "Mosaic TPU"
     floats = FLOAT | native("ceil", "erf", "floor", "log1p", "pow", "sqrt", "tan")
 
     def settle(self, x: Any, dtype: np.dtype) -> Any:
         if dtype == np.float16:
-            return carriers.from_half_bits(carriers.to_half_bits(x))
+            return registers.from_half_bits(registers.to_half_bits(x))
         if dtype == jnp.bfloat16 and not x.shape:
-            return carriers.round_to_bfloat16(x)
+            return registers.round_to_bfloat16(x)
         return super().settle(x, dtype)
 
     def iota(self, shape: Shape, axis: int) -> Any:
@@ -97,7 +110,7 @@ class TpuDialect(Dialect):
     def matmul(
         self, a: Any, b: Any, shapes: tuple[Shape, Shape], axes: list[int], dtype: np.dtype
     ) -> Any:
-        if shapes[1][1 - axes[1]] == 1 and carrier(dtype) != F32:
+        if shapes[1][1 - axes[1]] == 1 and register_dtype(dtype) != F32:
             raise self.refuse(f"{dtype.name} product with a single column")
         # fp32 holds every float16 exactly. With one column, Mosaic multiplies and sums instead.
         as_wide = dtype == np.float16 or shapes[1][1 - axes[1]] == 1

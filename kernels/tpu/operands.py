@@ -17,9 +17,9 @@ from ...tracing.ir.program import Buffer, Load, Store, Window
 from ...tracing.ir.rewriting import rewritten
 from ...tracing.ir.scalars import Index, IndexExpr, Value
 from ...tracing.replay.evaluate import evaluate
-from ..grid.carriers import BOOL, I32, carrier
 from ..grid.dialect import without_units
 from ..grid.grid import Grid, Span
+from ..grid.registers import BOOL, I32, register_dtype
 from ..report import Shape, Unsupported
 from .dialect import LANES, stored_type, sublanes, to_stored
 
@@ -74,7 +74,9 @@ class KernelOperand:
 
     def given(self, array: Any) -> Any:
         if self.in_smem:
-            return array.reshape(-1).astype(I32 if array.dtype == BOOL else carrier(array.dtype))
+            return array.reshape(-1).astype(
+                I32 if array.dtype == BOOL else register_dtype(array.dtype)
+            )
         return to_stored(array.reshape(self.frame))
 
     def spec(self, indices: tuple[Value, ...]) -> pl.BlockSpec:
@@ -101,10 +103,23 @@ def order_in_hbm(shape: Shape, dtype: np.dtype) -> Shape:
     return (*(axis for axis in axes if axis not in last), *reversed(last))
 
 
-def _is_scalar_load(grid: Grid, window: Window) -> bool:
+def is_scalar_load(grid: Grid, window: Window, most: int = SMEM_ELEMENTS) -> bool:
     buffer = window.buffer
-    is_small = math.prod(window.shape) == 1 and buffer.size <= SMEM_ELEMENTS
+    is_small = math.prod(window.shape) == 1 and buffer.size <= most
     return is_small and buffer not in grid.program.outputs and not window.indices
+
+
+def require_box(move: Load | Store) -> None:
+    if not is_box(move.window):
+        how = "by an index tensor" if move.window.indices else "with gaps or out of order"
+        raise Unsupported(f"`{move.window.buffer.name}` is accessed {how}", move.site)
+
+
+def as_matrix(window: Window) -> Window:
+    missing = max(2 - len(window.frame), 0)
+    dims = tuple(dim._replace(axis=dim.axis + missing) for dim in window.dims)
+    frame, offsets = (1,) * missing + window.frame, (0,) * missing + window.offsets
+    return Window(window.buffer, frame, offsets, dims)
 
 
 def with_matrix_frames(grid: Grid) -> Grid:
@@ -122,16 +137,10 @@ def with_matrix_frames(grid: Grid) -> Grid:
     def change(statement: Any) -> list[Any]:
         if not isinstance(statement, Load | Store) or statement.window.buffer not in grid.operands:
             return [statement]
-        window = statement.window
-        if not is_box(window):
-            how = "by an index tensor" if window.indices else "with gaps or out of order"
-            raise Unsupported(f"`{window.buffer.name}` is accessed {how}", statement.site)
-        missing = 2 - len(window.frame)
-        if missing <= 0 or is_blockwise(window.buffer):
+        require_box(statement)
+        if len(statement.window.frame) > 1 or is_blockwise(statement.window.buffer):
             return [statement]
-        dims = tuple(dim._replace(axis=dim.axis + missing) for dim in window.dims)
-        frame, offsets = (1,) * missing + window.frame, (0,) * missing + window.offsets
-        return [replace(statement, window=Window(window.buffer, frame, offsets, dims))]
+        return [replace(statement, window=as_matrix(statement.window))]
 
     return replace(grid, program=replace(grid.program, body=rewritten(grid.program.body, change)))
 
@@ -143,7 +152,7 @@ def _groups(grid: Grid) -> list[list[Window]]:
         for window in grid.windows(buffer):
             if buffer in grid.program.outputs:
                 groups.setdefault(buffer, []).append(window)
-            elif not _is_scalar_load(grid, window):
+            elif not is_scalar_load(grid, window):
                 groups.setdefault((buffer, window.frame, *grid.spans([window])), []).append(window)
     return list(groups.values())
 
@@ -174,14 +183,14 @@ def legalised(grid: Grid) -> Grid:
 def operands_of(grid: Grid) -> dict[Window, KernelOperand]:
     by_window: dict[Window, KernelOperand] = {}
     for windows in _groups(grid):
-        by_window |= dict.fromkeys(windows, _blocked(grid, windows))
+        by_window |= dict.fromkeys(windows, in_blocks(grid, windows))
     for buffer in grid.operands:
         rest = [window for window in grid.windows(buffer) if window not in by_window]
         by_window |= dict.fromkeys(rest, KernelOperand(buffer, (buffer.size,)))
     return by_window
 
 
-def _blocked(grid: Grid, windows: list[Window]) -> KernelOperand:
+def in_blocks(grid: Grid, windows: list[Window]) -> KernelOperand:
     buffer, frame = windows[0].buffer, windows[0].frame
     spans: list[Span | None] = []
     block = []

@@ -26,8 +26,8 @@ from ...tracing.jaxprs.dtypes import width_for
 from ...tracing.replay.replay import trace_program
 from ..backend import Target
 from ..grid.body import PallasBody, all_of
-from ..grid.carriers import BOOL, I32, carrier
 from ..grid.grid import Grid, accesses
+from ..grid.registers import BOOL, I32, register_dtype
 from ..grid.wide import Wide
 from ..report import Launch, Placement, Shape, Unsupported
 from .blocked import vmem_budget, vmem_limit
@@ -36,6 +36,7 @@ from .dialect import (
     FlatDialect,
     TpuDialect,
     aligned_slice,
+    copy_now,
     decode,
     encode,
     read_wide,
@@ -57,11 +58,11 @@ def _space(buffer: Buffer) -> str:
 
 def _type(buffer: Buffer) -> tuple[Shape, np.dtype]:
     if _space(buffer) != "SMEM":
-        carrier(buffer.dtype)
+        register_dtype(buffer.dtype)
         return (rows_for(buffer.size, sublanes(buffer.dtype)), LANES), stored_type(buffer.dtype)
     if buffer.dtype == np.int64:
         return (2 * buffer.size,), I32
-    return (buffer.size,), I32 if buffer.dtype == BOOL else carrier(buffer.dtype)
+    return (buffer.size,), I32 if buffer.dtype == BOOL else register_dtype(buffer.dtype)
 
 
 def _copying(buffer: Buffer) -> str:
@@ -223,11 +224,6 @@ class _Scopes(PallasBody):
         is_first = declare in body and buffer not in writes(body[: body.index(declare)])
         return is_first and buffer not in self.program.parameters
 
-    def _copy(self, source: Any, target: Any) -> None:
-        copy = pltpu.make_async_copy(source, target, self.semaphore)
-        copy.start()
-        copy.wait()
-
     def _run_of(self, window: Window) -> tuple[Index, int, Index]:
         """Where a dense window starts in its flat buffer, its length, and how much is valid."""
         if window.is_whole:
@@ -285,7 +281,7 @@ class _Scopes(PallasBody):
         view, rows, row, lane = self._cover(buffer, at, size)
         if _space(buffer) == "HBM":
             stage = self.stages[view.dtype].at[:rows]
-            self._copy(view, stage)
+            copy_now(view, stage, self.semaphore)
             view = stage
         lanes = _with_rows(read_wide(view), max(rows, rows_for(size)))
         lanes = self._rotated(
@@ -321,11 +317,11 @@ class _Scopes(PallasBody):
         if _space(buffer) == "HBM":
             target = self.stages[view.dtype].at[:rows]
             if chosen is not None:
-                self._copy(view, target)
+                copy_now(view, target, self.semaphore)
         lanes = lanes if chosen is None else jnp.where(chosen, lanes, read_wide(target))
         target[...] = lanes.astype(target.dtype)
         if target is not view:
-            self._copy(target, view)
+            copy_now(target, view, self.semaphore)
 
     def _require_scalar(self, buffer: Buffer, size: int) -> None:
         if size > 1:

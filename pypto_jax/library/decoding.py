@@ -51,17 +51,18 @@ def cached_attention(
             )
 
     places = positions(1, tile_q, 1)
-    for row in pypto.loop(0, tokens, tile_q, parallel=True):
-        first = start + row
-        last_seen = pypto.where(pypto.lt(places, capacity - first), places, -math.inf)
-        ahead = positions(1, 1, tile_k) - last_seen
-        filled = pypto.min(start + pypto.min(row + tile_q, tokens), capacity)
-        query = pypto.cast(pypto.view(q, [heads, tile_q, width], [0, row, 0]), k_cache.dtype)
-        state = RunningSoftmax([heads, tile_q], width)
-        for column in pypto.loop(0, filled, tile_k):
-            shape, valid = [heads, tile_k, width], [heads, filled - column, width]
-            keys = pypto.view(k_cache, shape, [0, column, 0], valid_shape=valid)
-            scores = pypto.matmul(query, keys, pypto.DT_FP32, b_trans=True) * width**-0.5
-            scores = pypto.where(pypto.le(ahead, first - column), scores, -math.inf)
-            state.add(scores, pypto.view(v_cache, shape, [0, column, 0], valid_shape=valid))
-        store(state.result(), [0, row, 0], out)
+    for head in pypto.loop(heads, parallel=True):
+        for row in pypto.loop(0, tokens, tile_q, parallel=True):
+            first = start + row
+            last_seen = pypto.where(pypto.lt(places, capacity - first), places, -math.inf)
+            ahead = positions(1, 1, tile_k) - last_seen
+            filled = pypto.min(start + pypto.min(row + tile_q, tokens), capacity)
+            query = pypto.cast(pypto.view(q, [1, tile_q, width], [head, row, 0]), k_cache.dtype)
+            state = RunningSoftmax([1, tile_q], width)
+            for column in pypto.loop(0, filled, tile_k):
+                part = [1, tile_k, width], [head, column, 0], [1, filled - column, width]
+                keys = pypto.view(k_cache, *part)
+                scores = pypto.matmul(query, keys, pypto.DT_FP32, b_trans=True) * width**-0.5
+                scores = pypto.where(pypto.le(ahead, first - column), scores, -math.inf)
+                state.add(scores, pypto.view(v_cache, *part))
+            store(state.result(), [head, row, 0], out)

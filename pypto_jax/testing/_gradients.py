@@ -52,7 +52,7 @@ def assert_gradient_matches(
     if unknown := sorted(given.keys() - {*names, *outputs}):
         raise KernelTypeError(f"`given` has {unknown}, but the backward pass takes {[*names]}.")
     values, incoming = run.arguments_for(names, outputs, given)
-    calls: list[_Launch] = []
+    calls: list[_KernelCall] = []
     if outputs:
         outs = [values.pop(name, None) for name in outputs]
         returned = _watched(calls, backward, values | {"out": outs})
@@ -94,7 +94,7 @@ def _as_numpy(name: str, value: Any) -> np.ndarray:
     return np.array(host_view(name, value) if is_torch(value) else value)
 
 
-class _Launch(NamedTuple):
+class _KernelCall(NamedTuple):
     """A kernel's call, with its arguments as they were before it."""
 
     kernel: Kernel
@@ -102,9 +102,9 @@ class _Launch(NamedTuple):
     kwargs: dict[str, Any]
 
 
-def _watched(calls: list[_Launch], function: Callable[..., Any], values: dict[str, Any]) -> Any:
+def _watched(calls: list[_KernelCall], function: Callable[..., Any], values: dict[str, Any]) -> Any:
     def note(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        calls.append(_Launch(kernel, *copies((args, kwargs))))
+        calls.append(_KernelCall(kernel, *copies((args, kwargs))))
         token = interceptor.set(None)
         try:
             return kernel(*args, **kwargs)
@@ -118,7 +118,7 @@ def _watched(calls: list[_Launch], function: Callable[..., Any], values: dict[st
         interceptor.reset(token)
 
 
-def _report(calls: Sequence[_Launch], got: np.ndarray, mismatch: Mismatch) -> str:
+def _report(calls: Sequence[_KernelCall], got: np.ndarray, mismatch: Mismatch) -> str:
     for kernel, args, kwargs in reversed(calls):
         signature, sources = kernel._prepare(kernel._bind(args, kwargs))
         for leaf, result in zip(signature.leaves, results_of(signature, sources), strict=True):

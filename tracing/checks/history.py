@@ -27,7 +27,7 @@ from .findings import Finding, elements_of
 from .ledger import INT32, Ledger
 
 
-class _Claim(NamedTuple):
+class _WatchedLoop(NamedTuple):
     """A running loop that claims independence, and the buffers that could belie it."""
 
     loop: For
@@ -47,7 +47,7 @@ class History:
         self._numbers = {access: number for number, access in enumerate(self._accesses)}
         self._period = len(self._accesses)
         self._clock = Window.whole(Buffer("clock", (), INT32, REGISTER))
-        self._claims: list[_Claim] = []
+        self._watched: list[_WatchedLoop] = []
         self.writers = {buffer: self._stamps(buffer) for buffer in outputs}
         self._readers: dict[Buffer, Buffer] = {}
 
@@ -85,38 +85,38 @@ class History:
         ledger.note(scalars.less(last, tick), lambda: limit)
         tick = scalars.minimum(tick, last)
         ledger.store(self._clock, tick)
-        self._claims.append(_Claim(loop, shared, first_tick, tick))
+        self._watched.append(_WatchedLoop(loop, shared, first_tick, tick))
         yield
-        self._claims.pop()
+        self._watched.pop()
 
     def follow(self, access: Load | Store) -> None:
         """Called before a load or store takes effect."""
         ledger, window, buffer = self._ledger, access.window, access.window.buffer
-        claims = [claim for claim in self._claims if buffer in claim.shared]
-        for claim in claims:
-            self._check(access, claim, self.writers[buffer])
+        loops = [watched for watched in self._watched if buffer in watched.shared]
+        for watched in loops:
+            self._check(access, watched, self.writers[buffer])
             if isinstance(access, Store) and buffer in self._readers:
-                self._check(access, claim, self._readers[buffer])
+                self._check(access, watched, self._readers[buffer])
         if isinstance(access, Store) and buffer in self.writers:
-            stamp = (self._now() if claims else 0) * self._period + self._numbers[access]
+            stamp = (self._now() if loops else 0) * self._period + self._numbers[access]
             ledger.store(replace(window, buffer=self.writers[buffer]), stamp, access.mask)
-        elif isinstance(access, Load) and claims:
+        elif isinstance(access, Load) and loops:
             dims = tuple(
                 d._replace(valid=n) for d, n in zip(window.dims, access.lanes_used, strict=True)
             )
             stamps = replace(window, buffer=self._readers[buffer], dims=dims)
             stamp, since = (
                 self._now() * self._period + self._numbers[access],
-                claims[0].first_tick * self._period,
+                loops[0].first_tick * self._period,
             )
             ledger.store(
                 stamps, ledger.compute("stamps", _earliest, ledger.load(stamps), stamp, since)
             )
 
-    def _check(self, access: Load | Store, claim: _Claim, history: Buffer) -> None:
+    def _check(self, access: Load | Store, watched: _WatchedLoop, history: Buffer) -> None:
         ledger, window = self._ledger, access.window
         stamps = ledger.load(replace(window, buffer=history))
-        span = claim.first_tick * self._period, claim.tick * self._period
+        span = watched.first_tick * self._period, watched.tick * self._period
         if isinstance(access, Load):
             active = ledger.active(window, access.lanes_used)
         else:
@@ -126,10 +126,10 @@ class History:
 
         def witnesses() -> list[Operand]:
             stamp = ledger.compute("race", _largest_where, stamps, racing)
-            return [*ledger.extent(window, racing), stamp, claim.first_tick]
+            return [*ledger.extent(window, racing), stamp, watched.first_tick]
 
         ledger.note(
-            ledger.any(racing), functools.partial(self._describe, access, claim.loop), witnesses
+            ledger.any(racing), functools.partial(self._describe, access, watched.loop), witnesses
         )
 
     def _without_harmless(self, store: Store, stamps: Value, active: Value) -> Value:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from . import scalars
-from .program import Block, Statement
+from .program import Block, Load, Statement
 from .scalars import Index, IndexExpr, Value
 
 
@@ -23,3 +24,21 @@ def substituted(block: Block, known: Mapping[Value, Index]) -> Block:
         return known.get(operand, operand) if isinstance(operand, Value) else operand
 
     return rewritten(block, lambda statement: [statement.map(change)])
+
+
+def repeated(loads: Sequence[Statement], known: Mapping[Value, Index]) -> Block:
+    """Loads and computations with results of their own, to run beside the originals."""
+    fresh = {v: Value(v.shape, v.dtype, (v.lo, v.hi), v.name) for s in loads for v in s.defines}
+    symbols = {old: scalars.symbol(new) for old, new in fresh.items() if not old.shape}
+
+    def change(operand: Any) -> Any:
+        if isinstance(operand, IndexExpr):
+            return scalars.substitute(operand, {**known, **symbols})
+        return {**known, **fresh}.get(operand, operand) if isinstance(operand, Value) else operand
+
+    def anew(statement: Any) -> Statement:
+        if isinstance(statement, Load):
+            return replace(statement.map(change), result=fresh[statement.result])
+        return replace(statement.map(change), results=tuple(map(fresh.get, statement.results)))
+
+    return tuple(map(anew, loads))

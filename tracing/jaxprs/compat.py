@@ -145,5 +145,14 @@ def is_partitioned(lowering: Any) -> bool:
     return bool(context.num_devices > 1)
 
 
+def only_for(platform: str, lowering: Any) -> Any:
+    """JAX lowers each branch of `platform_dependent` for all the platforms of an export."""
+    module = lowering.module_context
+    if len(module.platforms) == 1:
+        return lowering
+    narrowed = module.replace(platforms=[platform], lowering_cache={})
+    return lowering.replace(module_context=narrowed, platforms=None)
+
+
 def is_for_export(lowering: Any) -> bool:
     return bool(lowering.module_context.lowering_parameters.for_export)

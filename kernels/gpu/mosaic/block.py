@@ -11,14 +11,14 @@ import numpy as np
 
 from ...grid.body import all_of
 from ...report import Shape, Unsupported
-from .instructions import Instructions
+from .instructions import InstructionSet
 from .layouts import ThreadLayout, coalesced
 
 WIDEST_ACCESS = 16  # In bytes. Every region starts on a multiple of it.
 MOST_REGISTERS = 128  # Of one tile, in one thread. The time to compile grows with it.
 
 
-class Region(NamedTuple):
+class ByteRange(NamedTuple):
     """Bytes of a memory. `owner` names that memory, or is None if no thread ever writes it."""
 
     memory: Any
@@ -46,8 +46,8 @@ class Stack:
     top: int = 0
     peak: int = 0
 
-    def take(self, size: int) -> Region:
-        region = Region(self.memory, self.name, self.top, size)
+    def take(self, size: int) -> ByteRange:
+        region = ByteRange(self.memory, self.name, self.top, size)
         self.top += -(-size // WIDEST_ACCESS) * WIDEST_ACCESS
         self.peak = max(self.peak, self.top)
         if self.top > self.room:
@@ -71,7 +71,7 @@ def box(highs: Iterable[Any]) -> list[Limit]:
 class ThreadBlock:
     """`run` is how many neighbouring elements of a tile a thread holds, unless told otherwise."""
 
-    def __init__(self, isa: Instructions, shared: Stack, overflow: Stack, run: int) -> None:
+    def __init__(self, isa: InstructionSet, shared: Stack, overflow: Stack, run: int) -> None:
         self.isa, self.shared, self.overflow, self.run = isa, shared, overflow, run
         self.bits = isa.threads.bit_length() - 1
         self._thread = isa.thread()
@@ -109,7 +109,7 @@ class ThreadBlock:
     def stack_for(self, size: int) -> Stack:
         return self.shared if size <= self.shared.free else self.overflow
 
-    def touch(self, region: Region, is_write: bool) -> None:
+    def touch(self, region: ByteRange, is_write: bool) -> None:
         """Call before an access, since another thread may have had the same bytes."""
         if region.owner is None:
             return
@@ -126,7 +126,7 @@ class ThreadBlock:
             self.isa.barrier()
             self._unsynchronised.clear()
 
-    def sent(self, region: Region) -> None:
+    def sent(self, region: ByteRange) -> None:
         """The region is being filled, and is not read until `arrive`."""
         self._unsynchronised.discard((region.owner, region.start, region.start + region.size, True))
         self._may_be_copying = True

@@ -24,12 +24,12 @@ from ....tracing.replay.evaluate import repeat
 from ...grid.ahead import Fetch, Fetched, Slots
 from ...grid.arithmetic import as_number
 from ...grid.body import PallasBody, spans_buffer
-from ...grid.carriers import BOOL, I32, carrier
 from ...grid.divisors import common_divisor
 from ...grid.grid import Grid, accesses
+from ...grid.registers import BOOL, I32, register_dtype
 from ...grid.wide import Wide
 from ...report import Unsupported
-from .block import WIDEST_ACCESS, Limit, Region, ThreadBlock, box
+from .block import WIDEST_ACCESS, ByteRange, Limit, ThreadBlock, box
 from .dialect import MosaicDialect
 from .layouts import ThreadLayout, dense_strides
 from .staging import Staged, staged_bytes
@@ -86,8 +86,10 @@ class MosaicBody(PallasBody):
         self.threads: ThreadBlock = dialect.block
         self.choices = choices
         written = writes(grid.program.body)
-        self.homes = {b: (Region(ref, b if b in written else None), 0) for b, ref in refs.items()}
-        self.slots: dict[Slots, Region] = {}
+        self.homes = {
+            b: (ByteRange(ref, b if b in written else None), 0) for b, ref in refs.items()
+        }
+        self.slots: dict[Slots, ByteRange] = {}
         for buffer in sorted(self.indexed, key=lambda buffer: buffer.nbytes):
             size = -(-buffer.nbytes // WIDEST_ACCESS) * WIDEST_ACCESS
             fits = self.threads.shared.top + size <= min(
@@ -153,7 +155,7 @@ class MosaicBody(PallasBody):
         run = WIDEST_ACCESS // buffer.dtype.itemsize
         size, each = region.size // buffer.dtype.itemsize, run << block.bits
         layout = ThreadLayout(np.arange(run)[None], run << np.arange(block.bits)[None])
-        zeros = block.isa.spread(carrier(buffer.dtype).type(0), run)
+        zeros = block.isa.spread(register_dtype(buffer.dtype).type(0), run)
 
         untracked = region._replace(owner=None)
 
@@ -171,7 +173,7 @@ class MosaicBody(PallasBody):
 
     def _held(self, buffer: Buffer) -> Any:
         """A buffer that is in registers, as a tile or a scalar."""
-        x = self.memory.get(buffer, jnp.zeros((), carrier(buffer.dtype)))
+        x = self.memory.get(buffer, jnp.zeros((), register_dtype(buffer.dtype)))
         if isinstance(x, Distributed):
             return x
         x = x != 0 if buffer.dtype == BOOL and x.dtype != BOOL else x

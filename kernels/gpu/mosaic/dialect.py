@@ -18,8 +18,8 @@ from ....tracing.jaxprs.dtypes import is_float
 from ....tracing.jaxprs.kinds import ELEMENTWISE
 from ....tracing.replay.exact import GUARDS, opaque
 from ...grid import arithmetic
-from ...grid.carriers import BOOL, F32, carrier
 from ...grid.dialect import FLOAT, Dialect, Types, native, types_of
+from ...grid.registers import BOOL, F32, register_dtype
 from ...report import Shape, blamed_on
 from . import products
 from .block import Limit, ThreadBlock, box
@@ -108,7 +108,7 @@ class MosaicDialect(Dialect):
 
         def make(layout: ThreadLayout) -> Any:
             line, order = layout.mapped(np.eye(len(shape))[[dimension]]).distinct()
-            places = self.settle(self.block.places(line).astype(carrier(dtype)), dtype)
+            places = self.settle(self.block.places(line).astype(register_dtype(dtype)), dtype)
             return self.block.isa.take(places, order)
 
         return Computed(self.block, shape, dtype, make)

@@ -33,7 +33,7 @@ class Addresses(NamedTuple):
     run: int = 1
 
 
-class Instructions(abc.ABC):
+class InstructionSet(abc.ABC):
     """`columns` is how many of the block's `threads` one array of registers covers."""
 
     def __init__(self, threads: int, columns: int) -> None:
@@ -81,7 +81,7 @@ class Instructions(abc.ABC):
 
     @abc.abstractmethod
     def load(self, at: Addresses) -> Any:
-        """Carriers; zero where the mask is off."""
+        """Lanes in their register dtype; zero where the mask is off."""
 
     @abc.abstractmethod
     def store(self, at: Addresses, lanes: Any) -> None: ...
@@ -96,7 +96,7 @@ class Instructions(abc.ABC):
 
     @abc.abstractmethod
     def pack(self, x: Any, dtype: np.dtype) -> Any:
-        """Neighbouring carriers of a narrow dtype, as 32-bit words."""
+        """Neighbouring lanes of a narrow dtype, as 32-bit words."""
 
     @abc.abstractmethod
     def matrices(self, rows: Addresses, transposed: bool) -> Any:

@@ -28,7 +28,7 @@ from .block import MOST_REGISTERS, NoRoom, Stack, ThreadBlock
 from .body import Choices, MosaicBody, alignment_of
 from .dialect import MosaicDialect
 from .factors import with_factors
-from .instructions import Instructions
+from .instructions import InstructionSet
 
 THREADS = (128, 256, 512)
 RUN = 4  # A thread moves this many neighbouring elements with one instruction.
@@ -45,7 +45,7 @@ def grids_of_tiling(tiling: Tiling, target: Target) -> Iterator[Grid]:
 
 
 @dataclass
-class _Kernel:
+class _Variant:
     """One way to run a grid. Tracing it finds out how much memory it needs."""
 
     grid: Grid
@@ -76,7 +76,7 @@ class _Kernel:
         changed = [buffer for buffer in outputs if buffer not in fresh]
         read = [buffer for buffer in grid.operands if buffer not in outputs]
 
-        def step(isa: Instructions, number: Any, shared: Any, *memories: Any) -> None:
+        def step(isa: InstructionSet, number: Any, shared: Any, *memories: Any) -> None:
             room = self.target.accelerator
             origin = number * np.int32(self.overflow_bytes)
             stacks = (
@@ -99,7 +99,7 @@ class _Kernel:
         results = dict(zip((*changed, *fresh), made, strict=False))
         return tuple(results[buffer].reshape(buffer.shape) for buffer in outputs)
 
-    def measured(self) -> _Kernel:
+    def measured(self) -> _Variant:
         """The kernel with the layouts that its loops prefer, and just the memory that it needs."""
         from . import ptx
 
@@ -111,7 +111,7 @@ class _Kernel:
         return replace(self, shared_bytes=self.peaks[0], overflow_bytes=self.peaks[1])
 
 
-def _fitted(grid: Grid, target: Target) -> _Kernel:
+def _fitted(grid: Grid, target: Target) -> _Variant:
     """Shared memory goes first to buffers, then to factors, then to the next trip's factors."""
     room = target.accelerator.fast_bytes
     staged, factors = with_factors(grid.program)
@@ -119,7 +119,7 @@ def _fitted(grid: Grid, target: Target) -> _Kernel:
     options = [*options[: 2 * bool(factors)], (grid.program, room // 2), (grid.program, 0)]
     for program, for_buffers in options:
         try:
-            return _Kernel(grid, program, target, Choices(for_buffers), room, 16).measured()
+            return _Variant(grid, program, target, Choices(for_buffers), room, 16).measured()
         except NoRoom as refusal:
             last = refusal
     raise last

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ....tracing.replay.evaluate import repeat
-from ...grid.carriers import F32, carrier
+from ...grid.registers import F32, register_dtype
 from ...report import Shape, Unsupported
 from .block import MOST_REGISTERS, WIDEST_ACCESS, ThreadBlock, box
 from .layouts import LANE_BITS, ThreadLayout
@@ -67,7 +67,7 @@ def product(block: ThreadBlock, a: Factor, b: Factor, by_rows: bool) -> InRegist
     unit = _Cores(block, shape, dtype, by_rows) if dtype != F32 else _MultiplyAdds(block, shape)
     if unit.layout.count > 2 * MOST_REGISTERS:
         raise Unsupported(f"a product of shape {shape} does not fit a block's registers")
-    sums = block.isa.spread(carrier(dtype).type(0), unit.layout.count)
+    sums = block.isa.spread(register_dtype(dtype).type(0), unit.layout.count)
     total = -(-depth // unit_of(dtype)) * unit_of(dtype)
     left = a.tile if unit.has_in_registers(a.tile, total) else a.staged
     waiting = [f for f, ready in ((a, left), (b, b.staged)) if ready is None]
@@ -86,7 +86,7 @@ def product(block: ThreadBlock, a: Factor, b: Factor, by_rows: bool) -> InRegist
             if waiting:
                 block.arrive()
             sums = unit.add(sums, first, second, length)
-    return InRegisters(block, shape, carrier(dtype), unit.layout, sums, MULTIPLIED)
+    return InRegisters(block, shape, register_dtype(dtype), unit.layout, sums, MULTIPLIED)
 
 
 def _room(f: Factor, depth: int) -> Shape:

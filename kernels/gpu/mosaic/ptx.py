@@ -22,8 +22,8 @@ from jaxlib.mlir.dialects import math as mlir_math
 
 from ....tracing.jaxprs.compat import read_only_ref
 from ....tracing.jaxprs.dtypes import is_float
-from ...grid.carriers import BOOL, F32, I32, carrier
-from .instructions import Addresses, Instructions
+from ...grid.registers import BOOL, F32, I32, register_dtype
+from .instructions import Addresses, InstructionSet
 
 WARPGROUP = 128
 _SHARED_SPACE, _GLOBAL_SPACE = 3, 1
@@ -177,7 +177,7 @@ def _inline(
     return _call(on_registers, present, _type(count, dtype) if count else None, read, written)
 
 
-class PtxInstructions(Instructions):
+class PtxInstructions(InstructionSet):
     """Each warpgroup runs the kernel's body, so an array covers its 128 threads."""
 
     def __init__(self, threads: int) -> None:
@@ -247,7 +247,7 @@ class PtxInstructions(Instructions):
             return [_widened(lane, at.dtype) for lane in lanes]
 
         count = len(at.offsets) * at.run
-        return _inline(emit, [at.base, at.mask], count, carrier(at.dtype), read=[at.memory])
+        return _inline(emit, [at.base, at.mask], count, register_dtype(at.dtype), read=[at.memory])
 
     def store(self, at: Addresses, lanes: Any) -> None:
         def emit(memory: Any, base: Registers, mask: Registers, values: Registers) -> None:

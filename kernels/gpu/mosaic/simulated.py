@@ -12,11 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental import pallas as pl
 
 from ....tracing.replay.evaluate import repeat
 from ...grid.body import widened
-from ...grid.carriers import BOOL, I32, carrier
-from .instructions import Addresses, Instructions
+from ...grid.registers import BOOL, I32, register_dtype
+from .instructions import Addresses, InstructionSet
 
 BYTE = np.dtype(np.uint8)
 # Scratch memory holds this before it is written, and so does whatever lies past an array.
@@ -35,7 +36,7 @@ def _as(x: Any, dtype: Any) -> Any:
     return lax.bitcast_convert_type(parts, dtype).reshape(*x.shape[:-1], -1)
 
 
-class SimulatedInstructions(Instructions):
+class SimulatedInstructions(InstructionSet):
     """A memory is a flat ref: of its array's dtype, or of bytes."""
 
     def __init__(self, threads: int) -> None:
@@ -121,7 +122,7 @@ class SimulatedInstructions(Instructions):
         def parts(x: Any, words: np.ndarray, *halves: int) -> Any:
             """Thread `4 * g + t` of a warp has the `t`th word of row or column `g`."""
             taken = self.take(x, words).reshape(len(words), *halves, self.threads // _WARP, 8, 4)
-            return _as(taken, dtype).astype(carrier(dtype))
+            return _as(taken, dtype).astype(register_dtype(dtype))
 
         # Product p, half of the depth d, half of the rows h, warp w, row g, column n, depth k.
         product = jnp.einsum(
@@ -148,12 +149,14 @@ def call(
     unwritten = [
         jnp.broadcast_to(_poison(kind.dtype), kind.shape).astype(kind.dtype) for kind in fresh
     ]
-    refs = [jax.new_ref(array) for array in (*read, *changed, *unwritten)]
+    poisoned = jnp.full(max(shared_bytes, 1), POISON, BYTE)
 
-    def one(k: Any, _: None) -> None:
-        shared = jax.new_ref(jnp.full(max(shared_bytes, 1), POISON, BYTE))
-        step(SimulatedInstructions(threads), steps - 1 - k, shared, *refs)
+    def run(memories: Sequence[Any]) -> None:
+        def one(k: Any, _: None) -> None:
+            memories[0][...] = poisoned
+            step(SimulatedInstructions(threads), steps - 1 - k, *memories)
+
+        repeat(steps, one, None)
 
     with jax.named_scope(name):
-        repeat(steps, one, None)
-    return [jax.freeze(ref) for ref in refs[len(read) :]]
+        return pl.run_state(run)([poisoned, *read, *changed, *unwritten])[1 + len(read) :]

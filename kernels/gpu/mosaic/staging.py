@@ -10,7 +10,7 @@ import numpy as np
 
 from ...grid.dialect import without_units
 from ...report import Shape
-from .block import WIDEST_ACCESS, Region, ThreadBlock, box
+from .block import WIDEST_ACCESS, ByteRange, ThreadBlock, box
 from .layouts import ThreadLayout, coalesced, dense_strides
 from .tiles import Distributed, InMemory, InRegisters, Viewed, lanes_of
 
@@ -45,7 +45,7 @@ class Staged(InMemory):
     """A tile in shared memory, with zeros around it up to its padded shape."""
 
     def __init__(
-        self, block: ThreadBlock, shape: Shape, dtype: np.dtype, region: Region, slot: Any = 0
+        self, block: ThreadBlock, shape: Shape, dtype: np.dtype, region: ByteRange, slot: Any = 0
     ) -> None:
         base = region.start // dtype.itemsize + slot * (
             staged_bytes(shape, dtype) // dtype.itemsize

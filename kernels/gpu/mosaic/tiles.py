@@ -16,7 +16,7 @@ import numpy as np
 from ...grid.body import all_of
 from ...grid.dialect import without_units
 from ...report import Shape
-from .block import WIDEST_ACCESS, Limit, Region, Stack, ThreadBlock, box
+from .block import WIDEST_ACCESS, ByteRange, Limit, Stack, ThreadBlock, box
 from .instructions import Addresses
 from .layouts import ThreadLayout, dense_strides
 
@@ -212,7 +212,7 @@ class InMemory(Distributed):
         block: ThreadBlock,
         shape: Shape,
         dtype: np.dtype,
-        region: Region,
+        region: ByteRange,
         base: Any,
         strides: Sequence[int],
         limits: Sequence[Limit],
@@ -228,7 +228,7 @@ class InMemory(Distributed):
     def on(
         block: ThreadBlock,
         stack: Stack,
-        region: Region,
+        region: ByteRange,
         shape: Shape,
         dtype: np.dtype,
         strides: Sequence[int],
@@ -280,6 +280,6 @@ class InMemory(Distributed):
         self.block.isa.store(at, registers)
 
 
-def first_element(stack: Stack, region: Region, dtype: np.dtype) -> Any:
+def first_element(stack: Stack, region: ByteRange, dtype: np.dtype) -> Any:
     """Where a region starts, in elements of `dtype`."""
     return (stack.origin + region.start) >> dtype.itemsize.bit_length() - 1

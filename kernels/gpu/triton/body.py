@@ -19,9 +19,9 @@ from ....tracing.ir.effects import live_into
 from ....tracing.ir.program import Buffer, Declare, For, Load, Statement, Store, Window, walk
 from ....tracing.ir.scalars import Value
 from ...grid.body import PallasBody, all_of, spans_buffer, widened
-from ...grid.carriers import I32
 from ...grid.dialect import Dialect, without_units
 from ...grid.grid import Grid, accesses
+from ...grid.registers import I32
 from ...grid.wide import Wide
 from ...report import Unsupported
 

@@ -18,9 +18,9 @@ from ....tracing.jaxprs.dtypes import is_float
 from ...backend import Target
 from ...grid import arithmetic
 from ...grid.blocks import Tiling
-from ...grid.carriers import F32
 from ...grid.dialect import FLOAT, Dialect, native, without_units
 from ...grid.grid import Grid, accesses
+from ...grid.registers import F32
 from ...report import Launch, Placement, Shape, Unsupported
 from .. import common as gpu
 from .body import PointerBody, pitch, spilled_buffers

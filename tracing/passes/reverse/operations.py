@@ -36,7 +36,7 @@ def is_costly(compute: Compute) -> bool:
     return any(eqn.primitive.name in _COSTLY for eqn in equations(compute.jaxpr.jaxpr))
 
 
-class _Operation:
+class _Equation:
     """A primitive and its parameters, as a key under which equal ones share a trace."""
 
     def __init__(self, eqn: JaxprEqn) -> None:
@@ -46,13 +46,13 @@ class _Operation:
         return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Operation) and self._key == other._key
+        return isinstance(other, _Equation) and self._key == other._key
 
     def __repr__(self) -> str:
         return self.eqn.primitive.name
 
 
-def _applied(*args: Any, operation: _Operation, widest: np.dtype) -> list[Any]:
+def _applied(*args: Any, operation: _Equation, widest: np.dtype) -> list[Any]:
     return rebind(operation.eqn, args)
 
 
@@ -124,9 +124,7 @@ class OperationBuilder(BlockBuilder):
             return swapped
         avals: list[Any] = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
         widest = max((np.dtype(aval.dtype) for aval in avals), key=lambda dtype: dtype.itemsize)
-        jaxpr = trace(
-            _applied, _typed(avals[: len(args)]), operation=_Operation(eqn), widest=widest
-        )
+        jaxpr = trace(_applied, _typed(avals[: len(args)]), operation=_Equation(eqn), widest=widest)
         return self._call(jaxpr, args)
 
     def _swapped_product(self, eqn: JaxprEqn, args: list[Operand]) -> Sequence[Value] | None:

@@ -1,4 +1,4 @@
-"""Narrow and wide numbers as 32-bit carriers, against NumPy and Python."""
+"""Narrow and wide numbers in 32-bit registers, against NumPy and Python."""
 
 import math
 
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pypto_jax.kernels.grid import arithmetic, carriers
+from pypto_jax.kernels.grid import arithmetic, registers
 from pypto_jax.kernels.grid.wide import Wide, WideIndices
 from pypto_jax.tracing.ir import scalars
 from pypto_jax.tracing.ir.scalars import Value
@@ -17,9 +17,9 @@ HALVES = np.arange(2**16, dtype=np.uint16)
 
 
 def test_every_float16_survives_bit_for_bit():
-    wide = jax.jit(carriers.from_half_bits)(HALVES.astype(np.int32))
+    wide = jax.jit(registers.from_half_bits)(HALVES.astype(np.int32))
     np.testing.assert_array_equal(wide, HALVES.view(np.float16).astype(np.float32))
-    np.testing.assert_array_equal(jax.jit(carriers.to_half_bits)(wide), HALVES)
+    np.testing.assert_array_equal(jax.jit(registers.to_half_bits)(wide), HALVES)
 
 
 def test_rounding_at_and_around_every_tie():
@@ -28,10 +28,10 @@ def test_rounding_at_and_around_every_tie():
     x = bits.view(np.float32)
     with np.errstate(all="ignore"):
         half, brain = x.astype(np.float16), x.astype(jnp.bfloat16).astype(np.float32)
-    got = np.asarray(jax.jit(carriers.to_half_bits)(x)).astype(np.uint16).view(np.float16)
+    got = np.asarray(jax.jit(registers.to_half_bits)(x)).astype(np.uint16).view(np.float16)
     np.testing.assert_array_equal(got, half)
     np.testing.assert_array_equal(jax.jit(round_to_half)(x), half.astype(np.float32))
-    np.testing.assert_array_equal(jax.jit(carriers.round_to_bfloat16)(x), brain)
+    np.testing.assert_array_equal(jax.jit(registers.round_to_bfloat16)(x), brain)
 
 
 def test_functions_that_a_back_end_lacks():

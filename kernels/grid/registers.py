@@ -1,4 +1,4 @@
-"""Inside a GPU or TPU kernel every number is carried as fp32 or int32.
+"""Inside a GPU or TPU kernel every number is held as fp32 or int32.
 
 Narrower types exist only in memory, and as the rounding or wrapping after each operation.
 That leaves the back ends two types to support, and gives the TPU the float16 it lacks.
@@ -22,7 +22,7 @@ _HALF_INFINITY, _HALF_SMALLEST_NORMAL = 0x7C00, 0x400
 _REBIAS = (127 - 15) << 23
 
 
-def carrier(dtype: Any) -> np.dtype:
+def register_dtype(dtype: Any) -> np.dtype:
     dtype = np.dtype(dtype)
     if dtype in (F32, np.float16, jnp.bfloat16):
         return F32

@@ -1,0 +1,239 @@
+"""The TPU form of a grid whose windows lie where its data says: pages, sequences and experts.
+
+The integers are prefetched to SMEM. An array that has no blocks stays in HBM, and the kernel
+copies the registers around each window, one trip ahead where it can. The steps run in order, so
+they need not be independent.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from ...tracing.ir import scalars
+from ...tracing.ir.effects import live_into
+from ...tracing.ir.program import Buffer, Declare, Load, Program, Statement, Store, Window, walk
+from ...tracing.ir.scalars import Value
+from ...tracing.jaxprs.compat import output_type
+from ..backend import Target
+from ..devices import MIB
+from ..grid.ahead import Fetch, Fetched, Slots, with_fetches
+from ..grid.grid import Grid, accesses
+from ..grid.search import first_that_builds, grids_of, traced
+from ..report import Launch, Placement, Unsupported
+from .blocked import grids_of_tiling, vmem_budget, vmem_bytes, vmem_limit
+from .body import BlockBody, Cover
+from .dialect import LANES, TpuDialect, aligned_slice, copy_now, read_wide, retyped, stored_type
+from .gathers import with_row_loops
+from .homes import Home, Resident, homes_of, with_frames
+from .operands import KernelOperand
+from .regrouping import RegroupingDialect
+
+_IN_ORDER = "its steps run in order, and copy what has no block"
+
+
+class TpuCopies:
+    name = TpuDialect.name
+
+    def unavailable(self, target: Target) -> None:
+        return None
+
+    def launch(self, program: Program, target: Target) -> Launch:
+        loops = sum(bool(statement.blocks) for statement in program.body)
+        if loops > 1:
+            raise Unsupported("each loop needs a kernel to itself")
+        # XLA rearranges whole arrays better, but would start anew on each trip of a loop.
+        dialect = (RegroupingDialect if loops else TpuDialect)(target.interpret)
+        grids = grids_of(program, target, grids_of_tiling)
+        return first_that_builds(grids, lambda g: traced(_launch(g, dialect, target), program))
+
+
+def _launch(grid: Grid, dialect: TpuDialect, target: Target) -> Launch:
+    grid = with_frames(replace(grid, program=with_row_loops(grid.program)))
+    homes = homes_of(grid)
+    far = {w: home for w, home in homes.items() if isinstance(home, Resident) and home.in_hbm}
+    loads = (s for s in accesses(grid.program.body) if isinstance(s, Load) and s.window in far)
+    program = with_fetches(grid.program, {load.result for load in loads}, ahead=True)
+    # What runs a trip ahead has other offsets, in the same home.
+    alike = {(w.buffer, w.frame, w.shape): home for w, home in homes.items()}
+    for window in (move.window for move in accesses(program.body)):
+        if home := alike.get((window.buffer, window.frame, window.shape)):
+            homes.setdefault(window, home)
+    places = list(dict.fromkeys(homes.values()))
+    prefetched = [h for h in places if isinstance(h, KernelOperand) and h.in_smem]
+    scratch = [h for h in places if isinstance(h, Resident) and not h.in_hbm]
+    inputs = [home for home in places if home not in (*prefetched, *scratch)]
+    outputs = [homes[grid.windows(buffer)[0]] for buffer in program.outputs]
+    # Each load has slots of its own. Stores wait for their copy, so alike ones share.
+    copied: dict[Slots | Window, tuple[int, Window]] = {}
+    for s in walk(program.body):
+        if isinstance(s, Slots):
+            copied[s] = s.count, s.window
+        elif isinstance(s, Store) and s.window in far:
+            copied[s.window] = 1, s.window
+    types = [home.stored_type(home.lengths) for home in scratch]
+    for count, window in copied.values():
+        shape, dtype = far[window].stored_type(far[window].cover_shape(window))
+        types.append(((count, *shape), dtype))
+    blocks = [home for home in (*inputs, *outputs) if isinstance(home, KernelOperand)]
+    needed = vmem_bytes(grid.program, blocks, flat=False)
+    needed += sum(math.prod(shape) * (dtype.itemsize + 4) for shape, dtype in types)
+    if needed > vmem_budget(target):
+        raise Unsupported(f"a step would need about {needed // MIB} MiB of VMEM")
+
+    def kernel(*refs: Any) -> None:
+        remaining = iter(refs)
+        given, made, own, stages, semaphores = (
+            dict(zip(keys, remaining, strict=False))
+            for keys in ((*prefetched, *inputs), outputs, scratch, copied, copied)
+        )
+        for home in outputs:
+            if isinstance(home, KernelOperand) and not home.is_overwritten:
+                made[home][...] = given[home][...]
+        body = _CopyingBody(program, dialect, homes, given | made | own, stages, semaphores)
+        body.run((index, pl.program_id(k)) for k, index in enumerate(grid.indices))
+
+    def spec(home: Home) -> pl.BlockSpec:
+        is_far = isinstance(home, Resident)
+        return pl.BlockSpec(memory_space=pltpu.HBM) if is_far else home.spec(grid.indices)
+
+    steps = grid.shape or (1,)
+    call = pl.pallas_call(
+        kernel,
+        out_shape=list(map(_type, outputs)),
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=len(prefetched),
+            grid=steps,
+            in_specs=list(map(spec, inputs)),
+            out_specs=list(map(spec, outputs)),
+            scratch_shapes=[
+                *(pltpu.VMEM(*kind) for kind in types),
+                *(pltpu.SemaphoreType.DMA((count,)) for count, _ in copied.values()),
+            ],
+        ),
+        input_output_aliases={len(prefetched) + inputs.index(o): k for k, o in enumerate(outputs)},
+        compiler_params=pltpu.CompilerParams(
+            dimension_semantics=[pltpu.ARBITRARY] * len(steps), vmem_limit_bytes=vmem_limit(target)
+        ),
+        interpret=target.interpret,
+        name=grid.name,
+    )
+
+    def run(*arrays: Any) -> tuple[Any, ...]:
+        contents = grid.contents(arrays)
+        results = call(*(home.given(contents(home.buffer)) for home in (*prefetched, *inputs)))
+        return tuple(map(_returned, outputs, results))
+
+    block = grid.block or grid.windows(program.outputs[0])[0].shape
+    reason = f"{grid.reason}; {_IN_ORDER}"
+    placements = tuple(map(_placement, places))
+    return Launch(TpuDialect.name, run, grid.shape, block, reason, placements, "VMEM")
+
+
+def _type(home: Home) -> Any:
+    shape = home.stored(home.lengths) if isinstance(home, Resident) else home.frame
+    return output_type(shape, stored_type(home.buffer.dtype))
+
+
+def _returned(home: Home, array: Any) -> Any:
+    buffer = home.buffer
+    array = home.returned(array) if isinstance(home, Resident) else retyped(array, buffer.dtype)
+    return array.reshape(buffer.shape)
+
+
+def _placement(home: Home) -> Placement:
+    copy = f" (copied {home.repacking}, whole)" if home.repacking else ""
+    if isinstance(home, Resident):
+        return Placement(
+            home.buffer, f"HBM{copy}, by the kernel's copies" if home.in_hbm else "VMEM"
+        )
+    space = "SMEM, prefetched" if home.in_smem else f"HBM{copy}, through VMEM"
+    return Placement(home.buffer, space, home.block or None)
+
+
+class _CopyingBody(BlockBody):
+    def __init__(
+        self,
+        program: Program,
+        dialect: TpuDialect,
+        homes: Mapping[Window, Home],
+        refs: dict[Any, Any],
+        stages: Mapping[Any, Any],
+        semaphores: Mapping[Any, Any],
+    ) -> None:
+        blocks = {w: home for w, home in homes.items() if isinstance(home, KernelOperand)}
+        super().__init__(program, dialect, blocks, refs)
+        self.residents = {w: home for w, home in homes.items() if isinstance(home, Resident)}
+        self.on_chip = {h.buffer: refs[h] for h in self.residents.values() if not h.in_hbm}
+        self.resident_refs, self.stages, self.semaphores = refs, stages, semaphores
+
+    def run(self, indices: Iterable[tuple[Value, Any]]) -> None:
+        read_first = live_into(self.program.body, ())
+        for buffer in filter(read_first.__contains__, self.on_chip):
+            self._clear(buffer)
+        super().run(indices)
+
+    def _clear(self, buffer: Buffer) -> None:
+        ref = self.on_chip[buffer]
+        ref[...] = jnp.zeros(ref.shape, np.int32).astype(ref.dtype)
+
+    def statement(self, statement: Statement, live: frozenset[Buffer]) -> None:
+        if isinstance(statement, Declare) and statement.buffer in self.on_chip:
+            self._clear(statement.buffer)
+        elif isinstance(statement, Fetch | Fetched):
+            window, slots, slot = statement.window, statement.slots, self.number(statement.slot)
+            # A copy for the next trip has other offsets, but must have the same shape.
+            cover, stage = self._around(window, slots.window), self.stages[slots].at[slot]
+            there = self.resident_refs[self.residents[slots.window]].at[cover.slices]
+            copy = pltpu.make_async_copy(there, stage, self.semaphores[slots].at[slot])
+            if isinstance(statement, Fetch):
+                copy.start()
+            else:
+                copy.wait()
+                lanes = read_wide(stage).reshape(cover.shape)
+                self.values[statement.result] = self.cut_out(window, cover, lanes)
+        elif not isinstance(statement, Slots):
+            super().statement(statement, live)
+
+    def _around(self, window: Window, like: Window) -> Cover:
+        home = self.residents[like]
+        shape, slices, shifts = home.cover_shape(like), [], []
+        for at, size, unit, length in zip(
+            window.offsets, shape, home.units, home.lengths, strict=True
+        ):
+            start = scalars.clamp(at - at % unit, 0, length - size)
+            shifts.append(scalars.clamp(at - start, -size, size))
+            lanes = LANES if home.is_flat and unit > 1 else 1
+            slices.append(aligned_slice(self.number(start // lanes), size // lanes, unit // lanes))
+        return Cover((slices[1], slice(None)) if home.is_flat else tuple(slices), shape, shifts)
+
+    def read(self, window: Window) -> Any:
+        if window not in self.residents:
+            return super().read(window)
+        cover = self._around(window, window)
+        lanes = read_wide(self.on_chip[window.buffer], cover.slices)
+        return self.cut_out(window, cover, lanes.reshape(cover.shape))
+
+    def write(self, window: Window, lanes: Any, mask: Any) -> None:
+        if (home := self.residents.get(window)) is None:
+            super().write(window, lanes, mask)
+            return
+        cover = self._around(window, window)
+        lanes, chosen = self.placed(window, cover, lanes, mask)
+        there = here = self.resident_refs[home].at[cover.slices]
+        if home.in_hbm:
+            here, semaphore = self.stages[window].at[0], self.semaphores[window].at[0]
+            if chosen is not None:
+                copy_now(there, here, semaphore)
+        if chosen is not None:
+            lanes = jnp.where(chosen, lanes, read_wide(here).reshape(cover.shape))
+        here[...] = lanes.reshape(here.shape).astype(here.dtype)
+        if home.in_hbm:
+            copy_now(here, there, semaphore)
