@@ -9,6 +9,8 @@ import pypto_jax as pypto
 from pypto_jax import SymInt, Tensor
 from pypto_jax.tracing.ir.errors import KernelTypeError, KernelValueError
 
+_MOST_LANES, _L0_BYTES = 16_384, 65_536
+
 # Tensors whose first axis, second axis or both may change without another compilation.
 Free0 = Annotated[Tensor, [pypto.DYNAMIC, ...]]
 Free1 = Annotated[Tensor, [pypto.STATIC, pypto.DYNAMIC, ...]]
@@ -39,6 +41,19 @@ def fitted(tile: int, size: SymInt) -> int:
     return next((small for small in (1, 8, 32) if small < tile and bool(size <= small)), tile)
 
 
+def set_row_tiles(rows: int, width: int) -> None:
+    """Whole rows, as many as the chip's UB holds of an op's three FP32 tensors."""
+    pypto.set_vec_tile_shapes(max(min(rows, _MOST_LANES // width), 1), min(width, _MOST_LANES))
+
+
+def set_product_tiles(m: int, k: int, n: int, dtype: pypto.DataType) -> None:
+    """An `[m, k]` by `[k, n]` block in L1, of which L0 takes as much of `k` as it holds."""
+    depth = k
+    while max(m, n) * depth * pypto.bytes_of(dtype) > _L0_BYTES and depth % 64 == 0:
+        depth //= 2
+    pypto.set_cube_tile_shapes([m, m], [depth, k], [n, n])
+
+
 def load(tensor: Tensor, shape: Sequence[Any], offsets: Sequence[Any]) -> Tensor:
     """A tile in FP32."""
     return pypto.cast(pypto.view(tensor, shape, offsets), pypto.DT_FP32)
@@ -51,7 +66,11 @@ def store(tile: Tensor, offsets: Sequence[Any], out: Tensor) -> None:
 
 def positions(*shape: int) -> Tensor:
     """0, 1, 2... along the one axis that is longer than 1. In FP32: the chip compares no INT32."""
-    return pypto.reshape(pypto.cast(pypto.arange(max(shape)), pypto.DT_FP32), shape)
+    tile = pypto.get_vec_tile_shapes()
+    pypto.set_vec_tile_shapes(max(shape))
+    places = pypto.cast(pypto.arange(max(shape)), pypto.DT_FP32)
+    pypto.set_vec_tile_shapes(*tile)
+    return pypto.reshape(places, shape)
 
 
 def require_dtype(dtype: pypto.DataType, **tensors: Tensor) -> None:

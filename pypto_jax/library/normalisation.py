@@ -5,13 +5,13 @@ from __future__ import annotations
 import pypto_jax as pypto
 from pypto_jax import Tensor
 
-from ._tiles import Free0, has_no_work, load, match_shapes, require_dtype, store
+from ._tiles import Free0, has_no_work, load, match_shapes, require_dtype, set_row_tiles, store
 
 _SMALLEST_PEAK = 1e-30  # A row of zeros must not divide by zero.
 
 
 def _as_row(vector: Tensor) -> Tensor:
-    pypto.set_vec_tile_shapes(1, vector.shape[0])
+    set_row_tiles(1, vector.shape[0])
     return pypto.cast(pypto.unsqueeze(vector, 0), pypto.DT_FP32)
 
 
@@ -21,7 +21,7 @@ def softmax(x: Free0, out: Free0, tile_rows: int = 8) -> None:
     size = match_shapes(x=(x, "rows width"), out=(out, "rows width"))
     if has_no_work(size["rows"], out):
         return
-    pypto.set_vec_tile_shapes(tile_rows, size["width"])
+    set_row_tiles(tile_rows, size["width"])
     for row in pypto.loop(0, size["rows"], tile_rows, parallel=True):
         tile = load(x, [tile_rows, size["width"]], [row, 0])
         weights = pypto.exp(tile - pypto.amax(tile, -1, keepdim=True))
@@ -35,7 +35,7 @@ def rms_norm(x: Free0, gain: Tensor, out: Free0, eps: float = 1e-6, tile_rows: i
     if has_no_work(size["rows"], out):
         return
     width, gains = size["width"], _as_row(gain)
-    pypto.set_vec_tile_shapes(tile_rows, width)
+    set_row_tiles(tile_rows, width)
     for row in pypto.loop(0, size["rows"], tile_rows, parallel=True):
         tile = load(x, [tile_rows, width], [row, 0])
         mean_square = pypto.sum(tile * tile, -1, keepdim=True) / width
@@ -53,7 +53,7 @@ def layer_norm(
     if has_no_work(size["rows"], out):
         return
     width, gains, biases = size["width"], _as_row(gain), _as_row(bias)
-    pypto.set_vec_tile_shapes(tile_rows, width)
+    set_row_tiles(tile_rows, width)
     for row in pypto.loop(0, size["rows"], tile_rows, parallel=True):
         tile = load(x, [tile_rows, width], [row, 0])
         centred = tile - pypto.sum(tile, -1, keepdim=True) / width
@@ -89,7 +89,7 @@ def add_rms_norm_quantise(
         return
     width, gains = size["width"], _as_row(gain)
     shape = [tile_rows, width]
-    pypto.set_vec_tile_shapes(*shape)
+    set_row_tiles(*shape)
     for row in pypto.loop(0, size["rows"], tile_rows, parallel=True):
         at = [row, 0]
         total = pypto.cast(load(x, shape, at) + load(residual, shape, at), residual.dtype)

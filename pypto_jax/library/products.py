@@ -7,7 +7,16 @@ from typing import Any
 import pypto_jax as pypto
 from pypto_jax import Tensor
 
-from ._tiles import Free0, fitted, has_no_work, load, match_shapes, require_dtype, store
+from ._tiles import (
+    Free0,
+    fitted,
+    has_no_work,
+    load,
+    match_shapes,
+    require_dtype,
+    set_product_tiles,
+    store,
+)
 
 
 def _tile_of_product(
@@ -15,7 +24,7 @@ def _tile_of_product(
 ) -> Tensor:
     """The `[m, n]` tile of `a @ b` at `at`, summed over K in `dtype`."""
     (row, column), (m, k, n) = at, tile
-    pypto.set_cube_tile_shapes([m, m], [k, k], [n, n])
+    set_product_tiles(m, k, n, a.dtype)
     pypto.set_vec_tile_shapes(m, n)
     total = pypto.zeros(m, n, dtype=dtype)
     for depth in pypto.loop(0, a.shape[1], k):
@@ -114,12 +123,13 @@ def grouped_matmul(
         return
     m, k, n = fitted(tile_m, size["m"]), min(tile_k, size["k"]), min(tile_n, size["n"])
     experts = size["experts"]
-    pypto.set_vec_tile_shapes(experts, experts)
+    pypto.set_vec_tile_shapes(experts)
     sizes = pypto.clip(counts, 0, size["m"])
+    pypto.set_vec_tile_shapes(experts, experts)
     # `cumsum` would give INT64, which no GPU or TPU kernel computes in.
     earlier = pypto.tril(pypto.expand_clone(pypto.unsqueeze(sizes, 0), [experts, experts]))
     ends = pypto.sum(earlier, -1)
-    pypto.set_cube_tile_shapes([m, m], [k, k], [n, n])
+    set_product_tiles(m, k, n, a.dtype)
     pypto.set_vec_tile_shapes(m, n)
     for column in pypto.loop(0, size["n"], n, parallel=True):
         for expert in pypto.loop(experts):

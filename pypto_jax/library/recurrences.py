@@ -5,7 +5,7 @@ from __future__ import annotations
 import pypto_jax as pypto
 from pypto_jax import SymInt, Tensor
 
-from ._tiles import Free0, Free01, fitted, has_no_work, match_shapes, positions, store
+from ._tiles import Free0, Free01, fitted, has_no_work, match_shapes, positions
 
 
 def _product(a: Tensor, b: Tensor, a_trans: bool = False, b_trans: bool = False) -> Tensor:
@@ -99,8 +99,8 @@ def gated_delta_rule(
             updates = _product(_unit_lower_inverse(overlap, identity, corners), errors)
             weights = pypto.tril(_product(query, key, b_trans=True) * decay)
             result = (_product(query, memory) * kept + _product(weights, updates)) * factor
-            store(pypto.unsqueeze(result, 0), [head, start, 0], out)
+            pypto.assemble(pypto.unsqueeze(pypto.cast(result, out.dtype), 0), [head, start, 0], out)
 
             faded = key * pypto.reshape(decay[tile - 1 :], [tile, 1])
             memory[:] = memory * kept[tile - 1 :] + _product(faded, updates, a_trans=True)
-        store(pypto.unsqueeze(memory, 0), [head, 0, 0], state)
+        pypto.assemble(pypto.unsqueeze(pypto.cast(memory, state.dtype), 0), [head, 0, 0], state)

@@ -7,7 +7,7 @@ import math
 import pypto_jax as pypto
 from pypto_jax import Tensor
 
-from ._tiles import Free0, fitted, has_no_work, load, match_shapes, store
+from ._tiles import Free0, fitted, has_no_work, load, match_shapes, set_row_tiles, store
 
 _SUMMED = 1024
 
@@ -30,7 +30,7 @@ def embed(
     if has_no_work(size["tokens"], out):
         return
     shape = [fitted(tile_tokens, size["tokens"]), size["width"]]
-    pypto.set_vec_tile_shapes(*shape)
+    set_row_tiles(*shape)
     for row in pypto.loop(0, size["tokens"], shape[0], parallel=True):
         vectors = pypto.index_select(table, 0, pypto.view(tokens, shape[:1], [row]))
         placed = pypto.cast(vectors, pypto.DT_FP32) + load(positions, shape, [start + row, 0])

@@ -18,6 +18,7 @@ import numpy as np
 from jax import Array, lax
 
 from ..analysis.independence import Obstacle, footprints
+from ..analysis.slices import Dependences
 from ..ir import scalars
 from ..ir.effects import reads, writes
 from ..ir.errors import Location
@@ -166,12 +167,17 @@ class History:
             Window.box(self.writers[buffer], (place,), (1,), frame=(buffer.size,))
         )
 
-    def check_filled(self, buffer: Buffer) -> None:
+    def check_filled(self, buffer: Buffer, may_be_a_cache: bool) -> None:
         """At the end of the run, for an output that the kernel does not also read or add to."""
         stores = [a for a in self._accesses if isinstance(a, Store) and a.window.buffer is buffer]
         if buffer in reads(self._program.body) or any(
             s.mode != "set" or s.window.indices for s in stores
         ):
+            return
+        # An argument that is written where another's data says is a cache, and keeps the rest.
+        offsets = (at for store in stores for at in store.window.offsets)
+        sources = Dependences(self._program).behind(offsets) & set(self._program.parameters)
+        if may_be_a_cache and any(source.shape for source in sources):
             return
         ledger, whole = self._ledger, Window.whole(self.writers[buffer], (buffer.size,))
         never = ledger.compute("never", jnp.logical_not, ledger.load(whole))

@@ -68,7 +68,7 @@ def instrument(program: Program, given: Iterable[Buffer], checks: Checks) -> Ins
     walker.inline(program.body, program.outputs, is_masked=False)
     for buffer in outputs:
         walker.unwritten.check_output(buffer, history)
-        history.check_filled(buffer)
+        history.check_filled(buffer, not checks.exact_windows and buffer in program.parameters)
     kept = tuple(outputs) if checks.keep_writers else ()
     extra = (ledger.table, *(history.writers[buffer] for buffer in kept))
     outputs_then_extra = (*program.outputs[:count], *extra, *program.outputs[count:])
