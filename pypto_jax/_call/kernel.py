@@ -23,6 +23,7 @@ from ..tracing.checks.instrument import Checks
 from ..tracing.ir.errors import KernelValueError, warn
 from ..tracing.ir.program import Program
 from ..tracing.passes.optimise import STEPS
+from ..tracing.passes.reverse.operations import floats_among
 from . import checking, forks, offline
 from .cache import MAX_CACHED_SIGNATURES, Recordings
 from .checking import Checked, Outcome
@@ -243,8 +244,20 @@ class Kernel(Tunable, abc.ABC):
         plan = replace(plan, facts=(*plan.facts, *running.facts, *copies * (platform == "cpu")))
         return display.DrawnPlan.of(plan, self._subject(signature, sources))
 
+    def explain_backward(self, *args: Any, **kwargs: Any) -> Plan:
+        """How this CPU would compute the gradients of this call's float arguments."""
+        signature, sources = self._prepare(self._bind(args, kwargs), abstract=True)
+        function = signature.compiled.function
+        moving = floats_among(function.inputs)
+        if not (given := function.moved(moving)):
+            raise KernelValueError(
+                f"No result of {self.name} has a derivative.", "It needs float inputs and results."
+            )
+        on_host = any(isinstance(source, Host) for source in sources)
+        return function.pullback(moving, given).plan(on_host)
+
     def compile_for(self, target: str, /, *args: Any, **kwargs: Any) -> offline.Compilation:
-        """Compile this call for "tpu:v5e", "tpu:v6e" or "gpu:h100", with no such device at hand.
+        """Compile this call for a chip such as "tpu:v5e" or "gpu:h100", with none at hand.
 
         Returns the plan and the memory needed, or raises what the compiler refused.
         """

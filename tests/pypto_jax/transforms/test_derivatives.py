@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import pypto_jax as pypto
-from pypto_jax import tik
+from pypto_jax import library, tik
 from pypto_jax._ascend import chips as _chips
 from tests.support import line_of, normal
 
@@ -190,3 +190,14 @@ def test_a_directed_tik_conversion_to_float16_has_the_derivative_one(monkeypatch
     kernel = t.BuildCCE("narrowed", inputs=[x], outputs=[y])
     (gradient,) = jax.vjp(kernel, jnp.linspace(-3, 3, 16))[1](jnp.ones(16, jnp.float16))
     assert (gradient == 1).all()
+
+
+@pytest.mark.cpu_form
+def test_explain_backward_names_the_form():
+    q = np.ones((2, 256, 16), np.float32)
+    attention = library.flash_attention
+    assert attention.explain_backward(q, q, q, q.copy()).path == "native loops"
+    forced = attention.with_settings(cpu="xla").explain_backward(q, q, q, q.copy())
+    assert forced.path == "plain XLA" and 'cpu="xla"' in str(forced)
+    with pytest.raises(pypto.KernelError, match="No result of likeliest has a derivative"):
+        library.likeliest.explain_backward(q[0], np.zeros(256, np.int32))
