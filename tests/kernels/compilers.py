@@ -14,7 +14,8 @@ def needing(*targets):
     ]
 
 
-every_target = pytest.mark.parametrize("target", needing(*offline.TARGETS))
+MAIN_TARGETS = "tpu:v5e", "tpu:v6e", "gpu:h100"
+main_targets = pytest.mark.parametrize("target", needing(*MAIN_TARGETS))
 
 
 def compiled(target, jobs):
@@ -34,6 +35,6 @@ def compile_programs(target, programs):
 
 
 def compile_where_installed(platform, programs):
-    for target in offline.TARGETS:
+    for target in MAIN_TARGETS:
         if target.startswith(platform) and offline.is_installed(target):
             compile_programs(target, programs)

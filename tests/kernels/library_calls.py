@@ -7,13 +7,15 @@ from pypto_jax import library
 from pypto_jax.library import tik
 from tests.kernels.cases import BF16, optimised
 
+SORTS = {"route_experts", "top_k"}
+
 
 def _types(dtype, *shapes):
     return [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
 
 
-def pallas_throughout(dtype, ragged):
-    """The kernels that must be Pallas in every line, on every platform."""
+def dense(dtype, ragged):
+    """The kernels whose work is set by their shapes alone."""
     rows, width, tokens, depth = (1000, 3000, 1000, 777) if ragged else (4096,) * 4
     full, heads, angles = (rows, width), (8, tokens, 128), (tokens, 64)
     calls = {
@@ -38,7 +40,7 @@ def tik_add(dtype, size):
 
 
 def the_rest(dtype):
-    """Kernels of which some lines may run as plain XLA."""
+    """The other kernels."""
     new, cache = (4, 2, 128), (64, 2, 16, 128)
     calls = {
         library.quantised_matmul: [

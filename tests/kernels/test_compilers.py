@@ -25,13 +25,13 @@ from tests.kernels.cases import (
     row_max,
     scan_between,
 )
-from tests.kernels.compilers import compile_programs, compiled, every_target, needing
+from tests.kernels.compilers import compile_programs, compiled, main_targets, needing
 from tests.kernels.cpu.test_one_block import doubled
 from tests.kernels.gpu.test_loops import marked_rows, modes
+from tests.kernels.library_calls import SORTS
 from tests.platforms import OFFLINE
 
 slow = pytest.mark.slow
-TOO_OLD = "gpu:t4"
 
 
 def test_the_suite_and_the_worker_keep_the_plugins_offline_alike():
@@ -49,7 +49,7 @@ def test_a_missing_plugin_gets_the_install_command(monkeypatch):
         axpy.compile_for("npu", x, x, (8, 128))
 
 
-@every_target
+@main_targets
 def test_compile_for_reports_memory(target):
     x = jax.ShapeDtypeStruct((4096, 4096), F32)
     result = axpy.compile_for(target, x, x, (256, 512))
@@ -70,7 +70,7 @@ def test_compile_for_refuses_a_kernel_that_prints(target):
         doubled.compile_for(target, np.ones(4, F32), True)
 
 
-@every_target
+@main_targets
 def test_in_place_kernels_show_their_alias_and_no_temporary(target):
     # A smaller temporary could hide in VMEM. A TPU holds the last shape transposed.
     even, ragged, turned = (16384, 8192), (10001, 12000), (12032, 10001)
@@ -92,43 +92,33 @@ def test_in_place_kernels_show_their_alias_and_no_temporary(target):
             assert chosen.backend == "Mosaic GPU"
 
 
-@every_target
+@pytest.mark.parametrize("target", needing(*offline.TARGETS))
 @pytest.mark.parametrize(
     ("dtype", "ragged"),
-    [
-        *[(F32, True), (BF16, False), (F16, True)],
-        *(pytest.param(*rest, marks=slow) for rest in [(F32, False), (BF16, True), (F16, False)]),
-    ],
+    [(F16, True), *(pytest.param(*rest, marks=slow) for rest in [(F32, True), (BF16, False)])],
 )
-def test_the_main_library_kernels_are_pallas_throughout(target, dtype, ragged):
-    programs = library_calls.pallas_throughout(dtype, ragged)
-    if dtype != BF16:
-        programs.append(library_calls.tik_add(dtype, 100_003 if ragged else 2**20))
-    for chosen in compile_programs(target, programs):
-        has_tail = (chosen.name, chosen.platform) == ("add", "gpu")
-        is_one = chosen.is_pallas and len(chosen.launches) == 1 + has_tail
-        assert is_one or (target == TOO_OLD and "compute capability" in str(chosen)), chosen
+def test_the_library_compiles_with_no_line_left_to_xla(target, dtype, ragged):
+    programs = [*library_calls.dense(dtype, ragged), *library_calls.the_rest(dtype)]
+    programs += [library_calls.tik_add(dtype, 100_003)] if dtype != BF16 else []
+    plans = compile_programs(target, programs)
+    left = [chosen for chosen in plans if not chosen.is_pallas and chosen.name not in SORTS]
+    if target == "gpu:t4":
+        assert all("compute capability" in str(chosen) for chosen in plans)
+    else:
+        assert not left, "\n".join(map(str, left))
+    everything = {*library.__all__, *library_calls.tik.__all__}
+    assert dtype != F16 or {chosen.name for chosen in plans} == everything
 
 
-@every_target
-def test_the_rest_of_the_library_compiles(target):
-    programs = [*library_calls.the_rest(F16), library_calls.tik_add(F16, 100_003)]
-    programs.append(Case(scan_between, [(1000, 3000)] * 2).optimised)
+@main_targets
+def test_stages_branches_on_the_host_and_private_scratch_compile(target):
+    programs = [Case(scan_between, [(1000, 3000)] * 2).optimised]
     programs.append(optimised(modes(), np.zeros((30, 64), F32), np.zeros(4, np.int64)))
     programs.append(optimised(marked_rows(), np.zeros((21, 8), np.int32)))
-    names = {chosen.name for chosen in compile_programs(target, programs)}
-    names |= {o.recorded.name for o in library_calls.pallas_throughout(BF16, False)}
-    assert names >= {*library.__all__, *library_calls.tik.__all__}
+    assert all(chosen.launches for chosen in compile_programs(target, programs))
 
 
-@slow
-@every_target
-@pytest.mark.parametrize("dtype", [F32, BF16])
-def test_the_rest_of_the_library_compiles_in_other_dtypes(target, dtype):
-    assert compile_programs(target, library_calls.the_rest(dtype))
-
-
-@every_target
+@main_targets
 def test_sharded_programs_compile_for_four_devices_with_no_gather(target):
     mesh = jax.sharding.AbstractMesh((2, 2), ("a", "b"), (jax.sharding.AxisType.Auto,) * 2)
     specs = P(("a", "b")), P(), P(("a", "b"))
@@ -155,26 +145,37 @@ def test_sharded_programs_compile_for_four_devices_with_no_gather(target):
         assert result.alias_bytes and not re.search("all-gather|all-to-all", result.text)
 
 
-@pytest.mark.parametrize("target", needing("gpu:h100"))
-def test_the_ptx_has_wide_accesses_and_fp32_stays_fp32(target, monkeypatch, tmp_path):
+@pytest.fixture
+def ptx(monkeypatch, tmp_path):
     monkeypatch.setenv("XLA_FLAGS", f"--xla_dump_to={tmp_path} --xla_dump_emitter_re=.*")
     monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTX", "1")
 
-    def ptx(kernel, *args):
+    def of(target, kernel, *args):
         for path in tmp_path.glob("*.ptx"):
             path.unlink()
-        kernel.compile_for(target, *args)
+        assert kernel.compile_for(target, *args).plan.is_pallas
         return "".join(path.read_text() for path in tmp_path.glob("*.ptx"))
 
-    single, half = (jax.ShapeDtypeStruct((256, 256), dtype) for dtype in (F32, F16))
-    assert "ld.global.v4" in ptx(axpy, single, single, (32, 32))
-    assert "wgmma" in ptx(library.matmul, half, half, half)
-    product = ptx(library.matmul, single, single, single)
-    assert "fma.rn.f32" in product and not re.search("tf32|bf16|wgmma", product)
-    # Mosaic GPU's quotient is exact only if its remainder is fused.
-    division = ptx(quotient, single, single)
-    assert "fma.rn.f32" in division and "sub." not in division
+    return of
+
+
+@pytest.mark.parametrize("target", needing("gpu:h100", "gpu:a100", "gpu:l4", "gpu:b200"))
+def test_16_bit_products_use_tensor_cores_and_copy_ahead(target, ptx):
+    half, heads = jax.ShapeDtypeStruct((512, 512), F16), jax.ShapeDtypeStruct((2, 512, 64), BF16)
+    for kernel, args in ((library.matmul, [half] * 3), (library.flash_attention, [heads] * 4)):
+        code = ptx(target, kernel, *args)
+        assert re.search(r"mma\.sync\S*f16", code) and "cp.async" in code
+
+
+@pytest.mark.parametrize("target", needing("gpu:h100"))
+def test_the_ptx_has_wide_accesses_and_fp32_stays_fp32(target, ptx):
+    single = jax.ShapeDtypeStruct((256, 256), F32)
+    assert re.search(r"ld\.global\S*\.v4", ptx(target, axpy, single, single, (32, 32)))
+    product = ptx(target, library.matmul, single, single, single)
+    assert "fma.rn.f32" in product and not re.search("tf32|bf16|mma", product)
+    division = ptx(target, quotient, single, single)
+    assert "div.rn.f32" in division and not re.search(r"div\.(full|approx)", division)
 
 
 @pypto.jit

@@ -16,6 +16,7 @@ from pypto_jax.kernels.gpu import common as gpu
 from pypto_jax.kernels.plan import plan
 from tests.kernels import library_calls
 from tests.kernels.cases import BF16, F16, F32, optimised, pallas_calls
+from tests.kernels.library_calls import SORTS
 from tests.pypto_jax.library import test_kernels as kernels
 from tests.pypto_jax.library import test_serving as serving
 from tests.pypto_jax.models import test_kernels as tokens
@@ -23,7 +24,6 @@ from tests.pypto_jax.tik import test_library as tik
 
 slow = pytest.mark.slow
 both_platforms = pytest.mark.parametrize("platform", ["tpu", "gpu"])
-SORTS = {"route_experts", "top_k"}
 SERVING = {"paged_decode_attention", "write_cache", "prefill_attention", "grouped_matmul"}
 QUICK = [
     (serving.test_write_cache, "bfloat16"),
@@ -98,7 +98,7 @@ def test_values(monkeypatch, platform, call):
 @pytest.mark.parametrize("target", ["tpu:v5e", "tpu:v6e", "gpu:h100"])
 @pytest.mark.parametrize("dtype", [F16, F32, BF16])
 def test_at_a_models_sizes_no_line_is_left_to_xla_and_all_lower(target, dtype):
-    programs = [*library_calls.the_rest(dtype), *library_calls.pallas_throughout(dtype, True)]
+    programs = [*library_calls.the_rest(dtype), *library_calls.dense(dtype, True)]
     for program in programs:
         chosen = plan(program, target)
         assert chosen.is_pallas or chosen.name in SORTS, chosen

@@ -13,7 +13,7 @@ from tests.kernels.cases import F16, F32
 
 @pytest.mark.parametrize("dtype", [F16, F32])
 def test_every_kernel_fits_at_a_models_sizes(dtype):
-    calls = [*library_calls.pallas_throughout(dtype, False), *library_calls.the_rest(dtype)]
+    calls = [*library_calls.dense(dtype, False), *library_calls.the_rest(dtype)]
     programs = [o.recorded for o in calls if o.recorded.name in library.__all__]
     assert {program.name for program in programs} == set(library.__all__)
     broken = [
