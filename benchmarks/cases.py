@@ -90,16 +90,20 @@ def _attention(dtype: str) -> Iterator[Case]:
         yield attention_case(dtype, (8, tokens, 64), causal, target)
 
 
+def _matmul_case(dtype: str, m: int, k: int, n: int, target: targets.Target) -> Case:
+    return Case(
+        library.matmul,
+        dtype,
+        _normals(dtype, (m, k), (k, n)),
+        lambda xp, a, b: product(xp, a, b).astype(a.dtype),
+        in_both_widths(dtype, torch_forms.matmul),
+        target,
+    )
+
+
 def _products() -> Iterator[Case]:
     for dtype in ("float32", "bfloat16"):
-        yield Case(
-            library.matmul,
-            dtype,
-            _normals(dtype, (1000, 2048), (2048, 2000)),
-            lambda xp, a, b: product(xp, a, b).astype(a.dtype),
-            in_both_widths(dtype, torch_forms.matmul),
-            targets.PRODUCT,
-        )
+        yield _matmul_case(dtype, 1000, 2048, 2000, targets.PRODUCT)
     a, b = (Normal(*shape, dtype="int8", scale=20) for shape in ((1000, 2048), (2048, 2000)))
     yield Case(
         library.quantised_matmul,
@@ -269,7 +273,5 @@ def accelerator_cases(rows: int = 8192, width: int = 8192, tokens: int = 4096) -
             yield row_case(name, dtype, shape, targets.H100_STREAMING)
         for name in ("softmax", "rms_norm", "layer_norm"):
             yield row_case(name, dtype, shape, targets.H100_REDUCING)
-    # An fp32 product uses no tensor core, and larger tiles would spill its registers.
-    for dtype, tile in (("float32", 64), ("bfloat16", 128)):
-        heads = (16, tokens, 128)
-        yield attention_case(dtype, heads, True, targets.H100_ATTENDING, tile_q=tile, tile_k=64)
+    yield _matmul_case("float16", rows, width, width, targets.H100_PRODUCT)
+    yield attention_case("bfloat16", (16, tokens, 128), True, targets.H100_ATTENDING, tile_k=64)

@@ -24,7 +24,7 @@ from .timing import begin, best_of, print_header, print_row, print_table, second
 
 # For each device: JAX's platforms, and the rivals that run there.
 ACCELERATORS = {
-    "gpu": ("cuda,cpu", ("jax.numpy", "torch", "copy")),
+    "gpu": ("cuda,cpu", ("jax.numpy", "torch", "copy", "cuDNN")),
     "tpu": ("tpu,cpu", ("jax.numpy", "copy")),
 }
 QUEUED = 20
@@ -104,7 +104,7 @@ def main() -> None:
         help="a regular expression for the rows to run, such as 'flash.*bfloat16' or 'few rows'",
     )
     parser.add_argument("--list", action="store_true", help="name the main table's rows, and stop")
-    parser.add_argument("--rivals", nargs="*", choices=RIVALS, help="by default, all")
+    parser.add_argument("--rivals", nargs="*", choices=(*RIVALS, "cuDNN"), help="by default, all")
     parser.add_argument("--accelerator", choices=ACCELERATORS, help="run on a device, not on CPU")
     parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--plot", help="a file to draw the main table in")

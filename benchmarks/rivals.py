@@ -58,6 +58,11 @@ def _is_close(got: np.ndarray, wanted: np.ndarray, is_half: bool) -> bool:
     return bool(np.abs(got - wanted).max() <= tolerance * np.abs(wanted).max())
 
 
+def _causal_by_cudnn(inputs: Any, _: Any) -> Any:
+    q, k, v = (x[:, :, None] for x in inputs)  # Each head is a batch of one, so nothing moves.
+    return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")[:, :, 0]
+
+
 class Contest:
     """One case's inputs, and the results that every rival must give."""
 
@@ -152,6 +157,8 @@ class Contest:
             calls |= self.torch_calls(wanted)
         if "copy" in wanted and case.target and "copy" in case.target.limits:
             calls["copy"] = self.copy(wanted)
+        if "cuDNN" in wanted and case.target and "cuDNN" in case.target.limits:
+            calls["cuDNN"] = self.checked("cuDNN", self.on_jax(_causal_by_cudnn, jit=True))
         return calls
 
 

@@ -46,6 +46,7 @@ FIRST_CALL_SECONDS = 1.0
 LARGE_CACHE_SLOWDOWN = 2.0
 TWO_THREAD_SPEED = 1.8
 
-H100_STREAMING = Target("Element-wise, on an H100", {"copy": 1 / 0.9, "torch": 1})
+H100_STREAMING = Target("Element-wise, on an H100", {"copy": 1 / 0.9})
 H100_REDUCING = Target("Softmax and norms, on an H100", {"jax.numpy": 1})
-H100_ATTENDING = Target("Flash attention, on an H100", {"jax.numpy": 0.5})
+H100_PRODUCT = Target("fp16 matmul, on an H100", {"jax.numpy": 1.3})
+H100_ATTENDING = Target("Flash attention, on an H100", {"cuDNN": 1.5})
