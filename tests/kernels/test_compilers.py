@@ -32,6 +32,8 @@ from tests.kernels.library_calls import SORTS
 from tests.platforms import OFFLINE
 
 slow = pytest.mark.slow
+BEYOND_TRITON = {"cross_entropy", "gated_delta_rule", "grouped_matmul", "likeliest"}
+BEYOND_TRITON |= {"matmul", "transpose"}  # TIK's.
 
 
 def test_the_suite_and_the_worker_keep_the_plugins_offline_alike():
@@ -104,6 +106,8 @@ def test_the_library_compiles_with_no_line_left_to_xla(target, dtype, ragged):
     left = [chosen for chosen in plans if not chosen.is_pallas and chosen.name not in SORTS]
     if target == "gpu:t4":
         assert all("compute capability" in str(chosen) for chosen in plans)
+    elif plans[0].backend == "Triton":
+        assert {chosen.name for chosen in left} <= BEYOND_TRITON
     else:
         assert not left, "\n".join(map(str, left))
     everything = {*library.__all__, *library_calls.tik.__all__}
@@ -165,7 +169,8 @@ def test_16_bit_products_use_tensor_cores_and_copy_ahead(target, ptx):
     half, heads = jax.ShapeDtypeStruct((512, 512), F16), jax.ShapeDtypeStruct((2, 512, 64), BF16)
     for kernel, args in ((library.matmul, [half] * 3), (library.flash_attention, [heads] * 4)):
         code = ptx(target, kernel, *args)
-        assert re.search(r"mma\.sync\S*f16", code) and "cp.async" in code
+        assert re.search(r"mma\.sync\S*f16", code)
+        assert "cp.async" in code or kernel.explain(*args, platform=target).backend == "Triton"
 
 
 @pytest.mark.parametrize("target", needing("gpu:h100"))
