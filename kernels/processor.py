@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
 import sys
@@ -44,11 +45,21 @@ class Processor:
         return None
 
 
+def _is_granted_amx() -> bool:
+    """Linux lets a process use the matrix unit only once it has asked."""
+    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(
+        arch_prctl, request_permission, tile_data
+    )
+
+
 @functools.cache
 def this_processor() -> Processor:
     from llvmlite import binding
 
     features = frozenset(name for name, is_on in binding.get_host_cpu_features().items() if is_on)
+    if "amx-tile" in features and not _is_granted_amx():
+        features = frozenset(name for name in features if not name.startswith("amx"))
     threads = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     return Processor.of(
         binding.get_process_triple(), binding.get_host_cpu_name(), features, threads

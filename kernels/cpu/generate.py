@@ -17,7 +17,7 @@ from ...tracing.ir.scalars import INT32_MAX, Index
 from ...tracing.passes.optimise import Note
 from ..processor import Processor
 from ..report import Unsupported
-from . import folds, formats, moves, products, sorts
+from . import amx, folds, formats, moves, products, sorts
 from .fusion import Fused, fuse, rows_of
 from .graph import (
     Bind,
@@ -81,7 +81,7 @@ def generate(program: Program, processor: Processor, pattern: Pattern = ()) -> L
     threading = Threading(processor.threads)
     body = threading.rewrite(program.body, frozenset(program.outputs + workspaces))
     strided = [program.parameters[k] for k, _ in pattern]
-    steps = steps_of(replace(program, body=body), threading.shared, strided)
+    steps = steps_of(replace(program, body=body), processor, threading.shared, strided)
     ir = Writer()
     with ir.function(ENTRY, ["ptr"], is_public=True) as (call,):
         nests = Nests(ir, processor, call)
@@ -133,6 +133,8 @@ class _CodeGenerator:
             held[0].give_back(held[1])
 
     def _frame(self, node: Node) -> tuple[int, ...]:
+        if isinstance(node, Product) and node.is_narrow:
+            return amx.frame_of(node)
         if isinstance(node, Product):
             return products.frame_of(node, self._nests.processor)
         return node.shape
@@ -237,6 +239,8 @@ class _CodeGenerator:
                 folds.running(self._nests, node, block)
             case Sorted():
                 sorts.sort(self._nests, node, block)
+            case Product(is_narrow=True):
+                amx.MatrixUnit(self._nests, node, block).emit()
             case Product():
                 products.Multiplier(self._nests, node, block).emit()
             case Reinterpret():

@@ -135,11 +135,16 @@ class Sorted(Stored):
 class Product(Stored):
     """`[..., m, k] @ [..., k, n]`, of which only the first `rows` rows matter.
 
-    With `has_pairs`, each int32 holds two int16 factors.
+    With `has_pairs`, each int32 holds two int16 factors. Operands that are narrower than the
+    result are for the CPU's matrix unit.
     """
 
     rows: Index
     has_pairs: bool = False
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.operands[0].dtype != self.dtype
 
 
 @dataclass(eq=False)

@@ -19,7 +19,7 @@ from ...tracing.ir.scalars import INT32_MAX, Index, Value
 from ...tracing.jaxprs.compat import interpret, scan_counts
 from ...tracing.jaxprs.dtypes import is_float
 from ..report import Unsupported
-from . import formats
+from . import amx, formats
 from .arithmetic import RULES
 from .graph import (
     Bind,
@@ -323,6 +323,8 @@ class Primitives(GraphBuilder):
         if not depth or not math.prod(shape):
             return self.broadcast(self.constant(0, dtype), shape)
         total = arithmetic_dtype(dtype) if is_float(dtype) else max(INT32, dtype, key=_width)
+        if amx.takes(self.processor, a, b, total):
+            return self.define(Product(shape, total, (a, b), rows))
         is_small = not is_float(total) and max(map(_width, (a.dtype, b.dtype))) == 1
         a, b = self.convert(a, total), self.convert(b, total)
         if has_pairs := is_small and total == INT32 and depth % 2 == 0:

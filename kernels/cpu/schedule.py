@@ -181,9 +181,10 @@ class Schedule:
     ) -> Iterator[tuple[Node, set[_Consumer]]]:
         node = define.node
         if isinstance(node, Product):
-            # Each operand is packed once for each block of the other.
+            # Without a matrix unit, each operand is packed once for each block of the other.
+            repeats = max(node.shape[-2:]) > 512 and not node.is_narrow
             for operand in node.operands:
-                yield operand, {_Consumer(define, (operand,), max(node.shape[-2:]) > 512)}
+                yield operand, {_Consumer(define, (operand,), repeats)}
             return
         uses = {_Consumer(define)} if node in self.stored else uses
         for k, operand in enumerate(node.operands):

@@ -31,6 +31,7 @@ from ...tracing.ir.program import (
 )
 from ...tracing.ir.scalars import Value, symbol
 from ...tracing.ir.windows import lanes_are_distinct
+from ..processor import Processor
 from ..report import Unsupported, blamed_on
 from .graph import (
     Bind,
@@ -56,17 +57,24 @@ _WORTH_A_PROOF = 1024
 
 
 def steps_of(
-    program: Program, shared: Mapping[For, Sharing], strided: Collection[Buffer]
+    program: Program,
+    processor: Processor,
+    shared: Mapping[For, Sharing],
+    strided: Collection[Buffer],
 ) -> list[Step]:
-    return _StepBuilder(program, shared, strided).steps
+    return _StepBuilder(program, processor, shared, strided).steps
 
 
 class _StepBuilder(Primitives):
     def __init__(
-        self, program: Program, shared: Mapping[For, Sharing], strided: Collection[Buffer]
+        self,
+        program: Program,
+        processor: Processor,
+        shared: Mapping[For, Sharing],
+        strided: Collection[Buffer],
     ) -> None:
         body = program.body
-        super().__init__(body[0].site)
+        super().__init__(body[0].site, processor)
         self._program, self._shared, self._strided = program, shared, strided
         self._nodes: dict[Value, Node] = {}
         self._buffers: dict[Buffer, Buffer] = {}

@@ -14,6 +14,7 @@ import numpy as np
 from ...tracing.ir.program import Buffer, Dim, Level, Scope, Site, Window
 from ...tracing.ir.scalars import Index
 from ...tracing.jaxprs.dtypes import constant, is_float
+from ..processor import Processor
 from . import formats
 from .arithmetic import RULES, identity_of
 from .graph import (
@@ -52,8 +53,8 @@ def scratch(shape: Shape, dtype: np.dtype) -> Buffer:
 
 
 class GraphBuilder:
-    def __init__(self, site: Site) -> None:
-        self.site = site
+    def __init__(self, site: Site, processor: Processor) -> None:
+        self.site, self.processor = site, processor
         self.steps: list[Step] = []
 
     @contextlib.contextmanager

@@ -218,8 +218,16 @@ class _CopyingBody(BlockBody):
         if window not in self.residents:
             return super().read(window)
         cover = self._around(window, window)
-        lanes = read_wide(self.on_chip[window.buffer], cover.slices)
-        return self.cut_out(window, cover, lanes.reshape(cover.shape))
+        return self.cut_out(window, cover, self._lanes(window, cover))
+
+    def _lanes(self, window: Window, cover: Cover) -> Any:
+        """What a cover holds now. In HBM, only a store asks."""
+        home = self.residents[window]
+        there = here = self.resident_refs[home].at[cover.slices]
+        if home.in_hbm:
+            here = self.stages[window].at[0]
+            copy_now(there, here, self.semaphores[window].at[0])
+        return read_wide(here).reshape(cover.shape)
 
     def write(self, window: Window, lanes: Any, mask: Any) -> None:
         if (home := self.residents.get(window)) is None:
@@ -227,13 +235,10 @@ class _CopyingBody(BlockBody):
             return
         cover = self._around(window, window)
         lanes, chosen = self.placed(window, cover, lanes, mask)
-        there = here = self.resident_refs[home].at[cover.slices]
-        if home.in_hbm:
-            here, semaphore = self.stages[window].at[0], self.semaphores[window].at[0]
-            if chosen is not None:
-                copy_now(there, here, semaphore)
         if chosen is not None:
-            lanes = jnp.where(chosen, lanes, read_wide(here).reshape(cover.shape))
+            lanes = jnp.where(chosen, lanes, self._lanes(window, cover))
+        there = self.resident_refs[home].at[cover.slices]
+        here = self.stages[window].at[0] if home.in_hbm else there
         here[...] = lanes.reshape(here.shape).astype(here.dtype)
         if home.in_hbm:
-            copy_now(here, there, semaphore)
+            copy_now(here, there, self.semaphores[window].at[0])
