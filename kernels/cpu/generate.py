@@ -82,7 +82,7 @@ def generate(program: Program, processor: Processor, pattern: Pattern = ()) -> L
     body = threading.rewrite(program.body, frozenset(program.outputs + workspaces))
     strided = [program.parameters[k] for k, _ in pattern]
     steps = steps_of(replace(program, body=body), processor, threading.shared, strided)
-    ir = Writer()
+    ir = Writer(processor.features)
     with ir.function(ENTRY, ["ptr"], is_public=True) as (call,):
         nests = Nests(ir, processor, call)
         _bind_arguments(nests, program, workspaces, pattern)

@@ -218,15 +218,26 @@ class TileEvaluator:
         for k in range(width):
             start.offset(k * step, value.kind).store(value.lane(k))
 
-    def locate(self, node: Node, place: Place) -> tuple[Pointer, Index] | None:
-        """Where an element lies, if the tile is a rearrangement of one in memory."""
-        found = self.origin(node, place, ())
-        return found and found[:2]
+    def rows_in_memory(self, x: Node) -> View | None:
+        """Where a matrix lies, if its rows are contiguous and evenly spaced."""
+        unknown = Reg(self.ir, "undef", "i64")
+        row, column = (self.indices.named(unknown, 0, size - 1) for size in x.shape)
+        if not (found := self.origin(x, (row, column), ())):
+            return None
+        block, offset, _ = found
+        first, second = (
+            scalars.substitute(offset, dict.fromkeys(scalars.values_in(column), 0) | at)
+            for at in (dict.fromkeys(scalars.values_in(row), k) for k in (0, 1))
+        )
+        if offset != first + row * (second - first) + column:
+            return None
+        return View(Pointer(block.at(self.indices.evaluate(first), x.dtype)), (second - first, 1))
 
     def origin(
         self, node: Node, place: Place, through: Any = Convert
     ) -> tuple[Pointer, Index, np.dtype] | None:
-        """The same, looking `through` these kinds of node too, and with the dtype in memory."""
+        """Where an element lies and its dtype there, if only rearrangements and `through` lie
+        between the tile and one in memory."""
         while node not in self.views:
             if isinstance(node, Remap | Reshape) and not node.limits:
                 place = node.source(place)

@@ -201,9 +201,10 @@ class _OpenFunction:
 
 
 class Writer:
-    """One module. Instructions go to the function that is open."""
+    """One module, for a CPU with these features. Instructions go to the function that is open."""
 
-    def __init__(self) -> None:
+    def __init__(self, features: frozenset[str] = frozenset()) -> None:
+        self.features = features
         self._globals: dict[str, str] = {}
         self._registers: dict[str, Reg] = {}
         self._numbers = itertools.count()

@@ -71,6 +71,10 @@ def _multiply_add(processor: Processor, has_pairs: bool, a: Reg, b: Reg, total: 
     return total + low + a.binary("ashr", 16) * b.binary("ashr", 16)
 
 
+def _is_sparse(pitch: Index, x: Node) -> bool:
+    return scalars.bounds(pitch)[1] * x.dtype.itemsize >= _FAR_APART
+
+
 def _even_size(total: int, most: int, multiple: int) -> int:
     """The size of the fewest equal blocks, of about `most`, that cover `total`."""
     count = -(-total // most)
@@ -104,23 +108,21 @@ class Multiplier:
 
         Rows that lie far apart would evict each other before they were reused.
         """
-        nests = self._nests
-        unknown = Reg(nests.ir, "undef", "i64")
-        row, column = (nests.indices.named(unknown, 0, size - 1) for size in x.shape)
-        if found := nests.locate(x, (row, column)):
-            block, offset = found
-            first, second = (
-                scalars.substitute(offset, dict.fromkeys(scalars.values_in(column), 0) | at)
-                for at in (dict.fromkeys(scalars.values_in(row), k) for k in (0, 1))
-            )
-            is_sparse = scalars.bounds(second - first)[1] * x.dtype.itemsize >= _FAR_APART
-            if offset == first + row * (second - first) + column and not (is_reused and is_sparse):
-                start = block.at(nests.indices.evaluate(first), x.dtype)
-                yield View(Pointer(start), (second - first, 1))
-                return
-        with nests.temporary(x.shape, x.dtype) as block:
-            fill(nests, block, x)
+        view = self._nests.rows_in_memory(x)
+        if view and not (is_reused and _is_sparse(view.strides[0], x)):
+            yield view
+            return
+        with self._nests.temporary(x.shape, x.dtype) as block:
+            fill(self._nests, block, x)
             yield View.dense(block, x.shape)
+
+    def _as_panel(self, x: Node, width: int, spare: Pointer) -> Pointer:
+        """Rows of `width` elements, end to end: where they lie already, or else in `spare`."""
+        view = self._nests.rows_in_memory(x)
+        if view and view.strides[0] == x.shape[1] == width == self._columns:
+            return view.block
+        fill(self._nests, spare, x, (x.shape[0], width))
+        return spare
 
     def _store(self, batch: Place, row: Index, column: Index, value: Reg) -> None:
         offset = flattened((*batch, row, column), self._strides)
@@ -218,8 +220,9 @@ class Multiplier:
                     with nests.loop(start, stop, panels) as across:
                         column = scalars.minimum(across * panel, self._columns - width)
                         right = part_of(self._right, (*batch, k, column), (depth, width))
-                        fill(nests, packed, right, (depth, panel))
-                        b = packed.at(evaluate(skipped * panel + across * panel - column), dtype)
+                        b = self._as_panel(right, panel, packed).at(
+                            evaluate(skipped * panel + across * panel - column), dtype
+                        )
                         a = left, flattened((top - row, skipped), left.strides)
                         # After the last panel comes the next step, even in the user's own loop.
                         is_last = scalars.less_equal(stop, across + 1)

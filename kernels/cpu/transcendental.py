@@ -14,6 +14,7 @@ _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
 # Adding this leaves the nearest integer in the low bits.
 _ROUNDER = 1.5 * 2**23
+_AVX512_LANES = 16
 
 _EXP = (1, 1, 0.49999994, 0.16666521, 0.04166839, 0.00836871, 0.0013814613)
 _ERF = (
@@ -40,16 +41,32 @@ def _within(x: Reg, lowest: float, highest: float) -> Reg:
 
 
 def exp(x: Reg) -> Reg:
-    # The power of two is applied in halves, to reach subnormals and infinity. At the lower limit
-    # both halves are zero, so that masked scores never cost an underflow's slow path.
-    x = _within(x, -176, 89)
+    # Masked scores must never cost an underflow's slow path, so the least give zero outright.
+    can_scale = "avx512f" in x.ir.features and not x.lanes % _AVX512_LANES
+    x = (x > 89).select(89, x) if can_scale else _within(x, -176, 89)
     biased = x.intrinsic("fma", 1 / math.log(2), _ROUNDER + 254)
     power = biased - (_ROUNDER + 254)
     rest = power.intrinsic("fma", -_LN2_LOW, power.intrinsic("fma", -_LN2_HIGH, x))
+    if can_scale:
+        return _scaled(_polynomial(rest, _EXP), power, x.compare("uge", -104))
+    # The power of two is applied in halves, to reach subnormals and infinity. At the lower limit
+    # both halves are zero.
     exponents = biased.bitcast("i32")
     first = exponents >> 1 << 23
     second = (exponents << 23) - first
     return _polynomial(rest, _EXP) * first.bitcast("float") * second.bitcast("float")
+
+
+def _scaled(x: Reg, power: Reg, is_kept: Reg) -> Reg:
+    """`x * 2 ** power`, or zero, by AVX-512's own instruction."""
+    ir, half = x.ir, x.lanes // 2
+    if x.lanes > _AVX512_LANES:
+        parts = (range(half), range(half, x.lanes))
+        low, high = (_scaled(*(y.shuffled(p) for y in (x, power, is_kept))) for p in parts)
+        return low.shuffled(range(x.lanes), high)
+    zeros, usual_rounding = ir.constant(0, "float").spread(x.lanes), ir.constant(4, "i32")
+    args = x, power, zeros, ir.pure("i16", 1, f"bitcast {is_kept} to i16"), usual_rounding
+    return ir.call("llvm.x86.avx512.mask.scalef.ps.512", "float", x.lanes, args, pure=True)
 
 
 def log(x: Reg) -> Reg:

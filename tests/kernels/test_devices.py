@@ -31,6 +31,7 @@ def run_together(*argument_lists):
             process.kill()
 
 
+@pytest.mark.slow
 def test_eight_devices():
     run_together(["eight_devices"])
 
