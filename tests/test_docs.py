@@ -41,6 +41,7 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda p: p.stem)
+@pytest.mark.long
 def test_notebooks_run(path, monkeypatch):
     import nbclient
     import nbformat

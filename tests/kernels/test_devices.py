@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from pypto_jax._call.offline import PLUGIN_ENVIRONMENT
 
 
@@ -31,11 +33,12 @@ def run_together(*argument_lists):
             process.kill()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_eight_devices():
     run_together(["eight_devices"])
 
 
+@pytest.mark.long
 def test_two_processes():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -27,11 +27,11 @@ both_platforms = pytest.mark.parametrize("platform", ["tpu", "gpu"])
 SERVING = {"paged_decode_attention", "write_cache", "prefill_attention", "grouped_matmul"}
 QUICK = [
     (serving.test_write_cache, "bfloat16"),
-    (serving.test_grouped_matmul, "float16", True),
-    (kernels.test_paged_decode_attention, "bfloat16", (11, 0, 4)),
     (tokens.test_embed_with_a_ragged_tile_and_too_few_positions,),
 ]
 THE_REST = [
+    (serving.test_grouped_matmul, "float16", True),
+    (kernels.test_paged_decode_attention, "bfloat16", (11, 0, 4)),
     (serving.test_write_cache, "int8"),
     (serving.test_grouped_matmul, "float32", False),
     (serving.test_prefill_attention, "float32", True),

@@ -52,6 +52,7 @@ def test_run_names_a_missing_script(capsys):
     assert "absent.py is not a file" in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_the_pytest_flag_provides_the_imports_only_on_request(tmp_path):
     (tmp_path / "conftest.py").write_text("import pypto")
     (tmp_path / "test_it.py").write_text("from te import tik\ndef test_it():\n    assert tik.Tik()")

@@ -110,6 +110,7 @@ print(run(np.array, 1).mean())
 
 
 @pytest.mark.parametrize("pool", ["1", "7"])
+@pytest.mark.long
 def test_any_size_of_pool_and_a_forked_child(pool):
     done = python("-W", "ignore", "-c", PRELUDE + FORK_AND_POOLS, PJRT_NPROC=pool, NPROC=pool)
     assert (done.returncode, done.stdout.split()) == (0, ["True", "True", "1.0"]), done.stderr

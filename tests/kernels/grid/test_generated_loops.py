@@ -45,6 +45,7 @@ def check(platform, seed):
 
 
 @pytest.mark.parametrize("platform", ["tpu", "gpu"])
+@pytest.mark.long
 def test_a_few(platform):
     plans = [check(platform, seed)[1] for seed in range(12)]
     assert sum(chosen.is_pallas for chosen in plans) >= 3

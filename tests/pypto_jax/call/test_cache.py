@@ -139,6 +139,7 @@ print(*(sum(e.endswith(kind) for e in events) for kind in ("cache_misses", "cach
 
 
 @pytest.mark.cpu_form
+@pytest.mark.long
 def test_a_second_process_compiles_nothing_but_what_was_damaged(tmp_path):
     def counts():
         done = python("-c", PROGRAM, JAX_COMPILATION_CACHE_DIR=str(tmp_path))

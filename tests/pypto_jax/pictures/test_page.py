@@ -155,6 +155,7 @@ good(x), good(x + 1), two_cores(96)(x)
 
 
 @pytest.mark.parametrize("check", [False, True])
+@pytest.mark.long
 def test_report_has_each_distinct_call_even_if_a_check_fails(tmp_path, check):
     (tmp_path / "job.py").write_text(SCRIPT)
     flags = ["--report", "out.html", *["--check"] * check]

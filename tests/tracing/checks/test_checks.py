@@ -315,6 +315,7 @@ test_it() if __name__ == "__main__" else None
 """
 
 
+@pytest.mark.long
 def test_flags_check_every_call(tmp_path):
     (script := tmp_path / "test_faulty.py").write_text(FAULTY)
     assert python("-m", "pypto_jax", "run", script).returncode == 0
