@@ -80,7 +80,7 @@ def _on_cpu(optimised: Optimised, target: Target, form: str) -> Plan:
     if not reason and form == "auto":
         reason = choice.reason_for_xla(optimised)
     if not reason:
-        program = choice.for_native(optimised)
+        program = choice.for_native(optimised, target.processor)
         try:
             return _described(optimised, "cpu", [Stage(program, _NATIVE.launch(program, target))])
         except Unsupported as refusal:

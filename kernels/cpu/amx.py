@@ -41,12 +41,15 @@ _SAFE_EXPONENTS = 2 * 127 - 126 + 2 * 7
 _FALLBACK_ROWS = 4
 
 
+def dtypes_of(processor: Processor) -> list[np.dtype]:
+    return [dtype for dtype, (feature, _) in _INSTRUCTIONS.items() if feature in processor.features]
+
+
 def takes(processor: Processor, a: Node, b: Node, total: np.dtype) -> bool:
-    feature, _ = _INSTRUCTIONS.get(a.dtype, ("", ""))
     is_usual = a.dtype == b.dtype and total == (INT32 if a.dtype == np.int8 else np.float32)
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
     is_large = min(rows, columns, depth) >= _ROWS and not depth * a.dtype.itemsize % 4
-    return feature in processor.features and is_usual and is_large
+    return a.dtype in dtypes_of(processor) and is_usual and is_large
 
 
 def _round_up(size: int, unit: int) -> int:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
@@ -11,6 +13,8 @@ from ...tracing.ir.program import Compute, For, Load, Program, Store, walk
 from ...tracing.jaxprs.compat import equations
 from ...tracing.jaxprs.kinds import RESHAPES
 from ...tracing.passes.optimise import Optimised
+from ..processor import Processor
+from . import amx
 from .arithmetic import RULES
 
 _FREE = (*RESHAPES, "convert_element_type", "jit", "stop_gradient")
@@ -20,6 +24,7 @@ _FREE = (*RESHAPES, "convert_element_type", "jit", "stop_gradient")
 _LIGHT = 8
 # From here on, blocks chosen for the caches beat tiles that were chosen for the chip.
 _LARGE_SIDE = 512
+_FLOATS = (np.float32, jnp.bfloat16)
 
 
 def _work(program: Program) -> list[JaxprEqn]:
@@ -28,10 +33,10 @@ def _work(program: Program) -> list[JaxprEqn]:
     return [eqn for eqn in eqns if eqn.primitive.name not in _FREE]
 
 
-def _is_large_product(eqn: JaxprEqn) -> bool:
+def _is_large_product(eqn: JaxprEqn, dtypes: Collection[Any]) -> bool:
     operands: list[Any] = [atom.aval for atom in eqn.invars]
     return eqn.primitive.name == "dot_general" and all(
-        aval.dtype == np.float32 and aval.ndim == 2 and min(aval.shape) >= _LARGE_SIDE
+        aval.dtype in dtypes and aval.ndim == 2 and min(aval.shape) >= _LARGE_SIDE
         for aval in operands
     )
 
@@ -47,19 +52,21 @@ def reason_for_xla(optimised: Optimised) -> str | None:
         return None
     windows = [s.window for s in walk(program.body) if isinstance(s, Load | Store)]
     work = _work(program)
-    rules = [RULES.get(eqn.primitive.name) for eqn in work if not _is_large_product(eqn)]
+    rules = [RULES.get(eqn.primitive.name) for eqn in work if not _is_large_product(eqn, _FLOATS)]
     if not all(rules) or sum(rule.cost for rule in rules if rule) > _LIGHT:
         return None
     if len(rules) < len(work):
-        return "it is a large fp32 product, which XLA's library blocks for the caches"
+        return "it is a large product, which XLA's library blocks for the caches"
     if all(window.is_whole for window in windows):
         return "it is one pass of light arithmetic over whole arrays, which runs at memory speed"
     return None
 
 
-def for_native(optimised: Optimised) -> Program:
-    """Tiles keep a reduction's operands in cache. Element-wise work streams best without them."""
-    program = optimised.tiled
-    if not _has_loops(program) and all(eqn.primitive.name in RULES for eqn in _work(program)):
+def for_native(optimised: Optimised, processor: Processor) -> Program:
+    """Tiles keep a reduction's operands in cache. Element-wise work streams best without them,
+    and a matrix unit outruns the packing of each tile."""
+    program, dtypes = optimised.tiled, amx.dtypes_of(processor)
+    work = (e.primitive.name in RULES or _is_large_product(e, dtypes) for e in _work(program))
+    if not _has_loops(program) and all(work):
         return program
     return optimised.looped

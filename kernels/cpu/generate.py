@@ -211,7 +211,9 @@ class _CodeGenerator:
             case Clear():
                 self._clear(step.buffer)
             case Repeat():
+                outer, nests.innermost = nests.innermost, step.loops[-1][0]
                 self._repeat(step)
+                nests.innermost = outer
             case Conditional():
                 arms = (functools.partial(self.block, arm) for arm in (step.then, step.otherwise))
                 nests.ir.branch(nests.indices.holds(step.condition), *arms)

@@ -27,7 +27,7 @@ def long_axes(shape: Sequence[int]) -> list[int]:
 
 
 class Pointer(NamedTuple):
-    """Memory from `start` bytes past a pointer on. What lies `ahead` bytes on is read next."""
+    """Memory from `start` bytes past a pointer on. What lies `ahead` bytes on is wanted next."""
 
     base: Reg
     start: int = 0
@@ -36,6 +36,10 @@ class Pointer(NamedTuple):
     def at(self, offset: Reg | int, dtype: np.dtype) -> Reg:
         base = self.base.ir.with_few_uses(self.base)
         return base.offset(self.start).offset(offset, formats.memory_kind(dtype))
+
+    def prefetch(self, start: Reg, size: int) -> None:
+        for line in range(size // LINE_BYTES if self.ahead else 0):
+            start.offset(self.ahead + line * LINE_BYTES).prefetch()
 
 
 class View(NamedTuple):
@@ -188,8 +192,7 @@ class TileEvaluator:
             first, step, width = run
             start = block.at(self.indices.evaluate(first), dtype)
             if width == 1 or step == 1:
-                for line in range(width * dtype.itemsize // LINE_BYTES if block.ahead else 0):
-                    start.offset(block.ahead + line * LINE_BYTES).prefetch()
+                block.prefetch(start, width * dtype.itemsize)
                 return formats.from_memory(start.load(kind, width), dtype)
             if step == 2:
                 # The second load steps back by one, so that it ends at the last lane.
@@ -213,6 +216,7 @@ class TileEvaluator:
         first, step, width = run
         start = block.at(self.indices.evaluate(first), dtype)
         if width == 1 or step == 1:
+            block.prefetch(start, width * dtype.itemsize)
             start.store(value.spread(width))
             return
         for k in range(width):

@@ -73,15 +73,26 @@ def _strides(nests: Nests, window: Window) -> tuple[Index, ...]:
     return tuple(d.stride * strides[d.axis] if d.stride and d.size > 1 else 0 for d in window.dims)
 
 
-def _ahead(nests: Nests, read: Read) -> int:
+def _ahead(nests: Nests, window: Window) -> int:
     """How far away the next tile lies, if tiles like this one follow each other in memory.
 
     Later passes over a tile find it in cache, and would leave the memory bus idle.
     """
-    dense = tuple(s * (n > 1) for s, n in zip(dense_strides(read.shape), read.shape, strict=True))
-    if read.window.buffer.nbytes < _BEYOND_CACHE or _strides(nests, read.window) != dense:
+    shape, buffer = window.shape, window.buffer
+    dense = tuple(s * (n > 1) for s, n in zip(dense_strides(shape), shape, strict=True))
+    if buffer.nbytes < _BEYOND_CACHE or _strides(nests, window) != dense:
+        return _beside(nests, window)
+    return min(math.prod(shape) * buffer.dtype.itemsize, _MOST_AHEAD)
+
+
+def _beside(nests: Nests, window: Window) -> int:
+    """The same, if the innermost loop moves a tile along rows too short for the hardware to see."""
+    if (axis := vector_axis(window.shape)) is None or window.buffer.nbytes < _BEYOND_CACHE:
         return 0
-    return min(read.size * read.dtype.itemsize, _MOST_AHEAD)
+    dim = window.dims[axis]
+    form = nests.innermost and scalars.affine_in(window.offsets[dim.axis], nests.innermost)
+    is_along = form and form[0] == dim.size and _strides(nests, window)[axis] == 1
+    return dim.size * window.buffer.dtype.itemsize if is_along else 0
 
 
 def open_window(nests: Nests, read: Read, is_copied: bool) -> Pointer | None:
@@ -100,7 +111,9 @@ def open_window(nests: Nests, read: Read, is_copied: bool) -> Pointer | None:
     start = evaluate(flattened(positions, nests.strides(window)))
     can_be_inside = all(scalars.bounds(room)[1] > 0 for room in rooms)
     if can_be_inside and not tests:
-        nests.views[read] = View(Pointer(source.at(start, read.dtype), 0, _ahead(nests, read)), own)
+        nests.views[read] = View(
+            Pointer(source.at(start, read.dtype), 0, _ahead(nests, window)), own
+        )
         if not is_copied:
             return None
     block = nests.arena.take(read.size * read.dtype.itemsize)
@@ -118,7 +131,7 @@ def open_window(nests: Nests, read: Read, is_copied: bool) -> Pointer | None:
             a if a == b or n == 1 else _either(nests, is_inside, a, b)
             for a, b, n in zip(own, dense_strides(read.shape), read.shape, strict=True)
         )
-        dense = View(Pointer(pointer, 0, _ahead(nests, read)), strides)
+        dense = View(Pointer(pointer, 0, _ahead(nests, window)), strides)
     nests.views[read] = dense
     return block
 
@@ -224,7 +237,7 @@ class _Destination(NamedTuple):
             old = nests.load(block, offset, buffer.dtype)
             value = value if self.mode == "set" else _combined(self.mode, old, value, buffer.dtype)
             value = mask[0].select(value, old) if mask else value
-        nests.store(block, offset, value, buffer.dtype)
+        nests.store(block._replace(ahead=_beside(nests, self.window)), offset, value, buffer.dtype)
 
     def put_part(self, own: Index, start: Index, width: int, regs: Sequence[Reg]) -> None:
         """Of a vector that begins at lane `start`, the lanes from `own` on that are in the row."""

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from ...tracing.ir import scalars
-from ...tracing.ir.scalars import Index
+from ...tracing.ir.scalars import Index, Value
 from ..processor import Processor
 from . import runtime
 from .graph import Node
@@ -58,6 +58,7 @@ class Nests(TileEvaluator):
         self.arena = self.common = Arena(self.call.scratch)
         self.private_bytes = 0
         self.has_threads = False
+        self.innermost: Value | None = None  # The index of the Program's loop that is open.
 
     @contextlib.contextmanager
     def temporary(self, shape: Sequence[int], dtype: np.dtype) -> Iterator[Pointer]:

@@ -227,7 +227,7 @@ class Compiled:
     def _strided_code(self) -> Callable[[Pattern], NativeCode | None]:
         def code(pattern: Pattern) -> NativeCode | None:
             # A collapsed loop may see its arrays in a shape that their strides do not allow.
-            for program in (for_native(self.optimised), self.optimised.looped):
+            for program in (for_native(self.optimised, this_processor()), self.optimised.looped):
                 with contextlib.suppress(Unsupported):
                     return NativeCode(program, this_processor(), pattern)
             return None

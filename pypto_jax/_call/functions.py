@@ -221,7 +221,7 @@ class Recorded(ArrayFunction):
 
     @functools.cached_property
     def program(self) -> Program:
-        return choice.for_native(self.optimised)
+        return choice.for_native(self.optimised, this_processor())
 
     @functools.cached_property
     def source(self) -> Program:

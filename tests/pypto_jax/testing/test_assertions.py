@@ -67,8 +67,10 @@ def test_pypto_tiles_fit_one_chip_and_not_another():
     with pytest.raises(AssertionError, match="229376 bytes of UB, but Ascend910B1 has 196608"):
         assert_fits(library.axpy, "Ascend910B1", SQUARE, SQUARE, **tiles)
     assert_fits(library.matmul, "Ascend910B1", SQUARE, SQUARE, SQUARE, tile_k=128)
-    with pytest.raises(AssertionError, match="262144 bytes of L0C"):
-        assert_fits(library.matmul, "Ascend910B1", SQUARE, SQUARE, SQUARE, tile_m=256, tile_n=256)
+    with pytest.raises(AssertionError, match="122880 bytes of L0A"):
+        assert_fits(
+            library.matmul, "Ascend910B1", SQUARE, SQUARE, SQUARE, tile_k=256 - 16, tile_m=128
+        )
     with pytest.raises(AssertionError, match="524288 bytes of UB"):
         assert_fits(pypto.jit(lambda x: x + 1.0), "Ascend310", SQUARE)
 
