@@ -23,7 +23,7 @@ from .tiles import arithmetic_dtype, scratch
 
 # Threads take a long row in pieces of this many elements.
 _PIECE = 2**14
-_BEYOND_CACHE, _MOST_AHEAD = 2**22, 2**16
+_BEYOND_CACHE, _MOST_AHEAD, _MOST_WRITTEN_AHEAD = 2**22, 2**16, 2**12
 _SQUARE = 8
 # Three rounds of these shuffles transpose a square. Each is one instruction on x86.
 _ROUNDS = (
@@ -237,7 +237,8 @@ class _Destination(NamedTuple):
             old = nests.load(block, offset, buffer.dtype)
             value = value if self.mode == "set" else _combined(self.mode, old, value, buffer.dtype)
             value = mask[0].select(value, old) if mask else value
-        nests.store(block._replace(ahead=_beside(nests, self.window)), offset, value, buffer.dtype)
+        ahead = min(_ahead(nests, self.window), _MOST_WRITTEN_AHEAD)
+        nests.store(block._replace(ahead=ahead), offset, value, buffer.dtype)
 
     def put_part(self, own: Index, start: Index, width: int, regs: Sequence[Reg]) -> None:
         """Of a vector that begins at lane `start`, the lanes from `own` on that are in the row."""
