@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -41,6 +41,15 @@ def _is_large_product(eqn: JaxprEqn, dtypes: Collection[Any]) -> bool:
     )
 
 
+def _suits_xlas_library(eqn: JaxprEqn) -> bool:
+    """A large product, or one fp32 row times a large matrix, which is best read in whole rows."""
+    if eqn.primitive.name != "dot_general":
+        return False
+    row, matrix = (cast(Any, atom.aval) for atom in eqn.invars)
+    is_by_one_row = row.dtype == np.float32 and row.shape[:-1] == (1,)
+    return _is_large_product(eqn, _FLOATS) or (is_by_one_row and min(matrix.shape) >= _LARGE_SIDE)
+
+
 def _has_loops(program: Program) -> bool:
     return any(isinstance(statement, For) for statement in walk(program.body))
 
@@ -52,7 +61,7 @@ def reason_for_xla(optimised: Optimised) -> str | None:
         return None
     windows = [s.window for s in walk(program.body) if isinstance(s, Load | Store)]
     work = _work(program)
-    rules = [RULES.get(eqn.primitive.name) for eqn in work if not _is_large_product(eqn, _FLOATS)]
+    rules = [RULES.get(eqn.primitive.name) for eqn in work if not _suits_xlas_library(eqn)]
     if not all(rules) or sum(rule.cost for rule in rules if rule) > _LIGHT:
         return None
     if len(rules) < len(work):

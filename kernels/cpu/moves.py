@@ -79,15 +79,17 @@ def _ahead(nests: Nests, window: Window) -> int:
     Later passes over a tile find it in cache, and would leave the memory bus idle.
     """
     shape, buffer = window.shape, window.buffer
+    if buffer.nbytes < _BEYOND_CACHE:
+        return 0
     dense = tuple(s * (n > 1) for s, n in zip(dense_strides(shape), shape, strict=True))
-    if buffer.nbytes < _BEYOND_CACHE or _strides(nests, window) != dense:
+    if _strides(nests, window) != dense:
         return _beside(nests, window)
     return min(math.prod(shape) * buffer.dtype.itemsize, _MOST_AHEAD)
 
 
 def _beside(nests: Nests, window: Window) -> int:
     """The same, if the innermost loop moves a tile along rows too short for the hardware to see."""
-    if (axis := vector_axis(window.shape)) is None or window.buffer.nbytes < _BEYOND_CACHE:
+    if (axis := vector_axis(window.shape)) is None:
         return 0
     dim = window.dims[axis]
     form = nests.innermost and scalars.affine_in(window.offsets[dim.axis], nests.innermost)

@@ -27,6 +27,8 @@ _PANEL_BYTES = 16 * 1024
 _BLOCK_ROWS, _BLOCK_COLUMNS = 192, 512
 _FAR_APART = 2048
 _UNROLLED = 4
+# An operand that is read once comes from memory, so its rows are asked for this far ahead.
+_STREAMED_AHEAD = 16
 
 
 class _RowsAhead(NamedTuple):
@@ -157,6 +159,7 @@ class Multiplier:
             places = [column + v * lanes + nests.indices.lane(lanes) for v in range(vectors)]
             with nests.loop(0, self._depth) as k:
                 right = [nests.value(self._right, (*batch, k, at)) for at in places]
+                self._prefetch((*batch, k + _STREAMED_AHEAD, column), vectors * lanes)
                 for r, sums in enumerate(totals):
                     a = nests.load(left.block, flattened((r, k), left.strides), self._node.dtype)
                     for b, total in zip(right, sums, strict=True):
@@ -164,6 +167,14 @@ class Multiplier:
             for r, sums in enumerate(totals):
                 for at, total in zip(places, sums, strict=True):
                     self._store(batch, row + r, at, total.get())
+
+    def _prefetch(self, place: Place, count: int) -> None:
+        """Elements of the right operand, which may lie beyond this tile of it."""
+        if found := self._nests.origin(self._right, place):
+            block, offset, dtype = found
+            start = block.at(self._nests.indices.evaluate(offset), dtype)
+            for line in range(0, count * dtype.itemsize, LINE_BYTES):
+                start.offset(line).prefetch()
 
     def _inner(self) -> None:
         """Few rows or columns, of operands that are both contiguous along the sum."""
@@ -175,6 +186,8 @@ class Multiplier:
             with nests.loop(0, -(-depth // lanes)) as block:
                 k = nests.vector(block, lanes, depth)
                 right = [nests.value(self._right, (*batch, k, column + c)) for c in range(columns)]
+                for c in range(columns):
+                    self._prefetch((*batch, block * lanes, column + c + _STREAMED_AHEAD), lanes)
                 is_new = nests.indices.evaluate(k - block * lanes, "i32") >= 0
                 for r, sums in enumerate(totals):
                     a = nests.load(left.block, flattened((r, k), left.strides), self._node.dtype)

@@ -64,3 +64,14 @@ def test_lowering_for_cpu_builds_no_accelerator_form(monkeypatch):
     assert not built
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
     assert [options["target"].platform for options in built] == ["gpu"]
+
+
+@pytest.mark.cpu_form
+@pytest.mark.parametrize(
+    ("rows", "dtype", "is_xla"),
+    [(512, "float32", True), (512, "bfloat16", True), (1, "float32", True), (8, "float32", False)],
+)
+def test_large_products_go_to_xlas_library(rows, dtype, is_xla):
+    a, b = (jax.ShapeDtypeStruct((n, 512), jax.numpy.dtype(dtype)) for n in (rows, 512))
+    fixed = library.matmul.with_settings(steps=["forward", "split", "collapse"])
+    assert ("large product" in str(fixed.explain(a, b, a, platform="cpu"))) == is_xla
