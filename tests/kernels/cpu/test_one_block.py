@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import pypto_jax as pypto
+from pypto_jax import library
 from pypto_jax.kernels import forms
 from pypto_jax.tracing.jaxprs.compat import equations
 from pypto_jax.tracing.replay.replay import replay
