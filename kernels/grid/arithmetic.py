@@ -94,9 +94,9 @@ def power(x: Any, exponent: int) -> Any:
     return half * half * x if exponent % 2 else half * half
 
 
-def quotient(a: Any, b: Any, has_fma: bool = False) -> Any:
+def quotient(a: Any, b: Any) -> Any:
     """The back ends' own division is not rounded correctly, so 41 / 41 could miss 1."""
-    return refine_quotient(lax.div(a, b), a, b, has_fma)
+    return refine_quotient(lax.div(a, b), a, b)
 
 
 FLOAT: dict[str, Callable[..., Any]] = {

@@ -55,14 +55,16 @@ def _halves(x: Any) -> tuple[Any, Any]:
     return high, x - high
 
 
-def refine_quotient(near: Any, a: Any, b: Any, has_fma: bool = False) -> Any:
-    """`a / b` from a `near` quotient and its exact remainder, which a fused multiply-add gives."""
+def refine_quotient(near: Any, a: Any, b: Any) -> Any:
+    """`a / b` from a `near` quotient and its exact remainder."""
     rest = a
-    for x, y in [(near, b)] if has_fma else itertools.product(_halves(near), _halves(b)):
+    for x, y in itertools.product(_halves(near), _halves(b)):
         rest -= x * y
     step = rest * (1 / b)
     # Zeros keep their signs, and where a product left fp32's range the step means nothing.
     is_sound = lax.abs(step) < lax.abs(near) * np.float32(2**-21)
+    # The last bits of tiny numbers' products are subnormal, and flushed.
+    is_sound &= lax.min(lax.min(lax.abs(a), lax.abs(b)), lax.abs(near)) > np.float32(2**-78)
     return jnp.where(is_sound, near + step, near)
 
 

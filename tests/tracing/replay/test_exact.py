@@ -23,9 +23,6 @@ def test_a_quotient_two_places_off_comes_right(places):
     near = moved(a / b, places)
     # Op by op, nothing is fused.
     np.testing.assert_array_equal(refine_quotient(*map(jax.numpy.asarray, (near, a, b))), a / b)
-    np.testing.assert_array_equal(
-        jax.jit(refine_quotient, static_argnums=3)(near, a, b, True), a / b
-    )
 
 
 def test_special_quotients_stay_as_they_are():
@@ -49,3 +46,8 @@ def test_only_an_accelerator_pays_for_the_mending():
     on_cpu, on_gpu = (traced.lower(lowering_platforms=(p,)).as_text() for p in ("cpu", "cuda"))
     assert "reduce_precision" in on_gpu and "reduce_precision" not in on_cpu
     assert (on_cpu.count("stablehlo.divide"), on_gpu.count("stablehlo.divide")) == (1, 2)
+
+
+def test_a_tiny_divisor_does_not_spoil_a_right_quotient():
+    a, b = np.float32([[0.5, -1e-20], [1.175494490952134e-38, -3.5264833e-38]])
+    np.testing.assert_array_equal(jax.jit(refine_quotient)(a / b, a, b), a / b)
