@@ -81,10 +81,10 @@ class BlockBody(PallasBody):
         """The window's lanes, out of those of its cover."""
         _, extents, valid = hull(window)
         for axis, (shift, extent) in enumerate(zip(cover.shifts, extents, strict=True)):
-            if not _is_fixed(shift, extent, cover.shape[axis]):
-                lanes, shift = self._rolled(lanes, lanes.shape[axis] - shift, axis), 0
+            if (start := _fixed(shift, extent, cover.shape[axis])) is None:
+                lanes, start = self._rolled(lanes, lanes.shape[axis] - shift, axis), 0
             if extent != lanes.shape[axis]:
-                lanes = lax.slice_in_dim(lanes, shift, shift + extent, axis=axis)
+                lanes = lax.slice_in_dim(lanes, start, start + extent, axis=axis)
         edges = [
             extent if scalars.proves_le(at + count, length) else length - at
             for at, extent, count, length in zip(
@@ -115,15 +115,15 @@ class BlockBody(PallasBody):
         def moved(x: Any) -> Any:
             x = self.dialect.reshape(x, window.shape, extents)
             for axis, shift in enumerate(shifts):
-                is_fixed = _is_fixed(shift, extents[axis], shape[axis])
-                before = shift if is_fixed and isinstance(shift, int) else 0
+                start = _fixed(shift, extents[axis], shape[axis])
+                before = start or 0
                 sizes = before, shape[axis] - before - extents[axis]
                 a, b = (
                     [jnp.zeros((*x.shape[:axis], n, *x.shape[axis + 1 :]), x.dtype)] if n else []
                     for n in sizes
                 )
                 x = lax.concatenate([*a, x, *b], axis) if a or b else x
-                x = x if is_fixed else self._rolled(x, shift, axis)
+                x = self._rolled(x, shift, axis) if start is None else x
             return x
 
         # Lanes past the array's edge are never copied back, so they need no mask.
@@ -138,8 +138,9 @@ class BlockBody(PallasBody):
         return moved(encode(lanes, window.buffer.dtype)), chosen
 
 
-def _is_fixed(shift: Index, extent: int, size: int) -> bool:
-    return isinstance(shift, int) and 0 <= shift <= size - extent
+def _fixed(shift: Index, extent: int, size: int) -> int | None:
+    """The shift, if it is a constant that keeps the window inside its cover."""
+    return shift if isinstance(shift, int) and 0 <= shift <= size - extent else None
 
 
 def is_flat(program: Program, operands: Mapping[Window, KernelOperand]) -> bool:

@@ -101,8 +101,9 @@ def _launch(grid: Grid, dialect: TpuDialect, target: Target) -> Launch:
         body.run((index, pl.program_id(k)) for k, index in enumerate(grid.indices))
 
     def spec(home: Home) -> pl.BlockSpec:
-        is_far = isinstance(home, Resident)
-        return pl.BlockSpec(memory_space=pltpu.HBM) if is_far else home.spec(grid.indices)
+        if isinstance(home, Resident):
+            return pl.BlockSpec(memory_space=pltpu.HBM)
+        return home.spec(grid.indices)
 
     steps = grid.shape or (1,)
     call = pl.pallas_call(

@@ -60,9 +60,11 @@ def cached_attention(
             query = pypto.cast(pypto.view(q, [1, tile_q, width], [head, row, 0]), k_cache.dtype)
             state = RunningSoftmax([1, tile_q], width)
             for column in pypto.loop(0, filled, tile_k):
-                part = [1, tile_k, width], [head, column, 0], [1, filled - column, width]
-                keys = pypto.view(k_cache, *part)
+                shape, valid = [1, tile_k, width], [1, filled - column, width]
+                keys, values = (
+                    pypto.view(x, shape, [head, column, 0], valid) for x in (k_cache, v_cache)
+                )
                 scores = pypto.matmul(query, keys, pypto.DT_FP32, b_trans=True) * width**-0.5
                 scores = pypto.where(pypto.le(ahead, first - column), scores, -math.inf)
-                state.add(scores, pypto.view(v_cache, *part))
+                state.add(scores, values)
             store(state.result(), [head, row, 0], out)
