@@ -12,6 +12,8 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_par
 
 # Before 0.12, XLA divides by multiplying, and widens a whole bf16 array to update part of it.
 HAS_OLD_XLA = jax.__version_info__ < (0, 12)
+# From 0.11.1, XLA fuses nothing across a barrier on CPU, as on accelerators.
+FUSES_ACROSS_BARRIERS = jax.__version_info__ < (0, 11, 1)
 # The least compute capability. Earlier, each kernel began with an instruction that needs Hopper.
 OLDEST_MOSAIC_GPU = (8, 0) if jax.__version_info__ >= (0, 12, 1) else (9, 0)
 # Primitives that only call a jaxpr, with the parameter that holds it.

@@ -20,7 +20,7 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
-from ..jaxprs.compat import HAS_OLD_XLA, equations, interpret, rebind
+from ..jaxprs.compat import FUSES_ACROSS_BARRIERS, HAS_OLD_XLA, equations, interpret, rebind
 from ..jaxprs.dtypes import is_float
 from ..jaxprs.kinds import ELEMENTWISE, REDUCTIONS
 
@@ -30,7 +30,7 @@ ROUNDING = ELEMENTWISE - frozenset(
     reduce_precision round select_n sign stop_gradient""".split()  # noqa: SIM905
 )
 _ALSO_MERGED = ("reduce_prod", "cumprod", "custom_jvp_call")
-# A barrier stops XLA's own rewrites. LLVM, which never sees it, fuses only a product with a sum.
+# `_hidden_p` stops XLA's own rewrites. LLVM may see through it, and fuse a product with a sum.
 _END_IN_NO_PRODUCT = ("add", "sub", "div", "rem", "sqrt", "convert_element_type")
 _START_WITH_NO_SUM = ("mul", "square", "div", "exp", "erf", "dot_general", "reduce_precision")
 # The C library's routines give nonsense for a subnormal while XLA has the CPU read those as zero.
@@ -87,6 +87,11 @@ def _behind_barrier(first: Any, *_: Any) -> Any:
     return lax.optimization_barrier(first)
 
 
+def _plus_hidden_zero(x: Any) -> Any:
+    """As good as a barrier against rewrites, but no array has to go through memory."""
+    return x + lax.optimization_barrier(np.float32(-0.0)).astype(x.dtype)
+
+
 def _mending(name: str, on_cpu: Callable[..., Any], elsewhere: Callable[..., Any]) -> Primitive:
     """A primitive that means its first operand. The others are alike, or are scalars."""
     primitive = Primitive(name)
@@ -115,7 +120,13 @@ _flushed_p = _mending("keep_flushed", flushed, _first)
 _result_p = _mending(
     "keep_result", lambda x, zero: x + zero.astype(x.dtype), lambda x, _: opaque(x)
 )
-_hidden_p = _mending("keep_hidden", _behind_barrier, _behind_barrier)
+_hidden_p = _mending(
+    "keep_hidden",
+    _behind_barrier if FUSES_ACROSS_BARRIERS else _plus_hidden_zero,
+    _plus_hidden_zero,
+)
+# This also hides how an array was broadcast or transposed.
+_apart_p = _mending("keep_apart", _behind_barrier, _behind_barrier)
 
 
 def _unknown_zero() -> Any:
@@ -130,7 +141,7 @@ _zero_p.def_impl(lambda: jnp.float32(-0.0))
 mlir.register_lowering(_zero_p, mlir.lower_fun(_unknown_zero, multiple_results=False))
 
 
-GUARDS = {p.name for p in (_opaque_p, _flushed_p, _result_p, _hidden_p, _zero_p)}
+GUARDS = {p.name for p in (_opaque_p, _flushed_p, _result_p, _hidden_p, _apart_p, _zero_p)}
 
 
 def as_half(x: Any) -> Any:
@@ -161,7 +172,7 @@ class Ops:
             results = [_divide(*args)]
         elif name == "dot_general" and HAS_OLD_XLA and _types(eqn)[0].dtype.itemsize < 4:
             # XLA would fold a transpose into it, and then find that it has no routine for that.
-            results = rebind(eqn, [_hidden_p.bind(x) for x in args])
+            results = rebind(eqn, [_apart_p.bind(x) for x in args])
         elif name in BY_LIBM:
             results = rebind(eqn, [_flushed_p.bind(x) if is_float(x.dtype) else x for x in args])
         elif name == "custom_jvp_call":  # It stays closed, to keep its derivative.
@@ -200,7 +211,7 @@ class Ops:
             if name not in ROUNDING or not x.size < _FUSED_SIZE <= result.size:
                 return x
             spread = (jnp.broadcast_to(part, result.shape) for part in self._extremes[id(x)][1:])
-            return _with_nan_of(*map(_hidden_p.bind, spread))
+            return _with_nan_of(*map(_apart_p.bind, spread))
         # A long sum is rounded in no fixed order anyway.
         is_long = name in REDUCTIONS and operand.size > _SHORT_ROW * result.size
         return self._products[id(x)][1] if is_long or name in _START_WITH_NO_SUM else x
@@ -251,5 +262,5 @@ def _with_nan_of(x: Any, squares: Any) -> Any:
 def _divide(a: Any, b: Any) -> Any:
     a, b = jnp.broadcast_arrays(a, b if HAS_OLD_XLA else _hidden_p.bind(b))
     # The barrier hides that a divisor is broadcast, even if `vmap` is what broadcasts it.
-    near = lax.div(a, _hidden_p.bind(b, a) if HAS_OLD_XLA else b)
+    near = lax.div(a, _apart_p.bind(b, a) if HAS_OLD_XLA else b)
     return _quotient_p.bind(near, a, b) if near.dtype == np.float32 else near

@@ -6,6 +6,7 @@ import pytest
 
 import pypto_jax as pypto
 from pypto_jax.tracing.replay.exact import refine_quotient
+from tests.support import temporary_bytes
 
 F32 = np.float32
 
@@ -46,6 +47,21 @@ def test_only_an_accelerator_pays_for_the_mending():
     on_cpu, on_gpu = (traced.lower(lowering_platforms=(p,)).as_text() for p in ("cpu", "cuda"))
     assert "reduce_precision" in on_gpu and "reduce_precision" not in on_cpu
     assert (on_cpu.count("stablehlo.divide"), on_gpu.count("stablehlo.divide")) == (1, 2)
+
+
+@pypto.jit
+def chain(x):
+    x[:] = pypto.log(pypto.exp(x * 3.0 + 1.0)) - 2.0
+
+
+@pytest.mark.cpu_form
+def test_ops_that_are_kept_apart_still_share_one_pass_over_memory():
+    kernel, x = chain.with_settings(cpu="xla"), jax.ShapeDtypeStruct((256, 256), F32)
+    assert temporary_bytes(kernel, x) == 0
+    assert kernel(jax.numpy.array([[0.0, 40.0]])).tolist() == [[pytest.approx(-1), np.inf]]
+    exported = jax.export.export(jax.jit(lambda x: kernel(x)), platforms=["rocm"])(x)
+    barriers = [line for line in exported.mlir_module().splitlines() if "_barrier %" in line]
+    assert barriers and not any("256x256" in line for line in barriers)
 
 
 def test_a_tiny_divisor_does_not_spoil_a_right_quotient():
