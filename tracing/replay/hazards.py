@@ -54,6 +54,19 @@ def _escapes(load: Load, block: Block, position: int) -> bool:
     return False
 
 
+def reshaping_loads(program: Program) -> set[Load]:
+    """Loads of all of a large buffer, in another shape, once it has been updated in part."""
+    updated, found = set(), set()
+    for s in program.body:
+        if isinstance(s, Store) and not s.window.is_whole:
+            updated.add(s.window.buffer)
+        elif isinstance(s, Load) and (buffer := s.window.buffer) in updated:
+            is_reshape = s.window.shape != buffer.shape and math.prod(s.window.shape) == buffer.size
+            if is_reshape and buffer.nbytes >= LARGE_BYTES:
+                found.add(s)
+    return found
+
+
 def frames_to_hold(program: Program) -> dict[Buffer, tuple[int, ...]]:
     """Large buffers that are updated in part in another shape than their own, and that shape.
 

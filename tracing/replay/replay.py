@@ -53,6 +53,11 @@ def _apart(function: Callable[[Any], Any], stand_in: Callable[[Any], Any], array
     return lax.cond(lax.optimization_barrier(np.True_), function, stand_in, array)
 
 
+def _fence(array: Any) -> Any:
+    """An update that XLA fuses with a reshape is no longer in place."""
+    return _apart(lax.optimization_barrier, lambda a: a, array)
+
+
 def _forward_only(array: Any, loop: For) -> Any:
     return no_derivative(
         array,
@@ -95,6 +100,7 @@ class Replay:
         self.values: dict[Value, Any] = {}
         self.memory: BufferArrays = {}
         self.isolated = set() if differentiable else hazards.loads_to_isolate(program)
+        self.reshaping = set() if differentiable else hazards.reshaping_loads(program)
         self.as_bits = set() if differentiable else hazards.buffers_to_hold_as_bits(program)
         self.frames = {} if differentiable else hazards.frames_to_hold(program)
 
@@ -112,9 +118,7 @@ class Replay:
         return self.frames.get(buffer, buffer.shape)
 
     def _fenced(self, buffer: Buffer, array: Any) -> Any:
-        """An update that XLA fuses with a reshape is no longer in place."""
-        is_reshaped = buffer in self.frames
-        return _apart(lax.optimization_barrier, lambda a: a, array) if is_reshaped else array
+        return _fence(array) if buffer in self.frames else array
 
     def _output(self, buffer: Buffer) -> Any:
         array = self._fenced(buffer, self.contents(buffer))
@@ -170,6 +174,8 @@ class Replay:
     def load(self, load: Load) -> Any:
         window, buffer = load.window, load.window.buffer
         array = self.contents(buffer)
+        if load in self.reshaping:
+            self.memory[buffer] = array = _fence(array)
         if load not in self.isolated:
             return self._unpacked(buffer, memory.load(array, window, self.lookup))
         # With the buffer threaded through, the load ends before the next store begins.

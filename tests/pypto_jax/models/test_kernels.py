@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from pypto_jax import library
 from pypto_jax.testing import assert_in_place
@@ -43,6 +44,7 @@ def test_cached_attention_ignores_the_unfilled_cache_and_marks_tokens_past_it():
     np.testing.assert_array_equal(caches, [k[:, :10], v[:, :10]])
 
 
+@pytest.mark.cpu_form
 def test_cached_attention_copies_no_cache():
     new, cache = (jax.ShapeDtypeStruct((12, n, 64), np.float32) for n in (1, 1024))
     assert_in_place(library.cached_attention, new, new, new, jnp.int32(5), cache, cache, new)
