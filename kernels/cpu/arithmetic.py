@@ -138,7 +138,6 @@ RULES: dict[str, Rule] = {
         for name in (*_LIBM.split(), "sin", "sinh", "tan")
     },
     **{name: _plain(functools.partial(_tuned, name), 20) for name in ("exp", "log", "erf", "tanh")},
-    "log2": _plain(lambda x: _tuned("log", x) / np.log(2), 28),
     "add_any": _plain(operator.add),
     "one_minus_square": _plain(lambda x: (x + 1) * (-x + 1), 3),
     "and": _plain(operator.and_),

@@ -107,8 +107,8 @@ def _exp2(x: jax.Array) -> jax.Array:
 
 
 def _log2(x: jax.Array) -> jax.Array:
-    whole = _nearest_exponent(jnp.log2(x))
-    return whole + jnp.log2(x * power_of_two(-whole, x.dtype))
+    whole = _nearest_exponent(jnp.log(x) / math.log(2))
+    return whole + jnp.log(x * power_of_two(-whole, x.dtype)) / math.log(2)
 
 
 @op(FLOATS + I8 + U8 + I16 + I32, method=True)

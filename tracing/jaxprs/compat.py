@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,8 +28,15 @@ UNSTABLE_CALLS = (
 )
 
 
+def _horner(x: Any, *coefficients: Any) -> Any:
+    return functools.reduce(lambda total, term: total * x + term, reversed(coefficients))
+
+
 def callee(eqn: JaxprEqn) -> ClosedJaxpr | None:
     """The jaxpr whose results are this equation's, if it is a plain call."""
+    if eqn.primitive.name == "polynomial":  # JAX 0.12 has one in the derivative of erf.
+        avals: list[Any] = [atom.aval for atom in eqn.invars]
+        return jax.make_jaxpr(_horner)(*(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in avals))
     return eqn.params.get(_CALLS.get(eqn.primitive.name, ""))
 
 
@@ -43,7 +51,7 @@ def interpret(
     args: Sequence[Any],
     apply: Callable[[JaxprEqn, list[Any]], Sequence[Any]],
     constant: Callable[[Any, Any], Any] = lambda array, _dtype: array,
-    calls: Collection[str] = _CALLS,
+    calls: Collection[str] = (*_CALLS, "polynomial"),
 ) -> list[Any]:
     """Evaluate a jaxpr, its `calls` inlined, with one's own equations and constants."""
     inner: Any = jaxpr.jaxpr

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 
+import pypto_jax as pypto
 from pypto_jax.kernels.backend import Target
 from pypto_jax.kernels.cpu.native import Native
 from tests.kernels.cpu.native import HOST, WIDTHS, natively, needs_native, program_of, some_width
@@ -244,3 +245,14 @@ def test_a_chain_of_thousands_of_ops():
 
     x = integers(3, 8)
     np.testing.assert_array_equal(natively(function, x), x)
+
+
+@pytest.mark.cpu_form
+def test_functions_that_newer_jax_writes_differently_stay_native_with_their_gradients():
+    kernel = pypto.jit(lambda x: pypto.erf(x) + pypto.log2(x)).with_settings(cpu="native")
+    x = np.linspace(0.1, 3, 64, dtype=np.float32).reshape(2, 32)
+    both = jax.jit(jax.value_and_grad(lambda x: kernel(x).sum()))
+    text = both.lower(x).as_text()
+    assert "stablehlo.exponential" not in text and "stablehlo.log" not in text
+    slope = 2 / np.sqrt(np.pi) * np.exp(-x * x) + 1 / (x * np.log(2))
+    np.testing.assert_allclose(both(x)[1], slope, 1e-5)
