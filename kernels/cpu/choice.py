@@ -13,7 +13,7 @@ from ...tracing.ir.program import Compute, For, Load, Program, Store, walk
 from ...tracing.jaxprs.compat import equations
 from ...tracing.jaxprs.kinds import RESHAPES
 from ...tracing.passes.optimise import Optimised
-from ..processor import Processor
+from ..processor import Processor, this_processor
 from . import amx
 from .arithmetic import RULES
 
@@ -24,7 +24,6 @@ _FREE = (*RESHAPES, "convert_element_type", "jit", "stop_gradient")
 _LIGHT = 8
 # From here on, blocks chosen for the caches beat tiles that were chosen for the chip.
 _LARGE_SIDE = 512
-_FLOATS = (np.float32, jnp.bfloat16)
 
 
 def _work(program: Program) -> list[JaxprEqn]:
@@ -47,7 +46,11 @@ def _suits_xlas_library(eqn: JaxprEqn) -> bool:
         return False
     row, matrix = (cast(Any, atom.aval) for atom in eqn.invars)
     is_by_one_row = row.dtype == np.float32 and row.shape[:-1] == (1,)
-    return _is_large_product(eqn, _FLOATS) or (is_by_one_row and min(matrix.shape) >= _LARGE_SIDE)
+    processor = this_processor()
+    # Without bf16 instructions, XLA's bf16 product takes half as long again as ours.
+    lacks_bf16 = processor.is_x86 and "avx512bf16" not in processor.features
+    dtypes = (np.float32,) if lacks_bf16 else (np.float32, jnp.bfloat16)
+    return _is_large_product(eqn, dtypes) or (is_by_one_row and min(matrix.shape) >= _LARGE_SIDE)
 
 
 def _has_loops(program: Program) -> bool:
