@@ -8,6 +8,7 @@ division floors, and nothing wraps below 64 bits. A condition is an Index that i
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -74,9 +75,11 @@ class IndexExpr:
     __slots__ = ("terms", "const", "lo", "hi", "_hash")
 
     def __init__(self, terms: dict[Atom, int], const: int) -> None:
-        self.terms, self.const = terms, const
-        self.lo: int = const + sum(w * (a.lo if w > 0 else a.hi) for a, w in terms.items())
-        self.hi: int = const + sum(w * (a.hi if w > 0 else a.lo) for a, w in terms.items())
+        lo = hi = const
+        for atom, weight in terms.items():
+            lo += weight * (atom.lo if weight > 0 else atom.hi)
+            hi += weight * (atom.hi if weight > 0 else atom.lo)
+        self.terms, self.const, self.lo, self.hi = terms, const, lo, hi
         self._hash = hash((frozenset(terms.items()), const))
 
     def __hash__(self) -> int:
@@ -112,6 +115,8 @@ class IndexExpr:
 
     def __mul__(self, other: Index) -> Index:
         if isinstance(other, int):
+            if other == 1:
+                return self
             return _linear({a: w * other for a, w in self.terms.items()}, self.const * other)
         total = self * other.const + (other - other.const) * self.const
         for a, weight_a in self.terms.items():
@@ -218,6 +223,7 @@ def _never_positive(index: Index, budget: int) -> bool:
     return any(proofs) if one_suffices else all(proofs)
 
 
+@functools.lru_cache(maxsize=1024)  # Each pass over a loop asks the same questions again.
 def proves_le(a: Index, b: Index) -> bool:
     """Whether `a <= b` certainly holds. False means only that no proof was found."""
     return _never_positive(a - b, _PROOF_DEPTH)
