@@ -10,6 +10,7 @@ from benchmarks.library import compare
 from pypto_jax import library
 
 
+@pytest.mark.long
 def test_the_accelerator_cases_match_numpy_and_get_a_verdict(capsys):
     cases = [case for case in accelerator_cases(11, 128, 32) if "131" not in case.label]
     results = compare(cases[6:], ["jax.numpy", "copy"], 1, queued=2)

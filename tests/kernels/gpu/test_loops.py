@@ -41,6 +41,7 @@ def interpreted(kernel, *args, **kwargs):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.long
 def test_the_tik_add_launches_a_grid_and_a_tail_for_each_core(dtype):
     x, y, z = np.random.default_rng(0).standard_normal((3, 9000)).astype(dtype)
     chosen, run = interpreted(add(dtype, 384), x, y, LENGTH, out=z)

@@ -56,6 +56,7 @@ def layer(a, b):
     return pypto.exp(product)
 
 
+@pytest.mark.long
 def test_the_search_prints_lines_that_fit_and_are_faster(capsys):
     x = jax.ShapeDtypeStruct((2048, 2048), np.float16)
     tuning = layer.tune(x, x, chip=CHIP)

@@ -57,6 +57,7 @@ def test_generation_stops_at_the_end_token(model):
     assert list(stopping.generate(TOKENS, 19)) == wanted[: wanted.index(wanted[3]) + 1]
 
 
+@pytest.mark.long
 def test_descent_follows_the_gradient_and_lowers_the_loss(model):
     before = {name: np.array(x, np.float64) for name, x in model.weights.items()}
     model, first = model.descend(TOKENS, 0.125)

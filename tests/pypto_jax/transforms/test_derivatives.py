@@ -93,6 +93,7 @@ def test_a_loop_read_from_data_differentiates_if_it_has_a_bound():
         assert gradient(jnp.float32([2, 3]), jnp.int32([count])).tolist() == wanted
 
 
+@pytest.mark.long
 def test_every_derivative_but_reverse_over_forward_needs_no_bound():
     x, count = jnp.float32([2, 3]), jnp.int32([3])
 
