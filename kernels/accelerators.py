@@ -34,7 +34,7 @@ def accelerated(
             return [Stage(recorded, forms.first_launch(recorded, target, scoped))]
     build = functools.partial(forms.build, target=target, backends=gridded)
     stages = stages_of(optimised.tiled, build)
-    if "split" in optimised.steps and _has_loops(optimised.tiled):
+    if "split" in optimised.steps and optimised.tiled.has_control_flow:
         # Splitting off a ragged last tile keeps its loop out of the grid, where masks are cheap.
         unsplit = optimise(optimised.recorded, optimised.steps - {"split"}).tiled
         stages = max(stages, stages_of(unsplit, build), key=_parallelism)
@@ -84,7 +84,9 @@ def _batched(program: Program, steps: frozenset[str]) -> Program:
 def _gains_as_written(recorded: Program, stages: Sequence[Stage]) -> bool:
     """Whether forwarding left XLA what it does in many launches: a loop, or a few small steps."""
     left = [stage.program for stage in stages if not stage.launch]
-    is_slow = any(map(_has_loops, left)) or (bool(left) and not _has_loops(recorded))
+    is_slow = any(part.has_control_flow for part in left) or (
+        bool(left) and not recorded.has_control_flow
+    )
     return is_slow and _names_scopes(recorded)
 
 
@@ -93,13 +95,9 @@ def _names_scopes(program: Program) -> bool:
     return any(scope.level is Level.LOCAL for scope in scopes)
 
 
-def _has_loops(program: Program) -> bool:
-    return any(statement.blocks for statement in program.body)
-
-
 def _parallelism(stages: Sequence[Stage]) -> int:
     """The steps of the shortest grid around a loop; 0 if a loop is left to XLA."""
-    looped = (stage.launch for stage in stages if _has_loops(stage.program))
+    looped = (stage.launch for stage in stages if stage.program.has_control_flow)
     return min((math.prod(launch.grid) if launch else 0 for launch in looped), default=0)
 
 
@@ -107,4 +105,4 @@ def _runs_as_written(optimised: Optimised) -> bool:
     """Whether the kernel names its own on-chip buffers, and pipelined blocks would gain little."""
     recorded = optimised.recorded
     is_large = sum(b.nbytes for b in {*recorded.parameters, *recorded.outputs}) >= _PIPELINED_BYTES
-    return _names_scopes(recorded) and (_has_loops(optimised.tiled) or not is_large)
+    return _names_scopes(recorded) and (optimised.tiled.has_control_flow or not is_large)

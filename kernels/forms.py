@@ -7,11 +7,10 @@ import math
 from collections.abc import Sequence
 
 from ..tracing.analysis.traffic import multiply_adds
-from ..tracing.ir.program import Compute, Program, walk
+from ..tracing.ir.program import Compute, Program, accesses, walk
 from .backend import Backend, Target
 from .grid import host_loops
 from .grid.frames import with_boxes
-from .grid.grid import accesses
 from .grid.loops import most_steps
 from .grid.registers import register_dtype
 from .grid.stages import does_work

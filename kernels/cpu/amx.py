@@ -18,9 +18,10 @@ import numpy as np
 from ...tracing.ir import scalars
 from ...tracing.ir.program import Window
 from ...tracing.ir.scalars import Index
+from ...tracing.ir.shapes import cdiv, dense_strides, round_up
 from ..processor import Processor
 from .graph import Node, Pointwise, Product, Remap, part_of
-from .indices import Place, dense_strides, flattened
+from .indices import Place, flattened
 from .lanes import LINE_BYTES, Pointer, View
 from .llvm import Reg, StackSlot, Writer
 from .moves import fill, write
@@ -52,12 +53,8 @@ def takes(processor: Processor, a: Node, b: Node, total: np.dtype) -> bool:
     return a.dtype in dtypes_of(processor) and is_usual and is_large
 
 
-def _round_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
-
-
 def frame_of(node: Product) -> tuple[int, ...]:
-    return (*node.shape[:-2], *(_round_up(size, _SIDE) for size in node.shape[-2:]))
+    return (*node.shape[:-2], *(round_up(size, _SIDE) for size in node.shape[-2:]))
 
 
 class _Packed(NamedTuple):
@@ -69,7 +66,7 @@ class _Packed(NamedTuple):
 
 def _pitch(words: int) -> int:
     """An odd number of lines, so that a register's rows do not evict each other."""
-    return (-(-words // _WORDS) | 1) * _WORDS
+    return (cdiv(words, _WORDS) | 1) * _WORDS
 
 
 class MatrixUnit:
@@ -78,7 +75,7 @@ class MatrixUnit:
         *self._batch, self._rows, self._columns = node.shape
         self._dtype, self._depth = node.operands[0].dtype, node.operands[0].shape[-1]
         self._per_word = 4 // self._dtype.itemsize
-        self._words = _round_up(self._depth // self._per_word, _WORDS)
+        self._words = round_up(self._depth // self._per_word, _WORDS)
         self._frame = frame_of(node)
 
     def emit(self) -> None:
@@ -157,7 +154,7 @@ class MatrixUnit:
         (height, width), strides = self._frame[-2:], dense_strides(self._frame)
         blocks = width // _SIDE
         group = min(max(_CACHED_BYTES // (4 * self._words * _SIDE), 1), blocks)
-        counts = [-(-blocks // group), height // _SIDE]
+        counts = [cdiv(blocks, group), height // _SIDE]
         with nests.loops(counts, _SIDE * group * _SIDE * self._words // 8) as (part, down):
             count = scalars.minimum(blocks - part * group, group)
             row, column = down * _SIDE, part * group * _SIDE

@@ -8,10 +8,11 @@ import numpy as np
 
 from ...tracing.ir import scalars
 from ...tracing.ir.scalars import Index
+from ...tracing.ir.shapes import cdiv, dense_strides, replaced
 from . import formats
 from .arithmetic import RULES, identity_of
 from .graph import Fold, Running
-from .indices import Place, dense_strides, flattened, replaced
+from .indices import Place, flattened
 from .lanes import Pointer
 from .llvm import Reg, StackSlot
 from .nests import Nests, vector_axis
@@ -59,7 +60,7 @@ class Combiner:
             stop = scalars.minimum(start + _STEPS_PER_SUBTOTAL, count)
             return self._from_to(start, stop, count, width, term)
 
-        return self.over(-(-count // _STEPS_PER_SUBTOTAL), width, subtotal)
+        return self.over(cdiv(count, _STEPS_PER_SUBTOTAL), width, subtotal)
 
     def _from_to(
         self, start: Index, stop: Index, most: int, width: int, term: Callable[[Index], Reg]
@@ -74,7 +75,7 @@ class Combiner:
 
 
 def _counts(shape: Sequence[int], axis: int | None, width: int) -> list[int]:
-    return [-(-n // width) if k == axis else n for k, n in enumerate(shape)]
+    return [cdiv(n, width) if k == axis else n for k, n in enumerate(shape)]
 
 
 def fold(nests: Nests, node: Fold, target: Pointer) -> None:

@@ -14,6 +14,7 @@ from ...tracing.ir import scalars
 from ...tracing.ir.effects import writes
 from ...tracing.ir.program import Buffer, Load, Program, Store, Window, walk
 from ...tracing.ir.scalars import INT32_MAX, Index
+from ...tracing.ir.shapes import dense_strides
 from ...tracing.passes.optimise import Note
 from ..processor import Processor
 from ..report import Unsupported
@@ -39,7 +40,7 @@ from .graph import (
     operands_of,
     window_part,
 )
-from .indices import FAR, Place, dense_strides, flattened
+from .indices import FAR, Place, flattened
 from .lanes import Pointer, View
 from .llvm import Reg, Writer
 from .nests import Arena, Nests

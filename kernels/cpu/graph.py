@@ -16,7 +16,8 @@ import numpy as np
 from ...tracing.ir import scalars
 from ...tracing.ir.program import Buffer, Site, StoreMode, Window
 from ...tracing.ir.scalars import Index, Value
-from .indices import Place, dense_strides, flattened, unflattened
+from ...tracing.ir.shapes import dense_strides
+from .indices import Place, flattened, unflattened
 from .llvm import Reg
 
 

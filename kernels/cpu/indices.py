@@ -12,7 +12,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...tracing.ir import scalars
-from ...tracing.ir.program import extents
 from ...tracing.ir.scalars import Apply, Atom, Index, IndexExpr, Value
 from .llvm import Reg, Writer
 
@@ -21,14 +20,6 @@ Place = tuple[Index, ...]
 # No array is this long, and sums of a few such offsets times a stride stay within 64 bits.
 FAR = 2**44
 _INT64 = np.iinfo(np.int64)
-
-
-def dense_strides(shape: Sequence[int]) -> tuple[Index, ...]:
-    return tuple(math.prod(extents(shape[k + 1 :])) for k in range(len(shape)))
-
-
-def replaced(place: Sequence[Index], axis: int, index: Index) -> Place:
-    return (*place[:axis], index, *place[axis + 1 :])
 
 
 def flattened(place: Sequence[Index], strides: Sequence[Index]) -> Index:

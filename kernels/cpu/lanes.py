@@ -12,10 +12,11 @@ import numpy as np
 from ...tracing.ir import scalars
 from ...tracing.ir.program import Buffer, Window, extents
 from ...tracing.ir.scalars import Index
+from ...tracing.ir.shapes import dense_strides
 from ..report import Unsupported
 from . import formats
 from .graph import Constant, Convert, Formula, Node, Padded, Pointwise, Read, Remap, Reshape
-from .indices import FAR, Indices, Place, dense_strides, flattened
+from .indices import FAR, Indices, Place, flattened
 from .llvm import Reg, StackSlot, Writer
 from .tiles import INT64
 

@@ -11,11 +11,12 @@ import numpy as np
 from ...tracing.ir import scalars
 from ...tracing.ir.program import Dim, StoreMode, Window, extents
 from ...tracing.ir.scalars import Index
+from ...tracing.ir.shapes import cdiv, dense_strides, replaced
 from ...tracing.ir.windows import lanes_are_distinct
 from . import formats
 from .arithmetic import RULES
 from .graph import Joined, Node, Read, joined_parts
-from .indices import Place, dense_strides, flattened, replaced
+from .indices import Place, flattened
 from .lanes import Pointer, View
 from .llvm import Reg
 from .nests import Nests, vector_axis
@@ -203,7 +204,7 @@ def write(
         return
     dim, nodes = None if axis is None else window.dims[axis], [value, *filter(None, [mask])]
     size, width = (1, 1) if axis is None else (window.shape[axis], nests.width(nodes, axis))
-    pieces = -(-size // _PIECE) if size > 2 * _PIECE else 1
+    pieces = cdiv(size, _PIECE) if size > 2 * _PIECE else 1
     work = size // pieces * 4 if is_distinct else 0
     with nests.loops([*_row_counts(nests, window, axis), pieces], work) as (*outer, piece):
         picks = list(nests.picks(indices, nests.values(tuple(outer), *indices)))
@@ -212,7 +213,7 @@ def write(
         if pieces > 1:
             first = scalars.maximum(first, piece * (_PIECE // width))
             last = scalars.minimum(last, (piece + 1) * (_PIECE // width))
-        with nests.when(row.tests), nests.loop(first, last, -(-size // width)) as block:
+        with nests.when(row.tests), nests.loop(first, last, cdiv(size, width)) as block:
             start = nests.first_lane(block, width, size)
             lanes = start + nests.indices.lane(width)
             regs = nests.values(

@@ -12,10 +12,11 @@ import numpy as np
 
 from ...tracing.ir import scalars
 from ...tracing.ir.scalars import Index, Value
+from ...tracing.ir.shapes import replaced, round_up
 from ..processor import Processor
 from . import runtime
 from .graph import Node
-from .indices import Place, replaced
+from .indices import Place
 from .lanes import Pointer, TileEvaluator
 from .llvm import Reg, Writer
 from .threads import WORTH_A_THREAD
@@ -34,7 +35,7 @@ class Arena:
         self._taken: dict[int, int] = {}
 
     def take(self, size: int) -> Pointer:
-        size, start = -(-max(size, 1) // ALIGNMENT) * ALIGNMENT, 0
+        size, start = round_up(max(size, 1), ALIGNMENT), 0
         for other in sorted(self._taken):
             if other - start >= size:
                 break

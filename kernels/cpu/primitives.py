@@ -16,6 +16,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from ...tracing.ir import scalars
 from ...tracing.ir.program import Dim, Window
 from ...tracing.ir.scalars import INT32_MAX, Index, Value
+from ...tracing.ir.shapes import replaced
 from ...tracing.jaxprs.compat import interpret, scan_counts
 from ...tracing.jaxprs.dtypes import is_float
 from ..report import Unsupported
@@ -35,7 +36,7 @@ from .graph import (
     Sorted,
     Write,
 )
-from .indices import Place, replaced
+from .indices import Place
 from .tiles import BOOL, INT32, INT64, GraphBuilder, arithmetic_dtype, scratch
 
 # What only tells XLA or a derivative something.

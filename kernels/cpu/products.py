@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 from ...tracing.ir import scalars
 from ...tracing.ir.scalars import Index
+from ...tracing.ir.shapes import cdiv, dense_strides, round_up
 from ..processor import Processor
 from . import formats
 from .graph import Node, Product, part_of
-from .indices import Place, dense_strides, flattened
+from .indices import Place, flattened
 from .lanes import LINE_BYTES, Pointer, View
 from .llvm import Reg, StackSlot
 from .moves import fill
@@ -48,11 +49,11 @@ def frame_of(node: Product, processor: Processor) -> tuple[int, ...]:
     """The result's shape in memory, where rows are padded to whole panels."""
     columns = node.shape[-1]
     panel = _panel_columns(columns, processor)
-    return (*node.shape[:-1], -(-columns // panel) * panel)
+    return (*node.shape[:-1], round_up(columns, panel))
 
 
 def _panel_columns(columns: int, processor: Processor) -> int:
-    return min(_vectors(processor), -(-columns // processor.lanes)) * processor.lanes
+    return min(_vectors(processor), cdiv(columns, processor.lanes)) * processor.lanes
 
 
 def _multiply_add(processor: Processor, has_pairs: bool, a: Reg, b: Reg, total: Reg) -> Reg:
@@ -79,8 +80,8 @@ def _is_sparse(pitch: Index, x: Node) -> bool:
 
 def _even_size(total: int, most: int, multiple: int) -> int:
     """The size of the fewest equal blocks, of about `most`, that cover `total`."""
-    count = -(-total // most)
-    return min(-(-total // (count * multiple)) * multiple, total)
+    count = cdiv(total, most)
+    return min(cdiv(total, count * multiple) * multiple, total)
 
 
 class Multiplier:
@@ -137,9 +138,9 @@ class Multiplier:
     @contextlib.contextmanager
     def _thin_blocks(self, rows: int, columns: int) -> Iterator[tuple[Place, View, Index, Index]]:
         """For each block of results: its batch, its rows of the left operand, and its corner."""
-        nests, blocks = self._nests, -(-self._columns // columns)
+        nests, blocks = self._nests, cdiv(self._columns, columns)
         group = min(blocks, max(2**18 // (columns * self._depth), 16))
-        counts = [*self._batch, -(-self._rows // rows), -(-blocks // group)]
+        counts = [*self._batch, cdiv(self._rows, rows), cdiv(blocks, group)]
         work = 2 * group * columns * self._depth * rows
         with nests.loops(counts, work) as (*batch, down, part):
             row = nests.first_lane(down, rows, self._rows)
@@ -183,7 +184,7 @@ class Multiplier:
         rows = _even_size(self._rows, 8 // columns, 1)
         with self._thin_blocks(rows, columns) as (batch, left, row, column):
             totals = self._zeros(rows, columns, lanes)
-            with nests.loop(0, -(-depth // lanes)) as block:
+            with nests.loop(0, cdiv(depth, lanes)) as block:
                 k = nests.vector(block, lanes, depth)
                 right = [nests.value(self._right, (*batch, k, column + c)) for c in range(columns)]
                 for c in range(columns):
@@ -201,12 +202,12 @@ class Multiplier:
     def _packed(self) -> None:
         nests, dtype, evaluate = self._nests, self._node.dtype, self._nests.indices.evaluate
         panel = _panel_columns(self._columns, nests.processor)
-        panels, pitch = -(-self._columns // panel), self._strides[-2]
+        panels, pitch = cdiv(self._columns, panel), self._strides[-2]
         group = _even_size(panels, _BLOCK_COLUMNS // panel, 1)
         rows = _even_size(self._rows, _BLOCK_ROWS, _ROWS)
         depth = _even_size(self._depth, max(_PANEL_BYTES // (panel * dtype.itemsize), 128), 16)
         wanted = nests.indices.trusted(self._node.rows, 0, self._rows)
-        counts = [*self._batch, -(-self._rows // rows), -(-panels // group)]
+        counts = [*self._batch, cdiv(self._rows, rows), cdiv(panels, group)]
         with nests.loops(counts, rows * group * panel * self._depth // 2) as (*outer, down, part):
             batch, top = tuple(outer), down * rows
             start, stop = part * group, scalars.minimum((part + 1) * group, panels)
@@ -217,7 +218,7 @@ class Multiplier:
                 with nests.loop(height, scalars.minimum(self._rows - top, rows)) as spare:
                     at = self._target.at(evaluate(corner + spare * pitch + start * panel), dtype)
                     nests.ir.clear(at, evaluate((stop - start) * panel * dtype.itemsize))
-            with nests.loop(0, -(-self._depth // depth)) as step:
+            with nests.loop(0, cdiv(self._depth, depth)) as step:
                 # Blocks at the far edges step back to be whole, and pointers skip what they repeat.
                 row = nests.first_lane(down, rows, self._rows)
                 k = nests.first_lane(step, depth, self._depth)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from ...tracing.ir.scalars import Index
+from ...tracing.ir.shapes import cdiv, dense_strides
 from .folds import Combiner
 from .graph import Sorted, part_of
-from .indices import dense_strides, flattened
+from .indices import flattened
 from .lanes import Pointer
 from .llvm import Reg, StackSlot, Writer
 from .moves import fill
@@ -62,7 +63,7 @@ def _select(
         return nests.load(row, nests.vector(block, width, length), INT64)
 
     with nests.loop(0, count) as k:
-        best = smallest.across_lanes(smallest.over(-(-length // width), width, candidates))
+        best = smallest.across_lanes(smallest.over(cdiv(length, width), width, candidates))
         nests.store(target, first + k, best, INT64)
         place = nests.indices.clamped(best & 0xFFFFFFFF, 0, length - 1)
         nests.store(row, place, nests.ir.constant(_LARGEST), INT64)

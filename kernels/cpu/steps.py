@@ -142,7 +142,7 @@ class _StepBuilder(Primitives):
                     self._bind(value, node)
             case Mask(result=result, valid=valid):
                 source = self._operand(statement.source, result.dtype)
-                if statement.is_guard:
+                if statement.is_optional:
                     # A node of its own, since other users may need the lanes that this one spares.
                     node = self.define(Reshape(source.shape, source.dtype, (source,)))
                     self.extents[node] = valid

@@ -11,8 +11,10 @@ from ...tracing.analysis.independence import Obstacle, footprints
 from ...tracing.ir import scalars
 from ...tracing.ir.effects import with_liveness
 from ...tracing.ir.program import Block, Buffer, For, Program, Statement, Store, walk
+from ...tracing.ir.rewriting import substituted
 from ...tracing.ir.scalars import Apply, IndexExpr
-from ...tracing.passes.rows import counter, substituted
+from ...tracing.ir.shapes import cdiv
+from ...tracing.passes.rows import counter
 from .threads import _MAX_PARTIAL_SUMS
 
 # Fixed, so that a sum does not depend on the number of threads.
@@ -41,7 +43,7 @@ def _statement(loop: Statement, live: Live) -> Statement:
             if strips >= loop.count:
                 return loop
             if strips > 1:
-                return _strips(loop, -(-loop.count // strips))
+                return _strips(loop, cdiv(loop.count, strips))
     return loop.with_blocks([_block(inner, live) for inner in loop.blocks])
 
 
@@ -65,6 +67,6 @@ def _strips(loop: For, length: int) -> For:
     count = scalars.ceildiv(loop.count, length)
     outer, inner = counter(count), counter(length)
     start = scalars.symbol(outer) * length
-    body = substituted(loop.body, loop.index, start + scalars.symbol(inner))
+    body = substituted(loop.body, {loop.index: start + scalars.symbol(inner)})
     strip = For(loop.site, inner, scalars.minimum(loop.count - start, length), body)
     return For(loop.site, outer, count, (strip,))

@@ -10,8 +10,13 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from ...tracing.analysis.claims import Claim, Claims, are_disjoint, claims_of
 from ...tracing.analysis.independence import Obstacle, defined_in, footprints
+from ...tracing.analysis.runtime_dependence import (
+    AccessRange,
+    DependenceTest,
+    are_disjoint,
+    dependence_test_of,
+)
 from ...tracing.ir import scalars
 from ...tracing.ir.effects import live_into, with_liveness, writes
 from ...tracing.ir.program import (
@@ -38,7 +43,7 @@ from .tiles import scratch
 WORTH_A_THREAD = 2**18
 _PLENTY = 2**24
 _GUESSED_TRIPS = 64
-# A test of claims sorts this many, and costs as much as waking a few threads.
+# A dependence test sorts this many ranges, and costs as much as waking a few threads.
 _TESTED_AT_ONCE, _WORTH_A_TEST = 512, 8
 _MAX_PARTIAL_SUMS = 2**20
 _TOO_FEW = "it has too few iterations to share"
@@ -143,9 +148,9 @@ class Threading:
         return (*before, own, *totals)
 
     def _tested(self, loop: For, live: Live) -> Block:
-        """The loop in batches. Threads share those whose iterations' claims do not meet."""
-        claims = claims_of(loop, live)
-        if claims is None or _most_trips(loop) < 2:
+        """The loop in batches. Threads share those whose iterations' ranges do not meet."""
+        dependence = dependence_test_of(loop, live)
+        if dependence is None or _most_trips(loop) < 2:
             return ()
         if scalars.bounds(work_of((loop,)))[1] < _WORTH_A_TEST * WORTH_A_THREAD:
             return ()
@@ -163,16 +168,16 @@ class Threading:
         count = scalars.minimum(total - start, size)
         trip = {loop.index: scalars.minimum(start + scalars.symbol(index), loop.index.hi)}
         work = work_of(loop.body, [loop.index])
-        verdict, test = _test_of(claims, For(loop.site, index, count, ()), trip)
+        passed, test = _test_of(dependence, For(loop.site, index, count, ()), trip)
         is_worthwhile = scalars.less_equal(_WORTH_A_TEST * WORTH_A_THREAD, count * work)
         before = BlockBuilder(loop.site)
-        before.store(verdict, 0)
+        before.store(passed, 0)
         before.emit(If(loop.site, is_worthwhile * scalars.less(1, count), test))
-        are_apart = before.as_index(before.load(verdict))
+        are_apart = before.as_index(before.load(passed))
         shared = For(loop.site, index, count, substituted(loop.body, trip))
         private = tuple(buffer for buffer in writes(loop.body) if buffer not in live)
         self.shared[shared] = Sharing(1, private, scalars.select(are_apart, work, 0))
-        self._note(loop, f"loop is shared among threads {claims.condition}")
+        self._note(loop, f"loop is shared among threads {dependence.condition}")
         return (For(loop.site, batch, scalars.ceildiv(total, size), (*before.statements, shared)),)
 
     def _in_order(self, loop: For, after: Live, reason: str) -> Block:
@@ -182,22 +187,24 @@ class Threading:
         return (replace(loop, body=self.rewrite(loop.body, live)),)
 
 
-def _test_of(claims: Claims, loop: For, trip: Mapping[Value, Index]) -> tuple[Window, Block]:
-    """A flag, and statements that set it if the claims of the empty loop's trips do not meet."""
-    shape, at = (len(claims.runs), loop.index.hi + 1), scalars.symbol(loop.index)
-    tables = [scratch(shape, np.dtype(np.int64)) for _ in Claim._fields]
+def _test_of(
+    dependence: DependenceTest, loop: For, trip: Mapping[Value, Index]
+) -> tuple[Window, Block]:
+    """A flag, and statements that set it if the ranges of the empty loop's trips do not meet."""
+    shape, at = (len(dependence.ranges), loop.index.hi + 1), scalars.symbol(loop.index)
+    tables = [scratch(shape, np.dtype(np.int64)) for _ in AccessRange._fields]
     noted = [
         Store(loop.site, Window(table, shape, (row, at), ()), end)
-        for row, claim in enumerate(claims.runs.values())
-        for table, end in zip(tables, claim, strict=True)
+        for row, touched in enumerate(dependence.ranges.values())
+        for table, end in zip(tables, touched, strict=True)
     ]
-    test, verdict = BlockBuilder(loop.site), Window.whole(scratch((), np.dtype(np.bool_)))
+    test, passed = BlockBuilder(loop.site), Window.whole(scratch((), np.dtype(np.bool_)))
     for table in tables:
         test.declare(table)
-    test.emit(replace(loop, body=substituted((*claims.statements, *noted), trip)))
+    test.emit(replace(loop, body=substituted((*dependence.statements, *noted), trip)))
     ends = (test.load(Window.whole(table)) for table in tables)
-    test.store(verdict, test.compute("are_disjoint", are_disjoint, *ends))
-    return verdict, tuple(test.statements)
+    test.store(passed, test.compute("are_disjoint", are_disjoint, *ends))
+    return passed, tuple(test.statements)
 
 
 def _with_private_scratch(loop: For, after: Live) -> For:

@@ -9,12 +9,13 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
-from ...tracing.ir.program import Buffer, Window
+from ...tracing.ir.program import Buffer, Window, accesses
 from ...tracing.ir.scalars import INT32_MAX, Value
+from ...tracing.ir.shapes import cdiv
 from ...tracing.jaxprs.dtypes import width_for
 from ..backend import Target
 from ..grid.blocks import Tiling
-from ..grid.grid import Grid, accesses
+from ..grid.grid import Grid
 from ..grid.registers import I32
 from ..report import Placement, Unsupported
 
@@ -63,8 +64,8 @@ def with_room_for(grid: Grid, each: int, target: Target) -> Grid:
         raise Unsupported("the on-chip tensors that are accessed in part do not fit the cache")
     room, factors = most // each if each else math.prod(grid.shape), {}
     for index, count in zip(grid.indices, grid.shape, strict=True):
-        factors[index] = pl.cdiv(count, room)
-        room //= pl.cdiv(count, factors[index])
+        factors[index] = cdiv(count, room)
+        room //= cdiv(count, factors[index])
     is_merged = any(factor > 1 for factor in factors.values())
     return grid.merged(factors, grid.program.body[-1].site) if is_merged else grid
 

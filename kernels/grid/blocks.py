@@ -12,15 +12,16 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from ...tracing.ir import scalars
-from ...tracing.ir.program import Compute, Load, Mask, Program, Statement, Store, Window
+from ...tracing.ir.program import Compute, Load, Mask, Program, Statement, Store, Window, accesses
 from ...tracing.ir.scalars import Index, Value
+from ...tracing.ir.shapes import cdiv
 from ...tracing.jaxprs.axes import Labels, axes_of, resize_to
 from ...tracing.jaxprs.compat import equations
 from ...tracing.jaxprs.dtypes import dtypes_of, width_for
 from ...tracing.record.emitter import type_of
 from ..report import Shape, Unsupported, blamed_on
 from .depth import products, with_depth_loops
-from .grid import Grid, accesses
+from .grid import Grid
 from .registers import register_dtype
 
 Blocks = dict[int, int]
@@ -123,7 +124,7 @@ class Tiling:
         return "; ".join(found) or "the TileShape, within the array"
 
     def cut(self, blocks: Mapping[int, int], reason: str) -> Grid:
-        counts = {label: -(-self.sizes[label] // blocks[label]) for label in self.cuttable}
+        counts = {label: cdiv(self.sizes[label], blocks[label]) for label in self.cuttable}
         indices = {a: Value((), np.int32, (0, n - 1)) for a, n in counts.items() if n > 1}
         starts = {label: scalars.symbol(index) * blocks[label] for label, index in indices.items()}
         sizes = {**self.sizes, **{label: blocks[label] for label in indices}}

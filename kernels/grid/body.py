@@ -158,7 +158,7 @@ class PallasBody(Replay):
 
     def mask(self, mask: Mask) -> Any:
         source, shape = self.operand(mask.source), mask.result.shape
-        inside = None if mask.is_guard else self.within(shape, [0] * len(shape), mask.valid)
+        inside = None if mask.is_optional else self.within(shape, [0] * len(shape), mask.valid)
         if inside is None:
             return source
         return self.dialect.select(inside, source, self.operand(mask.fill))

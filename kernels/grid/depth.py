@@ -20,8 +20,8 @@ from ...tracing.ir.program import (
     values_read,
 )
 from ...tracing.ir.scalars import Value
+from ...tracing.ir.shapes import replaced
 from ...tracing.passes.builder import BlockBuilder
-from ...tracing.passes.stretch import with_size
 from ...tracing.passes.sums import summed_axes, with_longer_sum
 
 Factors = list[tuple[Load, int]]
@@ -67,17 +67,17 @@ def _looped(product: Compute, factors: Factors, depth: int) -> list[Statement]:
     length = factors[0][0].result.shape[factors[0][1]]
     index = Value((), np.int32, (0, (length - 1) // depth), "k")
     start = scalars.symbol(index) * depth
-    step, slices = BlockBuilder(product.site), []
+    body, slices = BlockBuilder(product.site), []
     for load, axis in factors:
         window, dim = load.window, load.window.dims[axis]
         valid = scalars.clamp(dim.valid - start, 0, depth)
-        offsets = with_size(window.offsets, dim.axis, window.offsets[dim.axis] + start * dim.stride)
-        dims = with_size(window.dims, axis, dim._replace(size=depth, valid=valid))
-        lanes = step.load(replace(window, offsets=offsets, dims=dims))
-        slices.append(step.mask(lanes, with_size(lanes.shape, axis, valid), 0))
+        offsets = replaced(window.offsets, dim.axis, window.offsets[dim.axis] + start * dim.stride)
+        dims = replaced(window.dims, axis, dim._replace(size=depth, valid=valid))
+        lanes = body.load(replace(window, offsets=offsets, dims=dims))
+        slices.append(body.mask(lanes, replaced(lanes.shape, axis, valid), 0))
     part = Value(result.shape, result.dtype)
     jaxpr = with_longer_sum(product.jaxpr, [axis for _, axis in factors], depth)
-    step.emit(replace(product, results=(part,), jaxpr=jaxpr, args=tuple(slices)))
-    step.store(total, step.compute("add", _added, step.load(total), part))
-    loop = For(product.site, index, index.hi + 1, tuple(step.statements))
+    body.emit(replace(product, results=(part,), jaxpr=jaxpr, args=tuple(slices)))
+    body.store(total, body.compute("add", _added, body.load(total), part))
+    loop = For(product.site, index, index.hi + 1, tuple(body.statements))
     return [loop, Load(product.site, result, total)]

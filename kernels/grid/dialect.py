@@ -20,10 +20,11 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.typing import ArrayLike
 
 from ...tracing.ir.scalars import INT32_MAX, INT32_MIN
+from ...tracing.ir.shapes import without_units
 from ...tracing.jaxprs.compat import interpret as interpret_jaxpr
 from ...tracing.jaxprs.dtypes import is_float
 from ...tracing.jaxprs.kinds import ELEMENTWISE
-from ...tracing.replay.exact import BY_LIBM, GUARDS, ROUNDING, flushed, opaque
+from ...tracing.replay.exact import BARRIERS, BY_LIBM, ROUNDING, flushed, opaque
 from ..backend import Interpret
 from ..report import Shape, Unsupported
 from . import arithmetic, expansions, registers
@@ -71,10 +72,6 @@ _EXACT = {"abs", "ceil", "floor", "max", "min", "neg", "sign"}
 _MOST_BATCHED = 32  # Each product of a batch is code of its own.
 _LOGICAL = {"reduce_or": "max", "reduce_and": "min"}
 REDUCTIONS = {"reduce_sum": "sum", "reduce_max": "max", "reduce_min": "min"} | _LOGICAL
-
-
-def without_units(shape: Sequence[int]) -> Shape:
-    return tuple(size for size in shape if size != 1)
 
 
 class Dialect:
@@ -131,7 +128,7 @@ class Dialect:
         name = eqn.primitive.name
         if name in ("optimization_barrier", "copy", "stop_gradient"):
             return args
-        if name in GUARDS:  # From a batched loop. Products are kept apart below.
+        if name in BARRIERS:  # From a batched loop. Products are kept apart below.
             return args[:1] or [self.constant(-0.0, F32)]
         rule = getattr(self, f"lower_{name}", None)
         if name in REDUCTIONS:

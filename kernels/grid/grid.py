@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -19,18 +19,19 @@ from ...tracing.ir.program import (
     Buffer,
     Declare,
     For,
-    Load,
     Program,
     Site,
     Store,
     Window,
-    walk,
+    accesses,
 )
 from ...tracing.ir.rewriting import substituted
 from ...tracing.ir.scalars import Apply, Index, IndexExpr, Value
+from ...tracing.ir.shapes import cdiv
+from ...tracing.ir.windows import strides_nest
 from ...tracing.jaxprs.dtypes import width_for
 from ..report import Shape, Unsupported
-from .inspection import Inspection
+from .runtime_dependence import GridTest
 
 
 class Span(NamedTuple):
@@ -44,8 +45,8 @@ class Span(NamedTuple):
 class Grid:
     """`program.body` is one step; it runs for each combination of `indices`, in any order.
 
-    `is_proven` says that the steps are known to write different elements. With an
-    `inspection`, that is because they follow its verdict.
+    `is_proven` says that the steps are known to write different elements. With a
+    `test`, they share a loop only if that passes.
     """
 
     program: Program
@@ -53,7 +54,7 @@ class Grid:
     block: Shape = ()
     reason: str = ""
     is_proven: bool = False
-    inspection: Inspection | None = None
+    test: GridTest | None = None
 
     @property
     def shape(self) -> Shape:
@@ -133,7 +134,7 @@ class Grid:
             return False
         spans, blocks = self.spans(windows), 1
         for span, length in zip(spans, windows[0].frame, strict=True):
-            count = -(-length // span.size) if span else 1
+            count = cdiv(length, span.size) if span else 1
             blocks *= count if not span or scalars.bounds(span.number) == (0, count - 1) else 0
         return blocks == math.prod(self.shape) and self.overwrites(buffer, spans)
 
@@ -168,16 +169,5 @@ def reaches_edge(at: Index, valid: Index, size: int, length: int) -> bool:
 
 def _digits(index: Index) -> list[Any]:
     """The atoms of an index, if their values can all be told from its own."""
-    terms = (
-        sorted(index.terms.items(), key=lambda t: abs(t[1])) if isinstance(index, IndexExpr) else []
-    )
-    reach = 0
-    for atom, weight in terms:
-        if abs(weight) <= reach:
-            return []
-        reach += abs(weight) * (atom.hi - atom.lo)
-    return [atom for atom, _ in terms]
-
-
-def accesses(block: Block) -> Iterator[Load | Store]:
-    return (statement for statement in walk(block) if isinstance(statement, Load | Store))
+    terms = index.terms if isinstance(index, IndexExpr) else {}
+    return list(terms) if strides_nest((a.hi - a.lo + 1, w) for a, w in terms.items()) else []

@@ -17,13 +17,13 @@ from ...tracing.replay.replay import Replay
 from ..report import Launch, Run, Unsupported
 from .grid import Grid
 from .loops import stays_on_host
-from .stages import buffer_for, in_sequence, is_scalar_step, stages_of
+from .stages import buffer_for, in_sequence, is_scalar_op, stages_of
 
 
 def launch(program: Program, build: Callable[[Program], Launch]) -> Launch:
     """The Program must be a loop or a branch, after nothing but loads and scalar arithmetic."""
     *before, last = program.body
-    if not all(isinstance(s, Load) or is_scalar_step(s) for s in before):
+    if not all(isinstance(s, Load) or is_scalar_op(s) for s in before):
         raise Unsupported("the loop has neighbours")
     if not isinstance(last, If) and not (isinstance(last, For) and stays_on_host(last)):
         raise Unsupported("the loop is long")

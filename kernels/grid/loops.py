@@ -8,8 +8,8 @@ from typing import cast
 
 import numpy as np
 
-from ...tracing.analysis.claims import claims_of
 from ...tracing.analysis.independence import Obstacle, footprints
+from ...tracing.analysis.runtime_dependence import dependence_test_of
 from ...tracing.ir import scalars
 from ...tracing.ir.effects import live_into, reads, with_liveness, writes
 from ...tracing.ir.program import Block, For, Load, Program, Window
@@ -19,7 +19,7 @@ from ...tracing.passes.optimise import Live
 from ...tracing.passes.private import with_private_scratch
 from ..backend import Target
 from .grid import Grid
-from .inspection import inspection_of, scalar_buffer
+from .runtime_dependence import grid_test_of, scalar_buffer
 
 # This many blocks for each of a GPU's multiprocessors keep its memory busy.
 STEPS_PER_CORE = 8
@@ -73,20 +73,20 @@ def _last_loop(block: Block, operands: Live) -> For | None:
 def _shared_out(outer: Grid, loop: For, is_proven: bool, busy: int) -> Grid | None:
     """A grid whose steps share out a loop's trips, which are proved or tested to be independent."""
     program, operands = outer.program, frozenset(outer.operands)
-    before, reason, inspection, may_share = program.body[:-1], _SHARED, None, cast(Index, 1)
+    before, reason, test, may_share = program.body[:-1], _SHARED, None, cast(Index, 1)
     if not is_proven:
-        claims = claims_of(loop, operands | live_into(loop.body, ()))
-        inspection = claims and inspection_of(program, outer.indices, before, loop, claims)
-        if not claims or not inspection:
+        dependence = dependence_test_of(loop, operands | live_into(loop.body, ()))
+        test = dependence and grid_test_of(program, outer.indices, before, loop, dependence)
+        if not dependence or not test:
             return None
-        verdict, buffer = Value((), np.int32, (0, 1)), scalar_buffer("independent")
-        before = (Load(loop.site, verdict, Window.whole(buffer)), *before)
+        passed, buffer = Value((), np.int32, (0, 1)), scalar_buffer("independent")
+        before = (Load(loop.site, passed, Window.whole(buffer)), *before)
         program = replace(program, parameters=(*program.parameters, buffer))
-        reason = f"the steps share out the loop at {loop.site.where} {claims.condition}"
-        reason, may_share = f"{reason}; if not, they leave it to one", scalars.symbol(verdict)
+        reason = f"the steps share out the loop at {loop.site.where} {dependence.condition}"
+        reason, may_share = f"{reason}; if not, they leave it to one", scalars.symbol(passed)
     shared, indices = _among_steps(loop, operands, busy // math.prod(outer.shape), may_share)
     step = replace(program, body=(*before, shared))
-    grid = Grid(step, outer.indices + indices, (), reason, True, inspection)
+    grid = Grid(step, outer.indices + indices, (), reason, True, test)
     return grid if indices else None
 
 
@@ -136,7 +136,8 @@ def most_steps(block: Block, live_after: Live, target: Target) -> int:
         if isinstance(statement, For):
             after = live_into(block[block.index(statement) + 1 :], live_after)
             loop = with_private_scratch(statement, after)
-            if _is_independent(loop, after) or claims_of(loop, after | live_into(loop.body, ())):
+            shared = after | live_into(loop.body, ())
+            if _is_independent(loop, after) or dependence_test_of(loop, shared):
                 nested = inside if isinstance(loop.body[-1], For) else 1
                 trips = scalars.upper_bound(loop.count) * nested
                 widest = max(widest, min(trips, busy_steps(target)))

@@ -19,7 +19,7 @@ def grids_of(
     program: Program, target: Target, of_tiling: Callable[[Tiling, Target], Iterable[Grid]]
 ) -> Iterable[Grid]:
     """Best first. `of_tiling` is the back end's way to cut a Program that has no loops."""
-    if any(statement.blocks for statement in program.body):
+    if program.has_control_flow:
         return grids_of_loops(program, target)
     return of_tiling(Tiling(program), target)
 
@@ -28,7 +28,7 @@ def first_that_builds(grids: Iterable[Grid], launch: Callable[[Grid], Launch]) -
     refusals = []
     for grid in grids:
         try:
-            return grid.inspection.ahead_of(launch(grid)) if grid.inspection else launch(grid)
+            return grid.test.before_launch(launch(grid)) if grid.test else launch(grid)
         except Unsupported as refusal:
             if refusal.site is not None:
                 raise  # Another grid would meet the same statement.

@@ -68,12 +68,12 @@ class Cutter:
     def __init__(self, program: Program) -> None:
         self.program = program
         body = self.body = needed(program.body)
-        self.homes = {value: k for k, s in enumerate(body) for value in s.defines}
+        self.defined_at = {value: k for k, s in enumerate(body) for value in s.defines}
         self.users: dict[Value, list[int]] = {}
         for k, statement in enumerate(body):
             for value in (v for s in walk((statement,)) for v in values_read(s)):
                 self.users.setdefault(value, []).append(k)
-        self.spills = {value: buffer_for(value) for value in self.homes}
+        self.spills = {value: buffer_for(value) for value in self.defined_at}
         self.repeatable: set[Value] = set()
         self._find_repeatable()
 
@@ -84,14 +84,14 @@ class Cutter:
         """Loads of what stays as it is, and what is made of such scalars, need no passing on."""
         last_write = {b: k for k, s in enumerate(self.body) for b in writes((s,))}
         lasting: set[Value] = set()  # These are right in every later stage.
-        for home, statement in enumerate(self.body):
+        for at, statement in enumerate(self.body):
             if not lasting.issuperset(values_read(statement)):
                 continue
             if isinstance(statement, Load):
                 value, buffer = statement.result, statement.window.buffer
-                if last_write.get(buffer, -1) < home:
+                if last_write.get(buffer, -1) < at:
                     lasting.add(value)
-                elif buffer not in writes(self.body[home : self._last_use(value)]):
+                elif buffer not in writes(self.body[at : self._last_use(value)]):
                     self.repeatable.add(value)
             elif isinstance(statement, Compute) and all(
                 not x.shape for x in values_read(statement)
@@ -101,7 +101,7 @@ class Cutter:
 
     def passed_at(self, position: int) -> int:
         """The elements that a cut before this statement sends through memory."""
-        made = (value for value, home in self.homes.items() if home < position)
+        made = (value for value, at in self.defined_at.items() if at < position)
         passed = (v for v in made if v not in self.repeatable and self._last_use(v) >= position)
         return sum(math.prod(value.shape) for value in passed)
 
@@ -112,18 +112,18 @@ class Cutter:
         program, body = self.program, self.body
         exports, spilled = [], []
         imports = self._repeatable_before(start)
-        for value, home in self.homes.items():
+        for value, at in self.defined_at.items():
             users, whole = self.users.get(value, []), Window.whole(self.spills[value])
             if value in self.repeatable:
                 continue
-            if home < start and any(start <= user < stop for user in users):
-                imports.append(Load(body[home].site, value, whole))
+            if at < start and any(start <= user < stop for user in users):
+                imports.append(Load(body[at].site, value, whole))
                 spilled.append(value)
-            elif start <= home < stop <= self._last_use(value):
-                exports.append(Store(body[home].site, whole, value))
+            elif start <= at < stop <= self._last_use(value):
+                exports.append(Store(body[at].site, whole, value))
         block = needed((*imports, *body[start:stop], *exports))
 
-        straddling = [v for v, home in self.homes.items() if home < stop <= self._last_use(v)]
+        straddling = [v for v, at in self.defined_at.items() if at < stop <= self._last_use(v)]
         later = live_into(body[stop:], program.outputs) | {self.spills[v] for v in straddling}
         later |= live_into(needed((*self._repeatable_before(stop), *body[stop:])), ())
         existing = self.existing(start) | dict.fromkeys(self.spills[v] for v in spilled)
@@ -175,7 +175,7 @@ def stages_of(program: Program, build: Callable[[Program], Launch]) -> list[Stag
     return _merged(cutter, found)
 
 
-def is_scalar_step(statement: Statement) -> bool:
+def is_scalar_op(statement: Statement) -> bool:
     values = (*values_read(statement), *statement.defines)
     return isinstance(statement, Compute) and not any(value.shape for value in values)
 
@@ -183,7 +183,7 @@ def is_scalar_step(statement: Statement) -> bool:
 def does_work(statement: Statement) -> bool:
     if not isinstance(statement, Compute):
         return bool(statement.blocks)
-    return not is_scalar_step(statement) and any(
+    return not is_scalar_op(statement) and any(
         eqn.primitive.name not in _FREE for eqn in statement.jaxpr.eqns
     )
 

@@ -11,13 +11,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from ...tracing.ir.effects import writes
-from ...tracing.ir.program import Compute, Program, values_read, walk
+from ...tracing.ir.program import Compute, Program, accesses, values_read, walk
 from ...tracing.ir.scalars import Value
 from ...tracing.jaxprs.compat import output_type
 from ..backend import Target
 from ..devices import MIB
 from ..grid.blocks import Blocks, Tiling
-from ..grid.grid import Grid, accesses
+from ..grid.grid import Grid
 from ..grid.search import first_that_builds, grids_of, traced
 from ..report import Launch, Placement, Shape, Unsupported
 from .body import BlockBody, FlatBody, is_flat

@@ -12,6 +12,7 @@ from ...tracing.analysis.overlap import hull
 from ...tracing.ir import scalars
 from ...tracing.ir.program import Program, Window, walk
 from ...tracing.ir.scalars import Index
+from ...tracing.ir.shapes import round_up
 from ..grid.body import PallasBody, all_of, widened
 from ..grid.grid import reaches_edge
 from ..grid.registers import BOOL
@@ -26,10 +27,10 @@ from .dialect import (
     read_wide,
     rolled,
 )
-from .operands import KernelOperand, block_units, round_up
+from .operands import KernelOperand, block_units
 
 
-class Cover(NamedTuple):
+class AlignedSuperset(NamedTuple):
     """The whole registers around a window: where they lie, and the window's place among them."""
 
     slices: tuple[Any, ...]
@@ -50,19 +51,19 @@ class BlockBody(PallasBody):
         super().__init__(program, dialect, (operand.buffer for operand in refs))
         self.operands, self.refs = operands, refs
 
-    def _cover(self, window: Window) -> Cover:
+    def _superset(self, window: Window) -> AlignedSuperset:
         operand = self.operands[window]
         units = block_units(operand.frame, window.buffer.dtype)
         slices, shape, shifts = [], [], []
         for axis, (size, unit) in enumerate(zip(operand.block, units, strict=True)):
             at = window.offsets[axis] - operand.index[axis] * size
             start = at - at % unit
-            cover = min(round_up(window.span(axis) + scalars.bounds(at % unit)[1], unit), size)
-            start = scalars.minimum(start, size - cover)
-            slices.append(aligned_slice(self.number(start), cover, unit))
-            shape.append(cover)
+            superset = min(round_up(window.span(axis) + scalars.bounds(at % unit)[1], unit), size)
+            start = scalars.minimum(start, size - superset)
+            slices.append(aligned_slice(self.number(start), superset, unit))
+            shape.append(superset)
             shifts.append(at - start)
-        return Cover(tuple(slices), tuple(shape), shifts)
+        return AlignedSuperset(tuple(slices), tuple(shape), shifts)
 
     def read(self, window: Window) -> Any:
         operand, dtype = self.operands[window], window.buffer.dtype
@@ -74,14 +75,14 @@ class BlockBody(PallasBody):
             lanes = self.dialect.spread(lanes != 0 if dtype == BOOL else lanes, window.shape)
             inside = self.is_in_frame(window)
             return lanes if inside is None else self.zero_outside(inside, lanes)
-        cover = self._cover(window)
-        return self.cut_out(window, cover, read_wide(self.refs[operand], cover.slices))
+        superset = self._superset(window)
+        return self.cut_out(window, superset, read_wide(self.refs[operand], superset.slices))
 
-    def cut_out(self, window: Window, cover: Cover, lanes: Any) -> Any:
-        """The window's lanes, out of those of its cover."""
+    def cut_out(self, window: Window, superset: AlignedSuperset, lanes: Any) -> Any:
+        """The window's lanes, out of those of its superset."""
         _, extents, valid = hull(window)
-        for axis, (shift, extent) in enumerate(zip(cover.shifts, extents, strict=True)):
-            if (start := _fixed(shift, extent, cover.shape[axis])) is None:
+        for axis, (shift, extent) in enumerate(zip(superset.shifts, extents, strict=True)):
+            if (start := _fixed(shift, extent, superset.shape[axis])) is None:
                 lanes, start = self._rolled(lanes, lanes.shape[axis] - shift, axis), 0
             if extent != lanes.shape[axis]:
                 lanes = lax.slice_in_dim(lanes, start, start + extent, axis=axis)
@@ -102,15 +103,17 @@ class BlockBody(PallasBody):
         return rolled(x, self.index(shift), axis)
 
     def write(self, window: Window, lanes: Any, mask: Any) -> None:
-        ref, cover = self.refs[self.operands[window]], self._cover(window)
-        lanes, chosen = self.placed(window, cover, lanes, mask)
+        ref, superset = self.refs[self.operands[window]], self._superset(window)
+        lanes, chosen = self.placed(window, superset, lanes, mask)
         if chosen is not None:
-            lanes = jnp.where(chosen, lanes, read_wide(ref, cover.slices))
-        ref[cover.slices] = lanes.astype(ref.dtype)
+            lanes = jnp.where(chosen, lanes, read_wide(ref, superset.slices))
+        ref[superset.slices] = lanes.astype(ref.dtype)
 
-    def placed(self, window: Window, cover: Cover, lanes: Any, mask: Any) -> tuple[Any, Any]:
-        """A store's lanes where they lie in the cover, and which it writes; None if all."""
-        (_, extents, valid), (_, shape, shifts) = hull(window), cover
+    def placed(
+        self, window: Window, superset: AlignedSuperset, lanes: Any, mask: Any
+    ) -> tuple[Any, Any]:
+        """A store's lanes where they lie in the superset, and which it writes; None if all."""
+        (_, extents, valid), (_, shape, shifts) = hull(window), superset
 
         def moved(x: Any) -> Any:
             x = self.dialect.reshape(x, window.shape, extents)
@@ -139,7 +142,7 @@ class BlockBody(PallasBody):
 
 
 def _fixed(shift: Index, extent: int, size: int) -> int | None:
-    """The shift, if it is a constant that keeps the window inside its cover."""
+    """The shift, if it is a constant that keeps the window inside its superset."""
     return shift if isinstance(shift, int) and 0 <= shift <= size - extent else None
 
 

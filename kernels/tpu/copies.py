@@ -19,22 +19,32 @@ from jax.experimental.pallas import tpu as pltpu
 
 from ...tracing.ir import scalars
 from ...tracing.ir.effects import live_into
-from ...tracing.ir.program import Buffer, Declare, Load, Program, Statement, Store, Window, walk
+from ...tracing.ir.program import (
+    Buffer,
+    Declare,
+    Load,
+    Program,
+    Statement,
+    Store,
+    Window,
+    accesses,
+    walk,
+)
 from ...tracing.ir.scalars import Value
 from ...tracing.jaxprs.compat import output_type
 from ..backend import Target
 from ..devices import MIB
-from ..grid.ahead import Fetch, Fetched, Slots, with_fetches
-from ..grid.grid import Grid, accesses
+from ..grid.grid import Grid
+from ..grid.pipelining import CopyStart, CopyWait, Slots, with_async_copies
 from ..grid.search import first_that_builds, grids_of, traced
 from ..report import Launch, Placement, Unsupported
 from .blocked import grids_of_tiling, vmem_budget, vmem_bytes, vmem_limit
-from .body import BlockBody, Cover
+from .body import AlignedSuperset, BlockBody
 from .dialect import LANES, TpuDialect, aligned_slice, copy_now, read_wide, retyped, stored_type
 from .gathers import with_row_loops
-from .homes import Home, Resident, homes_of, with_frames
 from .operands import KernelOperand
 from .regrouping import RegroupingDialect
+from .residents import Resident, TpuOperand, operands_for_copies, with_frames
 
 _IN_ORDER = "its steps run in order, and copy what has no block"
 
@@ -57,20 +67,20 @@ class TpuCopies:
 
 def _launch(grid: Grid, dialect: TpuDialect, target: Target) -> Launch:
     grid = with_frames(replace(grid, program=with_row_loops(grid.program)))
-    homes = homes_of(grid)
-    far = {w: home for w, home in homes.items() if isinstance(home, Resident) and home.in_hbm}
+    operands = operands_for_copies(grid)
+    far = {w: x for w, x in operands.items() if isinstance(x, Resident) and x.in_hbm}
     loads = (s for s in accesses(grid.program.body) if isinstance(s, Load) and s.window in far)
-    program = with_fetches(grid.program, {load.result for load in loads}, ahead=True)
-    # What runs a trip ahead has other offsets, in the same home.
-    alike = {(w.buffer, w.frame, w.shape): home for w, home in homes.items()}
+    program = with_async_copies(grid.program, {load.result for load in loads}, pipelined=True)
+    # A copy for the next iteration has a window of its own, on the same operand.
+    alike = {(w.buffer, w.frame, w.shape): operand for w, operand in operands.items()}
     for window in (move.window for move in accesses(program.body)):
-        if home := alike.get((window.buffer, window.frame, window.shape)):
-            homes.setdefault(window, home)
-    places = list(dict.fromkeys(homes.values()))
+        if operand := alike.get((window.buffer, window.frame, window.shape)):
+            operands.setdefault(window, operand)
+    places = list(dict.fromkeys(operands.values()))
     prefetched = [h for h in places if isinstance(h, KernelOperand) and h.in_smem]
     scratch = [h for h in places if isinstance(h, Resident) and not h.in_hbm]
-    inputs = [home for home in places if home not in (*prefetched, *scratch)]
-    outputs = [homes[grid.windows(buffer)[0]] for buffer in program.outputs]
+    inputs = [operand for operand in places if operand not in (*prefetched, *scratch)]
+    outputs = [operands[grid.windows(buffer)[0]] for buffer in program.outputs]
     # Each load has slots of its own. Stores wait for their copy, so alike ones share.
     copied: dict[Slots | Window, tuple[int, Window]] = {}
     for s in walk(program.body):
@@ -78,11 +88,11 @@ def _launch(grid: Grid, dialect: TpuDialect, target: Target) -> Launch:
             copied[s] = s.count, s.window
         elif isinstance(s, Store) and s.window in far:
             copied[s.window] = 1, s.window
-    types = [home.stored_type(home.lengths) for home in scratch]
+    types = [operand.stored_type(operand.lengths) for operand in scratch]
     for count, window in copied.values():
-        shape, dtype = far[window].stored_type(far[window].cover_shape(window))
+        shape, dtype = far[window].stored_type(far[window].superset_shape(window))
         types.append(((count, *shape), dtype))
-    blocks = [home for home in (*inputs, *outputs) if isinstance(home, KernelOperand)]
+    blocks = [operand for operand in (*inputs, *outputs) if isinstance(operand, KernelOperand)]
     needed = vmem_bytes(grid.program, blocks, flat=False)
     needed += sum(math.prod(shape) * (dtype.itemsize + 4) for shape, dtype in types)
     if needed > vmem_budget(target):
@@ -94,16 +104,16 @@ def _launch(grid: Grid, dialect: TpuDialect, target: Target) -> Launch:
             dict(zip(keys, remaining, strict=False))
             for keys in ((*prefetched, *inputs), outputs, scratch, copied, copied)
         )
-        for home in outputs:
-            if isinstance(home, KernelOperand) and not home.is_overwritten:
-                made[home][...] = given[home][...]
-        body = _CopyingBody(program, dialect, homes, given | made | own, stages, semaphores)
+        for operand in outputs:
+            if isinstance(operand, KernelOperand) and not operand.is_overwritten:
+                made[operand][...] = given[operand][...]
+        body = _CopyingBody(program, dialect, operands, given | made | own, stages, semaphores)
         body.run((index, pl.program_id(k)) for k, index in enumerate(grid.indices))
 
-    def spec(home: Home) -> pl.BlockSpec:
-        if isinstance(home, Resident):
+    def spec(operand: TpuOperand) -> pl.BlockSpec:
+        if isinstance(operand, Resident):
             return pl.BlockSpec(memory_space=pltpu.HBM)
-        return home.spec(grid.indices)
+        return operand.spec(grid.indices)
 
     steps = grid.shape or (1,)
     call = pl.pallas_call(
@@ -129,7 +139,9 @@ def _launch(grid: Grid, dialect: TpuDialect, target: Target) -> Launch:
 
     def run(*arrays: Any) -> tuple[Any, ...]:
         contents = grid.contents(arrays)
-        results = call(*(home.given(contents(home.buffer)) for home in (*prefetched, *inputs)))
+        results = call(
+            *(operand.given(contents(operand.buffer)) for operand in (*prefetched, *inputs))
+        )
         return tuple(map(_returned, outputs, results))
 
     block = grid.block or grid.windows(program.outputs[0])[0].shape
@@ -138,25 +150,27 @@ def _launch(grid: Grid, dialect: TpuDialect, target: Target) -> Launch:
     return Launch(TpuDialect.name, run, grid.shape, block, reason, placements, "VMEM")
 
 
-def _type(home: Home) -> Any:
-    shape = home.stored(home.lengths) if isinstance(home, Resident) else home.frame
-    return output_type(shape, stored_type(home.buffer.dtype))
+def _type(operand: TpuOperand) -> Any:
+    shape = operand.stored(operand.lengths) if isinstance(operand, Resident) else operand.frame
+    return output_type(shape, stored_type(operand.buffer.dtype))
 
 
-def _returned(home: Home, array: Any) -> Any:
-    buffer = home.buffer
-    array = home.returned(array) if isinstance(home, Resident) else retyped(array, buffer.dtype)
+def _returned(operand: TpuOperand, array: Any) -> Any:
+    buffer = operand.buffer
+    array = (
+        operand.returned(array) if isinstance(operand, Resident) else retyped(array, buffer.dtype)
+    )
     return array.reshape(buffer.shape)
 
 
-def _placement(home: Home) -> Placement:
-    copy = f" (copied {home.repacking}, whole)" if home.repacking else ""
-    if isinstance(home, Resident):
+def _placement(operand: TpuOperand) -> Placement:
+    copy = f" (copied {operand.repacking}, whole)" if operand.repacking else ""
+    if isinstance(operand, Resident):
         return Placement(
-            home.buffer, f"HBM{copy}, by the kernel's copies" if home.in_hbm else "VMEM"
+            operand.buffer, f"HBM{copy}, by the kernel's copies" if operand.in_hbm else "VMEM"
         )
-    space = "SMEM, prefetched" if home.in_smem else f"HBM{copy}, through VMEM"
-    return Placement(home.buffer, space, home.block or None)
+    space = "SMEM, prefetched" if operand.in_smem else f"HBM{copy}, through VMEM"
+    return Placement(operand.buffer, space, operand.block or None)
 
 
 class _CopyingBody(BlockBody):
@@ -164,14 +178,14 @@ class _CopyingBody(BlockBody):
         self,
         program: Program,
         dialect: TpuDialect,
-        homes: Mapping[Window, Home],
+        operands: Mapping[Window, TpuOperand],
         refs: dict[Any, Any],
         stages: Mapping[Any, Any],
         semaphores: Mapping[Any, Any],
     ) -> None:
-        blocks = {w: home for w, home in homes.items() if isinstance(home, KernelOperand)}
+        blocks = {w: x for w, x in operands.items() if isinstance(x, KernelOperand)}
         super().__init__(program, dialect, blocks, refs)
-        self.residents = {w: home for w, home in homes.items() if isinstance(home, Resident)}
+        self.residents = {w: x for w, x in operands.items() if isinstance(x, Resident)}
         self.on_chip = {h.buffer: refs[h] for h in self.residents.values() if not h.in_hbm}
         self.resident_refs, self.stages, self.semaphores = refs, stages, semaphores
 
@@ -188,58 +202,60 @@ class _CopyingBody(BlockBody):
     def statement(self, statement: Statement, live: frozenset[Buffer]) -> None:
         if isinstance(statement, Declare) and statement.buffer in self.on_chip:
             self._clear(statement.buffer)
-        elif isinstance(statement, Fetch | Fetched):
+        elif isinstance(statement, CopyStart | CopyWait):
             window, slots, slot = statement.window, statement.slots, self.number(statement.slot)
             # A copy for the next trip has other offsets, but must have the same shape.
-            cover, stage = self._around(window, slots.window), self.stages[slots].at[slot]
-            there = self.resident_refs[self.residents[slots.window]].at[cover.slices]
+            superset, stage = self._around(window, slots.window), self.stages[slots].at[slot]
+            there = self.resident_refs[self.residents[slots.window]].at[superset.slices]
             copy = pltpu.make_async_copy(there, stage, self.semaphores[slots].at[slot])
-            if isinstance(statement, Fetch):
+            if isinstance(statement, CopyStart):
                 copy.start()
             else:
                 copy.wait()
-                lanes = read_wide(stage).reshape(cover.shape)
-                self.values[statement.result] = self.cut_out(window, cover, lanes)
+                lanes = read_wide(stage).reshape(superset.shape)
+                self.values[statement.result] = self.cut_out(window, superset, lanes)
         elif not isinstance(statement, Slots):
             super().statement(statement, live)
 
-    def _around(self, window: Window, like: Window) -> Cover:
-        home = self.residents[like]
-        shape, slices, shifts = home.cover_shape(like), [], []
+    def _around(self, window: Window, like: Window) -> AlignedSuperset:
+        operand = self.residents[like]
+        shape, slices, shifts = operand.superset_shape(like), [], []
         for at, size, unit, length in zip(
-            window.offsets, shape, home.units, home.lengths, strict=True
+            window.offsets, shape, operand.units, operand.lengths, strict=True
         ):
             start = scalars.clamp(at - at % unit, 0, length - size)
             shifts.append(scalars.clamp(at - start, -size, size))
-            lanes = LANES if home.is_flat and unit > 1 else 1
+            lanes = LANES if operand.is_flat and unit > 1 else 1
             slices.append(aligned_slice(self.number(start // lanes), size // lanes, unit // lanes))
-        return Cover((slices[1], slice(None)) if home.is_flat else tuple(slices), shape, shifts)
+        return AlignedSuperset(
+            (slices[1], slice(None)) if operand.is_flat else tuple(slices), shape, shifts
+        )
 
     def read(self, window: Window) -> Any:
         if window not in self.residents:
             return super().read(window)
-        cover = self._around(window, window)
-        return self.cut_out(window, cover, self._lanes(window, cover))
+        superset = self._around(window, window)
+        return self.cut_out(window, superset, self._lanes(window, superset))
 
-    def _lanes(self, window: Window, cover: Cover) -> Any:
-        """What a cover holds now. In HBM, only a store asks."""
-        home = self.residents[window]
-        there = here = self.resident_refs[home].at[cover.slices]
-        if home.in_hbm:
+    def _lanes(self, window: Window, superset: AlignedSuperset) -> Any:
+        """What a superset holds now. In HBM, only a store asks."""
+        operand = self.residents[window]
+        there = here = self.resident_refs[operand].at[superset.slices]
+        if operand.in_hbm:
             here = self.stages[window].at[0]
             copy_now(there, here, self.semaphores[window].at[0])
-        return read_wide(here).reshape(cover.shape)
+        return read_wide(here).reshape(superset.shape)
 
     def write(self, window: Window, lanes: Any, mask: Any) -> None:
-        if (home := self.residents.get(window)) is None:
+        if (operand := self.residents.get(window)) is None:
             super().write(window, lanes, mask)
             return
-        cover = self._around(window, window)
-        lanes, chosen = self.placed(window, cover, lanes, mask)
+        superset = self._around(window, window)
+        lanes, chosen = self.placed(window, superset, lanes, mask)
         if chosen is not None:
-            lanes = jnp.where(chosen, lanes, self._lanes(window, cover))
-        there = self.resident_refs[home].at[cover.slices]
-        here = self.stages[window].at[0] if home.in_hbm else there
+            lanes = jnp.where(chosen, lanes, self._lanes(window, superset))
+        there = self.resident_refs[operand].at[superset.slices]
+        here = self.stages[window].at[0] if operand.in_hbm else there
         here[...] = lanes.reshape(here.shape).astype(here.dtype)
-        if home.in_hbm:
+        if operand.in_hbm:
             copy_now(here, there, self.semaphores[window].at[0])

@@ -12,9 +12,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from ...tracing.ir.shapes import cdiv, without_units
 from ..grid import registers
 from ..grid.body import widened
-from ..grid.dialect import FLOAT, Dialect, native, without_units
+from ..grid.dialect import FLOAT, Dialect, native
 from ..grid.registers import BOOL, F32, I32, register_dtype
 from ..report import Shape
 
@@ -126,7 +127,7 @@ class TpuDialect(Dialect):
 
 
 def rows_for(size: int, unit: int = 8) -> int:
-    return pl.cdiv(size, LANES * unit) * unit
+    return cdiv(size, LANES * unit) * unit
 
 
 class FlatDialect(TpuDialect):

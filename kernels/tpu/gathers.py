@@ -13,8 +13,8 @@ from ...tracing.ir import scalars
 from ...tracing.ir.program import TEMPORARY, Block, Buffer, Dim, For, Load, Program, Window
 from ...tracing.ir.rewriting import rewritten
 from ...tracing.ir.scalars import Value
+from ...tracing.ir.shapes import replaced
 from ...tracing.passes.builder import BlockBuilder
-from ...tracing.passes.stretch import with_size
 from ..grid.registers import I32
 
 
@@ -30,7 +30,7 @@ def _row_by_row(load: Load) -> Block:
     window, site = load.window, load.site
     (axis, indices), *others = ((a, x) for a, x in enumerate(window.indices) if x is not None)
     along = max(range(len(window.dims)), key=indices.shape.__getitem__)
-    count, row_shape = indices.shape[along], with_size(window.shape, along, 1)
+    count, row_shape = indices.shape[along], replaced(window.shape, along, 1)
     is_by_rows = math.prod(indices.shape) == count == window.shape[along]
     is_by_rows &= count == 1 or window.dims[along].stride == 0
     # A copy for each single element would be far slower than XLA's gather.

@@ -16,8 +16,8 @@ from ...tracing.ir import scalars
 from ...tracing.ir.program import Buffer, Load, Store, Window
 from ...tracing.ir.rewriting import rewritten
 from ...tracing.ir.scalars import Index, IndexExpr, Value
+from ...tracing.ir.shapes import round_up, without_units
 from ...tracing.replay.evaluate import evaluate
-from ..grid.dialect import without_units
 from ..grid.grid import Grid, Span
 from ..grid.registers import BOOL, I32, register_dtype
 from ..report import Shape, Unsupported
@@ -32,10 +32,6 @@ def block_units(frame: Shape, dtype: np.dtype) -> Shape:
     if len(frame) == 1:
         return (8 * LANES,)
     return (*[1] * len(frame), sublanes(dtype), LANES)[2:]
-
-
-def round_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
 
 
 def padded(shape: Shape, dtype: Any = np.float32) -> int:

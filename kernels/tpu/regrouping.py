@@ -12,7 +12,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..grid.dialect import Types, as_numbers, without_units
+from ...tracing.ir.shapes import without_units
+from ..grid.dialect import Types, as_numbers
 from ..report import Shape
 from .dialect import TpuDialect
 

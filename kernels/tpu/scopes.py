@@ -19,14 +19,14 @@ from jax.experimental.pallas import tpu as pltpu
 
 from ...tracing.ir import scalars
 from ...tracing.ir.effects import reads, writes
-from ...tracing.ir.program import Buffer, Declare, Level, Program, Statement, Window
+from ...tracing.ir.program import Buffer, Declare, Level, Program, Statement, Window, accesses
 from ...tracing.ir.scalars import Index
 from ...tracing.jaxprs.compat import output_type
 from ...tracing.jaxprs.dtypes import width_for
 from ...tracing.replay.replay import trace_program
 from ..backend import Target
 from ..grid.body import PallasBody, all_of
-from ..grid.grid import Grid, accesses
+from ..grid.grid import Grid
 from ..grid.registers import BOOL, I32, register_dtype
 from ..grid.wide import Wide
 from ..report import Launch, Placement, Shape, Unsupported
@@ -117,14 +117,14 @@ def _launch(program: Program, target: Target) -> Launch:
     scratch = [buffer for buffer in used if buffer not in inputs]
     if any(_space(buffer) == "VMEM" for buffer in inputs):
         raise Unsupported("an on-chip buffer is an argument")
-    covers: dict[np.dtype, int] = {}  # The rows of the VMEM through which each dtype is copied.
+    staging_rows: dict[np.dtype, int] = {}  # Of the VMEM through which each dtype is copied.
     for window in (move.window for move in accesses(program.body)):
         if _space(window.buffer) == "HBM":
             dtype = stored_type(window.buffer.dtype)
             rows = rows_for(math.prod(window.shape), sublanes(dtype)) + 2 * sublanes(dtype)
-            covers[dtype] = max(covers.get(dtype, 0), rows)
+            staging_rows[dtype] = max(staging_rows.get(dtype, 0), rows)
     on_chip = [_type(b) for b in used if _space(b) == "VMEM"]
-    on_chip += [((rows, LANES), dtype) for dtype, rows in covers.items()]
+    on_chip += [((rows, LANES), dtype) for dtype, rows in staging_rows.items()]
     if (
         sum(math.prod(shape) * dtype.itemsize for shape, dtype in on_chip)
         > vmem_budget(target) // 2
@@ -138,7 +138,7 @@ def _launch(program: Program, target: Target) -> Launch:
         given, made, own = (
             dict(zip(buffers, remaining, strict=False)) for buffers in (inputs, outputs, scratch)
         )
-        stages = dict(zip(covers, remaining, strict=False))
+        stages = dict(zip(staging_rows, remaining, strict=False))
         body = _Scopes(program, FlatDialect(interpret), given | made | own, stages, next(remaining))
         for buffer in outputs:
             for k in range(made[buffer].shape[0] if _space(buffer) == "SMEM" else 0):
@@ -157,7 +157,7 @@ def _launch(program: Program, target: Target) -> Launch:
         out_specs=list(map(spec, outputs)),
         scratch_shapes=[
             *(getattr(pltpu, _space(buffer))(*_type(buffer)) for buffer in scratch),
-            *(pltpu.VMEM((rows, LANES), dtype) for dtype, rows in covers.items()),
+            *(pltpu.VMEM((rows, LANES), dtype) for dtype, rows in staging_rows.items()),
             pltpu.SemaphoreType.DMA,
         ],
         input_output_aliases={
@@ -236,7 +236,7 @@ class _Scopes(PallasBody):
             valid = scalars.select(dim.valid, valid, 0) if dim.size == 1 else valid
         return window.offsets[0] if window.frame else 0, math.prod(window.shape), valid
 
-    def _cover(self, buffer: Buffer, at: Index, size: int) -> tuple[Any, int, Index, Index]:
+    def _superset(self, buffer: Buffer, at: Index, size: int) -> tuple[Any, int, Index, Index]:
         """The whole registers around a run, their rows, and the run's row and lane in them."""
         total, unit = self.refs[buffer].shape[0], sublanes(buffer.dtype)
         row, lane = at // LANES, at % LANES
@@ -278,7 +278,7 @@ class _Scopes(PallasBody):
                 if buffer.dtype == BOOL
                 else words[0]
             )
-        view, rows, row, lane = self._cover(buffer, at, size)
+        view, rows, row, lane = self._superset(buffer, at, size)
         if _space(buffer) == "HBM":
             stage = self.stages[view.dtype].at[:rows]
             copy_now(view, stage, self.semaphore)
@@ -303,7 +303,7 @@ class _Scopes(PallasBody):
                 word = word.astype(ref.dtype)
                 ref[slot] = word if chosen is None else jnp.where(chosen, word, ref[slot])
             return
-        view, rows, row, lane = self._cover(buffer, at, size)
+        view, rows, row, lane = self._superset(buffer, at, size)
 
         def placed(x: Any) -> Any:
             x = jnp.broadcast_to(x, (rows_for(size), LANES))

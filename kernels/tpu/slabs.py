@@ -15,7 +15,7 @@ from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
 from ...tracing.ir import scalars
-from ...tracing.passes.stretch import with_size
+from ...tracing.ir.shapes import replaced
 from ...tracing.replay.evaluate import repeat
 from ..backend import Target
 from ..grid.grid import Grid
@@ -36,7 +36,7 @@ class Slabs:
     along: int = 0
     steps: int = 0
     axes: Mapping[KernelOperand, int] = field(default_factory=dict)
-    pins_layouts: bool = False
+    fixes_layouts: bool = False
 
     def run(
         self,
@@ -49,10 +49,10 @@ class Slabs:
         count, cut = self.grid.shape[self.along], {o: x.reshape(o.frame) for o, x in cut.items()}
         full = (count - 1) // self.steps  # The last slab holds any ragged edge, so it goes apart.
 
-        def pinned(operand: KernelOperand, array: Any) -> Any:
+        def constrained(operand: KernelOperand, array: Any) -> Any:
             """Left to choose a layout for the loop, XLA may copy the whole array into it."""
             order = order_in_hbm(operand.frame, operand.buffer.dtype)
-            return with_layout_constraint(array, Layout(order)) if self.pins_layouts else array
+            return with_layout_constraint(array, Layout(order)) if self.fixes_layouts else array
 
         def slab(first: Any, steps: int, skipped: int, written: list[Any]) -> list[Any]:
             current = {**cut, **dict(zip(outputs, written, strict=True))}
@@ -60,15 +60,15 @@ class Slabs:
             for operand, axis in self.axes.items():
                 size = operand.block[axis]
                 length = min(steps * size, operand.frame[axis] - skipped * size)
-                frames[operand] = with_size(operand.frame, axis, length)
+                frames[operand] = replaced(operand.frame, axis, length)
                 starts[operand] = first * size
                 part = lax.dynamic_slice_in_dim(current[operand], first * size, length, axis)
-                parts[operand] = to_stored(pinned(operand, part))
-            shape = with_size(self.grid.shape, self.along, steps)
+                parts[operand] = to_stored(constrained(operand, part))
+            shape = replaced(self.grid.shape, self.along, steps)
             results = call(shape, frames, parts, first.reshape(1))
             return [
                 lax.dynamic_update_slice_in_dim(
-                    current[o], pinned(o, result), starts[o], self.axes[o]
+                    current[o], constrained(o, result), starts[o], self.axes[o]
                 )
                 for o, result in zip(outputs, results, strict=True)
             ]
@@ -90,8 +90,12 @@ def slabs_for(grid: Grid, operands: Sequence[KernelOperand], target: Target) -> 
     options = (_along(grid, axis, operands) for axis in range(len(grid.shape)))
     best = min(filter(None, options), key=repacked, default=None)
     at_once = sum(_bytes(operand) for operand in operands if operand.repacking)
-    pins = not (target.interpret or target.is_exported)  # `jax.export` refuses layout constraints.
-    return replace(best, pins_layouts=pins) if best and repacked(best) < at_once else Slabs(grid)
+    may_fix = not (
+        target.interpret or target.is_exported
+    )  # `jax.export` refuses layout constraints.
+    return (
+        replace(best, fixes_layouts=may_fix) if best and repacked(best) < at_once else Slabs(grid)
+    )
 
 
 def _bytes(operand: KernelOperand) -> int:

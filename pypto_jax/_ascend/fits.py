@@ -15,6 +15,7 @@ from ..tracing.analysis.traffic import multiply_adds
 from ..tracing.ir.errors import Location
 from ..tracing.ir.program import Compute, Expect, Load, Program, Statement, Store, walk
 from ..tracing.ir.scalars import Value
+from ..tracing.ir.shapes import round_up
 from .chips import A2, BIAS_BYTES, BLOCK_BYTES, FRACTAL_SIDE, SCALE_BYTES, Chip
 from .occupancy import Occupancy, cut
 
@@ -168,7 +169,7 @@ def _tile_lanes(use: VectorUse, shape: tuple[int, ...], tile: Sequence[int]) -> 
 def cube_bytes(tile: Sequence[Any], itemsize: int) -> dict[str, int]:
     """What one copy of each block takes."""
     unit = BLOCK_BYTES if itemsize == 1 else FRACTAL_SIDE
-    m, k, n = ([-(-size // unit) * unit for size in axis] for axis in tile[:3])
+    m, k, n = ([round_up(size, unit) for size in axis] for axis in tile[:3])
     return {
         "L0A": m[0] * k[0] * itemsize,
         "L0B": k[0] * n[0] * itemsize,

@@ -12,7 +12,7 @@ from ..tracing.ir.program import Level
 from .chips import A2
 
 
-class Tenant(NamedTuple):
+class Allocation(NamedTuple):
     """A tensor that takes `nbytes`, all its copies together, from step `first` to `last`."""
 
     name: str
@@ -27,15 +27,15 @@ class Occupancy(NamedTuple):
     memory: str
     capacity: int
     steps: list[Location]
-    tenants: list[Tenant]
+    allocations: list[Allocation]
     is_estimate: bool = False
 
     def levels(self) -> list[int]:
         """The bytes in use at each step."""
         changes = [0] * (len(self.steps) + 1)
-        for tenant in self.tenants:
-            changes[tenant.first] += tenant.nbytes
-            changes[tenant.last + 1] -= tenant.nbytes
+        for allocation in self.allocations:
+            changes[allocation.first] += allocation.nbytes
+            changes[allocation.last + 1] -= allocation.nbytes
         for step in range(1, len(changes)):
             changes[step] += changes[step - 1]
         return changes[:-1]
@@ -48,7 +48,7 @@ class Occupancy(NamedTuple):
 
     @property
     def is_bound(self) -> bool:
-        return any(tenant.is_bound for tenant in self.tenants)
+        return any(allocation.is_bound for allocation in self.allocations)
 
 
 def cut(shape: Sequence[int], tile: Sequence[int]) -> tuple[int, ...]:
@@ -64,7 +64,7 @@ def estimated_occupancy(traffic: Traffic) -> Iterator[Occupancy]:
     born: dict[Any, list[Any]] = {}
     for access in traffic.accesses:
         born.setdefault(access.window.buffer, access.visits.loops)
-    tenants: dict[Any, Tenant] = {}
+    allocations: dict[Any, Allocation] = {}
     for step, operation in enumerate(operations):
         for access in (*operation.sources, operation.target):
             buffer, shape = access.window.buffer, access.window.shape
@@ -76,9 +76,9 @@ def estimated_occupancy(traffic: Traffic) -> Iterator[Occupancy]:
             key = (buffer, step) if is_argument else buffer
             entered = [loop for loop in access.visits.loops if loop not in born[buffer]]
             last = loop_ends.get(entered[0], step) if entered and not is_argument else step
-            old = tenants.get(key, Tenant(name, 0, step, step))
+            old = allocations.get(key, Allocation(name, 0, step, step))
             nbytes = max(old.nbytes, lanes * buffer.dtype.itemsize)
-            tenants[key] = old._replace(nbytes=nbytes, last=max(old.last, last))
+            allocations[key] = old._replace(nbytes=nbytes, last=max(old.last, last))
     if operations:
         steps = [operation.target.statement.site.where for operation in operations]
-        yield Occupancy("UB", A2.ub, steps, list(tenants.values()), is_estimate=True)
+        yield Occupancy("UB", A2.ub, steps, list(allocations.values()), is_estimate=True)

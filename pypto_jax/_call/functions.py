@@ -24,7 +24,7 @@ from ..tracing.jaxprs.compat import equations, without_mesh
 from ..tracing.jaxprs.kinds import ELEMENTWISE, RESHAPES
 from ..tracing.passes.bitcasts import without_lost_derivatives
 from ..tracing.passes.optimise import Optimised, optimise
-from ..tracing.passes.reverse.backward import backward, moved_outputs
+from ..tracing.passes.reverse.backward import active_outputs, backward
 from ..tracing.passes.reverse.operations import floats_among
 from ..tracing.passes.reverse.prepare import prepared, scatters_products, silent
 from ..tracing.passes.rows import for_each
@@ -120,7 +120,7 @@ class ArrayFunction(abc.ABC):
         """The outputs that have a slope along these inputs."""
         if self.order:
             return floats_among(self.outputs)
-        return moved_outputs(self.reversible, moving)
+        return active_outputs(self.reversible, moving)
 
     def plan(self, on_host: bool) -> Plan:
         """How it runs on this CPU. `on_host` says that the arrays are torch's."""

@@ -12,9 +12,9 @@ import numpy as np
 from ..tracing.checks.instrument import Checks
 from ..tracing.ir.effects import writes
 from ..tracing.ir.program import Buffer, Declare, Level, Program, Scope
+from ..tracing.passes.fp32 import in_fp32
 from ..tracing.passes.optimise import STEPS
 from ..tracing.passes.specialise import Specialiser
-from ..tracing.passes.widening import in_fp32
 from ..tracing.record.recorder import Recorder
 from ..tracing.record.sizes import Sizes
 from .checking import Checked

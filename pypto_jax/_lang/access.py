@@ -44,7 +44,7 @@ class Tile(NamedTuple):
 
     def guarded(self) -> Value:
         """The value as an operand of arithmetic: its padding cannot spoil a gradient."""
-        return emitter().mask(self.value, self.valid, 1, guard=True)
+        return emitter().mask(self.value, self.valid, 1, optional=True)
 
 
 def require_tensor(value: object, what: str) -> Tensor:

@@ -21,6 +21,7 @@ from .._lang.tensor import Tensor, content_of, window_of
 from ..tracing.ir import scalars
 from ..tracing.ir.program import Dim, FreeSize, Operand, Window, extents
 from ..tracing.ir.scalars import Index, Value
+from ..tracing.ir.shapes import cdiv
 from .checks import (
     axis_of,
     fixed_but,
@@ -129,7 +130,7 @@ def _paged_rows(
 ) -> jax.Array:
     token = _clamp(tokens[0], min(table.size * block_size, scalars.INT32_MAX))
     page = _clamp(
-        table[0].at[token // block_size].get(mode="promise_in_bounds"), -(-size // block_size)
+        table[0].at[token // block_size].get(mode="promise_in_bounds"), cdiv(size, block_size)
     )
     return _clamp(first + page * block_size + token % block_size, size)
 

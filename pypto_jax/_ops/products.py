@@ -19,6 +19,7 @@ from .._lang.enums import CastMode, DataType, ReLuType, TransMode, data_type
 from .._lang.tensor import MAX_RANK, Tensor
 from ..tracing.ir import scalars
 from ..tracing.ir.program import Operand
+from ..tracing.ir.shapes import cdiv
 from ..tracing.jaxprs.dtypes import is_float
 from ..tracing.replay.rounding import bits_of, convert, keep_mantissa, widen
 from .casting import ROUNDINGS
@@ -224,7 +225,7 @@ def _scaled(mat: Tensor, scale: Tensor, side: str, depth_last: bool, groups_firs
         "Read its bytes with pypto.view(scale, dtype=pypto.DT_FP8E8M0).",
     )
     across, depth = (-2, -1) if depth_last else (-1, -2)
-    sizes = tile.shape[across], -(-tile.shape[depth] // (2 * MX_RUN))
+    sizes = tile.shape[across], cdiv(tile.shape[depth], 2 * MX_RUN)
     require_shape(scales.shape, f"scale_{side}", (*(sizes[::-1] if groups_first else sizes), 2))
     layout = {"groups_first": bool(groups_first), "depth_last": bool(depth_last)}
     return Tile(compute(_apply_scales, tile.value, scales.value, **layout), tile.valid)

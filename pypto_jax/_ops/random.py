@@ -18,6 +18,7 @@ from .._lang.access import wrap
 from .._lang.enums import DataType, data_type
 from .._lang.symbolic import SymInt, index_of, scalar_operand, symbolic
 from .._lang.tensor import Tensor
+from ..tracing.ir.shapes import cdiv
 from ..tracing.jaxprs.dtypes import is_float
 from ..tracing.replay.rounding import narrow
 from .checks import name_of, new_shape, require, require_type
@@ -69,7 +70,7 @@ def _draw(
     dtype: np.dtype,
 ) -> jax.Array:
     count = math.prod(shape)
-    a, b, c, d = _philox(seed, -(-count // 4))
+    a, b, c, d = _philox(seed, cdiv(count, 4))
     stream = jnp.stack([*pair(a, b, dtype), *pair(c, d, dtype)], axis=-1).ravel()
     return narrow(stream[:count].reshape(shape), dtype)
 

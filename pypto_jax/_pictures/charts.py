@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 
 from .._ascend.occupancy import Occupancy
 from ..tracing.analysis.visits import Count
+from ..tracing.ir.shapes import cdiv
 from .maps import CORES
 from .markup import Markup, amount, in_bytes, shortened, tag
 
 WIDTH, HEIGHT = 400, 84
-MAX_TENANTS = 60
+MAX_ALLOCATIONS = 60
 MAX_BARS = 10
 _CHARACTER_WIDTH = 6.2
 
@@ -44,13 +45,13 @@ def occupancy_chart(occupancy: Occupancy) -> Markup:
             tag("line", x2=WIDTH, y1=y, y2=y, class_="limit"),
             tag("text", "capacity", x=WIDTH, y=y - 3, text_anchor="end", class_="dim"),
         ]
-    every = -(-len(steps) // 14)
+    every = cdiv(len(steps), 14)
     ticks = [
         tag("text", where.line, x=(k + 0.5) * WIDTH / len(steps), y=HEIGHT + 13, class_="tick dim")
         for k, where in list(enumerate(steps))[::every]
     ]
     ground = tag("rect", width=WIDTH, height=HEIGHT, class_="ground")
-    body = gauge, ground, _tenants(occupancy, top), limit, ticks
+    body = gauge, ground, _allocations(occupancy, top), limit, ticks
     size = {"width": WIDTH + 8, "height": HEIGHT + 46}
     view, label = f"-4 -28 {WIDTH + 8} {HEIGHT + 46}", occupancy.memory + summary
     return tag(
@@ -58,11 +59,11 @@ def occupancy_chart(occupancy: Occupancy) -> Markup:
     )
 
 
-def _tenants(occupancy: Occupancy, top: int) -> Iterator[Markup]:
-    steps, tenants = len(occupancy.steps), occupancy.tenants
+def _allocations(occupancy: Occupancy, top: int) -> Iterator[Markup]:
+    steps, allocations = len(occupancy.steps), occupancy.allocations
     across, up = WIDTH / steps, HEIGHT / top
-    if len(tenants) > MAX_TENANTS or steps > WIDTH:
-        levels, every = occupancy.levels(), -(-steps // 100)
+    if len(allocations) > MAX_ALLOCATIONS or steps > WIDTH:
+        levels, every = occupancy.levels(), cdiv(steps, 100)
         for k in range(0, steps, every):
             height, width = max(levels[k : k + every]) * up, min(every, steps - k) * across
             yield tag(
@@ -70,15 +71,15 @@ def _tenants(occupancy: Occupancy, top: int) -> Iterator[Markup]:
             )
         return
     below = [0] * steps
-    colours = dict(zip(dict.fromkeys(t.name for t in tenants), itertools.cycle(CORES)))
-    for tenant in tenants:
-        colour = colours[tenant.name]
-        name = tenant.name + f" ×{tenant.copies}" * (tenant.copies > 1)
-        size = "≤ " * tenant.is_bound + in_bytes(tenant.nbytes)
-        span = range(tenant.first, tenant.last + 1)
+    colours = dict(zip(dict.fromkeys(t.name for t in allocations), itertools.cycle(CORES)))
+    for allocation in allocations:
+        colour = colours[allocation.name]
+        name = allocation.name + f" ×{allocation.copies}" * (allocation.copies > 1)
+        size = "≤ " * allocation.is_bound + in_bytes(allocation.nbytes)
+        span = range(allocation.first, allocation.last + 1)
         for base, run in itertools.groupby(span, below.__getitem__):
             first, *rest = run
-            x, width, height = first * across, (1 + len(rest)) * across, tenant.nbytes * up
+            x, width, height = first * across, (1 + len(rest)) * across, allocation.nbytes * up
             y = HEIGHT - base * up - height
             title, box = tag("title", f"{name}: {size}"), {"x": x, "y": y, "width": width}
             kind = "tile" + " tiny" * (height < 3)
@@ -90,7 +91,7 @@ def _tenants(occupancy: Occupancy, top: int) -> Iterator[Markup]:
                     "text", shortened(label, room), x=x + 4, y=y + height / 2 + 4, class_="ink"
                 )
         for step in span:
-            below[step] += tenant.nbytes
+            below[step] += allocation.nbytes
 
 
 def bars(rows: Sequence[tuple[str, Count, str]]) -> Markup:

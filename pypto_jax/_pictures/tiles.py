@@ -17,6 +17,7 @@ from ..tracing.analysis.visits import MAX_VISITS, Count, follow
 from ..tracing.ir import scalars
 from ..tracing.ir.program import Block, Buffer, For, Load, Store, Window
 from ..tracing.ir.scalars import Value
+from ..tracing.ir.shapes import dense_strides
 
 # For one tensor. A strided tile that would pass this is drawn as the stretch that it lies in.
 MAX_RECTANGLES = 2 * MAX_VISITS
@@ -150,7 +151,7 @@ def _tiles(access: Access, room: int) -> Tiles:
     window, visits = access.window, access.visits
     buffer, columns = window.buffer, rows_and_columns(window.buffer)[1]
     offsets, extents = access.boxed()
-    pitches = [math.prod(window.frame[axis + 1 :]) for axis in range(len(window.frame))]
+    pitches = dense_strides(window.frame)
 
     def spread(number: Any) -> np.ndarray:
         return np.broadcast_to(number, visits.size)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._ascend.chips import ITEMSIZE, MEMORIES
-from .._ascend.occupancy import Occupancy, Tenant
+from .._ascend.occupancy import Allocation, Occupancy
 from ..tracing.ir.errors import Location
 from ..tracing.ir.program import Declare, Program, walk
 from . import _tree as tree
@@ -32,11 +32,13 @@ def declared_occupancy(body: tree.Commands, program: Program) -> Iterator[Occupa
             if isinstance(state, tree.TensorStorage):
                 ends.update(dict.fromkeys(state.scopes, step))
     for memory in MEMORIES.values():
-        storages, tenants = [storage for storage in first if storage.memory is memory], []
+        storages, allocations = [storage for storage in first if storage.memory is memory], []
         for storage in storages:
             fixed = storage.max_bytes or (storage.size or 0) * ITEMSIZE[storage.dtype]
             size = end_of(storage, fixed or elaborated.get(storage.where, 0))
             span, copies = (first[storage], ends[storage.lifetime]), storage.copies
-            tenants.append(Tenant(storage.name, size * copies, *span, copies, not fixed))
+            allocations.append(Allocation(storage.name, size * copies, *span, copies, not fixed))
         if storages:
-            yield Occupancy(memory.label, storages[0].capacity, [n.where for n in nodes], tenants)
+            yield Occupancy(
+                memory.label, storages[0].capacity, [n.where for n in nodes], allocations
+            )

@@ -19,7 +19,7 @@ from ..ir import scalars
 from ..ir.effects import reads, writes
 from ..ir.errors import KernelValueError, Location
 from ..ir.program import Block, Buffer, Declare, For, If, Program, Statement, Store, walk
-from ..ir.scalars import Apply, Index, IndexExpr, Value
+from ..ir.scalars import Index, IndexExpr, Value
 from .integers import Evaluator, is_register
 from .slices import Dependences, Holder
 
@@ -67,7 +67,7 @@ class SeenAddress(NamedTuple):
     regular: Index
     irregular: frozenset[Value]
     is_scattered: bool  # Data that is not known decides it.
-    grain: int  # Every value that it was seen to take is a multiple of this.
+    alignment: int  # Every value that it was seen to take is a multiple of this.
 
 
 @dataclass
@@ -132,13 +132,13 @@ class _Sampler:
         self.found = Sample(carried=flow.carried)
         self.traces: dict[tuple[Visit | SampledLoop, ...], Trace] = {}
         self.counts: dict[For, list[int]] = collections.defaultdict(list)
-        self._steps, self._jitter = 0, 0.5
+        self._work, self._jitter = 0, 0.5
         statements = list(walk(program.body))
         loops = [s for s in statements if isinstance(s, For)]
         huge = [v for s in statements for v in s.defines if math.prod(v.shape) > MAX_ELEMENTS]
         huge_buffers = [buffer for buffer in writes(program.body) if buffer.size > MAX_ELEMENTS]
         unreadable = [buffer for buffer in program.parameters if not is_readable(buffer)]
-        self._opaque = opaque = flow.ahead([*huge, *huge_buffers, *unreadable])
+        self._opaque = opaque = flow.forward_slice([*huge, *huge_buffers, *unreadable])
         self._absent = [b for b in program.parameters if b not in data and b not in opaque]
 
         deciding = {s: s.count if isinstance(s, For) else s.condition for s in _heads(statements)}
@@ -147,9 +147,11 @@ class _Sampler:
         addresses = [n for probe in probes.values() for n in probe.addresses]
         flags = [loop.until for loop in loops if loop.until is not None]
         ending = [scalars.symbol(value) for s in statements for value in _stored_in(s, flags)]
-        self._sizing = flow.behind([*deciding.values(), *lengths, *ending], opaque) | {*flags}
-        self._varying = self._sizing | flow.behind(marks, opaque)
-        placing = flow.behind([*addresses, *marks], opaque)
+        self._sizing = flow.backward_slice([*deciding.values(), *lengths, *ending], opaque) | {
+            *flags
+        }
+        self._varying = self._sizing | flow.backward_slice(marks, opaque)
+        placing = flow.backward_slice([*addresses, *marks], opaque)
         self._needed = (self._varying | placing) - opaque
         self._ask_for_data(deciding, placing)
         self._indices = {loop.index for loop in loops}
@@ -167,7 +169,7 @@ class _Sampler:
         uses = [(statement, (index,), set()) for statement, index in deciding.items()]
         uses += [(statement, probe.lengths, placing) for statement, probe in self._probes.items()]
         for statement, indices, excused in uses:
-            behind = self._flow.behind(indices, self._opaque) - excused
+            behind = self._flow.backward_slice(indices, self._opaque) - excused
             if names := [f"`{buffer.name}`" for buffer in self._absent if buffer in behind]:
                 raise KernelValueError(
                     f"How much work this line does depends on the values in {' and '.join(names)}.",
@@ -219,7 +221,7 @@ class _Sampler:
 
     def _items(self, block: Block, budget: float) -> Iterator[Visit | SampledLoop]:
         kept = self._kept(block)
-        self._steps += len(kept) + 1
+        self._work += len(kept) + 1
         for statement in kept:
             if isinstance(statement, For):
                 if passes := self._passes(statement, budget):
@@ -263,7 +265,9 @@ class _Sampler:
         for address in probe.addresses:
             seen = self.found.addresses.get(address) or self._first_seen(address)
             if seen.irregular or seen.is_scattered:
-                seen = seen._replace(grain=math.gcd(seen.grain, self._most(address, statement, "")))
+                seen = seen._replace(
+                    alignment=math.gcd(seen.alignment, self._most(address, statement, ""))
+                )
             self.found.addresses[address] = seen
         guess = "the data decides a length, which is taken at its largest"
         lengths = tuple([self._most(length, statement, guess) for length in probe.lengths])
@@ -271,14 +275,14 @@ class _Sampler:
 
     def _first_seen(self, address: Index) -> SeenAddress:
         others = [value for value in scalars.values_in(address) if value not in self._indices]
-        behind = self._flow.behind(map(scalars.symbol, others))
+        behind = self._flow.backward_slice(map(scalars.symbol, others))
         irregular = frozenset(index for index in self._indices if index in behind)
         is_scattered = not behind.isdisjoint(self._absent) or not behind.isdisjoint(self._opaque)
         known = {value: self._numbers.values.get(value, 0) for value in others}
-        grain = 0
+        alignment = 0
         if is_scattered and isinstance(address, IndexExpr):
-            grain = math.gcd(*address.terms.values())
-        return SeenAddress(scalars.substitute(address, known), irregular, is_scattered, grain)
+            alignment = math.gcd(*address.terms.values())
+        return SeenAddress(scalars.substitute(address, known), irregular, is_scattered, alignment)
 
     def _passes(self, loop: For, budget: float) -> tuple[tuple[Trace, int], ...]:
         guess = "the data decides this loop's length, which is taken at its largest"
@@ -337,7 +341,7 @@ class _Sampler:
         for place in places:
             # What a pass leaves for the next cannot be skipped, unless it has stopped changing.
             while done < place and (change or has_tables) and not self._has_ended(loop):
-                if self._steps > HARD_LIMIT:
+                if self._work > HARD_LIMIT:
                     self._extrapolate(loop, change, place - done)
                     break
                 run(done)
@@ -349,7 +353,7 @@ class _Sampler:
         if plan.has_branch and plan.matters and not is_moving and loop.until is None:
             kept = dict(self._numbers.registers)
             for _ in range(16):
-                if (middle := _widest_change(seen)) is None or self._steps > HARD_LIMIT:
+                if (middle := _widest_change(seen)) is None or self._work > HARD_LIMIT:
                     break
                 seen[middle] = run(middle)
             self._numbers.registers = kept
@@ -368,7 +372,7 @@ class _Sampler:
 
     def _places(self, count: int, wanted: int) -> list[int]:
         """Both ends, where tiles are ragged, and a spread between that follows no period."""
-        if self._steps > HARD_LIMIT:
+        if self._work > HARD_LIMIT:
             return [count // 2] if count else []
         if count <= wanted:
             return list(range(count))
@@ -403,12 +407,5 @@ def _stored_in(statement: Statement, buffers: list[Buffer]) -> tuple[Value, ...]
 
 def _under_remainders(indices: list[Index], flow: Dependences) -> set[Holder]:
     """What the indices take a remainder by 2 of, as a loop that swaps two buffers does."""
-    atoms: set[Apply] = set()
-    pending = list(indices)
-    while pending:
-        index = pending.pop()
-        for atom in index.terms if isinstance(index, IndexExpr) else ():
-            if isinstance(atom, Apply) and atom not in atoms:
-                atoms.add(atom)
-                pending += atom.args
-    return flow.behind(atom.args[0] for atom in atoms if atom.op == "mod" and atom.args[1] == 2)
+    atoms = scalars.applications(indices)
+    return flow.backward_slice(a.args[0] for a in atoms if a.op == "mod" and a.args[1] == 2)

@@ -35,11 +35,11 @@ class Dependences:
                 for each in inputs:
                     self._users[each].append(holder)
 
-    def behind(self, indices: Iterable[Index], stop: Iterable[Holder] = ()) -> set[Holder]:
+    def backward_slice(self, indices: Iterable[Index], stop: Iterable[Holder] = ()) -> set[Holder]:
         """All that the indices may depend on, short of `stop`."""
         return _closure(values_in(*indices), self._inputs, set(stop))
 
-    def ahead(self, holders: Iterable[Holder]) -> set[Holder]:
+    def forward_slice(self, holders: Iterable[Holder]) -> set[Holder]:
         """These, and all that may depend on them."""
         return _closure(holders, self._users, set())
 

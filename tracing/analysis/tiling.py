@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
+
 from ..ir import scalars
 from ..ir.effects import reads, writes
 from ..ir.program import Block, Buffer, For, Store, Window
 from ..ir.scalars import IndexExpr, Value
+from ..ir.windows import strides_nest
 
 
 def tiling_store(block: Block, buffer: Buffer) -> Store | None:
@@ -39,12 +42,10 @@ def _tiles(window: Window, counts: dict[Value, int]) -> bool:
             ends = scalars.minimum(dim.size, scalars.ceildiv(length - at, dim.stride))
             if not scalars.proves_le(ends, dim.valid):
                 return False
-        steps = [(weight, unused.pop(atom)) for atom, weight in terms.items()]  # type: ignore[arg-type]
-        reached = 1
-        for stride, count in sorted(steps + [(dim.stride, dim.size) for dim in dims]):
-            if stride != reached:
-                return False
-            reached *= count
-        if reached < length:
+        axes = [(unused.pop(atom), weight) for atom, weight in terms.items()]  # type: ignore[arg-type]
+        axes += [(dim.size, dim.stride) for dim in dims]
+        # As many distinct addresses as lie up to the last one leave no gap.
+        count, last = math.prod(n for n, _ in axes), sum((n - 1) * stride for n, stride in axes)
+        if not strides_nest(axes) or not length <= count == last + 1:
             return False
     return not unused

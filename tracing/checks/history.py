@@ -176,7 +176,7 @@ class History:
             return
         # An argument that is written where another's data says is a cache, and keeps the rest.
         offsets = (at for store in stores for at in store.window.offsets)
-        sources = Dependences(self._program).behind(offsets) & set(self._program.parameters)
+        sources = Dependences(self._program).backward_slice(offsets) & set(self._program.parameters)
         if may_be_a_cache and any(source.shape for source in sources):
             return
         ledger, whole = self._ledger, Window.whole(self.writers[buffer], (buffer.size,))

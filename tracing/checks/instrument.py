@@ -111,7 +111,7 @@ class _Walker:
                 check_bounds(ledger, statement, self.checks.exact_windows)
             self.history.follow(statement)
         if self.checks.find_nans and isinstance(statement, Mask):
-            statement = replace(statement, is_guard=False)  # Padding must not make the NaN.
+            statement = replace(statement, is_optional=False)  # Padding must not make the NaN.
         if (
             self.checks.find_nans
             and isinstance(statement, Load)

@@ -90,7 +90,7 @@ class Unwritten:
                 self._store(statement)
             case Mask(result=result) if result in self._suspects:
                 marks: Any = self.marks(statement.source)
-                valid = result.shape if statement.is_guard else statement.valid
+                valid = result.shape if statement.is_optional else statement.valid
                 self._marks[result] = ledger.mask(marks, valid, 0)
             case Compute(results=results, jaxpr=jaxpr) if results[0] in self._suspects:
                 operands = (*statement.args, *map(self.marks, statement.args))

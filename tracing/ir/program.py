@@ -328,15 +328,15 @@ class Compute(Statement):
 class Mask(Statement):
     """`source`, with `fill` in every lane outside the box `valid`.
 
-    A guard changes no valid result. It keeps padding out of gradients, and is dropped
-    when nothing is differentiated.
+    An optional one changes no valid result. It keeps padding out of gradients, and is
+    dropped when nothing is differentiated.
     """
 
     result: Value
     source: Operand
     valid: tuple[Index, ...]
     fill: np.ndarray
-    is_guard: bool = False
+    is_optional: bool = False
 
     @property
     def operands(self) -> tuple[Operand, ...]:
@@ -459,6 +459,10 @@ class Program:
     faults: tuple[KernelError, ...] = ()
     sizes: tuple[Value, ...] = ()
 
+    @property
+    def has_control_flow(self) -> bool:
+        return any(statement.blocks for statement in self.body)
+
 
 def has_role(statement: Statement | None, *roles: Role) -> TypeGuard[Compute]:
     return isinstance(statement, Compute) and statement.role in roles
@@ -470,6 +474,10 @@ def walk(block: Block) -> Iterator[Statement]:
         yield statement
         for inner in statement.blocks:
             yield from walk(inner)
+
+
+def accesses(block: Block) -> Iterator[Load | Store]:
+    return (statement for statement in walk(block) if isinstance(statement, Load | Store))
 
 
 def values_read(statement: Statement) -> Iterator[Value]:

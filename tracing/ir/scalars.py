@@ -9,8 +9,9 @@ division floors, and nothing wraps below 64 bits. A condition is an Index that i
 from __future__ import annotations
 
 import functools
+import math
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -378,3 +379,31 @@ def affine_in(index: Index, variable: Value) -> tuple[int, Index] | None:
     slope = 0 if isinstance(index, int) else index.terms.get(variable, 0)
     rest = index - IndexExpr({variable: slope}, 0) if slope else index
     return None if variable in values_in(rest) else (slope, rest)
+
+
+def alignment(index: Index) -> int:
+    """A divisor of every value that the index can take; 0 if it is always 0."""
+    if isinstance(index, int):
+        return abs(index)
+    return math.gcd(index.const, *(n * _atom_alignment(atom) for atom, n in index.terms.items()))
+
+
+@functools.lru_cache(maxsize=1024)
+def _atom_alignment(atom: Atom) -> int:
+    if not isinstance(atom, Apply):
+        return 1
+    if atom.op in ("min", "max", "select", "mod"):
+        return math.gcd(*map(alignment, atom.args[-2:]))
+    return math.prod(map(alignment, atom.args)) if atom.op == "mul" else 1
+
+
+def applications(indices: Iterable[Index]) -> Iterator[Apply]:
+    """The non-linear atoms of the indices, nested ones too, each once."""
+    seen, pending = set(), list(indices)
+    while pending:
+        index = pending.pop()
+        for atom in index.terms if isinstance(index, IndexExpr) else ():
+            if isinstance(atom, Apply) and atom not in seen:
+                seen.add(atom)
+                pending += atom.args
+                yield atom

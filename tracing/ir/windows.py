@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from . import scalars
 from .program import Dim, Window
@@ -18,16 +18,25 @@ def reach(dims: Sequence[Dim]) -> int:
     return 1 + sum((dim.size - 1) * dim.stride for dim in dims)
 
 
-def nests(dims: Sequence[Dim]) -> bool:
-    return all(dim.stride >= reach(dims[k + 1 :]) for k, dim in enumerate(dims))
+def strides_nest(axes: Iterable[tuple[int, int]]) -> bool:
+    """Whether each `(size, stride)` steps over all that the shorter strides reach.
+
+    If so, no two combinations of places along the axes give the same address.
+    """
+    reached = 0
+    for stride, size in sorted((abs(stride), size) for size, stride in axes if size > 1):
+        if stride <= reached:
+            return False
+        reached += (size - 1) * stride
+    return True
 
 
 def lanes_are_distinct(window: Window) -> bool:
     """Whether no two lanes can meet in one element."""
-    if window.indices or any(dim.size > 1 and not dim.stride for dim in window.dims):
-        return False
-    axes = range(len(window.frame))
-    return all(nests([window.dims[k] for k in moving_dims(window, axis)]) for axis in axes)
+    return not window.indices and all(
+        strides_nest((dim.size, dim.stride) for dim in window.dims if dim.axis == axis)
+        for axis in {dim.axis for dim in window.dims}
+    )
 
 
 def with_rows(window: Window) -> Window:

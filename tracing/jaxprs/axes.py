@@ -46,7 +46,7 @@ class _Classes:
     def __init__(self) -> None:
         self.parent: list[int] = []
         self.sizes: list[int] = []
-        self.pinned: set[int] = set()
+        self.fixed: set[int] = set()
 
     def fresh(self, aval: Any, is_constant: bool = False) -> Labels:
         shape = getattr(aval, "shape", ())
@@ -54,7 +54,7 @@ class _Classes:
         self.parent += labels
         self.sizes += shape
         if is_constant:
-            self.pinned.update(label for label in labels if self.sizes[label] != 1)
+            self.fixed.update(label for label in labels if self.sizes[label] != 1)
         return labels
 
     def find(self, label: int) -> int:
@@ -85,16 +85,16 @@ def axes_of(jaxpr: ClosedJaxpr) -> Axes:
         for group, is_free in _links(eqn):
             classes.join([arrays[k][dim] for k, dim in group])
             loose -= {(k % len(arrays), dim) for k, dim in group if is_free}
-        classes.pinned.update(arrays[k][dim] for k, dim in loose)
+        classes.fixed.update(arrays[k][dim] for k, dim in loose)
 
     outputs = [tuple(map(classes.find, labels_of(atom))) for atom in inner.outvars]
     variables = {var: tuple(map(classes.find, labels)) for var, labels in found.items()}
-    pinned = set(map(classes.find, classes.pinned))
+    fixed = set(map(classes.find, classes.fixed))
     # An array with one axis twice, such as x + x.T, mixes different places along it.
-    pinned.update(a for labels in variables.values() for a in labels if labels.count(a) > 1)
+    fixed.update(a for labels in variables.values() for a in labels if labels.count(a) > 1)
     sizes = {a: classes.sizes[a] for labels in (*variables.values(), *outputs) for a in labels}
     inputs = tuple(variables[var] for var in inner.invars)
-    return Axes(inputs, tuple(outputs), frozenset(sizes.keys() - pinned), sizes, variables)
+    return Axes(inputs, tuple(outputs), frozenset(sizes.keys() - fixed), sizes, variables)
 
 
 def _links(eqn: JaxprEqn) -> list[tuple[list[tuple[int, int]], bool]]:
@@ -137,17 +137,17 @@ def _resize(jaxpr: ClosedJaxpr, changed: frozenset[tuple[int, int]]) -> ClosedJa
 
     def fitted(atom: Any, array: Array) -> Array:
         is_literal = isinstance(atom, Literal)
-        return array if is_literal else _stretched(array, shape_of(axes.variables[atom]))
+        return array if is_literal else _broadcast(array, shape_of(axes.variables[atom]))
 
     def apply(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
         shapes = [shape_of(axes.variables[var]) for var in eqn.outvars]
         return list(
-            map(_stretched, _apply(eqn, list(map(fitted, eqn.invars, args)), shapes), shapes)
+            map(_broadcast, _apply(eqn, list(map(fitted, eqn.invars, args)), shapes), shapes)
         )
 
     def run(*args: Array) -> list[Any]:
         results = interpret(jaxpr, args, apply, calls=())
-        return list(map(_stretched, results, map(shape_of, axes.outputs)))
+        return list(map(_broadcast, results, map(shape_of, axes.outputs)))
 
     specs = [
         jax.ShapeDtypeStruct(shape_of(labels), aval.dtype, weak_type=aval.weak_type)
@@ -157,7 +157,7 @@ def _resize(jaxpr: ClosedJaxpr, changed: frozenset[tuple[int, int]]) -> ClosedJa
         return jax.make_jaxpr(run)(*specs)
 
 
-def _stretched(array: Array, shape: Shape) -> Array:
+def _broadcast(array: Array, shape: Shape) -> Array:
     return array if jnp.shape(array) == shape else jnp.broadcast_to(array, shape)
 
 
@@ -203,21 +203,23 @@ def _with_derivative_of(
     """`function`, differentiated by the equation's own rule at the new shapes."""
     avals: list[Any] = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
     count = len(eqn.invars)
-    moving = [k for k in range(count) if is_float(avals[k].dtype)]
+    argnums = [k for k in range(count) if is_float(avals[k].dtype)]
 
     def original(primals: list[Any], tangents: list[Any]) -> Any:
-        def of_moving(*floats: Array) -> list[Any]:
-            given = dict(zip(moving, floats, strict=True))
+        def of_floats(*floats: Array) -> list[Any]:
+            given = dict(zip(argnums, floats, strict=True))
             return rebind(eqn, [given.get(k, x) for k, x in enumerate(primals)])
 
-        return jax.jvp(of_moving, [primals[k] for k in moving], tangents)
+        return jax.jvp(of_floats, [primals[k] for k in argnums], tangents)
 
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
         specs = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals[:count]]
         with width_for(*(aval.dtype for aval in avals)):
-            traced = jax.make_jaxpr(original)(specs, [specs[k] for k in moving])
-            wanted = [*shapes[:count], *(shapes[k] for k in moving), *shapes[count:] * 2]
-            both = jaxpr_as_fun(resize_to(traced, wanted))(*primals, *(tangents[k] for k in moving))
+            traced = jax.make_jaxpr(original)(specs, [specs[k] for k in argnums])
+            wanted = [*shapes[:count], *(shapes[k] for k in argnums), *shapes[count:] * 2]
+            both = jaxpr_as_fun(resize_to(traced, wanted))(
+                *primals, *(tangents[k] for k in argnums)
+            )
         return both[: len(eqn.outvars)], both[len(eqn.outvars) :]
 
     differentiable = jax.custom_jvp(lambda *args: function(*args))

@@ -33,6 +33,7 @@ from ..ir.program import (
     walk,
 )
 from ..ir.scalars import Index, Value
+from ..ir.shapes import cdiv
 from ..jaxprs.compat import equations
 from ..jaxprs.kinds import REDUCTIONS
 from ..replay.replay import Replay
@@ -101,7 +102,7 @@ def _batch_size(count: int, limit: int) -> int:
     """A size up to `limit`, by preference one that leaves no remainder to compile."""
     if count <= limit or limit < 2:
         return min(count, limit)
-    rounds = -(-count // limit)
+    rounds = cdiv(count, limit)
     even = (count // n for n in range(rounds, min(3 * rounds, rounds + 4096)) if count % n == 0)
     return next((size for size in even if size > 1), limit)
 

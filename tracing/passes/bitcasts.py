@@ -153,13 +153,13 @@ class _Flow:
                 origins.update(zip(eqn.outvars, results, strict=True))
                 continue
             casts = _casts([eqn])
-            slopes = _NONE.union(*(of(atom) for atom in eqn.invars if _is_float(atom)))
+            tangents = _NONE.union(*(of(atom) for atom in eqn.invars if _is_float(atom)))
             bits = _NONE.union(*(of(atom) for atom in eqn.invars if not _is_float(atom)))
             if any(_is_float(cast.invars[0]) for cast in casts):
-                bits |= slopes
+                bits |= tangents
             for var in eqn.outvars:
                 if _is_float(var):
-                    origins[var] = _NONE if eqn.primitive.name == "stop_gradient" else slopes
+                    origins[var] = _NONE if eqn.primitive.name == "stop_gradient" else tangents
                 elif var.aval.dtype != bool:  # type: ignore[attr-defined]
                     origins[var] = bits
             if any(_is_float(cast.outvars[0]) for cast in casts):

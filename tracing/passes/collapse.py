@@ -24,13 +24,13 @@ from ..ir.program import (
 )
 from ..ir.scalars import INT32_MAX, Index, Value
 from . import sums
-from .stretch import (
-    Stretcher,
-    Unstretchable,
+from .widen import (
+    CannotWiden,
     ValueAxis,
-    cone,
+    Widener,
     inputs,
     is_uniform,
+    slice_along,
     sources,
     stored_axes,
 )
@@ -50,7 +50,7 @@ def collapse(
         return None
     try:
         return _Collapse(loop, boxes, definitions, max_bytes).run()
-    except Unstretchable:
+    except CannotWiden:
         return None
 
 
@@ -80,20 +80,20 @@ class _Collapse:
             if isinstance(store, Store):
                 box = self.boxes.get(store.window.buffer)
                 if box is None:
-                    raise Unstretchable
+                    raise CannotWiden
                 self._sum(store) if box.is_summed else self._map(store)
         return tuple(new for group in self.replacements.values() for new in group)
 
     def _map(self, store: Store) -> None:
         axis, tile = self._moving_dim(store.window)
-        stretcher = Stretcher(self._total(store.window.valid[axis], tile))
+        widener = Widener(self._total(store.window.valid[axis], tile))
         value_axes = stored_axes(store, axis)
         self._require_fixed(
             x for x in (store.value, store.mask) if all(x is not v for v, _ in value_axes)
         )
-        self._stretch(stretcher, value_axes, tile, store)
-        stretcher.stretch_store(store, axis, self._window(stretcher, store.window, axis, tile))
-        self._place(stretcher, store)
+        self._widen(widener, value_axes, tile, store)
+        widener.widen_store(store, axis, self._window(widener, store.window, axis, tile))
+        self._place(widener, store)
 
     def _sum(self, store: Store) -> None:
         """Sums of sums, or of matrix products, are one longer sum or product."""
@@ -101,27 +101,25 @@ class _Collapse:
         term = self.definitions.get(store.value) if isinstance(store.value, Value) else None
         axes = sums.summed_axes(term.jaxpr) if isinstance(term, Compute) else None
         if not isinstance(term, Compute) or axes is None:
-            raise Unstretchable
+            raise CannotWiden
         value_axes = [
             (x, axis) for x, axis in zip(term.args, axes, strict=True) if isinstance(x, Value)
         ]
         if len(value_axes) != len(axes):
-            raise Unstretchable
+            raise CannotWiden
         tile = value_axes[0][0].shape[axes[0]]
-        stretcher = Stretcher(
-            max(self._nonzero_terms(value_axis, tile) for value_axis in value_axes)
-        )
-        self._stretch(stretcher, value_axes, tile, store)
+        widener = Widener(max(self._nonzero_terms(value_axis, tile) for value_axis in value_axes))
+        self._widen(widener, value_axes, tile, store)
         total = Value(term.results[0].shape, term.results[0].dtype)
-        jaxpr = sums.with_longer_sum(term.jaxpr, axes, stretcher.size)
-        args = tuple(stretcher.stretched[value_axis] for value_axis in value_axes)
-        stretcher.emit(replace(term, results=(total,), jaxpr=jaxpr, args=args))
-        stretcher.emit(replace(store, value=total))
-        self._place(stretcher, store)
+        jaxpr = sums.with_longer_sum(term.jaxpr, axes, widener.size)
+        args = tuple(widener.widened[value_axis] for value_axis in value_axes)
+        widener.emit(replace(term, results=(total,), jaxpr=jaxpr, args=args))
+        widener.emit(replace(store, value=total))
+        self._place(widener, store)
 
     def _nonzero_terms(self, value_axis: ValueAxis, tile: int) -> int:
         mask = self.definitions.get(value_axis[0])
-        if isinstance(mask, Mask) and mask.fill == 0 and not mask.is_guard:
+        if isinstance(mask, Mask) and mask.fill == 0 and not mask.is_optional:
             return self._total(mask.valid[value_axis[1]], tile)
         return self._total(tile, tile)
 
@@ -133,42 +131,40 @@ class _Collapse:
             else None
         )
 
-    def _stretch(
-        self, stretcher: Stretcher, roots: list[ValueAxis], tile: int, user: Store
-    ) -> None:
-        for value_axis, statement in cone(roots, self._definition).items():
+    def _widen(self, widener: Widener, roots: list[ValueAxis], tile: int, user: Store) -> None:
+        for value_axis, statement in slice_along(roots, self._definition).items():
             value, axis = value_axis
-            stretcher.at = user.site
+            widener.at = user.site
             if value.shape[axis] < tile:
-                raise Unstretchable
+                raise CannotWiden
             if isinstance(statement, Load):
-                window = self._window(stretcher, statement.window, axis, tile)
-                stretcher.stretch_load(statement, axis, window)
+                window = self._window(widener, statement.window, axis, tile)
+                widener.widen_load(statement, axis, window)
                 # Only loads need their old place: everything else is pure.
-                self._place(stretcher, statement, only_last=True)
+                self._place(widener, statement, only_last=True)
             elif statement is None:
-                stretcher.repeat(value_axis, tile)
+                widener.repeat(value_axis, tile)
             else:
                 pairs = zip(inputs(statement), sources(statement, value_axis), strict=True)
                 self._require_fixed(operand for operand, follows in pairs if follows is None)
-                self._require_small(value_axis, stretcher.size)
+                self._require_small(value_axis, widener.size)
                 if isinstance(statement, Mask):
                     self._require_fixed(n for k, n in enumerate(statement.valid) if k != axis)
-                    valid = min(self._total(statement.valid[axis], tile), stretcher.size)
-                    stretcher.stretch_mask(statement, axis, valid)
+                    valid = min(self._total(statement.valid[axis], tile), widener.size)
+                    widener.widen_mask(statement, axis, valid)
                 elif isinstance(statement, Compute):
-                    stretcher.stretch_compute(statement, value_axis)
+                    widener.widen_compute(statement, value_axis)
 
     def _require_small(self, value_axis: ValueAxis, length: int) -> None:
         value, axis = value_axis
         size = math.prod(value.shape) // value.shape[axis] * length
         if size * value.dtype.itemsize > self.max_bytes:
-            raise Unstretchable
+            raise CannotWiden
 
-    def _place(self, stretcher: Stretcher, at: Statement, only_last: bool = False) -> None:
-        start = len(stretcher.statements) - 1 if only_last else 0
-        self.replacements[at] += stretcher.statements[start:]
-        del stretcher.statements[start:]
+    def _place(self, widener: Widener, at: Statement, only_last: bool = False) -> None:
+        start = len(widener.statements) - 1 if only_last else 0
+        self.replacements[at] += widener.statements[start:]
+        del widener.statements[start:]
 
     def _require_fixed(self, operands: Iterable[object]) -> None:
         for operand in operands:
@@ -176,12 +172,12 @@ class _Collapse:
                 scalars.values_in(operand) if isinstance(operand, scalars.IndexExpr) else [operand]
             )
             if any(isinstance(value, Value) and value in self.varying for value in values):
-                raise Unstretchable
+                raise CannotWiden
 
     def _slopes(self, window: Window) -> list[tuple[int, Index]]:
         forms = [scalars.affine_in(at, self.loop.index) for at in window.offsets]
         if window.indices or None in forms:
-            raise Unstretchable
+            raise CannotWiden
         return [form for form in forms if form is not None]
 
     def _moving_dim(self, window: Window) -> tuple[int, int]:
@@ -191,14 +187,14 @@ class _Collapse:
             tile = scalars.bounds(dim.valid)[1]
             if 0 < tile * dim.stride == slopes[dim.axis][0]:
                 return k, tile
-        raise Unstretchable
+        raise CannotWiden
 
-    def _window(self, stretcher: Stretcher, window: Window, axis: int, tile: int) -> Window:
+    def _window(self, widener: Widener, window: Window, axis: int, tile: int) -> Window:
         slopes, dim = self._slopes(window), window.dims[axis]
         expected = [tile * dim.stride * (k == dim.axis) for k in range(len(slopes))]
         if [slope for slope, _ in slopes] != expected:
-            raise Unstretchable
-        window = stretcher.window(replace(window, offsets=tuple(rest for _, rest in slopes)), axis)
+            raise CannotWiden
+        window = widener.window(replace(window, offsets=tuple(rest for _, rest in slopes)), axis)
         self._require_fixed(window.operands)
         return window
 
@@ -211,8 +207,8 @@ class _Collapse:
             isinstance(last, int)
             and scalars.proves_le(tile, scalars.substitute(valid, {index: earlier}))
         ):
-            raise Unstretchable
+            raise CannotWiden
         total = tile * (self.count - 1) + min(last, tile)
         if total > INT32_MAX:
-            raise Unstretchable
+            raise CannotWiden
         return total

@@ -23,6 +23,7 @@ from ..ir.program import (
     values_read,
 )
 from ..ir.scalars import Value
+from ..ir.shapes import cdiv
 from ..jaxprs.axes import axes_of
 
 # For each Value in use, how many leading lanes of each axis are.
@@ -68,7 +69,7 @@ def _lanes_in_frame(window: Window) -> list[int]:
     for dim in window.dims:
         room = window.frame[dim.axis] - scalars.bounds(window.offsets[dim.axis])[0]
         is_regular = dim.stride and not window.indices
-        limits.append(max(min(-(-room // dim.stride), dim.size), 0) if is_regular else dim.size)
+        limits.append(max(min(cdiv(room, dim.stride), dim.size), 0) if is_regular else dim.size)
     return limits
 
 

@@ -55,13 +55,13 @@ class Forwarder(BlockBuilder):
     def __init__(
         self,
         through_memory: bool,
-        keeps_guards: bool,
+        keeps_optional: bool,
         zeroed: Iterable[Buffer] = (),
         through_registers: bool = False,
         most_joins: int = MAX_PIECES,
     ) -> None:
         super().__init__()
-        self._through_memory, self._keeps_guards = through_memory, keeps_guards
+        self._through_memory, self._keeps_optional = through_memory, keeps_optional
         self._through_registers = through_registers
         self._known: dict[Value, Operand] = {}
         self._symbols: dict[Value, Index] = {}
@@ -145,9 +145,9 @@ class Forwarder(BlockBuilder):
         return self._once((compute.jaxpr, *map(operand_key, compute.args)), compute, "results")
 
     def _mask(self, mask: Mask) -> Operand:
-        if mask.valid == mask.result.shape or (mask.is_guard and not self._keeps_guards):
+        if mask.valid == mask.result.shape or (mask.is_optional and not self._keeps_optional):
             return mask.source
-        key = (Mask, operand_key(mask.source), mask.valid, operand_key(mask.fill), mask.is_guard)
+        key = (Mask, operand_key(mask.source), mask.valid, operand_key(mask.fill), mask.is_optional)
         return self._once(key, mask, "result")[0]
 
     def _load(self, load: Load) -> Operand:
@@ -293,9 +293,9 @@ class Forwarder(BlockBuilder):
 def _is_zeros(statement: Statement | None) -> bool:
     if not isinstance(statement, Compute) or len(statement.args) != 1:
         return False
-    (fill,), steps = statement.args, {eqn.primitive.name for eqn in statement.jaxpr.eqns}
+    (fill,), names = statement.args, {eqn.primitive.name for eqn in statement.jaxpr.eqns}
     is_zero = isinstance(fill, int | np.ndarray) and not np.any(fill)
-    return is_zero and steps <= {"broadcast_in_dim", "convert_element_type"}
+    return is_zero and names <= {"broadcast_in_dim", "convert_element_type"}
 
 
 def _added(a: Array, b: Array) -> Array:

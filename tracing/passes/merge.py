@@ -25,18 +25,10 @@ from ..ir.program import (
     has_role,
 )
 from ..ir.scalars import Value
+from ..ir.shapes import replaced
 from ..jaxprs.axes import axes_of, resize
 from .forward import operand_key
-from .stretch import (
-    Stretcher,
-    Unstretchable,
-    ValueAxis,
-    cone,
-    inputs,
-    sources,
-    stored_axes,
-    with_size,
-)
+from .widen import CannotWiden, ValueAxis, Widener, inputs, slice_along, sources, stored_axes
 
 
 @dataclass
@@ -83,14 +75,14 @@ class _Merger:
             for buffer in writes((statement,)):
                 self.writers.setdefault(buffer, []).append(position)
 
-    def _cone(self, store: Store, axis: int) -> dict[ValueAxis, Any]:
-        found = cone(
+    def _slice(self, store: Store, axis: int) -> dict[ValueAxis, Any]:
+        found = slice_along(
             stored_axes(store, axis), lambda value_axis: self.definitions.get(value_axis[0])
         )
         if any(
             s is None or (isinstance(s, Load) and s not in self.positions) for s in found.values()
         ):
-            raise Unstretchable
+            raise CannotWiden
         return found
 
     def extend(self, run: _StoreRun, store: Store) -> bool:
@@ -106,14 +98,14 @@ class _Merger:
                 loads = {
                     s
                     for x in (first, store)
-                    for s in self._cone(x, axis).values()
+                    for s in self._slice(x, axis).values()
                     if isinstance(s, Load)
                 }
                 longer = _StoreRun([*run.stores, store], axis, lanes, run.loads | loads)
                 if not self._can_wait(longer, overlaps=not clears_itself(lanes, shift)):
                     continue
                 longer.lanes = max(lanes, shift + _lanes(store.window, axis))
-            except Unstretchable:
+            except CannotWiden:
                 continue
             vars(run).update(vars(longer))
             return True
@@ -122,7 +114,7 @@ class _Merger:
     def _form(self, store: Store, axis: int, shift: int) -> list[Any]:
         """What a store computes, whatever its length, with its windows moved back by `shift`."""
         lanes, numbers, form = _lanes(store.window, axis), dict[ValueAxis, int](), list[Any]()
-        for value_axis, statement in self._cone(store, axis).items():
+        for value_axis, statement in self._slice(store, axis).items():
             along = value_axis[1]
             if isinstance(statement, Load):
                 entry: Any = _placed(statement.window, along, shift)
@@ -132,14 +124,14 @@ class _Merger:
                 )
                 args = [operand_key(x) if k is None else ("lanes", numbers[x, k]) for x, k in pairs]
                 is_cut = has_role(statement, Role.PREFIX)
-                if is_cut and with_size(pairs[0][0].shape, along, 0) == with_size(
+                if is_cut and replaced(pairs[0][0].shape, along, 0) == replaced(
                     value_axis[0].shape, along, 0
                 ):
                     numbers[value_axis] = numbers[pairs[0]]
                     continue
                 entry = (args, _operation(statement, value_axis, lanes))
             if value_axis[0].shape[along] < lanes:
-                raise Unstretchable
+                raise CannotWiden
             numbers[value_axis] = len(form)
             form.append(entry)
         operands = [
@@ -162,7 +154,7 @@ class _Merger:
                 return False
         in_place = [
             s
-            for s in self._cone(first, run.axis).items()
+            for s in self._slice(first, run.axis).items()
             if isinstance(s[1], Load) and s[1].window.buffer is target
         ]
         placed = _placed(first.window, run.axis, 0)
@@ -175,15 +167,15 @@ class _Merger:
         return not any(start < k < last and k not in allowed for k in others)
 
     def join(self, run: _StoreRun) -> list[Statement]:
-        first, stretcher = run.stores[0], Stretcher(run.lanes)
-        stretcher.stretch_all(first, run.axis, self._cone(first, run.axis), stretcher.window)
-        return stretcher.statements
+        first, widener = run.stores[0], Widener(run.lanes)
+        widener.widen_all(first, run.axis, self._slice(first, run.axis), widener.window)
+        return widener.statements
 
 
 def _lanes(window: Window, axis: int) -> int:
     valid = window.dims[axis].valid
     if not isinstance(valid, int) or window.indices:
-        raise Unstretchable
+        raise CannotWiden
     return valid
 
 
@@ -191,21 +183,21 @@ def _shift(a: Window, b: Window, axis: int) -> int:
     """How many lanes along a dim `b` starts after `a`."""
     dim = a.dims[axis]
     if (a.frame, len(a.dims)) != (b.frame, len(b.dims)) or not dim.stride:
-        raise Unstretchable
+        raise CannotWiden
     gap = b.offsets[dim.axis] - a.offsets[dim.axis]
     alone = all(other.axis != dim.axis or other.size == 1 for other in a.dims if other is not dim)
     if not isinstance(gap, int) or gap % dim.stride or not alone:
-        raise Unstretchable
+        raise CannotWiden
     return gap // dim.stride
 
 
 def _placed(window: Window, axis: int, shift: int) -> Window:
     if window.indices:
-        raise Unstretchable
+        raise CannotWiden
     dim = window.dims[axis]
-    offsets = with_size(window.offsets, dim.axis, window.offsets[dim.axis] - shift * dim.stride)
+    offsets = replaced(window.offsets, dim.axis, window.offsets[dim.axis] - shift * dim.stride)
     return replace(
-        window, offsets=offsets, dims=with_size(window.dims, axis, dim._replace(size=0, valid=0))
+        window, offsets=offsets, dims=replaced(window.dims, axis, dim._replace(size=0, valid=0))
     )
 
 
@@ -213,8 +205,12 @@ def _operation(statement: Mask | Compute, value_axis: ValueAxis, lanes: int) -> 
     value, axis = value_axis
     if isinstance(statement, Mask):
         if not scalars.proves_le(lanes, statement.valid[axis]):
-            raise Unstretchable
-        return with_size(statement.valid, axis, 0), operand_key(statement.fill), statement.is_guard
+            raise CannotWiden
+        return (
+            replaced(statement.valid, axis, 0),
+            operand_key(statement.fill),
+            statement.is_optional,
+        )
     which = statement.results.index(value)
     jaxpr = resize(statement.jaxpr, {axes_of(statement.jaxpr).outputs[which][axis]: 2})
     return which, axis, _text(jaxpr), [operand_key(np.asarray(const)) for const in jaxpr.consts]

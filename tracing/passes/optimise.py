@@ -69,7 +69,7 @@ class Optimised:
 
     @functools.cached_property
     def looped(self) -> Program:
-        """The loops as written. Guards stay, since they tell which lanes nobody needs."""
+        """The loops as written. Optional masks stay, since they tell which lanes nobody needs."""
         return optimise(self.recorded, self.steps & {"forward"}, differentiable=True).tiled
 
     @property
@@ -201,7 +201,7 @@ class _Optimiser:
         if repeated:
             self.room -= size
             rest = tuple(statement for statement in loop.body if statement not in repeated)
-            early, last = self._stretches(loop, [loop.count - 1], live_after, first_body=rest)
+            early, last = self._subranges(loop, [loop.count - 1], live_after, first_body=rest)
             return early + last
         carried = set(writes(loop.body)) & live_into(loop.body, ())
         is_stateless = not any(
@@ -210,23 +210,23 @@ class _Optimiser:
         points = split.cuts(loop, control_only=True)
         if points and is_stateless:
             self.room -= size * len(points)
-            return sum(self._stretches(loop, points, live_after), ())
+            return sum(self._subranges(loop, points, live_after), ())
         points = split.cuts(loop, control_only=False)
         if not points or "collapse" not in self.steps or not is_stateless:
             return None
         # Extents alone are worth the extra code only if the loop then collapses.
         trial = replace(self, notes={}, room=0)
-        block = trial.settled(sum(self._stretches(loop, points, live_after), ()), live_after)
+        block = trial.settled(sum(self._subranges(loop, points, live_after), ()), live_after)
         if any(isinstance(statement, For) for statement in walk(block)):
             return None
         self.notes |= trial.notes
         return block
 
-    def _stretches(
+    def _subranges(
         self, loop: For, points: list[int], live_after: Live, first_body: Block | None = None
     ) -> list[Block]:
         live, blocks = live_after | live_into(loop.body, ()), []
-        for k, (part, indices) in enumerate(split.stretches(loop, points)):
+        for k, (part, indices) in enumerate(split.subranges(loop, points)):
             body = loop.body if k or first_body is None else first_body
             blocks.append((replace(part, body=self._cleaned(body, live, indices=indices)),))
         return list(blocks)

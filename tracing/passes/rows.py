@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -26,22 +25,8 @@ from ..ir.program import (
     Store,
     Window,
 )
-from ..ir.scalars import Index, IndexExpr, Value
-
-
-def edited(block: Block, change: Callable[[Statement], Iterable[Statement]]) -> Block:
-    """The block with each statement replaced by its `change`, inner ones first."""
-    inner = (s.with_blocks([edited(b, change) for b in s.blocks]) for s in block)
-    return tuple(new for statement in inner for new in change(statement))
-
-
-def substituted(block: Block, variable: Value, index: Index) -> Block:
-    def operand(x: Any) -> Any:
-        if isinstance(x, IndexExpr):
-            return scalars.substitute(x, {variable: index})
-        return index if x is variable else x
-
-    return edited(block, lambda statement: [statement.map(operand)])
+from ..ir.rewriting import rewritten
+from ..ir.scalars import Index, Value
 
 
 def counter(count: Index, name: str = "") -> Value:
@@ -72,7 +57,7 @@ def in_rows(block: Block, stacks: Mapping[Buffer, Buffer], row: Index) -> Block:
             return [replace(statement, window=in_row(old, stacks[old.buffer], row))]
         return [statement]
 
-    return edited(block, change)
+    return rewritten(block, change)
 
 
 def renamed(block: Block, names: Mapping[Buffer, Buffer]) -> Block:
@@ -86,7 +71,7 @@ def renamed(block: Block, names: Mapping[Buffer, Buffer]) -> Block:
                 return [replace(statement, until=names[flag])]
         return [statement]
 
-    return edited(block, change) if names else block
+    return rewritten(block, change) if names else block
 
 
 def copied(site: Site, source: Window, target: Window) -> tuple[Load, Store]:

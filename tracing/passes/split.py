@@ -1,9 +1,9 @@
-"""Cut a loop into stretches in which its branches and extents are constant."""
+"""Cut a loop into subranges in which its branches and extents are constant."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -22,21 +22,12 @@ def cuts(loop: For, control_only: bool) -> list[int]:
     """
     statements = [s for s in walk(loop.body) if not control_only or isinstance(s, For | If)]
     exprs = {x: None for s in statements for x in s.operands if isinstance(x, IndexExpr)}
-    found = {cut for atom in _atoms(exprs) for cut in _turning_points(atom, loop.index)}
+    found = {
+        cut for atom in scalars.applications(exprs) for cut in _turning_points(atom, loop.index)
+    }
     assert isinstance(loop.count, int)
     inside = sorted(cut for cut in found if 0 < cut < loop.count)
     return inside if len(inside) <= MAX_CUTS else []
-
-
-def _atoms(indices: Iterable[Index]) -> Iterator[Apply]:
-    seen, pending = set(), list(indices)
-    while pending:
-        index = pending.pop()
-        for atom in index.terms if isinstance(index, IndexExpr) else ():
-            if isinstance(atom, Apply) and atom not in seen:
-                seen.add(atom)
-                pending += atom.args
-                yield atom
 
 
 def _turning_points(atom: Apply, index: Value) -> list[int]:
@@ -53,13 +44,13 @@ def _turning_points(atom: Apply, index: Value) -> list[int]:
         elif atom.op == "ge0" and slope > 0:
             points.append(-(rest // slope))
         else:
-            # At a tie min and max may go either way; the earlier stretch keeps tails short.
+            # At a tie min and max may go either way; the earlier subrange keeps tails short.
             points.append(-rest // slope + 1)
     return points
 
 
-def stretches(loop: For, points: list[int]) -> Iterator[tuple[For, dict[Value, Index]]]:
-    """For each stretch, a loop that still has the old body, and what to put for its index."""
+def subranges(loop: For, points: list[int]) -> Iterator[tuple[For, dict[Value, Index]]]:
+    """For each subrange, a loop that still has the old body, and what to put for its index."""
     assert isinstance(loop.count, int)
     for start, stop in itertools.pairwise([0, *points, loop.count]):
         index = Value((), np.int32, (0, stop - start - 1), loop.index.name)

@@ -26,11 +26,11 @@ from ..ir.program import (
     walk,
 )
 from ..ir.scalars import Value
+from ..ir.shapes import replaced
 from ..ir.windows import lanes_are_distinct
 from ..jaxprs.compat import interpret, rebind
 from ..jaxprs.dtypes import width_for
 from ..jaxprs.kinds import RESHAPES
-from .stretch import with_size
 
 
 def as_sums(block: Block, index: Value) -> Block:
@@ -161,6 +161,6 @@ def with_longer_sum(jaxpr: ClosedJaxpr, axes: list[int], size: int) -> ClosedJax
         return interpret(jaxpr, args, rebind)
 
     pairs = zip(jaxpr.in_avals, axes, strict=True)
-    specs = [jax.ShapeDtypeStruct(with_size(a.shape, axis, size), a.dtype) for a, axis in pairs]
+    specs = [jax.ShapeDtypeStruct(replaced(a.shape, axis, size), a.dtype) for a, axis in pairs]
     with width_for(*(aval.dtype for aval in (*jaxpr.in_avals, *jaxpr.out_avals))):
         return jax.make_jaxpr(run)(*specs)

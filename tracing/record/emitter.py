@@ -130,13 +130,15 @@ class Emitter(abc.ABC):
         (result,) = self.compute_all(name, function, *operands, **static)
         return result
 
-    def mask(self, value: Value, valid: Sequence[Index], fill: Any, guard: bool = False) -> Value:
-        """`value` with `fill` outside the box `valid`. See `Mask` for guards."""
-        if tuple(valid) == value.shape or (guard and not is_float(value.dtype)):
+    def mask(
+        self, value: Value, valid: Sequence[Index], fill: Any, optional: bool = False
+    ) -> Value:
+        """`value` with `fill` outside the box `valid`. See `Mask` for `optional`."""
+        if tuple(valid) == value.shape or (optional and not is_float(value.dtype)):
             return value
         result = Value(value.shape, value.dtype)
         filler = constant(fill, value.dtype)
-        self.emit(Mask(self.site(), result, value, tuple(valid), filler, guard))
+        self.emit(Mask(self.site(), result, value, tuple(valid), filler, optional))
         return result
 
     def as_index(self, value: Value) -> Index:

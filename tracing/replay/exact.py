@@ -92,8 +92,11 @@ def _plus_hidden_zero(x: Any) -> Any:
     return x + lax.optimization_barrier(np.float32(-0.0)).astype(x.dtype)
 
 
-def _mending(name: str, on_cpu: Callable[..., Any], elsewhere: Callable[..., Any]) -> Primitive:
-    """A primitive that means its first operand. The others are alike, or are scalars."""
+def _barrier(name: str, on_cpu: Callable[..., Any], elsewhere: Callable[..., Any]) -> Primitive:
+    """An optimisation barrier: a primitive that means its first operand, and is lowered by hand.
+
+    Any other operands have the same shape, or are scalars.
+    """
     primitive = Primitive(name)
     primitive.def_abstract_eval(_first)
     primitive.def_impl(jax.jit(primitive.bind))
@@ -109,24 +112,24 @@ def _mending(name: str, on_cpu: Callable[..., Any], elsewhere: Callable[..., Any
         return primitive.bind(*in_front), 0
 
     batching.primitive_batchers[primitive] = batched
-    ad.primitive_jvps[primitive] = lambda xs, slopes: (primitive.bind(*xs), slopes[0])
+    ad.primitive_jvps[primitive] = lambda xs, tangents: (primitive.bind(*xs), tangents[0])
     return primitive
 
 
-_half_p = _mending("keep_half", _first, round_to_half)
-_quotient_p = _mending("keep_quotient", _first, refine_quotient)
-_opaque_p = _mending("keep_opaque", opaque, opaque)
-_flushed_p = _mending("keep_flushed", flushed, _first)
-_result_p = _mending(
+_half_p = _barrier("keep_half", _first, round_to_half)
+_quotient_p = _barrier("keep_quotient", _first, refine_quotient)
+_opaque_p = _barrier("keep_opaque", opaque, opaque)
+_flushed_p = _barrier("keep_flushed", flushed, _first)
+_result_p = _barrier(
     "keep_result", lambda x, zero: x + zero.astype(x.dtype), lambda x, _: opaque(x)
 )
-_hidden_p = _mending(
+_hidden_p = _barrier(
     "keep_hidden",
     _behind_barrier if FUSES_ACROSS_BARRIERS else _plus_hidden_zero,
     _plus_hidden_zero,
 )
 # This also hides how an array was broadcast or transposed.
-_apart_p = _mending("keep_apart", _behind_barrier, _behind_barrier)
+_apart_p = _barrier("keep_apart", _behind_barrier, _behind_barrier)
 
 
 def _unknown_zero() -> Any:
@@ -141,7 +144,7 @@ _zero_p.def_impl(lambda: jnp.float32(-0.0))
 mlir.register_lowering(_zero_p, mlir.lower_fun(_unknown_zero, multiple_results=False))
 
 
-GUARDS = {p.name for p in (_opaque_p, _flushed_p, _result_p, _hidden_p, _apart_p, _zero_p)}
+BARRIERS = {p.name for p in (_opaque_p, _flushed_p, _result_p, _hidden_p, _apart_p, _zero_p)}
 
 
 def as_half(x: Any) -> Any:
@@ -156,7 +159,9 @@ class Ops:
         # of a reduction. There, the product is fused with an addition of -0.0 instead.
         self._reduces = any(map(_reduces, jaxprs))
         self._zero = _zero_p.bind()
-        self._products: dict[int, tuple[Any, Any]] = {}  # Guarded, and bare.
+        self._products: dict[
+            int, tuple[Any, Any]
+        ] = {}  # By id: the product behind its barrier, and without.
         self._extremes: dict[int, tuple[Any, Any, Any]] = {}  # The same, and its sum of squares.
 
     def run(self, jaxpr: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:

@@ -17,7 +17,7 @@ from jax import lax
 from ..ir import scalars
 from ..ir.program import StoreMode, Window
 from ..ir.scalars import Index, Value
-from ..ir.windows import lanes_are_distinct, moving_dims, nests, reach, with_rows
+from ..ir.windows import lanes_are_distinct, moving_dims, reach, strides_nest, with_rows
 from . import indexed
 from .evaluate import Lookup, evaluate, repeat
 from .exact import as_half
@@ -193,7 +193,7 @@ def _unfold(box: jax.Array, window: Window) -> jax.Array:
         moving = moving_dims(window, axis)
         dims = [window.dims[k] for k in moving]
         at = len(order)
-        if not nests(dims):
+        if not strides_nest((dim.size, dim.stride) for dim in dims):
             steps = np.ix_(*(np.arange(d.size, dtype=np.int32) * d.stride for d in dims))
             box = jnp.take(box, sum(steps), axis=at, mode="clip")
         elif [dim.stride for dim in dims] != [1]:

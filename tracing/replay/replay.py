@@ -38,7 +38,7 @@ from .refusals import no_derivative
 
 BufferArrays = dict[Buffer, Any]
 
-# A loop of unknown length differentiates by running this many masked steps at most.
+# A loop of unknown length differentiates by running this many masked iterations at most.
 MAX_MASKED_TRIPS = 2**16
 
 
@@ -195,7 +195,7 @@ class Replay:
     def mask(self, mask: Mask) -> Any:
         source = self.operand(mask.source)
         inside = memory.lanes_within(mask.result.shape, mask.valid, self.lookup)
-        if inside is None or (mask.is_guard and not self.differentiable):
+        if inside is None or (mask.is_optional and not self.differentiable):
             return source
         return lax.select(inside, source, jnp.full_like(source, mask.fill))
 
@@ -233,7 +233,7 @@ class Replay:
         limit = scalars.bounds(count)[1]
         trips = evaluate(count, self.lookup)
 
-        def step(index: Any, arrays: list[Any]) -> list[Any]:
+        def iteration(index: Any, arrays: list[Any]) -> list[Any]:
             self.values[loop.index] = index
             return body(arrays)
 
@@ -244,29 +244,29 @@ class Replay:
             flag = arrays[carried.index(loop.until)] if is_carried else self.contents(loop.until)
             return (index < trips) & (flag == 0)
 
-        def masked_step(index: Any, arrays: list[Any]) -> list[Any]:
-            return lax.cond(goes_on(index, arrays), step, lambda _, same: same, index, arrays)
+        def masked_iteration(index: Any, arrays: list[Any]) -> list[Any]:
+            return lax.cond(goes_on(index, arrays), iteration, lambda _, same: same, index, arrays)
 
         arrays = [self.contents(buffer) for buffer in carried]
         if isinstance(count, int) and loop.until is None:
-            arrays = repeat(count, self._recomputed(step, loop), arrays)
+            arrays = repeat(count, self._recomputed(iteration, loop), arrays)
         elif self.differentiable and limit <= MAX_MASKED_TRIPS:
-            arrays = repeat(limit, self._recomputed(masked_step, loop), arrays)
+            arrays = repeat(limit, self._recomputed(masked_iteration, loop), arrays)
         else:
             _, arrays = lax.while_loop(
                 lambda state: goes_on(*state),
-                lambda state: (state[0] + 1, step(*state)),
+                lambda state: (state[0] + 1, iteration(*state)),
                 (np.int32(0), arrays),
             )
             if self.differentiable:
                 arrays = [_forward_only(x, loop) if is_float(x.dtype) else x for x in arrays]
         self.memory.update(zip(carried, arrays, strict=True))
 
-    def _recomputed(self, step: Callable[..., Any], loop: For) -> Callable[..., Any]:
-        """For a gradient, running a step again is quicker than keeping every step's values."""
+    def _recomputed(self, iteration: Callable[..., Any], loop: For) -> Callable[..., Any]:
+        """For a gradient, running an iteration again is quicker than keeping all its values."""
         if not self.differentiable or any(isinstance(s, Print) for s in walk(loop.body)):
-            return step
-        return jax.checkpoint(step, prevent_cse=False)
+            return iteration
+        return jax.checkpoint(iteration, prevent_cse=False)
 
     def branch(self, branch: If, live: frozenset[Buffer]) -> None:
         taken = evaluate(scalars.nonzero(branch.condition), self.lookup) != 0

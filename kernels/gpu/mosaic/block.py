@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ....tracing.ir.shapes import round_up
 from ...grid.body import all_of
 from ...report import Shape, Unsupported
 from .instructions import InstructionSet
@@ -48,7 +49,7 @@ class Stack:
 
     def take(self, size: int) -> ByteRange:
         region = ByteRange(self.memory, self.name, self.top, size)
-        self.top += -(-size // WIDEST_ACCESS) * WIDEST_ACCESS
+        self.top += round_up(size, WIDEST_ACCESS)
         self.peak = max(self.peak, self.top)
         if self.top > self.room:
             raise NoRoom(f"the tiles of one step do not fit {self.room:,} bytes of {self.name}")

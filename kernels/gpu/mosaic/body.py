@@ -17,21 +17,31 @@ from jax import lax
 
 from ....tracing.ir import scalars
 from ....tracing.ir.effects import live_into, writes
-from ....tracing.ir.program import Block, Buffer, Declare, Load, Mask, Statement, Store, Window
+from ....tracing.ir.program import (
+    Block,
+    Buffer,
+    Declare,
+    Load,
+    Mask,
+    Statement,
+    Store,
+    Window,
+    accesses,
+)
 from ....tracing.ir.scalars import Index, Value
+from ....tracing.ir.shapes import cdiv, dense_strides, round_up
 from ....tracing.ir.windows import lanes_are_distinct
 from ....tracing.replay.evaluate import repeat
-from ...grid.ahead import Fetch, Fetched, Slots
 from ...grid.arithmetic import as_number
 from ...grid.body import PallasBody, spans_buffer
-from ...grid.divisors import common_divisor
-from ...grid.grid import Grid, accesses
+from ...grid.grid import Grid
+from ...grid.pipelining import CopyStart, CopyWait, Slots
 from ...grid.registers import BOOL, I32, register_dtype
 from ...grid.wide import Wide
 from ...report import Unsupported
 from .block import WIDEST_ACCESS, ByteRange, Limit, ThreadBlock, box
 from .dialect import MosaicDialect
-from .layouts import ThreadLayout, dense_strides
+from .layouts import ThreadLayout
 from .staging import Staged, staged_bytes
 from .tiles import ARBITRARY, Distributed, InMemory, InRegisters, first_element, lanes_of, simplest
 
@@ -40,7 +50,7 @@ from .tiles import ARBITRARY, Distributed, InMemory, InRegisters, first_element,
 class Choices:
     """What one tracing of a body learns, and the next one follows.
 
-    `layouts` are those in which loops and branches hand buffers on, each with its worth.
+    `layouts` are those in which loops and branches hand buffers on, each with its priority.
     """
 
     shared_buffers: int
@@ -55,24 +65,24 @@ def indexed_buffers(grid: Grid) -> list[Buffer]:
 
 
 def strides_of(window: Window) -> list[int]:
-    steps = dense_strides(window.frame)
-    return [dim.stride * steps[dim.axis] if dim.size > 1 else 0 for dim in window.dims]
+    pitches = dense_strides(window.frame)
+    return [dim.stride * pitches[dim.axis] if dim.size > 1 else 0 for dim in window.dims]
 
 
 def alignment_of(window: Window) -> int:
     """The longest runs that are aligned, and lie wholly inside or outside the window's limits."""
-    strides, steps = strides_of(window), dense_strides(window.frame)
+    strides, pitches = strides_of(window), dense_strides(window.frame)
     if 1 not in strides:
         return 1
     minor = strides.index(1)
     axis = window.dims[minor].axis
     numbers: list[Index] = [*strides[:minor], *strides[minor + 1 :], window.dims[minor].valid]
-    numbers += [window.offsets[axis], *steps[:axis]]
+    numbers += [window.offsets[axis], *pitches[:axis]]
     numbers += [] if window.is_inside(axis) else [window.frame[axis]]
     for k, index in enumerate(window.indices):
         if index is not None and (k >= axis or index.shape[minor] > 1):
             return 1
-    return math.gcd(WIDEST_ACCESS, *map(common_divisor, numbers))
+    return math.gcd(WIDEST_ACCESS, *map(scalars.alignment, numbers))
 
 
 class MosaicBody(PallasBody):
@@ -86,18 +96,18 @@ class MosaicBody(PallasBody):
         self.threads: ThreadBlock = dialect.block
         self.choices = choices
         written = writes(grid.program.body)
-        self.homes = {
+        self.regions = {
             b: (ByteRange(ref, b if b in written else None), 0) for b, ref in refs.items()
         }
         self.slots: dict[Slots, ByteRange] = {}
         for buffer in sorted(self.indexed, key=lambda buffer: buffer.nbytes):
-            size = -(-buffer.nbytes // WIDEST_ACCESS) * WIDEST_ACCESS
+            size = round_up(buffer.nbytes, WIDEST_ACCESS)
             fits = self.threads.shared.top + size <= min(
                 choices.shared_buffers, self.threads.shared.room
             )
             stack = self.threads.shared if fits else self.threads.overflow
             region = stack.take(size)
-            self.homes[buffer] = region, first_element(stack, region, buffer.dtype)
+            self.regions[buffer] = region, first_element(stack, region, buffer.dtype)
             choices.spaces[buffer] = stack.name
 
     def run(self, indices: Iterable[tuple[Value, Any]]) -> None:
@@ -115,10 +125,10 @@ class MosaicBody(PallasBody):
             size = staged_bytes(statement.window.shape, statement.window.buffer.dtype)
             self.slots[statement] = block.shared.take(size * statement.count)
             self.choices.spaces[statement.window.buffer] = "global memory, through shared memory"
-        elif isinstance(statement, Fetch):
+        elif isinstance(statement, CopyStart):
             window = statement.window
             self._slot(statement).fill(self._in_memory(window), window.shape)
-        elif isinstance(statement, Fetched):
+        elif isinstance(statement, CopyWait):
             block.arrive()
             self.values[statement.result] = self._slot(statement)
         elif statement.blocks:
@@ -127,13 +137,13 @@ class MosaicBody(PallasBody):
                     self.memory[buffer] = self.contents(buffer)
             block.synchronise()
             super().statement(statement, live)
-            own = [s.slots for s in statement.blocks[0] if isinstance(s, Fetched)]
+            own = [s.slots for s in statement.blocks[0] if isinstance(s, CopyWait)]
             starts = [self.slots[slots].start for slots in own if slots.count > 1]
             block.shared.top = min([block.shared.top, *starts])
         else:
             super().statement(statement, live)
 
-    def _slot(self, move: Fetch | Fetched) -> Staged:
+    def _slot(self, move: CopyStart | CopyWait) -> Staged:
         window, region = move.window, self.slots[move.slots]
         return Staged(
             self.threads, window.shape, window.buffer.dtype, region, self.number(move.slot)
@@ -151,7 +161,7 @@ class MosaicBody(PallasBody):
         return run
 
     def _clear(self, buffer: Buffer) -> None:
-        block, (region, first) = self.threads, self.homes[buffer]
+        block, (region, first) = self.threads, self.regions[buffer]
         run = WIDEST_ACCESS // buffer.dtype.itemsize
         size, each = region.size // buffer.dtype.itemsize, run << block.bits
         layout = ThreadLayout(np.arange(run)[None], run << np.arange(block.bits)[None])
@@ -166,7 +176,7 @@ class MosaicBody(PallasBody):
                 part.write(layout, zeros)
 
         block.touch(region, is_write=True)
-        repeat(-(-size // each), trip, None)
+        repeat(cdiv(size, each), trip, None)
 
     def _layout(self, buffer: Buffer) -> tuple[ThreadLayout, int]:
         return self.choices.layouts.get(buffer) or (self.threads.usual(buffer.shape), ARBITRARY)
@@ -179,8 +189,8 @@ class MosaicBody(PallasBody):
         x = x != 0 if buffer.dtype == BOOL and x.dtype != BOOL else x
         if not x.shape:
             return x
-        layout, worth = self._layout(buffer)
-        return InRegisters(self.threads, buffer.shape, buffer.dtype, layout, x, worth)
+        layout, priority = self._layout(buffer)
+        return InRegisters(self.threads, buffer.shape, buffer.dtype, layout, x, priority)
 
     def contents(self, buffer: Buffer) -> Any:
         if buffer.dtype == np.int64:
@@ -191,8 +201,8 @@ class MosaicBody(PallasBody):
         x = self._held(buffer)
         if buffer.size > 1:
             known = self.choices.better.get(buffer) or self._layout(buffer)
-            if isinstance(x, InRegisters) and x.worth > known[1]:
-                self.choices.better[buffer] = x.layout, x.worth
+            if isinstance(x, InRegisters) and x.priority > known[1]:
+                self.choices.better[buffer] = x.layout, x.priority
             x = lanes_of(self.threads, x, self._layout(buffer)[0])
         x = as_number(x) if buffer.dtype == BOOL else x
         return self.threads.isa.carried(x) if buffer.size > 1 else x
@@ -204,14 +214,14 @@ class MosaicBody(PallasBody):
 
     def mask(self, mask: Mask) -> Any:
         source, shape = self.operand(mask.source), mask.result.shape
-        if mask.is_guard or all(map(scalars.proves_le, shape, mask.valid)):
+        if mask.is_optional or all(map(scalars.proves_le, shape, mask.valid)):
             return source
         limits = self._limits(shape, mask.valid)
         return self.dialect.within(limits, source, self.operand(mask.fill), mask.result)
 
     def _in_memory(self, window: Window, half: int | None = None) -> InMemory:
         """`half` picks the low or high word of an int64. A scalar is a tile of one element."""
-        (region, base), steps = self.homes[window.buffer], dense_strides(window.frame)
+        (region, base), pitches = self.regions[window.buffer], dense_strides(window.frame)
         shape, strides = window.shape or (1,), strides_of(window) or [0]
         limits, gathers = self._limits(shape, window.valid or (1,)), []
         for axis, (at, length) in enumerate(zip(window.offsets, window.frame, strict=True)):
@@ -223,7 +233,7 @@ class MosaicBody(PallasBody):
                 indices = self.lookup(index)
                 is_tile = isinstance(indices, Distributed)
                 gathers.append(
-                    (indices.broadcast(shape) if is_tile else indices, steps[axis], length)
+                    (indices.broadcast(shape) if is_tile else indices, pitches[axis], length)
                 )
                 continue
             last = at + sum((d.valid - 1) * d.stride for d in window.dims if d.axis == axis)
@@ -234,7 +244,7 @@ class MosaicBody(PallasBody):
             if (low, high) != (0, span):
                 limits.append(Limit(along, self.number(low), self.number(high)))
             # This may wrap, but only if every lane is outside.
-            base += self.indices.low(at * steps[axis]) if at != 0 else 0
+            base += self.indices.low(at * pitches[axis]) if at != 0 else 0
         dtype = window.buffer.dtype
         if half is not None:
             dtype, base = I32, 2 * base + half
@@ -253,7 +263,7 @@ class MosaicBody(PallasBody):
             return self.dialect.reshape(self._held(buffer), buffer.shape, window.shape)
         tile = self._in_memory(window)
         is_fixed = tile.region.owner is None or math.prod(tile.shape) == 1
-        return simplest(tile) if is_fixed else tile.pinned()
+        return simplest(tile) if is_fixed else tile.materialised()
 
     def store(self, store: Store) -> None:
         window, buffer, dialect = store.window, store.window.buffer, self.dialect

@@ -16,7 +16,7 @@ from ....tracing.ir.program import Site
 from ....tracing.ir.scalars import INT32_MAX, INT32_MIN
 from ....tracing.jaxprs.dtypes import is_float
 from ....tracing.jaxprs.kinds import ELEMENTWISE
-from ....tracing.replay.exact import GUARDS, opaque
+from ....tracing.replay.exact import BARRIERS, opaque
 from ...grid import arithmetic
 from ...grid.dialect import FLOAT, Dialect, Types, native, types_of
 from ...grid.registers import BOOL, F32, register_dtype
@@ -68,7 +68,7 @@ class MosaicDialect(Dialect):
 
     def _apply(self, eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
         name, apply = eqn.primitive.name, super()._apply
-        if name in ELEMENTWISE and name not in (*GUARDS, "copy", "stop_gradient"):
+        if name in ELEMENTWISE and name not in (*BARRIERS, "copy", "stop_gradient"):
             operand, *_, result = types_of(eqn)
             if name != "bitcast_convert_type" or operand.shape == result.shape:
                 return [self.each(lambda *xs: apply(eqn, list(xs))[0], args, result)]
@@ -89,9 +89,11 @@ class MosaicDialect(Dialect):
         tile = Computed(block, shape, result.dtype, make, args)
         held = [x for x in args if isinstance(x, InRegisters)]
         if not held:
-            return tile if tile.depth < _DEEPEST else tile.pinned()
-        best = max(held, key=lambda x: x.worth)
-        return InRegisters(block, shape, tile.dtype, best.layout, tile.at(best.layout), best.worth)
+            return tile if tile.depth < _DEEPEST else tile.materialised()
+        best = max(held, key=lambda x: x.priority)
+        return InRegisters(
+            block, shape, tile.dtype, best.layout, tile.at(best.layout), best.priority
+        )
 
     def within(self, limits: Sequence[Limit], inner: Any, outer: Any, result: Any) -> Any:
         """`inner` in the lanes within the limits, and `outer` in the others."""
@@ -126,13 +128,13 @@ class MosaicDialect(Dialect):
             return x
         long = [axis for axis in permutation if x.shape[axis] > 1]
         # A load should run along memory, so it is done before the last axis changes.
-        return (x if long[-1] == max(long) else x.pinned()).transposed(permutation)
+        return (x if long[-1] == max(long) else x.materialised()).transposed(permutation)
 
-    def _moved(self, x: Any, shape: Shape, steps: Any, origin: Any) -> Any:
+    def _moved(self, x: Any, shape: Shape, strides: Any, origin: Any) -> Any:
         if not isinstance(x, Distributed):
             return x
         # Several slices of one tile would each repeat its work.
-        return (x.pinned() if x.depth else x).viewed(shape, np.diag(steps), origin)
+        return (x.materialised() if x.depth else x).viewed(shape, np.diag(strides), origin)
 
     def lower_slice(
         self,
@@ -191,7 +193,7 @@ class MosaicDialect(Dialect):
         kind = self.kind_of(name, source.dtype)
         if all(source.shape[axis] == 1 for axis in axes):
             return self.reshape(x, source.shape, result.shape)
-        held = as_tile(block, x, source.shape, source.dtype).pinned()
+        held = as_tile(block, x, source.shape, source.dtype).materialised()
         lanes = arithmetic.as_number(held.registers) if source.dtype == BOOL else held.registers
         inside = block.inside(held.layout, [box(source.shape)[axis] for axis in axes])
         if inside is not None:
@@ -203,7 +205,9 @@ class MosaicDialect(Dialect):
         layout, lanes = _reduced(block, _COMBINE[kind], held.layout, lanes, shape, axes)
         lanes = lanes != 0 if source.dtype == BOOL else lanes
         lanes = self.settle(lanes, result.dtype) if kind == "sum" else lanes
-        reduced = InRegisters(block, shape, result.dtype, layout, lanes, max(held.worth, REDUCED))
+        reduced = InRegisters(
+            block, shape, result.dtype, layout, lanes, max(held.priority, REDUCED)
+        )
         return self.reshape(simplest(reduced), shape, result.shape)
 
     def lower_dot_general(self, types: Types, a: Any, b: Any, **params: Any) -> Any:

@@ -20,8 +20,8 @@ from ....tracing.ir.program import (
 )
 from ....tracing.ir.rewriting import rewritten
 from ....tracing.ir.scalars import Value
+from ....tracing.ir.shapes import without_units
 from ....tracing.jaxprs.kinds import RESHAPES
-from ...grid.dialect import without_units
 from ...grid.grid import Grid
 
 
@@ -56,7 +56,7 @@ def with_factors(program: Program) -> tuple[Program, set[Value]]:
             later = {value for s in block[position:] for value in s.defines}
             value, window = load.result, load.window
             while len(users[value]) == 1 and _keeps(user := users[value][0], value):
-                if isinstance(user, Mask) and not user.is_guard:
+                if isinstance(user, Mask) and not user.is_optional:
                     narrower = _narrowed(window, user)
                     if (
                         user not in block
@@ -64,7 +64,7 @@ def with_factors(program: Program) -> tuple[Program, set[Value]]:
                         or not narrower
                     ):
                         break
-                    window, changed[user] = narrower, replace(user, is_guard=True)
+                    window, changed[user] = narrower, replace(user, is_optional=True)
                 value = user.defines[0]
             changed[load] = replace(load, window=window)
 
@@ -85,7 +85,7 @@ def _multiplies(user: Statement, value: Value) -> bool:
 def _keeps(user: Statement, value: Value) -> bool:
     """Whether the statement only zeros lanes, or adds or drops axes of length 1."""
     if isinstance(user, Mask):
-        return user.source is value and (user.is_guard or not any(user.fill.tobytes()))
+        return user.source is value and (user.is_optional or not any(user.fill.tobytes()))
     return (
         isinstance(user, Compute)
         and len(user.args) == len(user.results) == 1

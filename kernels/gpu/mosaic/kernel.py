@@ -16,11 +16,11 @@ from ....tracing.jaxprs.dtypes import width_for
 from ....tracing.replay.replay import trace_program
 from ...backend import Target
 from ...devices import KIB
-from ...grid.ahead import with_fetches
 from ...grid.blocks import Tiling
 from ...grid.depth import products
 from ...grid.dialect import REDUCTIONS
 from ...grid.grid import Grid
+from ...grid.pipelining import with_async_copies
 from ...report import Launch, Placement
 from .. import common as gpu
 from . import simulated
@@ -115,7 +115,9 @@ def _fitted(grid: Grid, target: Target) -> _Variant:
     """Shared memory goes first to buffers, then to factors, then to the next trip's factors."""
     room = target.accelerator.fast_bytes
     staged, factors = with_factors(grid.program)
-    options = [(with_fetches(staged, factors, ahead), room // 2) for ahead in (True, False)]
+    options = [
+        (with_async_copies(staged, factors, pipelined), room // 2) for pipelined in (True, False)
+    ]
     options = [*options[: 2 * bool(factors)], (grid.program, room // 2), (grid.program, 0)]
     for program, for_buffers in options:
         try:

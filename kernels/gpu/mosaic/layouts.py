@@ -9,13 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from ....tracing.ir.shapes import dense_strides
 from ...report import Shape
 
 LANE_BITS = 5  # A warp is the 32 threads that differ only in the low bits of their number.
-
-
-def dense_strides(shape: Sequence[int]) -> list[int]:
-    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
 class ThreadLayout:
@@ -91,11 +88,11 @@ class ThreadLayout:
 
     def reshaped(self, old: Shape, new: Shape) -> ThreadLayout | None:
         """The same elements' places in another shape, if they are still sums."""
-        steps = np.array(dense_strides(new))[:, None]
+        strides = np.array(dense_strides(new))[:, None]
 
         def unravelled(places: np.ndarray) -> np.ndarray:
             flat = np.dot(dense_strides(old), places)
-            digits = abs(flat) // steps
+            digits = abs(flat) // strides
             first = next((axis for axis, size in enumerate(new) if size > 1), 0)
             digits[:first] = 0
             digits[first + 1 :] %= np.array(new[first + 1 :], np.int64)[:, None]

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from ....tracing.ir.shapes import cdiv, round_up
 from ....tracing.replay.evaluate import repeat
 from ...grid.registers import F32, register_dtype
 from ...report import Shape, Unsupported
@@ -68,14 +69,14 @@ def product(block: ThreadBlock, a: Factor, b: Factor, by_rows: bool) -> InRegist
     if unit.layout.count > 2 * MOST_REGISTERS:
         raise Unsupported(f"a product of shape {shape} does not fit a block's registers")
     sums = block.isa.spread(register_dtype(dtype).type(0), unit.layout.count)
-    total = -(-depth // unit_of(dtype)) * unit_of(dtype)
+    total = round_up(depth, unit_of(dtype))
     left = a.tile if unit.has_in_registers(a.tile, total) else a.staged
     waiting = [f for f, ready in ((a, left), (b, b.staged)) if ready is None]
     chunk = total
     while chunk > unit_of(dtype) and block.shared.free < sum(
         staged_bytes(_room(f, chunk), dtype) for f in waiting
     ):
-        chunk = -(-chunk // (2 * unit_of(dtype))) * unit_of(dtype)
+        chunk = cdiv(chunk, 2 * unit_of(dtype)) * unit_of(dtype)
     for start in range(0, total, chunk):
         length = min(chunk, total - start)
         with block.temporaries():
@@ -91,7 +92,7 @@ def product(block: ThreadBlock, a: Factor, b: Factor, by_rows: bool) -> InRegist
 
 def _room(f: Factor, depth: int) -> Shape:
     batch, rows, unit = *f.tile.shape[:2], unit_of(f.tile.dtype)
-    rows = -(-rows // unit) * unit
+    rows = round_up(rows, unit)
     return (batch, rows, depth) if f.is_row_major else (batch, depth, rows)
 
 
@@ -109,7 +110,7 @@ class _Cores:
     def __init__(self, block: ThreadBlock, shape: Shape, dtype: np.dtype, by_rows: bool) -> None:
         self.block, self.dtype, self.per_word = block, dtype, 4 // dtype.itemsize
         sides = (1, _SIDE, _SIDE)
-        left, steps = [-(-n // side) for n, side in zip(shape, sides, strict=True)], list(sides)
+        left, steps = [cdiv(n, side) for n, side in zip(shape, sides, strict=True)], list(sides)
         self.warps = np.zeros((3, block.bits), np.int64)
         for bit in range(LANE_BITS, block.bits):
             even = [axis for axis in range(3) if not left[axis] % 2]
@@ -175,7 +176,7 @@ class _MultiplyAdds:
     def __init__(self, block: ThreadBlock, shape: Shape) -> None:
         self.block, bits = block, [0, 0, 0]
         for _ in range(block.bits):
-            left = [-(-size >> taken) for size, taken in zip(shape, bits, strict=True)]
+            left = [cdiv(size, 1 << taken) for size, taken in zip(shape, bits, strict=True)]
             if max(left) > 1:
                 bits[0 if left[0] > 1 else 1 if left[1] > left[2] else 2] += 1
         weights, used = np.zeros((3, block.bits), np.int64), 0

@@ -8,10 +8,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ...grid.dialect import without_units
+from ....tracing.ir.shapes import dense_strides, round_up, without_units
 from ...report import Shape
 from .block import WIDEST_ACCESS, ByteRange, ThreadBlock, box
-from .layouts import ThreadLayout, coalesced, dense_strides
+from .layouts import ThreadLayout, coalesced
 from .tiles import Distributed, InMemory, InRegisters, Viewed, lanes_of
 
 _NARROWEST_COPY = 4  # In bytes.
@@ -26,7 +26,7 @@ def padded(shape: Shape, dtype: np.dtype) -> Shape:
     """With the last two axes that are longer than 1 in whole units."""
     last = [axis for axis, size in enumerate(shape) if size > 1][-2:]
     unit = unit_of(dtype)
-    return tuple(-(-size // unit) * unit if k in last else size for k, size in enumerate(shape))
+    return tuple(round_up(size, unit) if k in last else size for k, size in enumerate(shape))
 
 
 def _strides(shape: Shape, dtype: np.dtype) -> list[int]:

@@ -13,14 +13,14 @@ from typing import Any
 
 import numpy as np
 
+from ....tracing.ir.shapes import dense_strides, without_units
 from ...grid.body import all_of
-from ...grid.dialect import without_units
 from ...report import Shape
 from .block import WIDEST_ACCESS, ByteRange, Limit, Stack, ThreadBlock, box
 from .instructions import Addresses
-from .layouts import ThreadLayout, dense_strides
+from .layouts import ThreadLayout
 
-# How much a layout is worth keeping, by what made it.
+# A layout's priority, by what made it. Where two meet, the lower is converted.
 ARBITRARY, REDUCED, MULTIPLIED = range(3)
 _BANK_BYTES = 128
 
@@ -41,7 +41,7 @@ class Distributed:
     def _make(self, layout: ThreadLayout) -> Any:
         raise NotImplementedError
 
-    def pinned(self) -> InRegisters:
+    def materialised(self) -> InRegisters:
         layout = self.block.usual(self.shape)
         return InRegisters(self.block, self.shape, self.dtype, layout, self.at(layout))
 
@@ -126,7 +126,7 @@ class Reshaped(Distributed):
     def _make(self, layout: ThreadLayout) -> Any:
         if (before := layout.reshaped(self.shape, self.source.shape)) is not None:
             return self.source.at(before)
-        return self.source.pinned().exchanged(self.shape, layout)
+        return self.source.materialised().convert_layout(self.shape, layout)
 
     def reshaped(self, shape: Shape) -> Distributed:
         return self.source.reshaped(shape)
@@ -142,21 +142,21 @@ class InRegisters(Distributed):
         dtype: np.dtype,
         layout: ThreadLayout,
         registers: Any,
-        worth: int = ARBITRARY,
+        priority: int = ARBITRARY,
     ) -> None:
         super().__init__(block, shape, dtype)
-        self.layout, self.registers, self.worth = layout, registers, worth
+        self.layout, self.registers, self.priority = layout, registers, priority
 
     def _make(self, layout: ThreadLayout) -> Any:
         order = layout.source_in(self.layout, self.shape)
         if order is None:
-            return self.exchanged(self.shape, layout)
+            return self.convert_layout(self.shape, layout)
         return self.block.isa.take(self.registers, order)
 
-    def pinned(self) -> InRegisters:
+    def materialised(self) -> InRegisters:
         return self
 
-    def exchanged(self, shape: Shape, layout: ThreadLayout) -> Any:
+    def convert_layout(self, shape: Shape, layout: ThreadLayout) -> Any:
         """The registers of a layout of this tile, seen in `shape`, by way of memory."""
         block, size = self.block, self.dtype.itemsize
         strides = new_strides = dense_strides(self.shape)
@@ -176,7 +176,7 @@ class InRegisters(Distributed):
             )
 
     def _relaid(self, shape: Shape, layout: ThreadLayout) -> InRegisters:
-        return InRegisters(self.block, shape, self.dtype, layout, self.registers, self.worth)
+        return InRegisters(self.block, shape, self.dtype, layout, self.registers, self.priority)
 
     def transposed(self, order: Sequence[int]) -> Distributed:
         shape = tuple(self.shape[k] for k in order)

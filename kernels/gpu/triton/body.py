@@ -16,11 +16,22 @@ from jax.experimental.pallas import triton as pltriton
 
 from ....tracing.ir import scalars
 from ....tracing.ir.effects import live_into
-from ....tracing.ir.program import Buffer, Declare, For, Load, Statement, Store, Window, walk
+from ....tracing.ir.program import (
+    Buffer,
+    Declare,
+    For,
+    Load,
+    Statement,
+    Store,
+    Window,
+    accesses,
+    walk,
+)
 from ....tracing.ir.scalars import Value
+from ....tracing.ir.shapes import cdiv, round_up, without_units
 from ...grid.body import PallasBody, all_of, spans_buffer, widened
-from ...grid.dialect import Dialect, without_units
-from ...grid.grid import Grid, accesses
+from ...grid.dialect import Dialect
+from ...grid.grid import Grid
 from ...grid.registers import I32
 from ...grid.wide import Wide
 from ...report import Unsupported
@@ -44,7 +55,7 @@ def _suits_registers(move: Load | Store) -> bool:
 
 def pitch(buffer: Buffer) -> int:
     """The distance between two steps' copies of a spilled buffer."""
-    return pl.cdiv(buffer.size, _ALIGNMENT) * _ALIGNMENT
+    return round_up(buffer.size, _ALIGNMENT)
 
 
 class PointerBody(PallasBody):
@@ -74,7 +85,7 @@ class PointerBody(PallasBody):
         run = min(pl.next_power_of_2(size), _CLEARED_AT_ONCE)
         self._synchronise(buffer)
 
-        @pl.loop(np.int32(0), np.int32(pl.cdiv(size, run)))
+        @pl.loop(np.int32(0), np.int32(cdiv(size, run)))
         def _(k: Any) -> None:
             places = k * run + self.dialect.iota((run,), 0)
             inside = places < size if size % run else None

@@ -12,14 +12,15 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
-from ....tracing.ir.program import For, Load, walk
+from ....tracing.ir.program import For, Load, accesses, walk
+from ....tracing.ir.shapes import without_units
 from ....tracing.jaxprs.compat import output_type
 from ....tracing.jaxprs.dtypes import is_float
 from ...backend import Target
 from ...grid import arithmetic
 from ...grid.blocks import Tiling
-from ...grid.dialect import FLOAT, Dialect, native, without_units
-from ...grid.grid import Grid, accesses
+from ...grid.dialect import FLOAT, Dialect, native
+from ...grid.grid import Grid
 from ...grid.registers import F32
 from ...report import Launch, Placement, Shape, Unsupported
 from .. import common as gpu

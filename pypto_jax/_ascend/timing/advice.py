@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ...tracing.ir.errors import Location
 from ..fits import TileLine
 from . import jobs, pipes
-from .groups import Tiling, steps_of
+from .groups import Tiling, task_shape
 from .instructions import TikModel
 from .jobs import Pricing
 from .search import TileSearch
@@ -20,7 +20,7 @@ Model = PyptoModel | TikModel
 # The share of the whole time, or of the flawed pipe's, that a change must save to be mentioned.
 _MIN_GAIN, _MIN_PIPE_GAIN = 0.02, 0.2
 # In units of `PyptoModel.effort`, so that an estimate stays well under a second.
-_SEARCH_EFFORT, _MAX_STEPS, _MIN_STEPS = 3000, 16, 3
+_SEARCH_EFFORT, _MAX_TRIALS, _MIN_TRIALS = 3000, 16, 3
 
 _CHANGES = {
     jobs.MISALIGNED: "Start each row at a multiple of 512 bytes in GM: pad the tensor's last axis, "
@@ -59,7 +59,7 @@ def advise(model: Model, now: Pricing) -> tuple[Advice, ...]:
         [piece(*each) for each in _of_tiles(model, now)] if isinstance(model, PyptoModel) else []
     )
     for each in (piece(*each) for each in _of_loops(model, now)):
-        # What a tile shape can mend needs no other change.
+        # What a tile shape can fix needs no other change.
         if each.gain >= _MIN_GAIN + max((tile.gain for tile in tiles), default=0) * 1.25:
             found.append(each)
     return tuple(sorted(tiles + found, key=lambda each: -each.gain))
@@ -80,16 +80,16 @@ def _of_flaws(model: Model, now: Pricing) -> _Found:
         call = ".set_cache_policy(pypto.CachePolicy.NONE_CACHEABLE, True)"
         calls = " and ".join(f"`{buffer.name}{call}`" for buffer in once)
     for kind, lines in flaws.items():
-        mended, change = model.price(now.rates, frozenset([kind])), _CHANGES[kind].format(calls)
-        if any(size > now.rates.chip.capacity(name) for name, size in mended.peaks.items()):
+        then, change = model.price(now.rates, frozenset([kind])), _CHANGES[kind].format(calls)
+        if any(size > now.rates.chip.capacity(name) for name, size in then.peaks.items()):
             change += " Halve the tensors to make room."
         is_hidden = kind in (jobs.BANK_CONFLICT, jobs.MISALIGNED) and (
-            now.tally.busy - mended.tally.busy >= _MIN_PIPE_GAIN * sum(lines.values())
+            now.tally.busy - then.tally.busy >= _MIN_PIPE_GAIN * sum(lines.values())
         )
-        if not _is_worth(mended.microseconds, now) and is_hidden:
+        if not _is_worth(then.microseconds, now) and is_hidden:
             change += " Another pipe hides most of this cost for now."
-        if _is_worth(mended.microseconds, now) or is_hidden:
-            yield kind, max(lines, key=lines.__getitem__), change, mended.microseconds
+        if _is_worth(then.microseconds, now) or is_hidden:
+            yield kind, max(lines, key=lines.__getitem__), change, then.microseconds
 
 
 def _of_loops(model: Model, now: Pricing) -> _Found:
@@ -112,13 +112,16 @@ def _of_tiles(model: PyptoModel, now: Pricing) -> _Found:
     search = TileSearch(model, now.rates)
     search.tried[frozenset()] = now
     moves, left = search.moves(), _SEARCH_EFFORT // model.effort
-    steps, advised = min(max(left // max(len(moves), 1), _MIN_STEPS), _MAX_STEPS), set[TileLine]()
+    trials, advised = (
+        min(max(left // max(len(moves), 1), _MIN_TRIALS), _MAX_TRIALS),
+        set[TileLine](),
+    )
     for lines in moves:
         is_legal = all(search.is_legal(line, {}) for line in lines)
-        if advised.intersection(lines) or (left < steps and is_legal) or left < -2 * steps:
+        if advised.intersection(lines) or (left < trials and is_legal) or left < -2 * trials:
             continue
-        left -= steps
-        tiling = search.improve(lines, {}, steps)
+        left -= trials
+        tiling = search.improve(lines, {}, trials)
         then = search.price(tiling)
         if tiling and (not is_legal or _is_worth(then.microseconds, now)):
             advised.update(lines)
@@ -143,16 +146,16 @@ def _kind(search: TileSearch, line: TileLine, tiling: Tiling, now: Pricing, then
         return jobs.LARGE_TILES if is_large else jobs.BROKEN_RULE
     wheres = {op.where for op in ops}
 
-    def mends(flaw: str) -> bool:
+    def fixes(flaw: str) -> bool:
         before, after = (wheres.intersection(p.tally.flaws.get(flaw, ())) for p in (now, then))
         return bool(before) and not after
 
-    old, new = (max(math.prod(steps_of(op, each)) for op in ops) for each in ({}, tiling))
-    if mends(jobs.SPLIT_REDUCTION):
+    old, new = (max(math.prod(task_shape(op, each)) for op in ops) for each in ({}, tiling))
+    if fixes(jobs.SPLIT_REDUCTION):
         return jobs.SPLIT_REDUCTION
     unit = pipes.VECTOR if line.rank else pipes.CUBE
     if new < old:
         return jobs.FEW_TASKS if then.cores[unit] > now.cores[unit] else jobs.LARGE_TILES
     if new > old:
         return jobs.SMALL_TILES
-    return next(filter(mends, (jobs.MISALIGNED, jobs.SHORT_ROWS)), jobs.TILE_SHAPE)
+    return next(filter(fixes, (jobs.MISALIGNED, jobs.SHORT_ROWS)), jobs.TILE_SHAPE)

@@ -34,6 +34,7 @@ from ...tracing.ir.program import (
     walk,
 )
 from ...tracing.ir.scalars import Index, Value
+from ...tracing.ir.shapes import dense_strides
 from ...tracing.jaxprs.compat import equations
 from .. import fits
 from ..chips import Chip
@@ -87,7 +88,7 @@ class Layout(NamedTuple):
 
 
 def _dense(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
-    return tuple(math.prod(shape[k + 1 :]) * itemsize for k in range(len(shape)))
+    return tuple(stride * itemsize for stride in dense_strides(shape))
 
 
 def _whole(buffer: Buffer) -> Layout:
@@ -290,14 +291,12 @@ class OpGraph:
         layouts = [
             self._layout(s) for s in reversed(chain) if isinstance(s, Load) and s.window.shape
         ]
-        steps = [eqn for compute in working for eqn in equations(compute.jaxpr.jaxpr)]
+        eqns = [eqn for compute in working for eqn in equations(compute.jaxpr.jaxpr)]
         recipe, largest = (
             recipe_of(name),
             max(layouts or [target], key=lambda x: math.prod(x.shape)),
         )
-        order = next(
-            (e.params["permutation"] for e in steps if e.primitive.name == "transpose"), ()
-        )
+        order = next((e.params["permutation"] for e in eqns if e.primitive.name == "transpose"), ())
         is_transposed = name in ("transpose", "permute") and len(order) == len(largest.shape)
         lead = largest if recipe.reduce or recipe.sort or is_transposed else target
         domain = lead.shape or (1,)
@@ -308,10 +307,10 @@ class OpGraph:
         reduced = tuple(
             dict.fromkeys(
                 axis
-                for step in steps
-                if step.primitive.name.startswith(_REDUCING)
-                and getattr(step.invars[0].aval, "shape", ()) == domain
-                for axis in _reduced_by(step)
+                for eqn in eqns
+                if eqn.primitive.name.startswith(_REDUCING)
+                and getattr(eqn.invars[0].aval, "shape", ()) == domain
+                for axis in _reduced_by(eqn)
             )
         )
         use = fits.VectorUse(name, domain, lead.itemsize, fits.tensors_of(store, chain))
@@ -329,11 +328,11 @@ class OpGraph:
         use: fits.CubeUse,
     ) -> TiledOp:
         where = store.site.where
-        compute, step = next(
-            (compute, step)
+        compute, eqn = next(
+            (compute, eqn)
             for compute in working
-            for step in equations(compute.jaxpr.jaxpr)
-            if step.primitive.name in ("dot_general", "conv_general_dilated")
+            for eqn in equations(compute.jaxpr.jaxpr)
+            if eqn.primitive.name in ("dot_general", "conv_general_dilated")
         )
         chains = [making(operand, self._makers) for operand in compute.args[:2]]
         a, b = (
@@ -344,8 +343,8 @@ class OpGraph:
             for chain in chains
         )
         depths: Sequence[int]
-        if step.primitive.name == "dot_general":
-            depths = [axes[0] for axes in step.params["dimension_numbers"][0]]
+        if eqn.primitive.name == "dot_general":
+            depths = [axes[0] for axes in eqn.params["dimension_numbers"][0]]
         else:  # The product of the image's patches, one to a row, and the filters.
             n, k = b.shape[0], math.prod(b.shape[1:])
             m = math.prod(target.shape) // n
@@ -368,8 +367,8 @@ class OpGraph:
         return TiledOp(compute.name, store, loops, domain, extents, inputs, [output], use, ())
 
 
-def _reduced_by(step: Any) -> Sequence[int]:
-    last = len(step.invars[0].aval.shape) - 1
-    if step.primitive.name == "reduce_precision":
+def _reduced_by(eqn: Any) -> Sequence[int]:
+    last = len(eqn.invars[0].aval.shape) - 1
+    if eqn.primitive.name == "reduce_precision":
         return ()
-    return step.params.get("axes") or [step.params.get("axis", step.params.get("dimension", last))]
+    return eqn.params.get("axes") or [eqn.params.get("axis", eqn.params.get("dimension", last))]

@@ -97,7 +97,7 @@ def _with_room_for_sums(tile: Sequence[Any], m: int, n: int, k: int) -> tuple[An
     return (m0, m1), depths, (n0, n1), splits
 
 
-def steps_of(op: TiledOp, tiling: Tiling) -> tuple[int, ...]:
+def task_shape(op: TiledOp, tiling: Tiling) -> tuple[int, ...]:
     """How much of each axis of the domain one task takes."""
     tile = tile_of(op, tiling)
     if not op.is_cube:

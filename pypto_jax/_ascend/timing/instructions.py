@@ -161,11 +161,11 @@ class TikModel:
         self.peaks = {memory.memory.replace("L1OUT", "L0C"): memory.peak for memory in memories}
         self._declared = dict(_declarations(program.body, False))
         places = {
-            (tenant.name, tenant.copies): sum(
-                other.nbytes for other in memory.tenants[:k] if other.last >= tenant.first
+            (allocation.name, allocation.copies): sum(
+                other.nbytes for other in memory.allocations[:k] if other.last >= allocation.first
             )
             for memory in memories
-            for k, tenant in enumerate(memory.tenants)
+            for k, allocation in enumerate(memory.allocations)
         }
         self._places = {s.buffer: places.get((s.buffer.name, s.copies), 0) for s in self._declared}
         self._single = self._single_buffers()
@@ -272,10 +272,10 @@ class TikModel:
         found = CacheModel(list(streams.values())).localities()
         return {statement: found[stream] for statement, stream in streams.items()}
 
-    def price(self, rates: Rates, mended: frozenset[str] = frozenset()) -> Pricing:
+    def price(self, rates: Rates, fixed_flaws: frozenset[str] = frozenset()) -> Pricing:
         cores = rates.cores(self.unit)
         active = min(self.blocks, cores)
-        pricer, places = Pricer(rates, active, mended), self._localities(active)
+        pricer, places = Pricer(rates, active, fixed_flaws), self._localities(active)
         works: dict[Trace, Work] = {}
         priced: dict[Visit, Work] = {}
 
@@ -299,7 +299,7 @@ class TikModel:
         for statement in self._single.values():
             tally.flaws.setdefault(jobs.SINGLE_BUFFER, {})[statement.site.where] = 0.0
         peaks = dict(self.peaks)
-        for statement in self._single.values() if jobs.SINGLE_BUFFER in mended else ():
+        for statement in self._single.values() if jobs.SINGLE_BUFFER in fixed_flaws else ():
             peaks[_MEMORIES[statement.buffer.scope].label.replace("L1OUT", "L0C")] += (
                 statement.buffer.nbytes
             )
@@ -310,7 +310,7 @@ class TikModel:
 
     def _work(self, visit: Visit, pricer: Pricer, place: Locality) -> Work:
         statement = visit.statement
-        single = self._single.get(statement) if jobs.SINGLE_BUFFER in pricer.mended else None
+        single = self._single.get(statement) if jobs.SINGLE_BUFFER in pricer.fixed_flaws else None
         if isinstance(statement, Declare):
             return (Swap(statement.buffer, 2 if single else statement.copies),)
         issued, where, lanes = self._issued[statement], statement.site.where, self._lanes(visit)
@@ -364,7 +364,7 @@ class TikModel:
             return PipeJob(pipes.VECTOR, where, pricer.vector_start * cycle)
         widest = max(lanes, key=lambda each: each.repeats)
         cycles = jobs.instruction_cycles(issued.name, widest.repeats, widest.itemsize)
-        conflict = 1.0 if jobs.BANK_CONFLICT in pricer.mended else self._slowdown(lanes)
+        conflict = 1.0 if jobs.BANK_CONFLICT in pricer.fixed_flaws else self._slowdown(lanes)
         slowed = max(cycles, widest.repeats * conflict)
         busy = (pricer.vector_start * is_first + slowed) * cycle
         flaws = (jobs.BANK_CONFLICT,) * (slowed > cycles)

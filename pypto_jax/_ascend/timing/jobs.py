@@ -18,13 +18,13 @@ from . import pipes
 from .pipes import Area, Passes, PipeJob, Swap, Transfer, Work
 from .reuse import Locality
 
-# Flaws. To see what one costs, a kernel is priced again with that flaw `mended`.
+# Flaws. To see what one costs, a kernel is priced again with it among `fixed_flaws`.
 MISALIGNED, SHORT_ROWS, SAME_ADDRESS = "misaligned rows", "short rows", "same address"
 BANK_CONFLICT, SINGLE_BUFFER, CACHED_ONCE = "bank conflict", "no double buffering", "L2 bypass"
 SMALL_TILES, LARGE_TILES = "tiles too small", "tiles too large"
 SPLIT_REDUCTION, FEW_TASKS = "split reduction", "too few tasks"
 TILE_SHAPE, BROKEN_RULE = "tile shape", "broken rule"
-# Small tiles are mended by making them this many times as large.
+# Small tiles are fixed by making them this many times as large.
 GROWTH = 4
 
 MAX_REPEATS = 255
@@ -37,11 +37,11 @@ _BYTES_PER_CYCLE = {
 
 
 class Rows(NamedTuple):
-    """The runs of bytes that a copy moves. Each starts a multiple of `grain` after the first."""
+    """The runs of bytes that a copy moves. They start multiples of `alignment` apart."""
 
     count: float  # type: ignore[assignment]
     nbytes: int
-    grain: int = 0
+    alignment: int = 0
 
     @staticmethod
     def of(
@@ -144,12 +144,12 @@ class Pricer(NamedTuple):
 
     rates: Rates
     active: float = 1
-    mended: frozenset[str] = frozenset()
+    fixed_flaws: frozenset[str] = frozenset()
 
     @property
     def fixed(self) -> float:
         """The share that is paid of each cost that does not grow with a tile."""
-        return 1 / GROWTH if SMALL_TILES in self.mended else 1.0
+        return 1 / GROWTH if SMALL_TILES in self.fixed_flaws else 1.0
 
     @property
     def issue(self) -> float:
@@ -163,15 +163,15 @@ class Pricer(NamedTuple):
         """A copy between GM and a core."""
         rates, fitted, nbytes = self.rates, self.rates.fitted, rows.count * rows.nbytes
         flaws, is_load = [], pipe in (pipes.LOAD_UB, pipes.LOAD_L1)
-        grain = math.gcd(LINE_BYTES, rows.grain, place.grain)
+        alignment = math.gcd(LINE_BYTES, rows.alignment, place.alignment)
         needed = math.ceil(rows.nbytes / LINE_BYTES)
-        lines = 1 + (rows.nbytes - 1) // grain * grain / LINE_BYTES  # On average.
-        waste = 1.0 if MISALIGNED in self.mended else max(lines / needed, 1.0)
+        lines = 1 + (rows.nbytes - 1) // alignment * alignment / LINE_BYTES  # On average.
+        waste = 1.0 if MISALIGNED in self.fixed_flaws else max(lines / needed, 1.0)
         flaws += [MISALIGNED] * (waste > 1.05)
         requests = rows.count * needed * waste
         if rows.count > 1 and rows.nbytes < LINE_BYTES:
             flaws.append(SHORT_ROWS)
-            requests = nbytes / LINE_BYTES if SHORT_ROWS in self.mended else requests
+            requests = nbytes / LINE_BYTES if SHORT_ROWS in self.fixed_flaws else requests
         alone = max(
             requests * fitted.request_ns / 1e3,
             max(nbytes / _BYTES_PER_CYCLE[pipe], figures.COPY_ISSUE * self.fixed) * rates.cycle,
@@ -185,7 +185,7 @@ class Pricer(NamedTuple):
             latency += waits * (fitted.hbm_latency_ns / 1e3 - latency)
         else:
             transfer, share = Transfer(to_l2=moved, to_hbm=missed), self.active * moved / rates.l2
-        later = 0.0 if SAME_ADDRESS in self.mended else place.sharers - 1
+        later = 0.0 if SAME_ADDRESS in self.fixed_flaws else place.sharers - 1
         rivals = max(later, fitted.staggered_share * (place.staggered - 1))
         flaws += [SAME_ADDRESS] * (place.sharers > 1.5)
         # The core, the memory and the other readers each make a queue; the longest counts most.

@@ -17,7 +17,8 @@ from ...tracing.analysis.sampling import SeenAddress
 from ...tracing.analysis.visits import Interval, Visits
 from ...tracing.ir import scalars
 from ...tracing.ir.program import Buffer
-from ...tracing.ir.scalars import Apply, Index, IndexExpr, Value
+from ...tracing.ir.scalars import Index, IndexExpr, Value
+from ...tracing.ir.shapes import cdiv
 from ..rates import L2_BYTES
 
 MAX_ENUMERATED = 2**15
@@ -81,7 +82,7 @@ class Locality(NamedTuple):
     missed: float = 1.0  # The share that comes from HBM, or for a store that goes on to it.
     sharers: float = 1.0  # The cores that ask for each line at one moment.
     staggered: float = 1.0  # The cores that ask for it at all, while they run side by side.
-    grain: int = 0  # Every address is a multiple of this.
+    alignment: int = 0  # Every address is a multiple of this.
 
 
 def _addresses(address: Index, counts: Mapping[Value, int]) -> np.ndarray:
@@ -121,23 +122,6 @@ def _period(address: Index, index: Value, count: int) -> int:
     places = _addresses(address, {index: min(count, MAX_ENUMERATED)})
     again = np.flatnonzero(places[1:] == places[0])
     return int(again[0]) + 1 if len(again) else 1
-
-
-def grain_of(index: Index) -> int:
-    """A number that divides every value of the index."""
-    if isinstance(index, int):
-        return index
-    terms = index.terms.items()
-    return math.gcd(index.const, *(weight * _atom_grain(atom) for atom, weight in terms))
-
-
-@functools.lru_cache(maxsize=1024)
-def _atom_grain(atom: Value | Apply) -> int:
-    if isinstance(atom, Apply) and atom.op in ("min", "max", "mod", "select"):
-        return math.gcd(*map(grain_of, atom.args[-2:]))
-    return (
-        math.prod(map(grain_of, atom.args)) if isinstance(atom, Apply) and atom.op == "mul" else 1
-    )
 
 
 def stepped(address: SeenAddress, index: Value, step: int) -> SeenAddress:
@@ -187,17 +171,19 @@ class CacheModel:
         found, written = {}, set()
         latest: dict[tuple[Buffer, int], int] = {}
         for position, stream in enumerate(self._streams):
-            grain = math.gcd(grain_of(stream.address.regular), stream.address.grain)
+            alignment = math.gcd(
+                scalars.alignment(stream.address.regular), stream.address.alignment
+            )
             fleeting = 1 - _hits(2 * stream.room)
             if stream.is_store:
                 missed = fleeting if stream.temporaries else written_back
-                found[stream] = Locality(missed if stream.is_cached else 1.0, grain=grain)
+                found[stream] = Locality(missed if stream.is_cached else 1.0, alignment=alignment)
                 written.add(stream.buffer)
             else:
                 cold = fleeting if stream.temporaries or stream.buffer in written else 1.0
                 if not stream.temporaries and (stream.buffer, stream.start) in latest:
                     cold = self._left_cold(latest[stream.buffer, stream.start], position)
-                found[stream] = self._of_load(stream, cold)._replace(grain=grain)
+                found[stream] = self._of_load(stream, cold)._replace(alignment=alignment)
             latest[stream.buffer, stream.start] = position
         return found
 
@@ -215,7 +201,7 @@ class CacheModel:
             return 1 - covered
         between = self._streams[earlier:later]
         # A long unrolled loop is judged by a part of it.
-        some = between[:: -(-len(between) // 16)]
+        some = between[:: cdiv(len(between), 16)]
         since = _together([(stream, within_one_pass(stream)) for stream in some])
         return 1 - covered * _hits(since * len(between) / len(some))
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ...tracing.ir.shapes import round_up
 from ..chips import BLOCK_BYTES, FRACTAL_SIDE
 from ..fits import TileLine
 from ..rates import Rates
@@ -33,7 +34,7 @@ _USUAL_CUBE_TILES = (
 
 def _ladder(whole: int, unit: int, most: int) -> list[int]:
     """Powers of two that cut an axis, and the size that leaves it whole."""
-    whole = -(-whole // unit) * unit
+    whole = round_up(whole, unit)
     return [n for n in (*(unit << k for k in range(17) if unit << k < whole), whole) if n <= most]
 
 

@@ -30,7 +30,7 @@ from .groups import (
     Tiling,
     cube_tile,
     fused,
-    steps_of,
+    task_shape,
     tile_of,
     vector_tile,
 )
@@ -126,10 +126,10 @@ class PyptoModel:
         }
 
     def price(
-        self, rates: Rates, mended: frozenset[str] = frozenset(), tiling: Tiling | None = None
+        self, rates: Rates, fixed_flaws: frozenset[str] = frozenset(), tiling: Tiling | None = None
     ) -> Pricing:
         """With `tiling`, some lines have other tile shapes than they were recorded with."""
-        return _Scheduler(self, rates, mended, tiling or {}).pricing()
+        return _Scheduler(self, rates, fixed_flaws, tiling or {}).pricing()
 
     def loops_around(self, where: Location) -> tuple[For, ...]:
         return next((op.loops for op in self.extents if op.where == where), ())
@@ -167,15 +167,15 @@ class _Scheduler:
     """One pricing of a model."""
 
     def __init__(
-        self, model: PyptoModel, rates: Rates, mended: frozenset[str], tiling: Tiling
+        self, model: PyptoModel, rates: Rates, fixed_flaws: frozenset[str], tiling: Tiling
     ) -> None:
-        self._model, self._rates, self._mended, self._tiling = model, rates, mended, tiling
+        self._model, self._rates, self._mended, self._tiling = model, rates, fixed_flaws, tiling
         self._cores = np.array([rates.cores(unit) for unit in UNITS])
-        self._issue = Pricer(rates, mended=mended).issue
-        self._dispatch = rates.task * Pricer(rates, mended=mended).fixed
-        self._steps = {op: steps_of(op, tiling) for op in model.graph.ops.values()}
+        self._issue = Pricer(rates, fixed_flaws=fixed_flaws).issue
+        self._dispatch = rates.task * Pricer(rates, fixed_flaws=fixed_flaws).fixed
+        self._steps = {op: task_shape(op, tiling) for op in model.graph.ops.values()}
         self._uncached = model.graph.uncached
-        if jobs.CACHED_ONCE in mended:
+        if jobs.CACHED_ONCE in fixed_flaws:
             self._uncached = self._uncached | {buffer.name for buffer in model.read_once()}
         self._group_of: dict[TiledOp, FusedGroup] = {}
         self._active: dict[FusedGroup, int] = {}

@@ -10,6 +10,7 @@ from ..._ascend.chips import BLOCK_BYTES, GM, ITEMSIZE
 from ..._call.signatures import Slot
 from ...tracing.ir.errors import KernelValueError
 from ...tracing.ir.program import Buffer, Window
+from ...tracing.ir.shapes import cdiv, round_up
 from .._record.addresses import END_SHIFT, TensorAddrList
 from .._tree import TensorStorage
 from .machine import Machine
@@ -34,7 +35,7 @@ class ListedArrays:
                 raise KernelValueError(f"`{buffer.name}` is {buffer.dtype}, which TIK lacks.")
             self._starts[buffer] = total
             # A spare block takes the overhang of the array's last move.
-            total += (-(-buffer.nbytes // BLOCK_BYTES) + 1) * BLOCK_BYTES
+            total += (cdiv(buffer.nbytes, BLOCK_BYTES) + 1) * BLOCK_BYTES
         if total >= 2**END_SHIFT:
             raise KernelValueError("The arrays of all TensorAddrLists must total less than 2 GiB.")
         self._all = Buffer(storage.name, (total // dtype.itemsize,), dtype, GM.scope)
@@ -45,7 +46,7 @@ class ListedArrays:
             self._fill_table(declared._table._storage, slots)
 
     def _fill_table(self, table: TensorStorage, slots: list[Slot]) -> None:
-        entries = np.zeros(-(-(table.size or len(slots)) // 4) * 4, np.int64)
+        entries = np.zeros(round_up(table.size or len(slots), 4), np.int64)
         for k, slot in enumerate(slots):
             start = self._starts[slot.buffer]
             entries[k] = start + slot.buffer.nbytes << END_SHIFT | start

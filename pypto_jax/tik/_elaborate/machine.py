@@ -15,6 +15,7 @@ from ...tracing.ir import scalars
 from ...tracing.ir.errors import KernelError
 from ...tracing.ir.program import Buffer, Role, Window
 from ...tracing.ir.scalars import INT32_MAX, Index, IndexExpr
+from ...tracing.ir.shapes import round_up
 from ...tracing.record.recorder import Recorder
 from ...tracing.record.sizes import Sizes
 from .. import _tree as tree
@@ -220,7 +221,7 @@ class Machine:
         if storage.memory.size_key:
             most = end_of(storage, max(most, 1))
         elif storage.memory is GM:
-            most = -(-max(most, 1) // BLOCK_BYTES) * BLOCK_BYTES
+            most = round_up(max(most, 1), BLOCK_BYTES)
         buffer = Buffer(storage.name, (most // dtype.itemsize,), dtype, storage.memory.scope)
         self.memory.buffers[storage] = self.recorder.declare(buffer, storage.copies)
         if storage.is_atomic_add:

@@ -11,6 +11,7 @@ from ..._ascend.chips import ITEMSIZE
 from ...tracing.ir import scalars
 from ...tracing.ir.program import Dim, Window
 from ...tracing.ir.scalars import Index, proves_le
+from ...tracing.ir.shapes import cdiv
 from ...tracing.ir.windows import lanes_are_distinct
 from .machine import Machine
 from .memory import Axis, Region, reach
@@ -63,7 +64,7 @@ def _room(machine: Machine, region: Region, axis: Axis) -> float:
     least = scalars.bounds(axis.stride)[0]
     # The step that passes the end of a short array must stay, to be reported.
     spare = region.storage in machine.memory.short
-    return -(-machine.memory.capacity(region) // least) + spare if least else math.inf
+    return cdiv(machine.memory.capacity(region), least) + spare if least else math.inf
 
 
 def _overruns(name: str, room: int, count: int) -> tuple[str, str]:

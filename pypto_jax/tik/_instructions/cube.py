@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from ..._ascend.chips import FRACTAL_BYTES, GM, L0A, L0B, L1, L1OUT, UB
 from ...tracing.ir.errors import KernelTypeError
+from ...tracing.ir.shapes import cdiv
 from ...tracing.replay.rounding import widen
 from .._elaborate.machine import Machine
 from .._elaborate.memory import Region
@@ -63,7 +64,7 @@ def _product(a: Array, b: Array, k: Array, groups: int) -> Array:
 
 
 def _matmul(a: Array, b: Array, k: Array, *addends: Array) -> Array:
-    return sum(addends, _product(a, b, k, -(-b.shape[1] // SIDE)))
+    return sum(addends, _product(a, b, k, cdiv(b.shape[1], SIDE)))
 
 
 def _mmad(a: Array, b: Array, k: Array, *old: Array) -> Array:
@@ -266,7 +267,7 @@ def _fixed_up(
 ) -> Array:
     if has_bias:
         bias, *extras = extras  # type: ignore[assignment]
-        columns = jnp.tile(bias[:, 0], (1, -(-x.shape[1] // SIDE)))[:, : x.shape[1]]
+        columns = jnp.tile(bias[:, 0], (1, cdiv(x.shape[1], SIDE)))[:, : x.shape[1]]
         x = narrow(widen(x) + widen(columns), x.dtype, overflow)
     if x.dtype != dtype:
         x = dequantised(x, extras[0], overflow) if extras else convert(x, "none", dtype, overflow)

@@ -1,4 +1,4 @@
-"""What mends XLA's rounding and division on an accelerator."""
+"""The barriers that correct XLA's rounding and division on an accelerator."""
 
 import jax
 import numpy as np

@@ -13,8 +13,8 @@ from .operations import floats_among, pullback
 Holder = Value | Buffer
 
 
-def varied(block: Block, moving: Iterable[Buffer]) -> dict[Holder, set[Holder]]:
-    """Whatever has a slope along the moving buffers, with the holders it gets that from.
+def varied(block: Block, inputs: Iterable[Buffer]) -> dict[Holder, set[Holder]]:
+    """Whatever has a tangent when `inputs` have one, with the holders it gets that from.
 
     Raises if one of the operations on the way has no derivative.
     """
@@ -24,7 +24,7 @@ def varied(block: Block, moving: Iterable[Buffer]) -> dict[Holder, set[Holder]]:
         for source in sources:
             if isinstance(source, Holder):
                 users[source].append(statement)
-    found: dict[Holder, set[Holder]] = {buffer: set() for buffer in moving}
+    found: dict[Holder, set[Holder]] = {buffer: set() for buffer in inputs}
     pending = list(found)
     while pending:
         source = pending.pop()

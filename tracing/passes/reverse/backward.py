@@ -21,10 +21,10 @@ from ...ir.program import (
     Store,
     Window,
 )
+from ...ir.rewriting import rewritten
 from ...replay.rounding import round_to
 from ..builder import BlockBuilder
 from ..forward import Forwarder
-from ..rows import edited
 from .activity import active, varied
 from .operations import adjoint_dtype
 from .slices import needed
@@ -32,16 +32,17 @@ from .sweep import reverse
 from .tapes import unset
 
 
-def moved_outputs(program: Program, moving: Sequence[int]) -> tuple[int, ...]:
-    """The outputs of a `prepared` Program that have a slope along these parameters."""
-    found = varied(program.body, [program.parameters[k] for k in moving])
+def active_outputs(program: Program, argnums: Sequence[int]) -> tuple[int, ...]:
+    """The outputs of a `prepared` Program that depend differentiably on these parameters."""
+    found = varied(program.body, [program.parameters[k] for k in argnums])
     return tuple(k for k, buffer in enumerate(program.outputs) if buffer in found)
 
 
-def backward(program: Program, moving: Sequence[int], given: Sequence[int]) -> Program:
-    """From the parameters of a `prepared` Program and the gradients of its outputs at the
-    positions `given`, to the gradients of its parameters at the positions `moving`."""
-    inputs, outputs = [program.parameters[k] for k in moving], [program.outputs[k] for k in given]
+def backward(program: Program, argnums: Sequence[int], outnums: Sequence[int]) -> Program:
+    """From the parameters of a `prepared` Program and the cotangents of its outputs at the
+    positions `outnums`, to the cotangents of its parameters at the positions `argnums`."""
+    inputs = [program.parameters[k] for k in argnums]
+    outputs = [program.outputs[k] for k in outnums]
     between = active(varied(program.body, inputs), outputs)
     ends = {b: replace(b, name=f"d_{b.name}") for b in (*inputs, *outputs)}
     adjoints = {
@@ -75,11 +76,11 @@ def _with_end(body: Block, adjoint: Buffer, end: Buffer, comes_in: bool, goes_ou
                 builder.statements if isinstance(s, Store) and s.window.buffer is adjoint else [s]
             )
 
-        return (*unset(site, [end]), *edited(body, set_once))
+        return (*unset(site, [end]), *rewritten(body, set_once))
     if adjoint is end:
         return body
     if comes_in and adjoint not in writes(body):
-        return edited(body, lambda s: _widened_load(s, adjoint, end))
+        return rewritten(body, lambda s: _widened_load(s, adjoint, end))
     first = _converted(site, end, adjoint) if comes_in else ()
     return (*first, *body, *(_converted(site, adjoint, end) if goes_out else ()))
 

@@ -168,26 +168,26 @@ class Pullback(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def pullback(jaxpr: ClosedJaxpr, given: tuple[int, ...]) -> Pullback:
-    results = [jaxpr.out_avals[k] for k in given]
+def pullback(jaxpr: ClosedJaxpr, outnums: tuple[int, ...]) -> Pullback:
+    results = [jaxpr.out_avals[k] for k in outnums]
     adjoints = [Value(aval.shape, adjoint_dtype(aval.dtype)) for aval in results]
     operands = [*_typed(jaxpr.in_avals), *adjoints]
-    pulled = trace(_pulled, operands, jaxpr=jaxpr, given=given, widest=widest_in(jaxpr))
+    pulled = trace(_pulled, operands, jaxpr=jaxpr, outnums=outnums, widest=widest_in(jaxpr))
     flags = _depends(pulled, [k >= len(jaxpr.in_avals) for k in range(len(operands))])
     pairs = zip(floats_among(jaxpr.in_avals), flags, strict=True)
     return Pullback(pulled, frozenset(k for k, flag in pairs if flag))
 
 
-def _pulled(*arrays: Any, jaxpr: ClosedJaxpr, given: tuple[int, ...], widest: np.dtype) -> Any:
+def _pulled(*arrays: Any, jaxpr: ClosedJaxpr, outnums: tuple[int, ...], widest: np.dtype) -> Any:
     args, adjoints = arrays[: len(jaxpr.in_avals)], arrays[len(jaxpr.in_avals) :]
-    moving = floats_among(args)
+    argnums = floats_among(args)
 
     def function(*floats: Any) -> list[Any]:
-        moved = dict(zip(moving, floats, strict=True))
-        results = jaxpr_as_fun(jaxpr)(*(moved.get(k, x) for k, x in enumerate(args)))
-        return [results[k] for k in given]
+        primals = dict(zip(argnums, floats, strict=True))
+        results = jaxpr_as_fun(jaxpr)(*(primals.get(k, x) for k, x in enumerate(args)))
+        return [results[k] for k in outnums]
 
-    results, pull = jax.vjp(function, *(args[k] for k in moving))
+    results, pull = jax.vjp(function, *(args[k] for k in argnums))
     cotangents = [g.astype(x.dtype) for g, x in zip(adjoints, results, strict=True)]
     return list(map(widen, pull(cotangents)))
 

@@ -22,25 +22,26 @@ from ...ir.program import (
     Statement,
     Store,
 )
+from ...ir.rewriting import rewritten
 from ...ir.scalars import Value
 from ...ir.windows import lanes_are_distinct
 from ...jaxprs.dtypes import is_float
 from ...replay.rounding import round_to, widen
 from ..builder import BlockBuilder
 from ..private import with_private_scratch
-from ..rows import counter, edited
+from ..rows import counter
 from .operations import OperationBuilder, floats_among
 
 
 def silent(program: Program) -> Program:
     """A derivative runs parts of the kernel again, but must not print again."""
-    body = edited(program.body, lambda s: [] if isinstance(s, Print | Expect) else [s])
+    body = rewritten(program.body, lambda s: [] if isinstance(s, Print | Expect) else [s])
     return replace(program, body=body)
 
 
 def prepared(program: Program) -> Program:
     body = _with_own_scratch(silent(program).body, frozenset(program.outputs))
-    return replace(program, body=edited(edited(body, _without_products), _simplified))
+    return replace(program, body=rewritten(rewritten(body, _without_products), _simplified))
 
 
 def _with_own_scratch(block: Block, live_after: frozenset[Buffer]) -> Block:
@@ -63,10 +64,10 @@ def _simplified(statement: Statement) -> list[Statement]:
             builder = OperationBuilder(statement.site, statement.name)
             builder.split(statement)
             return builder.statements
-        case Mask(is_guard=True, result=result):
-            # Here the padding does matter. The guard stays too, since it spares a product's rows.
+        case Mask(is_optional=True, result=result):
+            # Here the padding does matter. The optional mask stays, so products skip those rows.
             filled = Value(result.shape, result.dtype)
-            masked = replace(statement, result=filled, is_guard=False)
+            masked = replace(statement, result=filled, is_optional=False)
             return [masked, replace(statement, source=filled)]
     return [statement]
 

@@ -32,9 +32,10 @@ from ...ir.program import (
     Window,
     walk,
 )
+from ...ir.rewriting import rewritten
 from ...ir.scalars import Index, Value
 from ...ir.windows import lanes_are_distinct
-from ..rows import copied, edited, renamed
+from ..rows import copied, renamed
 from .activity import Holder
 from .operations import OperationBuilder, adjoint_dtype
 from .prepare import with_every_lane
@@ -56,7 +57,7 @@ Adjoints = dict[Value, Value | None]
 
 def reverse(program: Program, active: set[Holder], adjoints: Mapping[Buffer, Buffer]) -> Block:
     """The block that turns the adjoints of the final contents into those of the initial ones."""
-    body = edited(program.body, lambda s: [with_every_lane(s) if isinstance(s, Load) else s])
+    body = rewritten(program.body, lambda s: [with_every_lane(s) if isinstance(s, Load) else s])
     return _Sweep(program, active, adjoints).block(body)
 
 
@@ -162,18 +163,18 @@ class _Sweep:
             return ()
         builder = OperationBuilder(statement.site, "adjoint")
         found = (self._total(builder, value, own) for value in statement.defines)
-        given = {k: adjoint for k, adjoint in enumerate(found) if adjoint is not None}
+        cotangents = {k: adjoint for k, adjoint in enumerate(found) if adjoint is not None}
         match statement:
             case Declare(buffer=buffer):
                 builder.declare(self._adjoints[buffer])
             case Store():
                 self._store(builder, statement, own)
-            case Load(result=result) if given:
-                builder.store(self._of_window(self._origins[result]), given[0], mode="add")
-            case Mask(source=source, valid=valid) if given:
-                self._add(builder, source, _within(builder, given[0], valid), own)
-            case Compute(args=args) if given:
-                for operand, adjoint in zip(args, builder.pull(statement, given), strict=True):
+            case Load(result=result) if cotangents:
+                builder.store(self._of_window(self._origins[result]), cotangents[0], mode="add")
+            case Mask(source=source, valid=valid) if cotangents:
+                self._add(builder, source, _within(builder, cotangents[0], valid), own)
+            case Compute(args=args) if cotangents:
+                for operand, adjoint in zip(args, builder.pull(statement, cotangents), strict=True):
                     self._add(builder, operand, adjoint, own)
         return tuple(builder.statements)
 
@@ -218,8 +219,8 @@ def _mentioned(block: Block) -> Iterable[Buffer]:
 
 
 def _within(builder: OperationBuilder, adjoint: Value, valid: Sequence[Index]) -> Value:
-    """Zeros outside the box. The guard lets a product skip those rows."""
-    return builder.mask(builder.mask(adjoint, valid, 0), valid, 0, guard=True)
+    """Zeros outside the box. The optional mask lets a product skip those rows."""
+    return builder.mask(builder.mask(adjoint, valid, 0), valid, 0, optional=True)
 
 
 def _is_last(builder: OperationBuilder, store: Store) -> Value:

@@ -32,9 +32,11 @@ from ...ir.program import (
     Store,
     Window,
 )
+from ...ir.rewriting import rewritten, substituted
 from ...ir.scalars import Index, Value
+from ...ir.shapes import cdiv
 from ..builder import BlockBuilder
-from ..rows import copied, counter, edited, in_row, in_rows, stacked, substituted
+from ..rows import copied, counter, in_row, in_rows, stacked
 from .operations import is_costly
 from .slices import Live, needed
 
@@ -108,7 +110,7 @@ def writing(block: Block, copies: Copies) -> Block:
     def change(s: Statement) -> list[Statement]:
         return [s, *(Store(s.site, copies[x], x) for x in s.defines if x in copies)]
 
-    return edited(block, change) if copies else block
+    return rewritten(block, change) if copies else block
 
 
 def reading(block: Block, copies: Copies) -> Block:
@@ -117,7 +119,7 @@ def reading(block: Block, copies: Copies) -> Block:
     def change(s: Statement) -> list[Statement]:
         return [Load(s.site, x, copies[x]) for x in s.defines if x in copies] or [s]
 
-    return edited(block, change) if copies else block
+    return rewritten(block, change) if copies else block
 
 
 @dataclass
@@ -199,7 +201,7 @@ class Reversal:
 def _descending(loop: For) -> For:
     index = counter(loop.count, loop.index.name)
     at = scalars.clamp(loop.count - 1 - scalars.symbol(index), 0, loop.index.hi)
-    return For(loop.site, index, loop.count, substituted(loop.body, loop.index, at))
+    return For(loop.site, index, loop.count, substituted(loop.body, {loop.index: at}))
 
 
 class _Segments:
@@ -210,7 +212,7 @@ class _Segments:
         state = [buffer for buffer in writes(self._refill) if buffer in live and buffer not in row]
         # A checkpoint should cost no more than the segment that follows it.
         rows = max(min(TAPE_BYTES // _bytes(row), MAX_SEGMENT), _bytes(state) // _bytes(row), 1)
-        self._rows, self._most = min(rows, most), -(-most // min(rows, most))
+        self._rows, self._most = min(rows, most), cdiv(most, min(rows, most))
         for self._radix in _RADIXES:  # noqa: B020
             self._units = [self._radix**k for k in range(31) if self._radix**k < self._most] or [1]
             slots = 1 + sum(min(self._radix - 1, (self._most - 1) // n) for n in self._units)
@@ -264,7 +266,7 @@ class _Segments:
         loop, index = self._loop, counter(self._rows)
         row = scalars.symbol(index)
         at = scalars.minimum(segment * self._rows + row, loop.index.hi)
-        body = substituted(in_rows(body, self._stacks, row), loop.index, at)
+        body = substituted(in_rows(body, self._stacks, row), {loop.index: at})
         return For(
             loop.site, index, scalars.clamp(trips - segment * self._rows, 0, self._rows), body
         )

@@ -11,11 +11,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from ...tracing.ir import scalars
-from ...tracing.ir.program import Buffer, For, Load, Store, Window, walk
+from ...tracing.ir.program import Buffer, For, Load, Store, Window, accesses, walk
 from ...tracing.ir.rewriting import rewritten
 from ...tracing.ir.scalars import Index
+from ...tracing.ir.shapes import round_up
 from ..grid.body import spans_buffer
-from ..grid.grid import Grid, accesses
+from ..grid.grid import Grid
 from ..report import Shape, Unsupported
 from .dialect import LANES, retyped, stored_type, sublanes, to_stored
 from .operands import (
@@ -26,7 +27,6 @@ from .operands import (
     is_scalar_load,
     padded,
     require_box,
-    round_up,
 )
 
 # A TPU from the v4 on has 1 MiB of SMEM.
@@ -65,7 +65,7 @@ class Resident:
     def stored(self, shape: Shape) -> Shape:
         return (shape[1] // LANES, LANES) if self.is_flat else shape
 
-    def cover_shape(self, window: Window) -> Shape:
+    def superset_shape(self, window: Window) -> Shape:
         """The whole registers that hold a window, wherever it lies."""
         places = zip(window.offsets, self.units, self.lengths, strict=True)
         return tuple(
@@ -94,7 +94,7 @@ class Resident:
         return self.stored(shape), stored_type(self.buffer.dtype)
 
 
-Home = KernelOperand | Resident
+TpuOperand = KernelOperand | Resident
 
 
 def with_frames(grid: Grid) -> Grid:
@@ -149,24 +149,24 @@ def _with_heads_side_by_side(window: Window) -> Window:
     return Window(window.buffer, (*outer, heads * width), offsets, dims)
 
 
-def homes_of(grid: Grid) -> dict[Window, Home]:
+def operands_for_copies(grid: Grid) -> dict[Window, TpuOperand]:
     """Scalars are prefetched to SMEM, and Pallas pipelines what it can. The rest stays in HBM."""
-    homes: dict[Window, Home] = {}
+    operands: dict[Window, TpuOperand] = {}
     for buffer, moves in _moves(grid).items():
         windows = [move.window for move in moves]
         is_operand = buffer in grid.operands
         if not is_operand and all(map(spans_buffer, windows)):
             continue
         scalar = [w for w in windows if is_operand and is_scalar_load(grid, w, MOST_PREFETCHED)]
-        homes |= dict.fromkeys(scalar, KernelOperand(buffer, (buffer.size,)))
+        operands |= dict.fromkeys(scalar, KernelOperand(buffer, (buffer.size,)))
         frames = dict.fromkeys(window.frame for window in windows if window not in scalar)
         if len(frames) > 1 and (buffer in grid.program.outputs or not is_operand):
             raise Unsupported(f"`{buffer.name}` is written, and seen in several shapes")
         for frame in frames:
             alike = [w for w in windows if w.frame == frame and w not in scalar]
-            home = _pipelined(grid, alike) if is_operand else None
-            homes |= dict.fromkeys(alike, home or Resident.of(alike, is_operand))
-    return homes
+            operand = _pipelined(grid, alike) if is_operand else None
+            operands |= dict.fromkeys(alike, operand or Resident.of(alike, is_operand))
+    return operands
 
 
 def _pipelined(grid: Grid, windows: list[Window]) -> KernelOperand | None:

@@ -15,19 +15,16 @@ from jax import Array
 
 from ..ir.program import Compute, Load, Mask, Role, Statement, Store, Window
 from ..ir.scalars import Index, Value
+from ..ir.shapes import cdiv, replaced
 from ..jaxprs.axes import axes_of, resize
 from .builder import BlockBuilder
 
-# A value, and which of its axes is being stretched.
+# A value, and which of its axes is being widened.
 ValueAxis = tuple[Value, int]
 
 
-class Unstretchable(Exception):
+class CannotWiden(Exception):
     """The expression mixes lanes along the axis, or treats them unequally."""
-
-
-def with_size(shape: Iterable[Any], axis: int, size: Any) -> tuple[Any, ...]:
-    return tuple(size if k == axis else n for k, n in enumerate(shape))
 
 
 def stored_axes(store: Store, axis: int) -> list[ValueAxis]:
@@ -35,7 +32,7 @@ def stored_axes(store: Store, axis: int) -> list[ValueAxis]:
     operands = (store.value, store.mask)
     size = store.window.shape[axis]
     if any(isinstance(x, np.ndarray) and x.shape[axis : axis + 1] == (size,) for x in operands):
-        raise Unstretchable
+        raise CannotWiden
     return [(x, axis) for x in operands if isinstance(x, Value) and x.shape[axis] == size]
 
 
@@ -50,20 +47,20 @@ def sources(statement: Statement, value_axis: ValueAxis) -> list[int | None]:
     axes = axes_of(statement.jaxpr)
     label = axes.outputs[statement.results.index(value)][axis]
     if label not in axes.free or any(label not in labels for labels in axes.outputs):
-        raise Unstretchable
+        raise CannotWiden
     return [labels.index(label) if label in labels else None for labels in axes.inputs]
 
 
 def _is_prefix_along(compute: Compute, axis: int) -> bool:
     source: Any = compute.args[0]
-    return with_size(source.shape, axis, 0) == with_size(compute.results[0].shape, axis, 0)
+    return replaced(source.shape, axis, 0) == replaced(compute.results[0].shape, axis, 0)
 
 
 def inputs(statement: Statement) -> tuple[Any, ...]:
     return (statement.source,) if isinstance(statement, Mask) else statement.operands
 
 
-def cone(
+def slice_along(
     roots: Iterable[ValueAxis], definition: Callable[[ValueAxis], Statement | None]
 ) -> dict[ValueAxis, Statement | None]:
     """The axes behind `roots`, operands before their users. None marks a leaf."""
@@ -80,49 +77,47 @@ def cone(
                 inputs(statement), sources(statement, value_axis), strict=True
             ):
                 if axis is not None and not isinstance(operand, Value):
-                    raise Unstretchable
+                    raise CannotWiden
                 if axis is not None:
                     stack.append(((operand, axis), False))
     return found
 
 
-class Stretcher(BlockBuilder):
-    """Emits stretched copies of statements. `stretched` maps each axis to its new value."""
+class Widener(BlockBuilder):
+    """Emits widened copies of statements. `widened` maps each axis to its new value."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
         self.size = size
-        self.stretched: dict[ValueAxis, Value] = {}
+        self.widened: dict[ValueAxis, Value] = {}
 
     def _result(self, value: Value, axis: int) -> Value:
-        self.stretched[value, axis] = new = Value(
-            with_size(value.shape, axis, self.size), value.dtype
-        )
+        self.widened[value, axis] = new = Value(replaced(value.shape, axis, self.size), value.dtype)
         return new
 
     def window(self, window: Window, axis: int, valid: Index | None = None) -> Window:
         dim = window.dims[axis]._replace(
             size=self.size, valid=self.size if valid is None else valid
         )
-        return replace(window, dims=with_size(window.dims, axis, dim))
+        return replace(window, dims=replaced(window.dims, axis, dim))
 
-    def stretch_load(self, load: Load, axis: int, window: Window) -> None:
+    def widen_load(self, load: Load, axis: int, window: Window) -> None:
         self.emit(replace(load, result=self._result(load.result, axis), window=window))
 
-    def stretch_mask(self, mask: Mask, axis: int, valid: Index) -> None:
-        source = self.stretched[mask.source, axis]  # type: ignore[index]
+    def widen_mask(self, mask: Mask, axis: int, valid: Index) -> None:
+        source = self.widened[mask.source, axis]  # type: ignore[index]
         result = self._result(mask.result, axis)
         self.emit(
-            replace(mask, result=result, source=source, valid=with_size(mask.valid, axis, valid))
+            replace(mask, result=result, source=source, valid=replaced(mask.valid, axis, valid))
         )
 
-    def stretch_compute(self, compute: Compute, value_axis: ValueAxis) -> None:
-        if value_axis in self.stretched:
+    def widen_compute(self, compute: Compute, value_axis: ValueAxis) -> None:
+        if value_axis in self.widened:
             return
         pairs: Any = zip(compute.args, sources(compute, value_axis), strict=True)
-        args = tuple(x if axis is None else self.stretched[x, axis] for x, axis in pairs)
+        args = tuple(x if axis is None else self.widened[x, axis] for x, axis in pairs)
         if compute.role is Role.PREFIX and _is_prefix_along(compute, value_axis[1]):
-            self.stretched[value_axis] = args[0]
+            self.widened[value_axis] = args[0]
             return
         axes = axes_of(compute.jaxpr)
         label = axes.outputs[compute.results.index(value_axis[0])][value_axis[1]]
@@ -131,35 +126,35 @@ class Stretcher(BlockBuilder):
         jaxpr = resize(compute.jaxpr, {label: self.size})
         self.emit(replace(compute, results=results, jaxpr=jaxpr, args=args))
 
-    def stretch_all(
+    def widen_all(
         self,
         store: Store,
         axis: int,
         value_axes: Mapping[ValueAxis, Any],
         window_for: Callable[[Window, int], Window],
     ) -> None:
-        """Stretch a store and its cone, which has no leaves and no padding along the axis."""
+        """Widen a store and its slice_along, which has no leaves and no padding along the axis."""
         for value_axis, statement in value_axes.items():
             if isinstance(statement, Load):
-                self.stretch_load(
+                self.widen_load(
                     statement, value_axis[1], window_for(statement.window, value_axis[1])
                 )
             elif isinstance(statement, Mask):
-                self.stretch_mask(statement, value_axis[1], self.size)
+                self.widen_mask(statement, value_axis[1], self.size)
             else:
-                self.stretch_compute(statement, value_axis)
-        self.stretch_store(store, axis, window_for(store.window, axis))
+                self.widen_compute(statement, value_axis)
+        self.widen_store(store, axis, window_for(store.window, axis))
 
     def repeat(self, value_axis: ValueAxis, period: int) -> None:
-        """Stretch a value that is the same for every tile, by repeating its first lanes."""
+        """Widen a value that is the same for every tile, by repeating its first lanes."""
         value, axis = value_axis
-        self.stretched[value_axis] = self.compute(
+        self.widened[value_axis] = self.compute(
             "repeat", _repeat, value, axis=axis, period=period, size=self.size
         )
 
-    def stretch_store(self, store: Store, axis: int, window: Window) -> None:
+    def widen_store(self, store: Store, axis: int, window: Window) -> None:
         value_axes: Mapping[Any, Value] = {
-            v: self.stretched[v, k] for v, k in stored_axes(store, axis)
+            v: self.widened[v, k] for v, k in stored_axes(store, axis)
         }
 
         def pick(operand: Any) -> Any:
@@ -171,8 +166,8 @@ class Stretcher(BlockBuilder):
 def _repeat(x: Array, axis: int, period: int, size: int) -> Array:
     x = x[(*[slice(None)] * axis, slice(period))]
     if period == 1:
-        return jnp.broadcast_to(x, with_size(x.shape, axis, size))
-    repeated = jnp.tile(x, with_size([1] * x.ndim, axis, -(-size // period)))
+        return jnp.broadcast_to(x, replaced(x.shape, axis, size))
+    repeated = jnp.tile(x, replaced([1] * x.ndim, axis, cdiv(size, period)))
     return repeated[(*[slice(None)] * axis, slice(size))]
 
 
@@ -180,5 +175,5 @@ def is_uniform(statement: Statement | None, value_axis: ValueAxis) -> bool:
     """Whether a statement makes the same lanes all along the axis, as a fill does."""
     try:
         return isinstance(statement, Compute) and set(sources(statement, value_axis)) <= {None}
-    except Unstretchable:
+    except CannotWiden:
         return False

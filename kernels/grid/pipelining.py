@@ -22,7 +22,7 @@ class Slots(Statement):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Fetch(Load):
+class CopyStart(Load):
     """Start to copy the window into a slot. It defines nothing."""
 
     slots: Slots
@@ -30,15 +30,15 @@ class Fetch(Load):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Fetched(Load):
+class CopyWait(Load):
     """Wait for the copy. The result is good until the slot is filled again."""
 
     slots: Slots
     slot: Index = 0
 
 
-def with_fetches(program: Program, chosen: Collection[Value], ahead: bool) -> Program:
-    """The Program with a Fetch and a Fetched for each load whose result is chosen."""
+def with_async_copies(program: Program, chosen: Collection[Value], pipelined: bool) -> Program:
+    """The Program with a CopyStart and a CopyWait for each load whose result is chosen."""
 
     def is_chosen(statement: Statement) -> bool:
         return type(statement) is Load and statement.result in chosen
@@ -46,12 +46,16 @@ def with_fetches(program: Program, chosen: Collection[Value], ahead: bool) -> Pr
     def rewrite(block: Block) -> Block:
         rewritten: list[Statement] = []
         for statement in block:
-            if ahead and isinstance(statement, For) and statement.until is None:
+            if pipelined and isinstance(statement, For) and statement.until is None:
                 *before, statement = _pipelined(statement, list(filter(is_chosen, statement.body)))
                 rewritten += before
             if isinstance(statement, Load) and is_chosen(statement):
                 slots = Slots(statement.site, statement.window, 1)
-                rewritten += [slots, _as(Fetch, statement, slots), _as(Fetched, statement, slots)]
+                rewritten += [
+                    slots,
+                    _as(CopyStart, statement, slots),
+                    _as(CopyWait, statement, slots),
+                ]
             else:
                 rewritten.append(statement.with_blocks(list(map(rewrite, statement.blocks))))
         return tuple(rewritten)
@@ -59,7 +63,7 @@ def with_fetches(program: Program, chosen: Collection[Value], ahead: bool) -> Pr
     return replace(program, body=rewrite(program.body))
 
 
-def _as(kind: type[Fetch | Fetched], load: Load, slots: Slots, slot: Index = 0) -> Load:
+def _as(kind: type[CopyStart | CopyWait], load: Load, slots: Slots, slot: Index = 0) -> Load:
     return kind(load.site, load.result, load.window, slots=slots, slot=slot)
 
 
@@ -80,11 +84,11 @@ def _pipelined(loop: For, loads: list) -> Block:
     slots = {load: Slots(site, load.window, 2) for load in loads}
 
     def started(index: Index) -> If:
-        fetches = (_as(Fetch, load, slots[load], index % 2) for load in loads)
-        block = repeated((*needed, *fetches), {loop.index: index})
+        starts = (_as(CopyStart, load, slots[load], index % 2) for load in loads)
+        block = repeated((*needed, *starts), {loop.index: index})
         return If(site, scalars.less(index, loop.count), block)
 
-    arrivals = (_as(Fetched, load, slots[load], trip % 2) for load in loads)
+    waits = (_as(CopyWait, load, slots[load], trip % 2) for load in loads)
     rest = (statement for statement in loop.body if statement not in (*needed, *loads))
-    body = (*needed, *arrivals, started(trip + 1), *rest)
+    body = (*needed, *waits, started(trip + 1), *rest)
     return (*slots.values(), started(0), replace(loop, body=body))

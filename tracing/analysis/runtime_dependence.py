@@ -1,7 +1,10 @@
-"""Independence that rests on data, such as ascending `cu_seqlens` or distinct slots.
+"""A run-time dependence test (inspector and executor), for independence that rests on data.
 
-Of each buffer in doubt, an iteration claims one run of numbered places, which holds all that it
-touches. A few integers give the run, so a call can test the claims before it runs the loop.
+Where `independence.py` finds no proof, each iteration gets one range of places that holds all
+that it touches of a buffer. A few integers give the range, so a call can sort the ranges, and
+share out the loop if no two meet:
+
+    for i: y[starts[i] : starts[i + 1]] = ...    has the range    (starts[i], starts[i + 1])
 """
 
 from __future__ import annotations
@@ -34,32 +37,32 @@ from .hoisting import can_run_early, needed_for
 from .independence import Obstacle, defined_in, footprints
 
 
-class Claim(NamedTuple):
+class AccessRange(NamedTuple):
     """The places from `first` up to `stop`. Both are 0 if the iteration touches none."""
 
     first: Index
     stop: Index
 
 
-class Claims(NamedTuple):
-    """`statements`, taken from the loop's body, define what one iteration's claims mention."""
+class DependenceTest(NamedTuple):
+    """`statements`, taken from the loop's body, define what one iteration's ranges mention."""
 
     statements: Block
-    runs: Mapping[Buffer, Claim]
+    ranges: Mapping[Buffer, AccessRange]
 
     @property
     def condition(self) -> str:
-        names = " and ".join(f"`{b.name}`" if b.name else "a tensor" for b in self.runs)
+        names = " and ".join(f"`{b.name}`" if b.name else "a tensor" for b in self.ranges)
         return f"if a test at run time finds that its iterations touch different parts of {names}"
 
 
 def are_disjoint(firsts: Any, stops: Any) -> Any:
-    """Whether no two claims along the last axis meet. If so, both ends sort them alike."""
+    """Whether no two ranges along the last axis meet. If so, both ends sort them alike."""
     firsts, stops = (lax.sort(ends, is_stable=False) for ends in (firsts, stops))
     return jnp.all(stops[..., :-1] <= firsts[..., 1:])
 
 
-def claims_of(loop: For, live: frozenset[Buffer]) -> Claims | None:
+def dependence_test_of(loop: For, live: frozenset[Buffer]) -> DependenceTest | None:
     """What makes the iterations independent if it holds; None if no test could tell.
 
     `live` is as for `footprints`.
@@ -81,14 +84,14 @@ def claims_of(loop: For, live: frozenset[Buffer]) -> Claims | None:
             if not own.isdisjoint(values_read(statement)):
                 own.update(statement.defines)
     counts = {s.index: s.count for s in walk(loop.body) if isinstance(s, For)}
-    extremes, runs = Extremes(varying, counts), {}
+    extremes, ranges = Extremes(varying, counts), {}
     for buffer in doubted:
-        claim = _claim(list(_touches(loop.body, buffer, ())), extremes, loop.index, own)
-        if claim is None:
+        touched = _range_of(list(_touches(loop.body, buffer, ())), extremes, loop.index, own)
+        if touched is None:
             return None
-        runs[buffer] = claim
-    ends = [end for claim in runs.values() for end in claim]
-    return Claims(needed_for(tuple(early), ends, changing) or (), runs)
+        ranges[buffer] = touched
+    ends = [end for touched in ranges.values() for end in touched]
+    return DependenceTest(needed_for(tuple(early), ends, changing) or (), ranges)
 
 
 class _Touch(NamedTuple):
@@ -118,9 +121,9 @@ def _reach(window: Window, axis: int, extremes: Extremes) -> tuple[Index, Index]
     return extremes.least(at), extremes.greatest(last + 1)
 
 
-def _claim(
+def _range_of(
     touches: Sequence[_Touch], extremes: Extremes, index: Value, own: set[Value]
-) -> Claim | None:
+) -> AccessRange | None:
     """Places are numbered along those axes of the frame where the iterations differ."""
     frame = touches[0].window.frame
     if any(window.frame != frame for window, _ in touches):
@@ -140,7 +143,7 @@ def _claim(
         firsts.append(scalars.select(happens, first, places))
         stops.append(scalars.select(happens, last + 1, 0))
     stop = scalars.clamp(functools.reduce(scalars.maximum, stops), 0, places)
-    return Claim(scalars.clamp(functools.reduce(scalars.minimum, firsts), 0, stop), stop)
+    return AccessRange(scalars.clamp(functools.reduce(scalars.minimum, firsts), 0, stop), stop)
 
 
 def _rests_on_data(start: Index, index: Value, own: set[Value]) -> bool:
