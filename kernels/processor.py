@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
+import math
 import os
+import pathlib
 import sys
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 _X86_NEEDS = ("avx2", "fma", "f16c")
 
 
 @dataclass(frozen=True)
 class Processor:
-    """`features` are LLVM's names. A vector register holds `lanes` fp32 values."""
+    """A vector register holds `lanes` fp32 values, and a call may use up to `threads`.
+
+    `features` are LLVM's names. `lacks` are those that are off, whatever the model `name` implies:
+    a virtual machine may hide some.
+    """
 
     triple: str
     name: str
@@ -21,6 +29,7 @@ class Processor:
     lanes: int
     registers: int
     threads: int
+    lacks: frozenset[str] = frozenset()
 
     @staticmethod
     def of(triple: str, name: str, features: frozenset[str], threads: int = 1) -> Processor:
@@ -32,6 +41,12 @@ class Processor:
     @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
+
+    @property
+    def llvm_features(self) -> str:
+        """LLVM applies them in order, so that what is off takes with it all that builds on it."""
+        signed = (("+", self.features), ("-", self.lacks))
+        return ",".join(sign + name for sign, names in signed for name in sorted(names))
 
     @property
     def refusal(self) -> str | None:
@@ -53,14 +68,52 @@ def _is_granted_amx() -> bool:
     )
 
 
+def _cpu_quotas(root: pathlib.Path) -> Iterator[float]:
+    """The limits, in cores, on this process's control group and on those around it."""
+    for line in (root / "proc/self/cgroup").read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        # Version 2 names no controller. In a container, the mount's top is the group itself.
+        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+        mount = root / "sys/fs/cgroup" / ("cpu" if controllers else "")
+        group = pathlib.Path(path.lstrip("/"))
+        for folder in (group, *group.parents):
+            with contextlib.suppress(OSError, ValueError):  # No limit is "max", or -1.
+                texts = ((mount / folder / name).read_text() for name in files)
+                quota, period = map(int, " ".join(texts).split())
+                if quota > 0:
+                    yield quota / period
+
+
+def usable_cores(root: pathlib.Path = pathlib.Path("/")) -> int:
+    if sys.platform != "linux":
+        return os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0))
+    with contextlib.suppress(OSError):
+        cores = min([cores, *map(math.ceil, _cpu_quotas(root))])
+    return cores
+
+
+def omp_threads() -> int:
+    """What OMP_NUM_THREADS asks for at the outermost level, or 0."""
+    first = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    return int(first) if first.isdecimal() else 0
+
+
 @functools.cache
 def this_processor() -> Processor:
     from llvmlite import binding
 
-    features = frozenset(name for name, is_on in binding.get_host_cpu_features().items() if is_on)
+    triple = binding.get_process_triple()
+    # LLVM's report may leave out SVE where it is off, and on some ARM hosts there is no report.
+    reported = {} if triple.startswith("x86_64") else {"sve": False}
+    with contextlib.suppress(RuntimeError):
+        reported |= binding.get_host_cpu_features()
+    unusable = () if reported.get("avx512f") else ("avx512", "avx10", "amx")
+    features = frozenset(x for x, is_on in reported.items() if is_on and not x.startswith(unusable))
     if "amx-tile" in features and not _is_granted_amx():
         features = frozenset(name for name in features if not name.startswith("amx"))
-    threads = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return Processor.of(
-        binding.get_process_triple(), binding.get_host_cpu_name(), features, threads
-    )
+    threads = max(usable_cores(), omp_threads())
+    processor = Processor.of(triple, binding.get_host_cpu_name(), features, threads)
+    return replace(processor, lacks=frozenset(reported) - features)

@@ -79,7 +79,7 @@ def generate(program: Program, processor: Processor, pattern: Pattern = ()) -> L
     used = dict.fromkeys(s.window.buffer for s in walk(program.body) if isinstance(s, Load | Store))
     used |= dict.fromkeys(writes(program.body))
     workspaces = tuple(buffer for buffer in used if buffer.is_free and buffer not in arguments)
-    threading = Threading(processor.threads)
+    threading = Threading()
     body = threading.rewrite(program.body, frozenset(program.outputs + workspaces))
     strided = [program.parameters[k] for k, _ in pattern]
     steps = steps_of(replace(program, body=body), processor, threading.shared, strided)

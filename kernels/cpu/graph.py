@@ -16,7 +16,7 @@ import numpy as np
 from ...tracing.ir import scalars
 from ...tracing.ir.program import Buffer, Site, StoreMode, Window
 from ...tracing.ir.scalars import Index, Value
-from ...tracing.ir.shapes import dense_strides
+from ...tracing.ir.shapes import dense_strides, without_units
 from .indices import Place, flattened, unflattened
 from .llvm import Reg
 
@@ -72,12 +72,17 @@ class Remap(Node):
 class Reshape(Node):
     limits = ()
 
+    @property
+    def regroups(self) -> bool:
+        """Whether it splits or merges axes, and does not just add or drop those of length 1."""
+        return without_units(self.operands[0].shape) != without_units(self.shape)
+
     def source(self, place: Place) -> Place:
         old = self.operands[0].shape
-        long = [at for at, n in zip(place, self.shape, strict=True) if n != 1]
-        if [n for n in old if n != 1] == [n for n in self.shape if n != 1]:
-            return tuple(0 if n == 1 else long.pop(0) for n in old)
-        return unflattened(flattened(place, dense_strides(self.shape)), old)
+        if self.regroups:
+            return unflattened(flattened(place, dense_strides(self.shape)), old)
+        long = (at for at, n in zip(place, self.shape, strict=True) if n != 1)
+        return tuple(0 if n == 1 else next(long) for n in old)
 
 
 @dataclass(eq=False)

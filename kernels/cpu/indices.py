@@ -25,17 +25,24 @@ _INT64 = np.iinfo(np.int64)
 def flattened(place: Sequence[Index], strides: Sequence[Index]) -> Index:
     """The sum of products, in which `n * (a // n) + a % n` has become `a` again."""
     total: Index = sum(at * stride for at, stride in zip(place, strides, strict=True))
-    while isinstance(total, IndexExpr):
-        for atom, weight in total.terms.items():
-            if isinstance(atom, Apply) and atom.op == "mod" and isinstance(atom.args[1], int):
-                whole, divisor = atom.args
-                quotient = whole // divisor
-                if isinstance(quotient, IndexExpr) and quotient.terms.keys() <= total.terms.keys():
-                    total += (whole - quotient * divisor - scalars.symbol(atom)) * weight
-                    break
-        else:
-            break
+    while (simpler := _without_a_remainder(total)) is not None:
+        total = simpler
     return total
+
+
+def _without_a_remainder(total: Index) -> Index | None:
+    """`total` with one `a % n` written as `a - n * (a // n)`, if the quotient then cancels.
+
+    Where it does not, the bounds would widen with every reshape, until they passed 64 bits.
+    """
+    terms = total.terms if isinstance(total, IndexExpr) else {}
+    for atom, weight in terms.items():
+        if isinstance(atom, Apply) and atom.op == "mod" and isinstance(atom.args[1], int):
+            whole, divisor = atom.args
+            quotient = scalars.as_atom(whole // divisor)
+            if quotient in terms and terms[quotient] // (weight * divisor) >= 1:
+                return total + (whole - whole // divisor * divisor - scalars.symbol(atom)) * weight
+    return None
 
 
 def unflattened(flat: Index, shape: Sequence[int]) -> Place:

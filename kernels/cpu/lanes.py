@@ -12,7 +12,7 @@ import numpy as np
 from ...tracing.ir import scalars
 from ...tracing.ir.program import Buffer, Window, extents
 from ...tracing.ir.scalars import Index
-from ...tracing.ir.shapes import dense_strides
+from ...tracing.ir.shapes import dense_strides, without_units
 from ..report import Unsupported
 from . import formats
 from .graph import Constant, Convert, Formula, Node, Padded, Pointwise, Read, Remap, Reshape
@@ -21,10 +21,6 @@ from .llvm import Reg, StackSlot, Writer
 from .tiles import INT64
 
 LINE_BYTES = 64
-
-
-def long_axes(shape: Sequence[int]) -> list[int]:
-    return [size for size in shape if size != 1]
 
 
 class Pointer(NamedTuple):
@@ -154,7 +150,7 @@ class TileEvaluator:
         buffer = window.buffer
         if buffer not in self.layouts:
             return dense_strides(window.frame)
-        if long_axes(window.frame) != long_axes(buffer.shape):
+        if without_units(window.frame) != without_units(buffer.shape):
             raise Unsupported(f"`{buffer.name}` is not dense, and is seen in another shape")
         own = (step for step, n in zip(self.layouts[buffer], buffer.shape, strict=True) if n != 1)
         return tuple(0 if n == 1 else next(own) for n in window.frame)

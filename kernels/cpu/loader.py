@@ -10,9 +10,11 @@ import itertools
 import os
 import pathlib
 import signal
+import struct
+import sys
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -20,12 +22,14 @@ import llvmlite
 import numpy as np
 from llvmlite import binding
 
-from ..processor import Processor, this_processor
+from ..processor import Processor, omp_threads, this_processor
 from . import runtime
 from .generate import ENTRY, LlvmModule
-from .nests import ALIGNMENT
 
 TARGET = "pypto_jax_native"
+
+# From this size on, NumPy asks Linux for huge pages, which are far quicker to touch.
+_LARGE_SCRATCH = 2**22
 
 _lock = threading.RLock()
 
@@ -34,9 +38,8 @@ _lock = threading.RLock()
 def _machine(processor: Processor) -> Any:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    features = ",".join(f"+{name}" for name in sorted(processor.features))
     return binding.Target.from_triple(processor.triple).create_target_machine(
-        processor.name, features, opt=2, reloc="pic", codemodel="small"
+        processor.name, processor.llvm_features, opt=2, reloc="pic", codemodel="small"
     )
 
 
@@ -62,7 +65,7 @@ def compile_text(text: str, processor: Processor, as_assembly: bool = False) -> 
 
 def _identity(text: str, processor: Processor) -> bytes:
     """The same in every process, so that caches on disk know the code again."""
-    facts = (processor.triple, processor.name, sorted(processor.features), llvmlite.__version__)
+    facts = (processor.triple, processor.name, processor.llvm_features, llvmlite.__version__)
     return hashlib.sha256(f"{facts}{text}".encode()).digest()
 
 
@@ -90,17 +93,26 @@ class MachineCode:
 
     def __init__(self, process: _Process, entry: runtime.Entry) -> None:
         self.key: int = entry.key
-        self._process, self._entry = process, entry
+        self._process, self._entry, self._threads = process, ctypes.addressof(entry), entry.threads
 
     def run(self, addresses: Sequence[int], scratch_bytes: int) -> bool:
         """Run on the parameters' and the outputs' memory, without XLA. False after Ctrl-C."""
-        if self._entry.threads > 1:
-            self._process.start_helpers()
-        scratch = np.empty(scratch_bytes + ALIGNMENT, np.uint8)
-        start = scratch.ctypes.data
-        arrays = (ctypes.c_void_p * len(addresses))(*addresses)
-        entry = ctypes.addressof(self._entry)
-        return not self._process.run(entry, arrays, start + -start % ALIGNMENT, None, None)
+        threads = 1 if self._threads == 1 else self._process.ready_threads(self._threads)
+        scratch = 0
+        if scratch_bytes >= _LARGE_SCRATCH:
+            memory = np.empty(scratch_bytes + runtime.ALIGNMENT, np.uint8)
+            scratch = memory.ctypes.data
+        request = _packer(len(addresses))(self._entry, threads, scratch, scratch_bytes, *addresses)
+        status = self._process.run_on_memory(request)
+        if status == runtime.EXHAUSTED:
+            raise MemoryError(f"The kernel needs {scratch_bytes:,} bytes of scratch.")
+        return not status
+
+
+@functools.cache
+def _packer(arrays: int) -> Callable[..., bytes]:
+    """What makes a `runtime.Request`. As one argument, it takes ctypes the least time."""
+    return struct.Struct(f"{len(runtime.Request._fields_) + arrays}P").pack
 
 
 class _Process:
@@ -110,15 +122,18 @@ class _Process:
         processor = this_processor()
         self._jit = binding.create_lljit_compiler(_machine(processor), use_jit_link=True)
         self._names = itertools.count()
-        symbols = ("handler", "run", "serve", "table", "globals")
+        symbols = ("handler", "run_on_memory", "serve", "table", "globals")
         self._library = library = self._link(runtime.runtime_text(processor), processor, *symbols)
         self._table = (ctypes.c_void_p * runtime.BUCKETS).from_address(library["table"])
         self._globals = runtime.Globals.from_address(library["globals"])
         self._entries: dict[int, runtime.Entry] = {}
         self._libraries: dict[int, Any] = {}
         self._owners: weakref.WeakValueDictionary[int, MachineCode] = weakref.WeakValueDictionary()
-        self.run = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 5)(library["run"])
-        self.start_helpers = functools.cache(self._start_helpers)
+        signature = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_char_p)
+        self.run_on_memory = signature(library["run_on_memory"])
+        self._globals.threads = self._default_threads = omp_threads() or sys.maxsize
+        self._jobs, self._globals.job_pipe = _pipe()
+        self._pool_size = 1  # The caller counts as one.
         self._watch_signals()
         handler = ctypes.cast(library["handler"], ctypes.CFUNCTYPE(None))
         jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(handler), platform="cpu")
@@ -132,23 +147,28 @@ class _Process:
     def _leave_pipes(self) -> None:
         self._globals.signal_pipe = self._globals.job_pipe = -1
 
-    def _start_helpers(self) -> None:
-        reader, self._globals.job_pipe = _pipe()
-        serve = ctypes.CFUNCTYPE(None, ctypes.c_int)(self._library["serve"])
-        for _ in range(this_processor().threads - 1):
-            threading.Thread(target=serve, args=[reader], name="pypto_jax", daemon=True).start()
+    def ready_threads(self, most: int) -> int:
+        """How many threads a call outside XLA is to use. Those that are missing are started."""
+        ask_torch = getattr(sys.modules.get("torch"), "get_num_threads", None)
+        threads = min(ask_torch() if ask_torch else self._default_threads, most)
+        while self._pool_size < threads:
+            self._pool_size += 1
+            serve = ctypes.CFUNCTYPE(None, ctypes.c_int)(self._library["serve"])
+            threading.Thread(target=serve, args=[self._jobs], name="pypto_jax", daemon=True).start()
+        return threads
 
     def _watch_signals(self) -> None:
-        """Stop running kernels at each Ctrl-C, unless the program handles that itself."""
+        """Stop the calls that a Ctrl-C found running, unless the program handles it itself."""
         self._globals.python_handler = _pythons_handler()
         reader, self._globals.signal_pipe = _pipe()
 
-        def count() -> None:
-            while os.read(reader, 64):
+        def confirm() -> None:
+            while message := os.read(reader, 8):
                 if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-                    self._globals.interrupts += 1
+                    number = int.from_bytes(message, sys.byteorder)
+                    self._globals.confirmed = max(self._globals.confirmed, number)
 
-        threading.Thread(target=count, name="pypto_jax Ctrl-C", daemon=True).start()
+        threading.Thread(target=confirm, name="pypto_jax Ctrl-C", daemon=True).start()
 
     def load(self, source: LlvmModule, processor: Processor) -> MachineCode:
         key = int.from_bytes(_identity(repr(source[:4]), processor)[:8], signed=True)

@@ -21,7 +21,7 @@ from ..processor import Processor
 from ..report import NATIVE, Launch, Unsupported, aliases
 from . import formats, loader
 from .generate import Pattern, generate
-from .nests import ALIGNMENT
+from .runtime import ALIGNMENT
 
 # For each parameter that is not dense: its position, and its strides in elements.
 Strides = tuple[tuple[int, tuple[int, ...]], ...]

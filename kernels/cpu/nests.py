@@ -14,14 +14,13 @@ from ...tracing.ir import scalars
 from ...tracing.ir.scalars import Index, Value
 from ...tracing.ir.shapes import replaced, round_up
 from ..processor import Processor
-from . import runtime
 from .graph import Node
 from .indices import Place
 from .lanes import Pointer, TileEvaluator
 from .llvm import Reg, Writer
+from .runtime import ALIGNMENT, CallFrame
 from .threads import WORTH_A_THREAD
 
-ALIGNMENT = 64
 _NEVER = 2**62 - 1
 # Short bodies take several registers' worth at a time, so that their latencies overlap.
 _LINES_FOR_FOUR, _LINES_FOR_TWO = 80, 200
@@ -55,7 +54,7 @@ def vector_axis(shape: Sequence[int]) -> int | None:
 class Nests(TileEvaluator):
     def __init__(self, ir: Writer, processor: Processor, call: Reg) -> None:
         super().__init__(ir)
-        self.processor, self.call = processor, runtime.CallFrame(call)
+        self.processor, self.call = processor, CallFrame(call)
         self.arena = self.common = Arena(self.call.scratch)
         self.private_bytes = 0
         self.has_threads = False
@@ -82,8 +81,8 @@ class Nests(TileEvaluator):
         """A nest of loops. Given the `work` of an iteration, they are independent, and threads
         share them if that pays."""
         most = math.prod(max(scalars.bounds(count)[1], 0) for count in counts)
-        is_free = self.arena is self.common and self.processor.threads > 1
-        if is_free and most > 1 and most * work >= 2 * WORTH_A_THREAD:
+        is_outermost = self.arena is self.common
+        if is_outermost and most > 1 and most * work >= 2 * WORTH_A_THREAD:
             with self.shared(counts, work) as place:
                 yield place
             return

@@ -1,4 +1,8 @@
-"""The code that every kernel shares: the ways in, and the sharing of loops among threads.
+"""The code that every kernel shares: the ways in, a fork-join thread pool, and Ctrl-C.
+
+XLA enters through `handler`, and Python through `run_on_memory`. Both end in `run`, which calls
+the kernel. For a parallel loop the kernel calls `share`, which schedules it dynamically: each
+thread takes the next chunk of iterations from an atomic counter, until none is left.
 
 A test checks the layouts of XLA's structures against `xla/ffi/api/c_api.h`.
 """
@@ -13,13 +17,14 @@ from typing import Any
 from ..processor import Processor
 from .llvm import Reg, StackSlot, Writer
 
+ALIGNMENT = 64
 BUCKETS = 1024
 INTERRUPTED = "The kernel was stopped by Ctrl-C."
 # The oldest version of XLA's interface that has everything used here.
 _API_VERSION = (0, 3)
-_METADATA_EXTENSION, _EXECUTE, _CANCELLED, _NOT_FOUND = 1, 3, 1, 5
-# Each thread takes about this many runs of iterations, which evens out unequal ones.
-_RUNS_PER_THREAD = 16
+_METADATA_EXTENSION, _EXECUTE, _CANCELLED, _NOT_FOUND, EXHAUSTED = 1, 3, 1, 5, 8
+# Each thread takes about this many chunks of a loop, which evens out unequal iterations.
+_CHUNKS_PER_THREAD = 16
 _SIGINT = 2
 
 
@@ -65,14 +70,26 @@ class Entry(ctypes.Structure):
     ]
 
 
+class Request(ctypes.Structure):
+    """A call from Python. The arrays' addresses follow it. A null `scratch` is allocated."""
+
+    _fields_ = [
+        ("entry", c_void_p),
+        ("threads", c_int64),
+        ("scratch", c_void_p),
+        ("scratch_bytes", c_int64),
+    ]
+
+
 class _CallFields(ctypes.Structure):
     _fields_ = [
         ("arrays", c_void_p),
         ("scratch", c_void_p),
         ("entry", c_void_p),
         ("share", c_void_p),
-        ("interrupts", c_void_p),
-        ("interrupts_at_start", c_int64),
+        ("confirmed", c_void_p),
+        ("signals_at_start", c_int64),
+        ("threads", c_int64),
         ("api", c_void_p),
         ("context", c_void_p),
     ]
@@ -82,7 +99,7 @@ class _SharedLoop(ctypes.Structure):
     """It is on the heap, and the last holder frees it: a helper may start after the call ends."""
 
     _fields_ = [
-        *((name, c_int64) for name in ("next", "done", "holders", "joined", "count", "run")),
+        *((name, c_int64) for name in ("next", "done", "holders", "joined", "count", "chunk")),
         ("task", c_void_p),
         ("captures", c_void_p),
         ("scratch", c_void_p),
@@ -91,16 +108,13 @@ class _SharedLoop(ctypes.Structure):
 
 
 class Globals(ctypes.Structure):
-    """`python_handler` is Python's own for SIGINT, and `signal_pipe` is told of each one.
-
-    A call that XLA did not make finds helpers through `job_pipe`.
-    """
-
     _fields_ = [
-        ("interrupts", c_int64),
-        ("python_handler", c_void_p),
-        ("signal_pipe", c_int32),
-        ("job_pipe", c_int32),
+        ("signals", c_int64),  # How many SIGINTs have come, which numbers them.
+        ("confirmed", c_int64),  # The number of the last that Python takes for an interrupt.
+        ("threads", c_int64),  # The most of XLA's threads that a call may use.
+        ("python_handler", c_void_p),  # Python's own for SIGINT.
+        ("signal_pipe", c_int32),  # It is told each SIGINT's number.
+        ("job_pipe", c_int32),  # Our own pool's threads wait on it for a _SharedLoop.
     ]
 
 
@@ -138,13 +152,13 @@ class CallFrame:
     def __init__(self, pointer: Reg) -> None:
         self._fields = _Fields(_CallFields, pointer)
         self.scratch = self._fields["scratch"]
-        self._counter, self._start = self._fields["interrupts"], self._fields["interrupts_at_start"]
+        self._confirmed, self._start = self._fields["confirmed"], self._fields["signals_at_start"]
 
     def array(self, position: int) -> Reg:
         return self._fields["arrays"].offset(position, "ptr").load("ptr")
 
     def is_interrupted(self) -> Reg:
-        return _shared_load(self._counter, order="monotonic").compare("ne", self._start)
+        return _shared_load(self._confirmed, order="monotonic") > self._start
 
     def leave_if_interrupted(self) -> None:
         with self.scratch.ir.when(self.is_interrupted()):
@@ -165,7 +179,8 @@ def runtime_text(processor: Processor) -> str:
     _define_share(ir, process)
     _define_signal_handling(ir, process)
     _define_run(ir, processor, process)
-    _define_handler(ir)
+    _define_run_on_memory(ir)
+    _define_handler(ir, process)
     return str(ir)
 
 
@@ -187,14 +202,14 @@ def _define_work(ir: Writer, processor: Processor) -> None:
     with ir.function("work", ["ptr"]) as (pointer,):
         job = _Fields(_SharedLoop, pointer)
         scratch = job["scratch"].offset(job.add("joined", 1) * job["private_bytes"])
-        first = StackSlot(job.add("next", job["run"]))
+        first = StackSlot(job.add("next", job["chunk"]))
         with ir.while_(lambda: first.get() < job["count"]):
-            last = (first.get() + job["run"]).intrinsic("smin", job["count"])
+            last = (first.get() + job["chunk"]).intrinsic("smin", job["count"])
             ir.run(job["task"], job["captures"], scratch, first.get(), last)
             job.add("done", last - first.get())
-            first.set(job.add("next", job["run"]))
+            first.set(job.add("next", job["chunk"]))
 
-    with ir.function("let_go", ["ptr"]) as (pointer,):
+    with ir.function("release", ["ptr"]) as (pointer,):
         holders = _Fields(_SharedLoop, pointer).add("holders", -1)
         with ir.when(holders.compare("eq", 1)):
             ir.run("free", pointer)
@@ -203,7 +218,7 @@ def _define_work(ir: Writer, processor: Processor) -> None:
         mode = _set_float_mode(ir, processor)
         ir.run("work", pointer)
         _set_float_mode(ir, processor, mode)
-        ir.run("let_go", pointer)
+        ir.run("release", pointer)
 
     with ir.function("serve", ["i32"], is_public=True) as (pipe,):
         message = ir.stack("ptr")
@@ -244,20 +259,20 @@ def _define_share(ir: Writer, process: _Fields) -> None:
                 _ask_xla(api, Xla.Api__XLA_FFI_Error_Destroy, error)
             return has_failed
 
-        alone_if(count < least * 2)
+        alone_if((count < least * 2) | (call["threads"] <= 1))
         size, is_from_xla = ir.stack("i64"), api.compare("ne", ir.null)
-        size.store(entry["threads"])
+        size.store(call["threads"])
         with ir.when(is_from_xla):
             asked = _ask_xla(api, Xla.Api__XLA_FFI_ThreadPool_NumThreads, context, size)
             alone_if(on_failure(asked))
-        threads = size.load("i64").intrinsic("smin", entry["threads"])
+        threads = size.load("i64").intrinsic("smin", call["threads"])
         threads = threads.intrinsic("smin", count.binary("udiv", least))
         alone_if(threads <= 1)
         sizes = ir.constant(1), ir.constant(ctypes.sizeof(_SharedLoop))
         job = _Fields(_SharedLoop, ir.call("calloc", "ptr", 1, sizes))
         alone_if(job.pointer.compare("eq", ir.null))
-        run = count.binary("udiv", threads * _RUNS_PER_THREAD).intrinsic("smax", least + 3 >> 2)
-        job.set(holders=threads, count=count, run=run, task=task, captures=captures)
+        chunk = count.binary("udiv", threads * _CHUNKS_PER_THREAD).intrinsic("smax", least + 3 >> 2)
+        job.set(holders=threads, count=count, chunk=chunk, task=task, captures=captures)
         job.set(scratch=scratch, private_bytes=entry["private_bytes"])
 
         def schedule() -> None:
@@ -278,18 +293,22 @@ def _define_share(ir: Writer, process: _Fields) -> None:
         ir.run("work", job.pointer)
         with ir.while_(lambda: _shared_load(job.address("done")) < count):
             ir.call("sched_yield", "i32", 1, ())
-        ir.run("let_go", job.pointer)
+        ir.run("release", job.pointer)
 
 
 def _define_signal_handling(ir: Writer, process: _Fields) -> None:
     """Python only notes a SIGINT until its main thread runs again, which may be inside the kernel.
 
     So a handler of ours stands in front of Python's. It is put there at each call, because
-    `signal.signal` removes it.
+    `signal.signal` removes it. It numbers the signal before Python hears of it, and a signal stops
+    only calls that began at a lower number: never one made in `except KeyboardInterrupt:`, however
+    late the thread that confirms it may run.
     """
     with ir.function("on_interrupt", ["i32"]) as (number,):
+        message = ir.stack("i64")
+        message.store(process.add("signals", 1) + 1)
         ir.run(process["python_handler"], number)
-        ir.call("write", "i64", 1, (process["signal_pipe"], ir.data(b"!"), ir.constant(1)))
+        ir.call("write", "i64", 1, (process["signal_pipe"], message, ir.constant(8)))
 
     with ir.function("watch_for_interrupts", []):
         # On every supported system the handler is the first field.
@@ -303,13 +322,13 @@ def _define_signal_handling(ir: Writer, process: _Fields) -> None:
 
 def _define_run(ir: Writer, processor: Processor, process: _Fields) -> None:
     """Runs an entry on its arrays and scratch, and gives 0 or one of XLA's error codes."""
-    with ir.function("run", ["ptr"] * 5, "i32", is_public=True) as parameters:
-        entry, (arrays, scratch, api, context) = _Fields(Entry, parameters[0]), parameters[1:]
+    with ir.function("run", ["ptr", "i64", *["ptr"] * 4], "i32") as (pointer, *parameters):
+        entry, (threads, arrays, scratch, api, context) = _Fields(Entry, pointer), parameters
         call = _Fields(_CallFields, ir.stack(f"[{ctypes.sizeof(_CallFields)} x i8]"))
-        counter = process.address("interrupts")
         call.set(arrays=arrays, scratch=scratch, entry=entry.pointer, share=ir.address("share"))
-        call.set(interrupts=counter, interrupts_at_start=_shared_load(counter))
-        call.set(api=api, context=context)
+        call.set(signals_at_start=_shared_load(process.address("signals")))
+        call.set(confirmed=process.address("confirmed"), api=api, context=context)
+        call.set(threads=threads.intrinsic("smin", entry["threads"]))
         ir.run("watch_for_interrupts")
         entry.add("running", 1)
         code = _shared_load(entry.address("code"), "ptr")
@@ -322,7 +341,23 @@ def _define_run(ir: Writer, processor: Processor, process: _Fields) -> None:
         ir.leave(is_loaded.select(status, _NOT_FOUND))
 
 
-def _define_handler(ir: Writer) -> None:
+def _define_run_on_memory(ir: Writer) -> None:
+    with ir.function("run_on_memory", ["ptr"], "i32", is_public=True) as (pointer,):
+        request, allocated = _Fields(Request, pointer), StackSlot(ir.null)
+        with ir.when(is_missing := request["scratch"].compare("eq", ir.null)):
+            allocated.set(ir.call("malloc", "ptr", 1, [request["scratch_bytes"] + ALIGNMENT]))
+            with ir.when(allocated.get().compare("eq", ir.null)):
+                ir.leave(ir.constant(EXHAUSTED, "i32"))
+        scratch = is_missing.select(allocated.get(), request["scratch"])
+        scratch = scratch.offset(-scratch.cast("ptrtoint", "i64") & ALIGNMENT - 1)
+        arrays = pointer.offset(ctypes.sizeof(Request))
+        arguments = (request["entry"], request["threads"], arrays, scratch, ir.null, ir.null)
+        status = ir.call("run", "i32", 1, arguments)
+        ir.run("free", allocated.get())
+        ir.leave(status)
+
+
+def _define_handler(ir: Writer, process: _Fields) -> None:
     table = ir.zeros("table", 8 * BUCKETS)
     with ir.function("handler", ["ptr"], "ptr", is_public=True) as (frame,):
         _answer_metadata(ir, frame)
@@ -347,7 +382,8 @@ def _define_handler(ir: Writer) -> None:
         with ir.while_(is_another):
             found.set(_Fields(Entry, found.get())["next"])
         context = frame.offset(Xla.CallFrame__ctx).load("ptr")
-        status = ir.call("run", "i32", 1, (found.get(), *_arrays_of(ir, frame), api, context))
+        arguments = (found.get(), process["threads"], *_arrays_of(ir, frame), api, context)
+        status = ir.call("run", "i32", 1, arguments)
         fail_if(status.compare("eq", _NOT_FOUND), _NOT_FOUND, missing)
         fail_if(status.compare("eq", _CANCELLED), _CANCELLED, INTERRUPTED)
         ir.leave(ir.null)

@@ -28,6 +28,7 @@ from .graph import (
     Read,
     Remap,
     Repeat,
+    Reshape,
     Step,
     Stored,
     Write,
@@ -37,6 +38,8 @@ from .graph import (
 _CHEAP = 3
 # Tiles are evaluated recursively.
 _MAX_DEPTH = 48
+# Each reshape that splits or merges axes puts divisions around those of the reshapes after it.
+_MAX_RESHAPES = 2
 
 
 class _Consumer(NamedTuple):
@@ -110,14 +113,18 @@ class Schedule:
         """What each node costs to evaluate, if only those that must be are stored."""
         costs: dict[Node, int] = {}
         depths: dict[Node, int] = {}
+        reshapes: dict[Node, int] = {}
         for node in (step.node for step in self._order if isinstance(step, Define)):
             lazy = [x for x in node.operands if x not in self.stored]
             depths[node] = 1 + max((depths[x] for x in lazy), default=0)
+            reshapes[node] = max((reshapes[x] for x in lazy), default=0)
+            reshapes[node] += isinstance(node, Reshape) and node.regroups
+            is_deep = depths[node] > _MAX_DEPTH or reshapes[node] > _MAX_RESHAPES
             # A costly tile that is broadcast will be stored.
             counted = {x for x in lazy if x.size >= node.size or costs[x] <= _CHEAP}
             costs[node] = min(own_cost(node) + sum(costs[x] for x in counted), 100)
             is_number = node.size == 1 and not isinstance(node, Constant)
-            if isinstance(node, Stored) or is_number or depths[node] > _MAX_DEPTH:
+            if isinstance(node, Stored) or is_number or is_deep:
                 self.stored.add(node)
         return costs
 

@@ -30,6 +30,7 @@ from ...tracing.ir.program import (
     walk,
 )
 from ...tracing.ir.scalars import Value, symbol
+from ...tracing.ir.shapes import without_units
 from ...tracing.ir.windows import lanes_are_distinct
 from ..processor import Processor
 from ..report import Unsupported, blamed_on
@@ -47,7 +48,6 @@ from .graph import (
     joined_parts,
 )
 from .indices import flattened
-from .lanes import long_axes
 from .primitives import Primitives
 from .threads import Sharing
 from .tiles import INT64, arithmetic_dtype, scratch
@@ -185,7 +185,7 @@ class _StepBuilder(Primitives):
         if not (store.overwrites_buffer and isinstance(value, Read) and value.window.is_whole):
             return None
         source = value.window.buffer
-        if source in self._strided and long_axes(source.shape) != long_axes(buffer.shape):
+        if source in self._strided and without_units(source.shape) != without_units(buffer.shape):
             return None
         is_constant = source in program.parameters and not self._writers[source]
         is_only_store = self.steps is self._top and self._writers[buffer] == 1

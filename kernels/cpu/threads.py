@@ -1,4 +1,13 @@
-"""Decide which loops of a Program threads share. Independence is proved or tested, not trusted."""
+"""Automatic parallelisation: decide which loops of a Program threads share.
+
+A loop is shared if a dependence test shows that its iterations touch different elements: at compile
+time, or else at run time (inspector-executor). Scratch is privatised, and so are sums:
+
+    for i: total += f(i)    becomes    parallel for s: for i in strip s: part[s] += f(i)
+                                       for s: total += part[s]
+
+Nothing here knows the number of threads. The code is the same for any, and so are its results.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +19,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from ...tracing.analysis.independence import Obstacle, defined_in, footprints
+from ...tracing.analysis.independence import Footprint, Obstacle, defined_in, footprints
 from ...tracing.analysis.runtime_dependence import (
     AccessRange,
     DependenceTest,
@@ -23,20 +32,20 @@ from ...tracing.ir.program import (
     Block,
     Buffer,
     Compute,
-    Dim,
     For,
     If,
-    Load,
     Statement,
     Store,
     Window,
+    walk,
 )
 from ...tracing.ir.rewriting import substituted
-from ...tracing.ir.scalars import INT32_MAX, Index, Value
+from ...tracing.ir.scalars import INT32_MAX, Apply, Index, IndexExpr, Value
 from ...tracing.jaxprs.dtypes import constant
 from ...tracing.passes.builder import BlockBuilder
 from ...tracing.passes.optimise import Note
 from ...tracing.passes.private import with_private_scratch
+from ...tracing.passes.rows import copied, counter, in_row, in_rows, stacked
 from .tiles import scratch
 
 # Waking a thread takes about as long as this many instructions on single elements, vectorised.
@@ -45,7 +54,9 @@ _PLENTY = 2**24
 _GUESSED_TRIPS = 64
 # A dependence test sorts this many ranges, and costs as much as waking a few threads.
 _TESTED_AT_ONCE, _WORTH_A_TEST = 512, 8
-_MAX_PARTIAL_SUMS = 2**20
+_MAX_PARTIAL_SUMS, _MAX_STRIPS = 2**20, 64
+# A loop of so few iterations would leave threads idle, so a loop inside it is shared if one can be.
+_FEW_TRIPS = 4
 _TOO_FEW = "it has too few iterations to share"
 
 Live = frozenset[Buffer]
@@ -97,7 +108,6 @@ def _most_trips(loop: For) -> int:
 class Threading:
     """`rewrite` gives a block whose loops in `shared` may run in any order."""
 
-    threads: int
     shared: dict[For, Sharing] = field(default_factory=dict)
     notes: dict[Note, None] = field(default_factory=dict)
 
@@ -119,21 +129,20 @@ class Threading:
         live = after | live_into(own.body, ())
         boxes = footprints(own, live)
         if isinstance(boxes, Obstacle):
-            if self.threads > 1 and (tested := self._tested(own, live)):
+            if tested := self._tested(own, live):
                 return tested
             line = "" if boxes.where == loop.site.where else f" ({boxes.where})"
             return self._in_order(loop, after, boxes.reason + line)
         if scalars.bounds(work_of((loop,)))[1] < 2 * WORTH_A_THREAD:
             self._note(loop, "loop runs in order: it is too short to be worth a thread")
             return (loop,)
-        summed = [buffer for buffer, box in boxes.items() if box.is_summed]
-        if summed and not (
-            isinstance(loop.count, int)
-            and loop.count * sum(buffer.size for buffer in summed) <= _MAX_PARTIAL_SUMS
-        ):
+        summed = _summed(boxes)
+        if summed and (grouped := _in_groups(own, live)):
+            own, summed = grouped, []
+        if any(b.is_free for b in summed) or 2 * sum(b.size for b in summed) > _MAX_PARTIAL_SUMS:
             return self._in_order(loop, after, "its iterations add to the same elements")
         nest = [own] if summed else _independent_nest(own, live)
-        if 2 * math.prod(map(_most_trips, nest)) <= self.threads:
+        if math.prod(map(_most_trips, nest)) <= _FEW_TRIPS:
             known = len(self.shared)
             inner = self._in_order(loop, after, _TOO_FEW)
             if len(self.shared) > known:
@@ -142,10 +151,12 @@ class Threading:
         for level in nest:
             self._note(level, "loop is shared among threads")
         private = tuple(buffer for buffer in writes(own.body) if buffer not in live)
-        before, own, totals = _with_partial_sums(own, summed)
-        work = work_of(nest[-1].body, [level.index for level in nest])
+        work, totals = work_of(nest[-1].body, [level.index for level in nest]), cast(Block, ())
+        if summed:
+            own, totals = _with_partial_sums(own, summed, work)
+            work = WORTH_A_THREAD
         self.shared[own] = Sharing(len(nest), private, work)
-        return (*before, own, *totals)
+        return (own, *totals)
 
     def _tested(self, loop: For, live: Live) -> Block:
         """The loop in batches. Threads share those whose iterations' ranges do not meet."""
@@ -157,7 +168,7 @@ class Threading:
         known, notes = dict(self.shared), dict(self.notes)
         self.rewrite(loop.body, live)
         has_shared_loop, self.shared, self.notes = len(self.shared) > len(known), known, notes
-        if has_shared_loop and isinstance(loop.count, int) and loop.count < self.threads:
+        if has_shared_loop and isinstance(loop.count, int) and loop.count <= _FEW_TRIPS:
             return ()
         size, total = (
             min(_most_trips(loop), _TESTED_AT_ONCE),
@@ -225,41 +236,63 @@ def _independent_nest(loop: For, live: Live) -> list[For]:
             break
         live |= live_into(inner.body, ())
         boxes = footprints(inner, live)
-        if isinstance(boxes, Obstacle) or any(box.is_summed for box in boxes.values()):
+        if isinstance(boxes, Obstacle) or _summed(boxes):
             break
         nest.append(inner)
     return nest
 
 
-def _with_partial_sums(loop: For, summed: list[Buffer]) -> tuple[Block, For, Block]:
-    """Each iteration adds to a row of its own. Totalling the rows in order is repeatable."""
-    if not summed:
-        return (), loop, ()
-    count, site = loop.count, loop.site
-    assert isinstance(count, int)
-    partial = {buffer: scratch((count, buffer.size), buffer.dtype) for buffer in summed}
+def _summed(boxes: Mapping[Buffer, Footprint]) -> list[Buffer]:
+    return [buffer for buffer, box in boxes.items() if box.is_summed]
 
-    def redirected(statement: Statement) -> Statement:
-        if not isinstance(statement, Store) or statement.window.buffer not in partial:
-            return statement.with_blocks([tuple(map(redirected, b)) for b in statement.blocks])
-        old = statement.window
-        window = Window(
-            partial[old.buffer],
-            (count, *old.frame),
-            (scalars.symbol(loop.index), *old.offsets),
-            tuple(dim._replace(axis=dim.axis + 1) for dim in old.dims),
-            old.indices and (None, *old.indices),
-        )
-        return replace(statement, window=window)
 
-    before: list[Statement] = []
+def _strip_mined(loop: For, length: Index, most: int = INT32_MAX) -> For:
+    """A loop over strips of `length` iterations, of which there are never more than `most`."""
+    total = scalars.clamp(loop.count, 0, INT32_MAX)
+    count = scalars.minimum(scalars.ceildiv(total, length), most)
+    outer, inner = counter(count), counter(length)
+    start = scalars.symbol(outer) * length
+    trip = start + scalars.symbol(inner)
+    if most < INT32_MAX:  # This changes no value, and spares the body tests of its bounds.
+        trip = scalars.minimum(trip, loop.index.hi)
+    body = substituted(loop.body, {loop.index: trip})
+    strip = For(loop.site, inner, scalars.minimum(total - start, length), body)
+    return For(loop.site, outer, count, (strip,))
+
+
+def _in_groups(loop: For, live: Live) -> For | None:
+    """Strips that need no partial sums: heads that share their keys add at `index // n` alone."""
+    offsets = (at for s in walk(loop.body) if isinstance(s, Store) for at in s.window.offsets)
+    atoms = (atom for at in offsets if isinstance(at, IndexExpr) for atom in at.terms)
+    pairs = (a.args for a in atoms if isinstance(a, Apply) and a.op == "floordiv")
+    for n in sorted({n for x, n in pairs if x == scalars.symbol(loop.index) and type(n) is int}):
+        boxes = footprints(grouped := _strip_mined(loop, n), live)
+        if not isinstance(boxes, Obstacle) and not _summed(boxes):
+            return grouped
+    return None
+
+
+def _with_partial_sums(loop: For, summed: list[Buffer], work: Index) -> tuple[For, Block]:
+    """A loop over strips that each add to a row of their own, and what totals the rows in order.
+
+    The first row starts from the buffer's contents, so one strip gives the bits of a plain loop.
+    """
+    site, size = loop.site, sum(buffer.size for buffer in summed)
+    most = min(_MAX_PARTIAL_SUMS // max(size, 1), _MAX_STRIPS, _most_trips(loop))
+    worthwhile = scalars.ceildiv(max(WORTH_A_THREAD, size), scalars.maximum(work, 1))
+    even = scalars.ceildiv(scalars.clamp(loop.count, 1, INT32_MAX), most)
+    strips = _strip_mined(loop, scalars.maximum(even, worthwhile), most)
+    stacks = {buffer: stacked(buffer, most) for buffer in summed}
+    own, other = scalars.symbol(strips.index), counter(strips.count)
+    starts: list[Statement] = []
     totals: list[Statement] = []
-    for buffer, rows in partial.items():
-        zeros = np.broadcast_to(constant(-0.0, buffer.dtype), rows.shape)
-        before.append(Store(site, Window.whole(rows), zeros))
-        index, row = Value((), np.int32, (0, count - 1)), Value((buffer.size,), buffer.dtype)
-        dims = (Dim(buffer.size, 1, 1, buffer.size),)
-        load = Load(site, row, Window(rows, rows.shape, (scalars.symbol(index), 0), dims))
-        add = Store(site, Window.whole(buffer, row.shape), row, mode="add")
-        totals.append(For(site, index, count, (load, add)))
-    return tuple(before), replace(loop, body=tuple(map(redirected, loop.body))), tuple(totals)
+    for buffer, stack in stacks.items():
+        whole = Window.whole(buffer, (buffer.size,))
+        row = in_row(whole, stack, own)
+        zeros = Store(site, row, np.broadcast_to(constant(-0.0, buffer.dtype), whole.shape))
+        starts.append(If(site, scalars.equal(own, 0), copied(site, whole, row), (zeros,)))
+        load, store = copied(site, in_row(whole, stack, scalars.symbol(other)), whole)
+        is_first = scalars.equal(scalars.symbol(other), 0)
+        totals += (load, If(site, is_first, (store,), (replace(store, mode="add"),)))
+    body = (*starts, *in_rows(strips.body, stacks, own))
+    return replace(strips, body=body), (For(site, other, strips.count, tuple(totals)),)

@@ -13,7 +13,6 @@ import jax
 from ..kernels.backend import Target
 from ..kernels.cpu import choice
 from ..kernels.cpu.native import MemoryRun, Native
-from ..kernels.cpu.strips import in_strips
 from ..kernels.plan import prints
 from ..kernels.processor import this_processor
 from ..kernels.report import NATIVE, XLA, Launch, Placement, Plan, Run, Unsupported
@@ -98,7 +97,7 @@ class ArrayFunction(abc.ABC):
             return self.refusal
         try:
             with without_mesh():
-                return Native().launch(in_strips(self.program), Target(this_processor()))
+                return Native().launch(self.program, Target(this_processor()))
         except Unsupported as refusal:
             return refusal.reason + (f" ({refusal.site.where})" if refusal.site else "")
 
