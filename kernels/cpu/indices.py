@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...tracing.ir import scalars
+from ...tracing.ir.arithmetic import MachineArithmetic
 from ...tracing.ir.scalars import Apply, Atom, Index, IndexExpr, Value
 from .llvm import Reg, Writer
 
@@ -76,6 +77,19 @@ def _may_wrap(index: Index, seen: set[Atom]) -> bool:
             if any(_may_wrap(part, seen) for part in parts):
                 return True
     return False
+
+
+class _InLlvm(MachineArithmetic):
+    minimum = staticmethod(lambda a, b: a.intrinsic("smin", b))
+    maximum = staticmethod(lambda a, b: a.intrinsic("smax", b))
+    is_zero = staticmethod(lambda a: a.compare("eq", 0))
+    as_number = staticmethod(lambda condition: condition.cast("zext", "i64"))
+
+    def select(self, condition: Reg, a: Reg, b: Reg) -> Reg:
+        return condition.select(a, b)
+
+    def truncated(self, op: str, a: Reg, b: Reg, is_signed: bool) -> Reg:
+        return a.binary(("s" if is_signed else "u") + ("div" if op == "floordiv" else "rem"), b)
 
 
 class Indices:
@@ -151,27 +165,4 @@ class Indices:
     def _atom(self, atom: Atom) -> Reg:
         if isinstance(atom, Value):
             return self._registers[atom]
-        return self._ir.once(atom, lambda: self._applied(atom))
-
-    def _applied(self, atom: Apply) -> Reg:
-        a, *others = map(self.evaluate, atom.args)
-        match atom.op:
-            case "mul":
-                return a * others[0]
-            case "min" | "max":
-                return a.intrinsic(f"s{atom.op}", others[0])
-            case "ge0" | "eq0":
-                return a.compare("sge" if atom.op == "ge0" else "eq", 0).cast("zext", "i64")
-            case "select":
-                return a.compare("ne", 0).select(*others)
-        (b,), (dividend, divisor) = others, atom.args
-        if isinstance(divisor, int) and scalars.bounds(dividend)[0] >= 0:
-            return a.binary("udiv" if atom.op == "floordiv" else "urem", b)
-        # Dividing by 0, or the lowest integer by -1, would trap.
-        safe = (b + 1).compare("ule", 1).select(1, b)
-        rest = a.binary("srem", safe)
-        is_floored = rest.compare("ne", 0) & ((rest ^ b) < 0)
-        if atom.op == "mod":
-            return is_floored.select(rest + b, rest)
-        quotient = a.binary("sdiv", safe) - is_floored.cast("zext", "i64")
-        return (b + 1).compare("ule", 1).select(a * b, quotient)
+        return self._ir.once(atom, lambda: _InLlvm().apply(atom, *map(self.evaluate, atom.args)))

@@ -19,13 +19,14 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from ...tracing.analysis.independence import Footprint, Obstacle, defined_in, footprints
+from ...tracing.analysis.independence import Footprint, Obstacle, footprints
 from ...tracing.analysis.runtime_dependence import (
     AccessRange,
     DependenceTest,
     are_disjoint,
     dependence_test_of,
 )
+from ...tracing.analysis.slices import Live
 from ...tracing.ir import scalars
 from ...tracing.ir.effects import live_into, with_liveness, writes
 from ...tracing.ir.program import (
@@ -37,6 +38,7 @@ from ...tracing.ir.program import (
     Statement,
     Store,
     Window,
+    defined_in,
     walk,
 )
 from ...tracing.ir.rewriting import substituted
@@ -58,8 +60,6 @@ _MAX_PARTIAL_SUMS, _MAX_STRIPS = 2**20, 64
 # A loop of so few iterations would leave threads idle, so a loop inside it is shared if one can be.
 _FEW_TRIPS = 4
 _TOO_FEW = "it has too few iterations to share"
-
-Live = frozenset[Buffer]
 
 
 class Sharing(NamedTuple):

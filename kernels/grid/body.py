@@ -121,7 +121,9 @@ class PallasBody(Replay):
 
     def contents(self, buffer: Buffer) -> Any:
         if buffer.dtype == np.int64:
-            return Wide(*(lax.mul(x, I32.type(1)) for x in wide_of(self.memory.get(buffer, 0))))
+            return jax.tree.map(
+                lambda x: lax.mul(x, I32.type(1)), wide_of(self.memory.get(buffer, 0))
+            )
         # A loop cannot carry a mask, so booleans are kept as integers.
         dtype = I32 if buffer.dtype == BOOL else register_dtype(buffer.dtype)
         array = self.memory.get(buffer)

@@ -10,12 +10,12 @@ import numpy as np
 
 from ...tracing.analysis.independence import Obstacle, footprints
 from ...tracing.analysis.runtime_dependence import dependence_test_of
+from ...tracing.analysis.slices import Live
 from ...tracing.ir import scalars
 from ...tracing.ir.effects import live_into, reads, with_liveness, writes
 from ...tracing.ir.program import Block, For, Load, Program, Window
 from ...tracing.ir.rewriting import substituted
 from ...tracing.ir.scalars import Index, Value
-from ...tracing.passes.optimise import Live
 from ...tracing.passes.private import with_private_scratch
 from ..backend import Target
 from .grid import Grid

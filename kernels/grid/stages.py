@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from ...tracing.analysis.slices import backward_slice
 from ...tracing.ir.effects import live_into, reads, writes
 from ...tracing.ir.program import (
     REGISTER,
@@ -15,9 +16,7 @@ from ...tracing.ir.program import (
     Buffer,
     Compute,
     Declare,
-    Expect,
     Load,
-    Mask,
     Program,
     Statement,
     Store,
@@ -46,15 +45,7 @@ class Stage(NamedTuple):
 
 def needed(block: Block) -> Block:
     """The block without checks, and without computations that nothing uses."""
-    used: set[Value] = set()
-    kept = []
-    for statement in reversed(block):
-        is_pure = isinstance(statement, Load | Compute | Mask | Expect)
-        if not is_pure or used.intersection(statement.defines):
-            statement = statement.with_blocks([needed(inner) for inner in statement.blocks])
-            used.update(value for s in walk((statement,)) for value in values_read(s))
-            kept.append(statement)
-    return tuple(reversed(kept))
+    return backward_slice(block, writes(block))
 
 
 def buffer_for(value: Value) -> Buffer:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from ...tracing.ir import scalars
+from ...tracing.ir.arithmetic import Arithmetic
 from ...tracing.ir.program import Load, Program, Store
 from ...tracing.ir.scalars import Apply, Atom, Index, IndexExpr, Value
 from ...tracing.jaxprs.dtypes import constant
@@ -22,11 +25,28 @@ from .arithmetic import SIGN_BIT, as_number
 _LARGEST_DIVISOR = 2**15
 
 
-class Wide(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Wide:
     """`high * 2**32 + low`, where `low` counts as unsigned."""
 
     high: Any
     low: Any
+
+    def __add__(self, other: Wide) -> Wide:
+        low = self.low + other.low
+        return Wide(self.high + other.high + as_number(_below(low, self.low)), low)
+
+    def __mul__(self, other: Wide) -> Wide:
+        (a1, a0), (b1, b0) = _halves(self.low), _halves(other.low)
+        first = a1 * b0 + _halves(a0 * b0)[0]
+        second = a0 * b1 + (first & 0xFFFF)
+        carry = a1 * b1 + _halves(first)[0] + _halves(second)[0]
+        return Wide(carry + self.high * other.low + self.low * other.high, self.low * other.low)
+
+    def __ge__(self, other: Wide | int) -> Any:
+        other = wide_of(other)
+        return (self.high > other.high) | ((self.high == other.high) & ~_below(self.low, other.low))
 
 
 def wide_of(number: Any, is_unsigned: bool = False) -> Wide:
@@ -49,7 +69,7 @@ def is_wide_scalar(move: Load | Store, program: Program, of_inputs: bool) -> boo
 
 def as_float(x: Wide) -> Any:
     """The nearest fp32. Bits that are shifted out leave a mark, so that it is rounded once."""
-    (high, low), scale = x, jnp.float32(1)
+    high, low, scale = x.high, x.low, jnp.float32(1)
     for _ in range(8):
         fits = high == low >> 31
         shifted = (
@@ -68,27 +88,6 @@ def _halves(x: Any) -> tuple[Any, Any]:
     return (x >> 16) & 0xFFFF, x & 0xFFFF
 
 
-def _add(a: Wide, b: Wide) -> Wide:
-    low = a.low + b.low
-    return Wide(a.high + b.high + as_number(_below(low, a.low)), low)
-
-
-def _multiply(a: Wide, b: Wide) -> Wide:
-    (a1, a0), (b1, b0) = _halves(a.low), _halves(b.low)
-    first = a1 * b0 + _halves(a0 * b0)[0]
-    second = a0 * b1 + (first & 0xFFFF)
-    carry = a1 * b1 + _halves(first)[0] + _halves(second)[0]
-    return Wide(carry + a.high * b.low + a.low * b.high, a.low * b.low)
-
-
-def _less(a: Wide, b: Wide) -> Any:
-    return (a.high < b.high) | ((a.high == b.high) & _below(a.low, b.low))
-
-
-def _select(condition: Any, a: Wide, b: Wide) -> Wide:
-    return Wide(jnp.where(condition, a.high, b.high), jnp.where(condition, a.low, b.low))
-
-
 def _floor_divide(a: Wide, divisor: int) -> Wide:
     while divisor % 2 == 0:
         bits = min((divisor & -divisor).bit_length() - 1, 31)
@@ -104,6 +103,24 @@ def _floor_divide(a: Wide, divisor: int) -> Wide:
         digits.append(lax.div((rest << 16) | half, np.int32(divisor)))
         rest = ((rest << 16) | half) - digits[-1] * divisor
     return Wide(((digits[0] << 16) | digits[1]) ^ sign, ((digits[2] << 16) | digits[3]) ^ sign)
+
+
+class _InPairs(Arithmetic):
+    is_zero = staticmethod(lambda a: (a.high | a.low) == 0)
+    as_number = staticmethod(lambda condition: wide_of(as_number(condition)))
+
+    def __init__(self) -> None:
+        self.minimum = lambda a, b: self.select(a >= b, b, a)
+        self.maximum = lambda a, b: self.select(a >= b, a, b)
+
+    def select(self, condition: Any, a: Wide, b: Wide) -> Wide:
+        return Wide(jnp.where(condition, a.high, b.high), jnp.where(condition, a.low, b.low))
+
+    def divide(self, atom: Apply, a: Wide, b: Wide) -> Wide:
+        if not isinstance(divisor := atom.args[1], int):
+            raise Unsupported("a 64-bit index is divided by a run-time value")
+        quotient = _floor_divide(a, divisor)
+        return quotient if atom.op == "floordiv" else a + quotient * wide_of(-divisor)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -138,7 +155,7 @@ class WideIndices:
         total = wide_of(index.const)
         for atom, weight in index.terms.items():
             term = self._atom(atom)
-            total = _add(total, term if weight == 1 else _multiply(term, wide_of(weight)))
+            total += term if weight == 1 else term * wide_of(weight)
         return total
 
     def _atom(self, atom: Atom) -> Wide:
@@ -148,7 +165,7 @@ class WideIndices:
             if all(map(scalars.fits_int32, (scalars.symbol(atom), *atom.args))):
                 self._done[atom] = wide_of(self._in_32_bits(atom))
             else:
-                self._done[atom] = self._apply(atom, *map(self.wide, atom.args))
+                self._done[atom] = _InPairs().apply(atom, *map(self.wide, atom.args))
         return self._done[atom]
 
     def _in_32_bits(self, atom: Apply) -> Any:
@@ -157,25 +174,3 @@ class WideIndices:
         args = tuple(map(scalars.symbol, values))
         numbers = dict(zip(values, map(self.low, atom.args), strict=True))
         return evaluate(scalars.symbol(Apply(atom.op, args, atom.lo, atom.hi)), numbers.__getitem__)
-
-    def _apply(self, atom: Apply, a: Wide, *rest: Wide) -> Wide:
-        match atom.op:
-            case "mul":
-                return _multiply(a, *rest)
-            case "min":
-                return _select(_less(a, *rest), a, rest[0])
-            case "max":
-                return _select(_less(a, *rest), rest[0], a)
-            case "ge0":
-                return wide_of(as_number(a.high >= 0))
-            case "eq0":
-                return wide_of(as_number((a.high | a.low) == 0))
-            case "select":
-                return _select((a.high | a.low) != 0, *rest)
-        divisor = atom.args[1]
-        if not isinstance(divisor, int):
-            raise Unsupported("a 64-bit index is divided by a run-time value")
-        quotient = _floor_divide(a, divisor)
-        return (
-            quotient if atom.op == "floordiv" else _add(a, _multiply(quotient, wide_of(-divisor)))
-        )

@@ -11,9 +11,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
+from ..tracing.analysis.origins import Origin
 from ..tracing.analysis.traffic import multiply_adds
 from ..tracing.ir.errors import Location
-from ..tracing.ir.program import Compute, Expect, Load, Program, Statement, Store, walk
+from ..tracing.ir.program import Expect, Program, Store, walk
 from ..tracing.ir.scalars import Value
 from ..tracing.ir.shapes import round_up
 from .chips import A2, BIAS_BYTES, BLOCK_BYTES, FRACTAL_SIDE, SCALE_BYTES, Chip
@@ -103,10 +104,9 @@ class CubeUse(NamedTuple):
     has_extras: bool = False  # Either of those, a scale or a ReLU.
 
 
-def tensors_of(store: Store, chain: Sequence[Statement]) -> tuple[tuple[tuple[int, ...], int], ...]:
-    """What the op that ends in `store` holds in the UB. `chain` is what makes the value."""
-    loads = [s.window for s in chain if isinstance(s, Load) and s.window.shape]
-    computes = [s for s in chain if isinstance(s, Compute)]
+def tensors_of(store: Store, origin: Origin) -> tuple[tuple[tuple[int, ...], int], ...]:
+    """What the op that ends in `store` holds in the UB."""
+    loads, computes = [load.window for load in origin.tiles], origin.computes
     if computes and computes[0].name == "concat":  # It copies one input at a time.
         loads = sorted(loads, key=lambda window: math.prod(window.shape))[-1:]
     held = {
@@ -116,14 +116,14 @@ def tensors_of(store: Store, chain: Sequence[Statement]) -> tuple[tuple[tuple[in
     return (*held.values(), *((value.shape, value.dtype.itemsize) for value in others))
 
 
-def cube_use(store: Store, chain: Sequence[Statement]) -> CubeUse | None:
-    """The product that ends in `store`, if the chain has one."""
-    computes = [s for s in chain if isinstance(s, Compute)]
+def cube_use(store: Store, origin: Origin) -> CubeUse | None:
+    """The product that ends in `store`, if there is one."""
+    computes = origin.computes
     product = next((s for s in computes if multiply_adds(s)), None)
     if product is None:
         return None
     # Scaled matrices are widened before their product, but reach the cube as they are stored.
-    loads = [s.window for s in chain if isinstance(s, Load)]
+    loads = [load.window for load in origin.loads]
     itemsize = max(loads, key=lambda window: math.prod(window.shape)).buffer.dtype.itemsize
     is_wide = store.window.buffer.dtype.itemsize == 4
     if computes[0] is product:

@@ -20,7 +20,7 @@ from .._ascend.timing.groups import Tiling
 from .._ascend.timing.search import TileSearch
 from .._ascend.timing.tasks import PyptoModel
 from .._pictures.display import DrawnEstimate
-from ..tracing.analysis.sampling import is_readable
+from ..tracing.analysis.integers import is_readable
 from ..tracing.ir.errors import KernelError, KernelTypeError, KernelValueError
 from ..tracing.ir.program import Buffer, Program
 from .candidates import Candidate, Tuning

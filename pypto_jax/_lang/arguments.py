@@ -15,7 +15,7 @@ import numpy as np
 
 from .._call.sources import host_view, is_array, is_torch
 from ..tracing.ir.errors import KernelValueError
-from .libraries import is_library
+from ..tracing.ir.libraries import is_library
 from .snapshot import attributes_of
 from .tensor import Tensor
 

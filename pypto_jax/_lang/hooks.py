@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 
 from ..tracing.ir import scalars
 from ..tracing.ir.errors import Location, user_location
+from ..tracing.ir.libraries import is_library
 from ..tracing.ir.scalars import Index
 from . import carried, rewrite
 from .branches import NO_RESULT, BranchScope, conflicted, truth
-from .libraries import is_library
 from .loops import LoopScope
 from .snapshot import Snapshot, reachable_from
 from .state import emitter, recorder, sizes, state

@@ -12,11 +12,11 @@ from typing import Any
 
 from ..tracing.ir import scalars
 from ..tracing.ir.errors import KernelError, KernelValueError, Location, user_location, warn
+from ..tracing.ir.libraries import is_library
 from ..tracing.ir.scalars import INT32_MAX, Index
 from ..tracing.record.sizes import Freedom
 from .branches import conflicted, unfinished
 from .contents import Content
-from .libraries import is_library
 from .options import restore_loop_options
 from .signatures import public
 from .snapshot import Snapshot

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from .._ascend import fits
-from ..tracing.analysis.traffic import making
+from ..tracing.analysis.origins import Origin, Origins
 from ..tracing.ir.errors import user_location
 from ..tracing.ir.program import Expect, Level, Statement, Store
 from ..tracing.ir.scalars import Value
@@ -42,7 +42,7 @@ def _hint(hint: fits.Hint) -> None:
     emitter().emit(Expect(emitter().site(), 1, hint, is_error=False))
 
 
-def _latest_stores() -> Iterator[tuple[Store, list[Statement]]]:
+def _latest_stores() -> Iterator[tuple[Store, Origin]]:
     """What the op just recorded has stored, the last first, each with what makes its value."""
     active, where = recorder(), user_location()
     assert active is not None
@@ -53,11 +53,11 @@ def _latest_stores() -> Iterator[tuple[Store, list[Statement]]]:
         if item.blocks or item.site.where != where or len(own) == _MAX_STATEMENTS_OF_AN_OP:
             break
         own.append(item)
-    makers = {value: statement for statement in own for value in statement.defines}
+    origins = Origins(own)
     for store in own:
         is_tensor = isinstance(store, Store) and store.window.buffer.scope.level is not Level.SCALAR
         if is_tensor and isinstance(store, Store) and isinstance(store.value, Value):
-            yield store, making(store.value, makers)
+            yield store, origins.of(store.value)
 
 
 def set_cache_policy(self: Tensor, policy: CachePolicy, value: bool) -> None:

@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from .libraries import is_installed, is_library
+from ..tracing.ir.libraries import is_installed, is_library
 
 MAX_WATCHED_OBJECTS = 100_000
 MAX_WATCHED_ARRAY_BYTES = 2**20

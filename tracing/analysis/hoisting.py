@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterable
+from typing import Any
 
 from ..ir import scalars
-from ..ir.program import Block, Buffer, Compute, Load, Operand, Statement, values_read
-from ..ir.scalars import IndexExpr, Value
+from ..ir.program import Block, Buffer, Compute, Load, Statement, values_read
+from .slices import backward_slice
 
 
 def can_run_early(statement: Statement, changing: Collection[Buffer]) -> bool:
@@ -24,21 +25,9 @@ def can_run_early(statement: Statement, changing: Collection[Buffer]) -> bool:
 
 
 def needed_for(
-    statements: Block, operands: Iterable[Operand], changing: Collection[Buffer]
+    statements: Block, indices: Iterable[Any], changing: Collection[Buffer]
 ) -> Block | None:
-    """Those of the statements that the operands need, in order; None unless all can run early."""
-    wanted: set[Value] = set()
-    for operand in operands:
-        if isinstance(operand, IndexExpr):
-            wanted.update(scalars.values_in(operand))
-        elif isinstance(operand, Value):
-            wanted.add(operand)
-    needed = []
-    for statement in reversed(statements):
-        if wanted.isdisjoint(statement.defines):
-            continue
-        if not can_run_early(statement, changing):
-            return None
-        wanted.update(values_read(statement))
-        needed.append(statement)
-    return tuple(reversed(needed))
+    """Those of the statements that the indices need, in order; None unless all can run early."""
+    pure = tuple(statement for statement in statements if statement.defines)
+    needed = backward_slice(pure, (), scalars.values_in(*indices))
+    return needed if all(can_run_early(statement, changing) for statement in needed) else None

@@ -12,7 +12,18 @@ from typing import NamedTuple
 from ..ir import scalars
 from ..ir.effects import writes
 from ..ir.errors import Location
-from ..ir.program import Block, Buffer, Declare, For, Level, Load, Print, Store, Window, walk
+from ..ir.program import (
+    Buffer,
+    Declare,
+    For,
+    Level,
+    Load,
+    Print,
+    Store,
+    Window,
+    defined_in,
+    walk,
+)
 from ..ir.scalars import Index, IndexExpr, Value
 from ..ir.windows import with_rows
 from .overlap import clears_itself
@@ -94,12 +105,6 @@ def footprints(loop: For, live: frozenset[Buffer]) -> dict[Buffer, Footprint] | 
             return footprint
         found[buffer] = footprint
     return found
-
-
-def defined_in(block: Block) -> set[Value]:
-    statements = list(walk(block))
-    indices = {statement.index for statement in statements if isinstance(statement, For)}
-    return indices | {value for statement in statements for value in statement.defines}
 
 
 def _name(buffer: Buffer) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import operator
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,21 +12,41 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from ..ir import scalars
-from ..ir.program import Buffer, Compute, Declare, Load, Mask, Role, Statement, Store, Window
+from ..ir.arithmetic import Arithmetic
+from ..ir.effects import writes
+from ..ir.program import (
+    Buffer,
+    Compute,
+    Declare,
+    Load,
+    Mask,
+    Program,
+    Role,
+    Statement,
+    Store,
+    Window,
+    defined_in,
+)
 from ..ir.scalars import Apply, Index, IndexExpr, Value
 from ..jaxprs.compat import without_mesh
 from ..jaxprs.dtypes import widest_in, width_for
 
-_APPLY: dict[str, Callable[..., int]] = {
-    "mul": operator.mul,
-    "floordiv": lambda a, b: b and a // b,
-    "mod": lambda a, b: b and a % b,
-    "min": min,
-    "max": max,
-    "ge0": lambda a: int(a >= 0),
-    "eq0": lambda a: int(a == 0),
-    "select": lambda condition, a, b: a if condition else b,
-}
+# Nothing larger is read or computed.
+MAX_ELEMENTS = 2**22
+
+_ON_INTS = Arithmetic()
+
+
+def is_readable(buffer: Buffer) -> bool:
+    """Whether an Evaluator may be given this argument."""
+    return buffer.size <= (MAX_ELEMENTS if buffer.dtype.kind in "iub" else 1)
+
+
+def too_large(program: Program) -> list[Value | Buffer]:
+    """What an Evaluator must not read or compute."""
+    values = [v for v in defined_in(program.body) if math.prod(v.shape) > MAX_ELEMENTS]
+    buffers = [buffer for buffer in writes(program.body) if buffer.size > MAX_ELEMENTS]
+    return [*values, *buffers, *(b for b in program.parameters if not is_readable(b))]
 
 
 def is_register(buffer: Buffer) -> bool:
@@ -58,7 +78,7 @@ class Evaluator:
                 total += weight * self.values[atom]
                 continue
             if atom not in applied:
-                applied[atom] = _APPLY[atom.op](*map(self.number, atom.args))
+                applied[atom] = _ON_INTS.apply(atom, *map(self.number, atom.args))
             total += weight * applied[atom]
         return total
 

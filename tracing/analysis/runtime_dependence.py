@@ -27,6 +27,7 @@ from ..ir.program import (
     Load,
     Store,
     Window,
+    defined_in,
     extents,
     values_read,
     walk,
@@ -34,7 +35,7 @@ from ..ir.program import (
 from ..ir.scalars import Index, Value
 from .extremes import Extremes
 from .hoisting import can_run_early, needed_for
-from .independence import Obstacle, defined_in, footprints
+from .independence import Obstacle, footprints
 
 
 class AccessRange(NamedTuple):

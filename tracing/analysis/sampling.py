@@ -20,14 +20,12 @@ from ..ir.effects import reads, writes
 from ..ir.errors import KernelValueError, Location
 from ..ir.program import Block, Buffer, Declare, For, If, Program, Statement, Store, walk
 from ..ir.scalars import Index, IndexExpr, Value
-from .integers import Evaluator, is_register
+from .integers import Evaluator, is_register, too_large
 from .slices import Dependences, Holder
 
 # About how many statements a sample runs, and how many make it cut every corner.
 BUDGET, HARD_LIMIT = 12_000, 50_000
 MIN_SAMPLES, MAX_SAMPLES = 4, 64
-# Nothing larger is read or computed.
-MAX_ELEMENTS = 2**22
 # A loop whose length is not known is taken at its bound, if that is no more than this.
 MAX_GUESSED_TRIPS = 2**16
 _GOLDEN = (math.sqrt(5) - 1) / 2
@@ -84,11 +82,6 @@ class Sample:
             yield from ((item, times) for item in trace.items if isinstance(item, Visit))
 
 
-def is_readable(buffer: Buffer) -> bool:
-    """Whether a sample may look at this argument."""
-    return buffer.size <= (MAX_ELEMENTS if buffer.dtype.kind in "iub" else 1)
-
-
 def sample(
     program: Program,
     probes: Mapping[Statement, Probe],
@@ -135,10 +128,7 @@ class _Sampler:
         self._work, self._jitter = 0, 0.5
         statements = list(walk(program.body))
         loops = [s for s in statements if isinstance(s, For)]
-        huge = [v for s in statements for v in s.defines if math.prod(v.shape) > MAX_ELEMENTS]
-        huge_buffers = [buffer for buffer in writes(program.body) if buffer.size > MAX_ELEMENTS]
-        unreadable = [buffer for buffer in program.parameters if not is_readable(buffer)]
-        self._opaque = opaque = flow.forward_slice([*huge, *huge_buffers, *unreadable])
+        self._opaque = opaque = flow.forward_slice(too_large(program))
         self._absent = [b for b in program.parameters if b not in data and b not in opaque]
 
         deciding = {s: s.count if isinstance(s, For) else s.condition for s in _heads(statements)}

@@ -1,19 +1,93 @@
-"""What a Program's integers depend on, whatever the order of its statements."""
+"""Program slicing: what some results depend on, and what depends on them.
+
+`Slicer` follows the order of statements, and gives a block. `Dependences` ignores the order, and
+gives the Values and buffers. The backward slice of `y` drops the second statement:
+
+    a = x[0:8]; t[0:8] = a * 2; y[0:8] = a + 1
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import replace
 
-from ..ir.effects import live_into, writes
-from ..ir.program import Buffer, For, Load, Program, Store, values_read, walk
+from ..ir.effects import live_before, live_into, writes
+from ..ir.program import (
+    Block,
+    Buffer,
+    Compute,
+    Declare,
+    Expect,
+    For,
+    If,
+    Load,
+    Mask,
+    Program,
+    Statement,
+    Store,
+    Window,
+    defined_in,
+    values_read,
+    walk,
+)
 from ..ir.scalars import Index, Value, values_in
 
 Holder = Value | Buffer
+Live = frozenset[Buffer]
+
+
+def backward_slice(
+    block: Block, live_after: Iterable[Buffer], values: Iterable[Value] = ()
+) -> Block:
+    """The statements that print, or that these buffers and Values depend on."""
+    return Slicer(values).block(block, frozenset(live_after))[0]
+
+
+class Slicer:
+    """Give it blocks in the reverse of the order in which they run."""
+
+    def __init__(self, values: Iterable[Value] = ()) -> None:
+        self._demanded = set(values)
+
+    def block(self, block: Block, live: Live) -> tuple[Block, Live]:
+        """What stays, and the buffers whose contents matter before it."""
+        kept = []
+        for original in reversed(block):
+            statement, live = self._statement(original, live)
+            if statement is not None:
+                self._keep(statement)
+                kept.append(statement)
+        return tuple(reversed(kept)), live
+
+    def _keep(self, statement: Statement) -> None:
+        self._demanded.difference_update(statement.defines)
+        self._demanded.update(values_read(statement))
+
+    def _statement(self, statement: Statement, live: Live) -> tuple[Statement | None, Live]:
+        match statement:
+            case For():
+                return self._loop(statement, live)
+            case If():
+                arms, lives = zip(*(self.block(b, live) for b in statement.blocks), strict=True)
+                return statement.with_blocks(arms) if any(arms) else None, lives[0] | lives[1]
+            case Store(window=Window(buffer=buffer)) | Declare(buffer=buffer):
+                is_needed = buffer in live
+            case Load() | Compute() | Mask() | Expect():
+                is_needed = not self._demanded.isdisjoint(statement.defines)
+            case _:
+                is_needed = True
+        return (statement, live_before(statement, live)) if is_needed else (None, live)
+
+    def _loop(self, loop: For, live: Live) -> tuple[For | None, Live]:
+        loop = replace(loop, body=self.block(loop.body, live_before(loop, live))[0])
+        return (loop, live_before(loop, live)) if loop.body else (None, live)
 
 
 class Dependences:
-    def __init__(self, program: Program) -> None:
+    """With `control`, what a loop or branch makes also depends on whether and how often it runs."""
+
+    def __init__(self, program: Program, control: bool = False) -> None:
         self._inputs: dict[Holder, list[Holder]] = defaultdict(list)
         self._users: dict[Holder, list[Holder]] = defaultdict(list)
         # For each loop, what one iteration leaves for the next.
@@ -30,23 +104,31 @@ class Dependences:
                     statement.body, ()
                 )
                 inputs = [statement.index]
-            for holder in made:
-                self._inputs[holder] += inputs
-                for each in inputs:
-                    self._users[each].append(holder)
+            self._link(inputs, made)
+            if control and statement.blocks:
+                flags = filter(None, [getattr(statement, "until", None)])
+                made = [*defined_in((statement,)), *writes((statement,))]
+                self._link([*values_read(statement), *flags], made)
+
+    def _link(self, inputs: list[Holder], made: Iterable[Holder]) -> None:
+        for holder in made:
+            self._inputs[holder] += inputs
+            for each in inputs:
+                self._users[each].append(holder)
 
     def backward_slice(self, indices: Iterable[Index], stop: Iterable[Holder] = ()) -> set[Holder]:
         """All that the indices may depend on, short of `stop`."""
-        return _closure(values_in(*indices), self._inputs, set(stop))
+        return closure(values_in(*indices), self._inputs, set(stop))
 
     def forward_slice(self, holders: Iterable[Holder]) -> set[Holder]:
         """These, and all that may depend on them."""
-        return _closure(holders, self._users, set())
+        return closure(holders, self._users)
 
 
-def _closure(
-    start: Iterable[Holder], edges: Mapping[Holder, list[Holder]], stop: set[Holder]
+def closure(
+    start: Iterable[Holder], edges: Mapping[Holder, Iterable[Holder]], stop: Container[Holder] = ()
 ) -> set[Holder]:
+    """All that `edges` lead to from `start`, short of `stop`."""
     found: set[Holder] = set()
     pending = list(start)
     while pending:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,20 +15,23 @@ from ..ir.errors import Location
 from ..ir.program import (
     REGISTER,
     TEMPORARY,
+    Buffer,
     Compute,
     For,
     Level,
     Load,
-    Mask,
     Program,
     Role,
     Statement,
     Store,
     Window,
     has_role,
+    walk,
 )
-from ..ir.scalars import Value
+from ..jaxprs.compat import equations
 from ..jaxprs.kinds import MOVES
+from .dry_run import dry_run
+from .origins import Origins
 from .visits import ONE, Count, Interval, Visits, follow
 
 # Scopes that model something other than a memory of the chip.
@@ -106,10 +109,18 @@ class Traffic:
     iterations_at: dict[Location, Count] = _counts()
 
 
-def traffic_of(program: Program, exact_windows: bool, skipped: Location | None = None) -> Traffic:
-    """`skipped` is a line at which the front end recorded statements of its own."""
+def traffic_of(
+    program: Program,
+    exact_windows: bool,
+    skipped: Location | None = None,
+    data: Mapping[Buffer, np.ndarray] | None = None,
+) -> Traffic:
+    """`skipped` is a line at which the front end recorded statements of its own.
+
+    `data` has those arguments whose values are known. What the others decide is a bound.
+    """
     traffic = Traffic()
-    makers: dict[Value, Statement] = {}
+    origins = Origins(walk(program.body))
     loads: dict[Statement, Access] = {}
     charged: set[Statement] = set()
     counted: set[Statement] = set()
@@ -124,8 +135,7 @@ def traffic_of(program: Program, exact_windows: bool, skipped: Location | None =
             traffic.moved[source, target] = traffic.moved[source, target].plus(size)
             traffic.moved_at[where] = traffic.moved_at[where].plus(size)
 
-    for statement, visits in follow(program.body):
-        makers.update(dict.fromkeys(statement.defines, statement))
+    for statement, visits in follow(program.body, dry_run(program, data or {})):
         if visits.loop is not None and statement is visits.loop.body[0]:
             iterations[visits.loop] = visits.total()
             for outer in visits.loops[:-1]:
@@ -139,8 +149,8 @@ def traffic_of(program: Program, exact_windows: bool, skipped: Location | None =
         if isinstance(statement, Load):
             loads[statement] = access
             continue
-        chain = making(statement.value, makers)
-        sources = [loads[s] for s in chain if s in loads]
+        made = origins.of(statement.value)
+        sources = [loads[s] for s in made.loads if s in loads]
         sources = [s for s in sources if s.window.buffer.scope.level is not Level.SCALAR]
         on_chip = staging if scope.level is Level.GLOBAL else scope.name
         for source in sources:
@@ -153,7 +163,7 @@ def traffic_of(program: Program, exact_windows: bool, skipped: Location | None =
                 charge(source, origin.name, scope.name)
         if scope.level is Level.GLOBAL:
             charge(access, staging, scope.name)
-        working = [s for s in chain if isinstance(s, Compute) and _is_arithmetic(s)]
+        working = list(filter(_is_arithmetic, made.computes))
         # An op with two results is counted at the first.
         parts = {*working, *(source.statement for source in sources)}
         if working and scope.level is not Level.SCALAR and not parts & counted:
@@ -167,38 +177,16 @@ def traffic_of(program: Program, exact_windows: bool, skipped: Location | None =
     return traffic
 
 
-def making(operand: Any, makers: dict[Value, Statement]) -> list[Statement]:
-    """The statements that make an array, back to its loads, the last one first."""
-    found: dict[Statement, None] = {}
-    pending = [operand]
-    while pending:
-        value = pending.pop()
-        maker = makers.get(value) if isinstance(value, Value) else None
-        if maker is None or maker in found:
-            continue
-        found[maker] = None
-        if isinstance(maker, Compute | Mask):
-            # A scalar that is an operand of an array op was made by another op.
-            arrays = (x for x in maker.operands if isinstance(x, Value))
-            pending += [x for x in arrays if x.shape or not value.shape]
-    return list(found)
-
-
-def _equations(jaxpr: Any) -> Iterator[Any]:
-    for equation in jaxpr.eqns:
-        inner = list(jaxprs_in_params(equation.params))
-        yield from (found for each in inner for found in _equations(each)) if inner else [equation]
-
-
 def _is_arithmetic(compute: Compute) -> bool:
-    names = {equation.primitive.name for equation in _equations(compute.jaxpr.jaxpr)}
+    eqns = equations(compute.jaxpr.jaxpr)
+    names = {eqn.primitive.name for eqn in eqns if not list(jaxprs_in_params(eqn.params))}
     is_ours = has_role(compute, Role.MERGE, Role.TABLE, Role.SCALAR)
     return not is_ours and not names <= {*MOVES, "bitcast_convert_type"}
 
 
 def multiply_adds(compute: Compute) -> int:
     """Those of its matrix products and convolutions, padding included."""
-    return sum(map(_multiply_adds, _equations(compute.jaxpr.jaxpr)))
+    return sum(map(_multiply_adds, equations(compute.jaxpr.jaxpr)))
 
 
 def _multiply_adds(equation: Any) -> int:

@@ -9,10 +9,7 @@ import warnings
 from types import FrameType
 from typing import Any, NamedTuple
 
-# Frames of these packages stand between the user's line and ours.
-_PLUMBING = frozenset({"pypto_jax", "jax", "torch", "chex", "contextlib", "functools"})
-# Our example kernels are reported like anybody else's.
-_AS_USER_CODE = ("pypto_jax.library", "pypto_jax.models", "pypto_jax._demo")
+from .libraries import is_library
 
 
 class Location(NamedTuple):
@@ -41,8 +38,7 @@ class Location(NamedTuple):
 
 
 def is_users(frame: FrameType) -> bool:
-    module = frame.f_globals.get("__name__") or ""
-    return module.partition(".")[0] not in _PLUMBING or module.startswith(_AS_USER_CODE)
+    return not is_library(frame.f_globals.get("__name__"))
 
 
 def user_frame() -> FrameType:

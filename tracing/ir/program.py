@@ -480,6 +480,13 @@ def accesses(block: Block) -> Iterator[Load | Store]:
     return (statement for statement in walk(block) if isinstance(statement, Load | Store))
 
 
+def defined_in(block: Block) -> set[Value]:
+    """The results of its statements and the indices of its loops, nested ones too."""
+    statements = list(walk(block))
+    indices = {statement.index for statement in statements if isinstance(statement, For)}
+    return indices | {value for statement in statements for value in statement.defines}
+
+
 def values_read(statement: Statement) -> Iterator[Value]:
     """The Values among the statement's own operands, those inside Exprs too."""
     for operand in statement.operands:

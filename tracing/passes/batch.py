@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 from jax.extend.core import Jaxpr
 
-from ..analysis.independence import Footprint, Obstacle, defined_in
+from ..analysis.independence import Footprint, Obstacle
 from ..ir import scalars
 from ..ir.effects import live_into
 from ..ir.program import (
@@ -28,6 +28,7 @@ from ..ir.program import (
     Role,
     Store,
     Window,
+    defined_in,
     has_role,
     values_read,
     walk,

@@ -1,19 +1,19 @@
-"""Drop what no output depends on: statements, and lanes of loads."""
+"""Dead code elimination, of statements and also of the lanes of a load that nothing uses.
+
+a = x[0:128]; y[0:5] = a[0:5]    loads only 5 valid lanes, which may lie in one earlier store
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
 
+from ..analysis.slices import Live, Slicer
 from ..ir import scalars
-from ..ir.effects import live_before
 from ..ir.program import (
     Block,
     Buffer,
     Compute,
-    Declare,
-    For,
-    If,
     Load,
     Mask,
     Role,
@@ -31,37 +31,26 @@ Demand = dict[Value, tuple[int, ...]]
 
 
 def without_dead_code(block: Block, live_after: Iterable[Buffer]) -> Block:
-    return _sweep(block, frozenset(live_after), {})
+    return _LaneSlicer().block(block, frozenset(live_after))[0]
 
 
-def _sweep(block: Block, live: frozenset[Buffer], demand: Demand) -> Block:
-    kept = []
-    for original in reversed(block):
-        statement = _trimmed(original, live, demand)
-        if statement is not None:
-            _add_demands(statement, demand)
-            live = live_before(statement, live)
-            kept.append(statement)
-    return tuple(reversed(kept))
+class _LaneSlicer(Slicer):
+    def __init__(self) -> None:
+        super().__init__()
+        self._lanes: Demand = {}
 
+    def _keep(self, statement: Statement) -> None:
+        super()._keep(statement)
+        _add_demands(statement, self._lanes)
 
-def _trimmed(statement: Statement, live: frozenset[Buffer], demand: Demand) -> Statement | None:
-    if statement.defines and not any(value in demand for value in statement.defines):
-        return None
-    match statement:
-        case Load(window=window):
-            return _limited(statement, demand[statement.result])
-        case Store(window=window):
-            limits = _lanes_in_frame(window)
-            is_dead = window.buffer not in live or 0 in limits
-            return None if is_dead else _limited(statement, limits)
-        case Declare():
-            return statement if statement.buffer in live else None
-        case For() | If():
-            live = live_before(statement, live) if isinstance(statement, For) else live
-            blocks = [_sweep(block, live, demand) for block in statement.blocks]
-            return statement.with_blocks(blocks) if any(blocks) else None
-    return statement
+    def _statement(self, statement: Statement, live: Live) -> tuple[Statement | None, Live]:
+        if isinstance(statement, Load) and statement.result in self._lanes:
+            statement = _limited(statement, self._lanes[statement.result])
+        elif isinstance(statement, Store):
+            if 0 in (limits := _lanes_in_frame(statement.window)):
+                return None, live
+            statement = _limited(statement, limits)
+        return super()._statement(statement, live)
 
 
 def _lanes_in_frame(window: Window) -> list[int]:

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ..analysis.independence import Obstacle, footprints
+from ..analysis.slices import Live
 from ..ir.effects import live_into, with_liveness, writes
 from ..ir.errors import Location
 from ..ir.program import TEMPORARY, Block, Buffer, For, Level, Program, Statement, walk
@@ -33,8 +34,6 @@ _MIN_TEMPORARY_BYTES = 16 * 2**20
 # Splitting copies code, so it stops when a Program has this many statements.
 _MAX_SPLIT_SIZE = 1500
 _MAX_ROUNDS = 12
-
-Live = frozenset[Buffer]
 
 
 class Note(NamedTuple):

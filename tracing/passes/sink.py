@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..analysis.independence import defined_in
 from ..ir import scalars
 from ..ir.effects import reads, writes
 from ..ir.program import (
@@ -20,6 +19,7 @@ from ..ir.program import (
     Statement,
     Store,
     Window,
+    defined_in,
     has_role,
     values_read,
     walk,

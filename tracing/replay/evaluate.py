@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from ..ir.scalars import Apply, Atom, Index, Value, bounds, fits_int32, symbol
+from ..ir.arithmetic import MachineArithmetic
+from ..ir.scalars import Atom, Index, Value, fits_int32, symbol
 from ..jaxprs.dtypes import constant, width_for
 
 Lookup = Callable[[Value], Any]
@@ -64,23 +65,19 @@ def _atom(atom: Atom, lookup: Lookup, memo: dict) -> Any:
         dtype = index_dtype(symbol(atom), *atom.args)
         args = [evaluate(arg, lookup, dtype, memo) for arg in atom.args]
         with width_for(dtype):
-            memo[atom] = _apply(atom, args, constant(0, dtype))
+            memo[atom] = _InJax(dtype).apply(atom, *args)
     return memo[atom]
 
 
-def _apply(atom: Apply, args: list[Any], zero: np.ndarray) -> Any:
-    match atom.op:
-        case "mul" | "min" | "max":
-            return getattr(lax, atom.op)(*args)
-        case "ge0" | "eq0":
-            return getattr(lax, atom.op[:2])(args[0], zero).astype(np.int32)
-        case "select":
-            return lax.select(lax.ne(args[0], zero), args[1], args[2])
-    a, b = args
-    if bounds(atom.args[0])[0] >= 0 and bounds(atom.args[1])[0] > 0:
-        return lax.div(a, b) if atom.op == "floordiv" else lax.rem(a, b)
-    # lax.div truncates, and Python floors.
-    rest = lax.rem(a, b)
-    adjust = (lax.ne(rest, zero) & lax.ne(lax.lt(rest, zero), lax.lt(b, zero))).astype(zero.dtype)
-    result = lax.div(a, b) - adjust if atom.op == "floordiv" else rest + adjust * b
-    return lax.select(lax.eq(b, zero), zero, result)
+class _InJax(MachineArithmetic):
+    minimum, maximum = staticmethod(lax.min), staticmethod(lax.max)
+
+    def __init__(self, dtype: np.dtype) -> None:
+        self.is_zero = lambda x: lax.eq(x, dtype.type(0))
+        self.as_number = lambda condition: condition.astype(dtype)
+
+    def select(self, condition: Any, a: Any, b: Any) -> Any:
+        return lax.select(condition, a, b)
+
+    def truncated(self, op: str, a: Any, b: Any, is_signed: bool) -> Any:
+        return lax.div(a, b) if op == "floordiv" else lax.rem(a, b)

@@ -13,8 +13,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ...tracing.analysis.origins import Origin, Origins
 from ...tracing.analysis.sampling import Probe
-from ...tracing.analysis.traffic import making
 from ...tracing.ir import scalars
 from ...tracing.ir.errors import Location
 from ...tracing.ir.program import (
@@ -25,7 +25,6 @@ from ...tracing.ir.program import (
     For,
     Level,
     Load,
-    Mask,
     Program,
     Role,
     Statement,
@@ -33,7 +32,7 @@ from ...tracing.ir.program import (
     Window,
     walk,
 )
-from ...tracing.ir.scalars import Index, Value
+from ...tracing.ir.scalars import Index
 from ...tracing.ir.shapes import dense_strides
 from ...tracing.jaxprs.compat import equations
 from .. import fits
@@ -181,7 +180,7 @@ class OpGraph:
         self.born_in: dict[Buffer, tuple[For, ...]] = {}
         stores = (s for s in walk(program.body) if isinstance(s, Store))
         self._stores = collections.Counter(store.window.buffer for store in stores)
-        self._makers: dict[Value, Statement] = {}
+        self._origins = Origins(walk(program.body))
         self._views: dict[Buffer, Layout] = {}
         self._computed: dict[Compute, TiledOp] = {}
         self._writers: dict[Buffer, list[tuple[TiledOp, Layout]]] = {}
@@ -195,7 +194,6 @@ class OpGraph:
 
     def _block(self, block: Block, loops: tuple[For, ...]) -> None:
         for statement in block:
-            self._makers.update(dict.fromkeys(statement.defines, statement))
             if isinstance(statement, For):
                 self._end_run()
                 self._block(statement.body, (*loops, statement))
@@ -225,9 +223,9 @@ class OpGraph:
         return (self._views.get(buffer) or _whole(buffer)).part(load.window, load.lanes_used)
 
     def _store(self, store: Store, loops: tuple[For, ...]) -> None:
-        window, chain = store.window, making(store.value, self._makers)
-        loads = [s for s in chain if isinstance(s, Load) and s.window.shape]
-        working = [s for s in chain if isinstance(s, Compute) and s.role in (Role.OP, Role.FILL)]
+        window, origin = store.window, self._origins.of(store.value)
+        loads = origin.tiles
+        working = [s for s in origin.computes if s.role in (Role.OP, Role.FILL)]
         if not math.prod(window.shape):
             return
         target = _whole(window.buffer).part(window, window.valid)
@@ -246,7 +244,7 @@ class OpGraph:
         elif working:
             op = self._computed.get(working[0])
         if op is None:
-            op = self._op(store, loops, chain, working, target)
+            op = self._op(store, loops, origin, working, target)
             self.runs[-1].append(op)
             self._computed.update(dict.fromkeys(working[:1], op))
         else:
@@ -281,16 +279,14 @@ class OpGraph:
         self,
         store: Store,
         loops: tuple[For, ...],
-        chain: list[Statement],
+        origin: Origin,
         working: list[Compute],
         target: Layout,
     ) -> TiledOp:
-        if (product := fits.cube_use(store, chain)) is not None:
+        if (product := fits.cube_use(store, origin)) is not None:
             return self._product(store, loops, working, target, product)
         name, where = working[0].name if working else "copy", store.site.where
-        layouts = [
-            self._layout(s) for s in reversed(chain) if isinstance(s, Load) and s.window.shape
-        ]
+        layouts = [self._layout(load) for load in reversed(origin.tiles)]
         eqns = [eqn for compute in working for eqn in equations(compute.jaxpr.jaxpr)]
         recipe, largest = (
             recipe_of(name),
@@ -303,7 +299,7 @@ class OpGraph:
         inputs = [self._port(layout, _axes(layout.shape, domain), where) for layout in layouts]
         output = Port(target, tuple(order) if is_transposed else _axes(target.shape, domain), where)
         limits = [(port.axes, port.layout.valid) for port in (*inputs, output)]
-        limits += [(_axes(s.result.shape, domain), s.valid) for s in chain if isinstance(s, Mask)]
+        limits += [(_axes(s.result.shape, domain), s.valid) for s in origin.masks]
         reduced = tuple(
             dict.fromkeys(
                 axis
@@ -313,7 +309,7 @@ class OpGraph:
                 for axis in _reduced_by(eqn)
             )
         )
-        use = fits.VectorUse(name, domain, lead.itemsize, fits.tensors_of(store, chain))
+        use = fits.VectorUse(name, domain, lead.itemsize, fits.tensors_of(store, origin))
         extents, tile = _least(domain, limits), store.site.tile
         return TiledOp(
             name, store, loops, domain, extents, inputs, [output], use, tile, reduced, not working
@@ -334,13 +330,11 @@ class OpGraph:
             for eqn in equations(compute.jaxpr.jaxpr)
             if eqn.primitive.name in ("dot_general", "conv_general_dilated")
         )
-        chains = [making(operand, self._makers) for operand in compute.args[:2]]
+        factors = [self._origins.of(operand) for operand in compute.args[:2]]
+        masks = [factor.masks for factor in factors]
         a, b = (
-            max(
-                (self._layout(s) for s in chain if isinstance(s, Load)),
-                key=lambda x: math.prod(x.shape),
-            )
-            for chain in chains
+            max(map(self._layout, factor.loads), key=lambda x: math.prod(x.shape))
+            for factor in factors
         )
         depths: Sequence[int]
         if eqn.primitive.name == "dot_general":
@@ -349,19 +343,16 @@ class OpGraph:
             n, k = b.shape[0], math.prod(b.shape[1:])
             m = math.prod(target.shape) // n
             a, b, target = a.reshaped((m, k)), b.reshaped((n, k)), target.reshaped((m, n))
-            depths, chains = (1, 1), [[], []]
+            depths, masks = (1, 1), [[], []]
         rank = len(target.shape)
         domain, limits, inputs = (*target.shape, a.shape[depths[0]]), [], []
-        for layout, depth, across, chain in zip(
-            (a, b), depths, (rank - 2, rank - 1), chains, strict=True
+        for layout, depth, across, own in zip(
+            (a, b), depths, (rank - 2, rank - 1), masks, strict=True
         ):
             batch = [k if layout.shape[k] == domain[k] else None for k in range(rank - 2)]
             axes = (*batch, *((across, rank) if depth == rank - 1 else (rank, across)))
             inputs.append(self._port(layout, axes, where))
-            limits += [
-                (axes, layout.valid),
-                *((axes, s.valid) for s in chain if isinstance(s, Mask)),
-            ]
+            limits += [(axes, layout.valid), *((axes, mask.valid) for mask in own)]
         output = Port(target, tuple(range(rank)), where)
         extents = _least(domain, limits)
         return TiledOp(compute.name, store, loops, domain, extents, inputs, [output], use, ())

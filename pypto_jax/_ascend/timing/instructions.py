@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...tracing.analysis.origins import Origins
 from ...tracing.analysis.sampling import Probe, SampledLoop, Trace, Visit, sample
-from ...tracing.analysis.traffic import making, multiply_adds
+from ...tracing.analysis.traffic import multiply_adds
 from ...tracing.ir import scalars
 from ...tracing.ir.errors import Location
 from ...tracing.ir.program import (
     Block,
     Buffer,
-    Compute,
     Declare,
     For,
     Load,
@@ -25,8 +25,9 @@ from ...tracing.ir.program import (
     Statement,
     Store,
     Window,
+    walk,
 )
-from ...tracing.ir.scalars import Index, Value
+from ...tracing.ir.scalars import Index
 from .. import rates as figures
 from ..chips import BLOCK_BYTES, GM, L0A, L0B, L1, L1OUT, REPEAT_BYTES, UB
 from ..occupancy import Occupancy
@@ -114,13 +115,12 @@ def _in_bytes(window: Window) -> Index:
 
 
 def _issued(
-    block: Block, loops: tuple[For, ...], makers: dict[Value, Statement], read: set[Statement]
+    block: Block, loops: tuple[For, ...], origins: Origins, read: set[Statement]
 ) -> Iterator[tuple[Statement, _Issued]]:
     for statement in block:
-        makers.update(dict.fromkeys(statement.defines, statement))
         inside = (*loops, statement) if isinstance(statement, For) else loops
         for inner in statement.blocks:
-            yield from _issued(inner, inside, makers, read)
+            yield from _issued(inner, inside, origins, read)
         if not isinstance(statement, Load | Store):
             continue
         if statement.window.buffer.scope not in _MEMORIES:
@@ -129,12 +129,11 @@ def _issued(
             if not statement.window.shape:
                 yield statement, _Issued("", (statement.window,), False, loops)
             continue
-        chain = making(statement.value, makers)
-        loads = [s for s in chain if isinstance(s, Load) and s.window.shape]
-        if any(load.window.buffer.scope.name == "saved" for load in loads):
+        origin = origins.of(statement.value)
+        if any(load.window.buffer.scope.name == "saved" for load in origin.tiles):
             continue
-        loads = [load for load in loads if load.window.buffer.scope in _MEMORIES]
-        computes = [s for s in chain if isinstance(s, Compute) and s.role is Role.OP]
+        loads = [load for load in origin.tiles if load.window.buffer.scope in _MEMORIES]
+        computes = [s for s in origin.computes if s.role is Role.OP]
         name = next((s.name for s in computes if s.name != "broadcast"), "copy")
         windows = statement.window, *(load.window for load in loads)
         is_second = bool(loads) and read.issuperset(loads)
@@ -155,7 +154,7 @@ class TikModel:
     ) -> None:
         self._issued = {
             statement: issued
-            for statement, issued in _issued(program.body, (), {}, set())
+            for statement, issued in _issued(program.body, (), Origins(walk(program.body)), set())
             if statement.site.where != own_line
         }
         self.peaks = {memory.memory.replace("L1OUT", "L0C"): memory.peak for memory in memories}

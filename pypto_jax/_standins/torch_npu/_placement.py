@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from ..._lang.libraries import is_library
+from ...tracing.ir.libraries import is_library
 
 Device: TypeAlias = torch.device | str | int | None
 

@@ -68,6 +68,6 @@ def test_64_bit_indices(formula):
     def evaluated(x, high, low):
         return WideIndices({a: x, b: Wide(high, low)}.__getitem__).wide(index)
 
-    high, low = jax.jit(jax.vmap(evaluated))(*(v.astype(np.int32) for v in (xs, ys >> 32, ys)))
-    got = (np.asarray(high, np.int64) << 32 | np.asarray(low).view(np.uint32)).view(np.uint64)
+    wide = jax.jit(jax.vmap(evaluated))(*(v.astype(np.int32) for v in (xs, ys >> 32, ys)))
+    got = (np.int64(wide.high) << 32 | np.asarray(wide.low).view(np.uint32)).view(np.uint64)
     assert got.tolist() == [formula(Python, *pair) % 2**64 for pair in pairs]

@@ -9,7 +9,7 @@ import pypto_jax as pypto
 from pypto_jax import library, tik
 from pypto_jax._pictures.tiles import place, rows_and_columns, tiles_of
 from pypto_jax.library import tik as operators
-from pypto_jax.tracing.analysis import visits
+from pypto_jax.tracing.analysis import dry_run, visits
 from pypto_jax.tracing.ir import scalars
 from pypto_jax.tracing.ir.program import Load, Store
 from tests.pypto_jax.pictures.samples import saxpy, spec, tiled, two_cores
@@ -154,7 +154,7 @@ def test_strided_moves_cover_the_elements_that_they_address(shape, starts, move)
     assert found.moved == exactly(ubuf__gm=expected.sum() * 4)
 
 
-def test_a_scalar_that_a_loop_carries_is_never_taken_for_its_first_value():
+def test_a_scalar_that_a_loop_carries_is_never_taken_for_its_first_value(monkeypatch):
     t = tik.Tik()
     y = t.Tensor("float32", (1024,), name="y", scope=tik.scope_gm)
     ub = t.Tensor("float32", (1024,), name="ub", scope=tik.scope_ubuf)
@@ -162,8 +162,11 @@ def test_a_scalar_that_a_loop_carries_is_never_taken_for_its_first_value():
     with t.for_range(0, 5):
         t.data_move(y, ub, 0, 1, blocks, 0, 0)
         blocks.set_as(blocks * 2)
-    least, most = traffic(t.BuildCCE("doubling", inputs=[], outputs=[y])).moved["ubuf", "gm"]
-    assert least <= (1 + 2 + 4 + 8 + 16) * 32 <= most
+    kernel, moved = t.BuildCCE("doubling", inputs=[], outputs=[y]), (1 + 2 + 4 + 8 + 16) * 32
+    assert traffic(kernel).moved["ubuf", "gm"] == (moved, moved)
+    monkeypatch.setattr(dry_run, "MAX_STATEMENTS", 12)
+    least, most = traffic(kernel).moved["ubuf", "gm"]
+    assert least < moved < most
 
 
 def test_a_scalar_that_an_early_iteration_sets_is_not_taken_for_its_old_value():
@@ -175,7 +178,7 @@ def test_a_scalar_that_an_early_iteration_sets_is_not_taken_for_its_old_value():
         blocks.set_as(i * 3)
     t.data_move(y, ub, 0, 1, blocks, 0, 0)
     least, most = traffic(t.BuildCCE("early", inputs=[], outputs=[y])).moved["ubuf", "gm"]
-    assert least <= 6 * 32 == most
+    assert least == 6 * 32 == most
 
 
 OPERATIONS = [
@@ -191,16 +194,14 @@ OPERATIONS = [
 
 @pytest.mark.parametrize(("symbolic", "plain"), OPERATIONS)
 def test_ranges_hold_every_value_and_are_tight_on_exact_ones(symbolic, plain):
-    spans = [(lo, hi) for lo in range(-4, 5) for hi in range(lo, 5)]
-    cases = [(a, b) for a in spans for b in spans]
+    cases = [(a, b) for a in range(-4, 5) for b in range(-4, 5)]
     a, b = (scalars.Value((), np.int32, (-4, 4)) for _ in range(2))
-    each = visits.Visits(len(cases))
-    for value, ends in zip((a, b), np.array(cases, float).transpose(1, 2, 0), strict=True):
-        each.known[value] = visits.Interval(*ends)
-    found = each.range(symbolic(scalars.symbol(a), scalars.symbol(b)))
-    for (x, y), lo, hi in zip(cases, *found, strict=True):
-        values = [plain(p, q) for p in range(x[0], x[1] + 1) for q in range(y[0], y[1] + 1)]
-        assert lo <= min(values) and max(values) <= hi and (len(values) > 1 or lo == hi)
+    index, each = symbolic(scalars.symbol(a), scalars.symbol(b)), visits.Visits(len(cases))
+    each.known = dict(zip((a, b), map(visits.Interval.of, np.array(cases, float).T), strict=True))
+    expected = [plain(*case) for case in cases]
+    assert each.range(index).lo.tolist() == each.range(index).hi.tolist() == expected
+    lo, hi = visits.Visits().range(index)
+    assert lo <= min(expected) and max(expected) <= hi
 
 
 def occupancy(kernel, *args):

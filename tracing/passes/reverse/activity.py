@@ -5,12 +5,10 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterable, Mapping
 
+from ...analysis.slices import Holder, closure
 from ...ir.program import Block, Buffer, Compute, Load, Mask, Operand, Statement, Store, walk
-from ...ir.scalars import Value
 from ...jaxprs.dtypes import is_float
 from .operations import floats_among, pullback
-
-Holder = Value | Buffer
 
 
 def varied(block: Block, inputs: Iterable[Buffer]) -> dict[Holder, set[Holder]]:
@@ -49,10 +47,4 @@ def _targets(statement: Statement, source: Holder | Operand) -> list[Holder]:
 
 def active(sources: Mapping[Holder, set[Holder]], outputs: Iterable[Buffer]) -> set[Holder]:
     """Of what is `varied`, all that leads to these outputs."""
-    pending: list[Holder] = [buffer for buffer in outputs if buffer in sources]
-    found = set(pending)
-    while pending:
-        new = sources[pending.pop()] - found
-        found |= new
-        pending += new
-    return found
+    return closure((buffer for buffer in outputs if buffer in sources), sources)

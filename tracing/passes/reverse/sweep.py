@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...analysis.independence import Obstacle, defined_in, footprints
+from ...analysis.independence import Obstacle, footprints
+from ...analysis.slices import Holder, Live
 from ...ir.effects import live_into, reads, with_liveness, writes
 from ...ir.program import (
     TEMPORARY,
@@ -30,16 +31,16 @@ from ...ir.program import (
     Statement,
     Store,
     Window,
+    defined_in,
     walk,
 )
 from ...ir.rewriting import rewritten
 from ...ir.scalars import Index, Value
 from ...ir.windows import lanes_are_distinct
 from ..rows import copied, renamed
-from .activity import Holder
 from .operations import OperationBuilder, adjoint_dtype
 from .prepare import with_every_lane
-from .slices import Live, Slicer, has_own_tiles
+from .slices import LoopSlicer, has_own_tiles
 from .tapes import (
     TAPE_BYTES,
     Copies,
@@ -106,7 +107,7 @@ class _Sweep:
 
         A backward part reads buffers as its statement found them, from copies if they change.
         """
-        slicer, sinks = Slicer(), self._sinks
+        slicer, sinks = LoopSlicer(), self._sinks
         backs = [slicer.block(part.backward, sinks) for part in parts]
         forward: Block = ()
         backward: list[Statement] = []

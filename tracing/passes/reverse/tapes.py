@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import lax
 
+from ...analysis.slices import Live
 from ...ir import scalars
 from ...ir.effects import live_into, reads, writes
 from ...ir.program import (
@@ -38,7 +39,7 @@ from ...ir.shapes import cdiv
 from ..builder import BlockBuilder
 from ..rows import copied, counter, in_row, in_rows, stacked
 from .operations import is_costly
-from .slices import Live, needed
+from .slices import needed
 
 # What a tape may take, and checkpoints as much again, however small the arguments are.
 TAPE_BYTES = 4 * 2**20
