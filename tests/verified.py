@@ -6,7 +6,7 @@ import functools
 def verify_every_pass():
     from pypto_jax._call import compiled
     from pypto_jax.kernels.cpu import threads
-    from pypto_jax.tracing.ir.program import Load, Store, extents, walk
+    from pypto_jax.tracing.ir.program import Load, Store, walk
     from pypto_jax.tracing.ir.scalars import values_in
     from pypto_jax.tracing.ir.verify import InvalidProgram, free_values, verify
     from pypto_jax.tracing.passes import forward, optimise
@@ -28,7 +28,7 @@ def verify_every_pass():
     def reads_nothing_new(block, _, original, *__):
         # A window reads its frame's free sizes without naming them.
         frames = (s.window.frame for s in walk(original) if isinstance(s, Load | Store))
-        sizes = {size for frame in frames for size in values_in(*extents(frame))}
+        sizes = {size for frame in frames for size in values_in(*frame)}
         if new := free_values(block) - free_values(original) - sizes:
             raise InvalidProgram(f"a pass left {new} undefined")
 

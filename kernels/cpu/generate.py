@@ -260,11 +260,11 @@ class _CodeGenerator:
             value = Constant((buffer.size,), buffer.dtype, (), zero)
             moves.write(nests, Window.whole(buffer, value.shape), value)
             return
-        with nests.loops([scalars.ceildiv(buffer.count, _CLEARED_AT_ONCE)], _CLEARED_AT_ONCE) as (
+        with nests.loops([scalars.ceildiv(buffer.size, _CLEARED_AT_ONCE)], _CLEARED_AT_ONCE) as (
             piece,
         ):
             start = piece * _CLEARED_AT_ONCE
-            size = scalars.minimum(buffer.count - start, _CLEARED_AT_ONCE) * buffer.dtype.itemsize
+            size = scalars.minimum(buffer.size - start, _CLEARED_AT_ONCE) * buffer.dtype.itemsize
             evaluate = nests.indices.evaluate
             nests.ir.clear(block.at(evaluate(start), buffer.dtype), evaluate(size))
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...tracing.ir import scalars
-from ...tracing.ir.program import Buffer, Window, extents
+from ...tracing.ir.program import Buffer, Window
 from ...tracing.ir.scalars import Index
 from ...tracing.ir.shapes import dense_strides, without_units
 from ..report import Unsupported
@@ -165,16 +165,16 @@ class TileEvaluator:
     def _guarded(self, read: Read, place: Place, picked: Sequence[Reg]) -> Reg:
         """A lane outside the frame reads the nearest element instead, and then gives zero."""
         window, zero = read.window, formats.literal(self.ir, np.zeros((), read.dtype))
-        if not window.buffer.size:
+        if window.buffer.size == 0:
             return zero
         positions = self.positions(window, place, list(self.picks(read.operands, picked)))
         tests = []
-        for axis, length in enumerate(extents(window.frame)):
+        for axis, length in enumerate(window.frame):
             if test := self.is_within(positions[axis], length):
                 tests += test
                 reg, last = map(self.indices.evaluate, (positions[axis], length - 1))
                 nearest = reg.intrinsic("smin", last).intrinsic("smax", 0)
-                positions[axis] = self.indices.named(nearest, 0, window.frame[axis] - 1)
+                positions[axis] = self.indices.named(nearest, 0, scalars.bounds(length)[1] - 1)
         offset = flattened(positions, self.strides(window))
         loaded = self.load(self.blocks[window.buffer], offset, read.dtype)
         return self.all(tests).select(loaded, zero) if tests else loaded

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...tracing.ir import scalars
-from ...tracing.ir.program import Dim, StoreMode, Window, extents
+from ...tracing.ir.program import Dim, StoreMode, Window
 from ...tracing.ir.scalars import Index
 from ...tracing.ir.shapes import cdiv, dense_strides, replaced
 from ...tracing.ir.windows import lanes_are_distinct
@@ -45,7 +45,7 @@ class _Row(NamedTuple):
 
 
 def _row(nests: Nests, window: Window, positions: Sequence[Index], dim: Dim | None) -> _Row:
-    strides, frame, tests = nests.strides(window), extents(window.frame), []
+    strides, frame, tests = nests.strides(window), window.frame, []
     moves = dim.axis if dim and dim.stride else None
     for axis, length in enumerate(frame):
         tests += [] if axis == moves else nests.is_within(positions[axis], length)
@@ -66,7 +66,7 @@ def _row_counts(nests: Nests, window: Window, axis: int | None) -> list[Index]:
 
 def _rooms(window: Window) -> list[Index]:
     """For each axis, how many offsets keep the whole window inside the frame."""
-    return [size - window.span(axis) + 1 for axis, size in enumerate(extents(window.frame))]
+    return [size - window.span(axis) + 1 for axis, size in enumerate(window.frame)]
 
 
 def _strides(nests: Nests, window: Window) -> tuple[Index, ...]:
@@ -80,7 +80,7 @@ def _ahead(nests: Nests, window: Window) -> int:
     Later passes over a tile find it in cache, and would leave the memory bus idle.
     """
     shape, buffer = window.shape, window.buffer
-    if buffer.nbytes < _BEYOND_CACHE:
+    if buffer.max_nbytes < _BEYOND_CACHE:
         return 0
     dense = tuple(s * (n > 1) for s, n in zip(dense_strides(shape), shape, strict=True))
     if _strides(nests, window) != dense:
@@ -191,7 +191,7 @@ def write(
     mode: StoreMode = "set",
     is_in_place: bool = False,
 ) -> None:
-    if not value.size or not window.buffer.size:
+    if 0 in (value.size, window.buffer.size):
         return
     is_repeatable = mode == "set" and mask is None and not is_in_place
     axis = vector_axis(window.shape)

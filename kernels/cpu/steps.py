@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from ...tracing.analysis.coverage import early_reads
+from ...tracing.ir import scalars
 from ...tracing.ir.effects import live_into, writes
 from ...tracing.ir.program import (
     Block,
@@ -85,7 +86,9 @@ class _StepBuilder(Primitives):
         local = set(writes(body)) - {*program.parameters, *program.outputs}
         # What is written to a parameter that is no output must not reach the caller's array.
         local_copies = [b for b in writes(body) if b not in local and b not in program.outputs]
-        large = {buffer for buffer in local if buffer.nbytes >= _WORTH_A_PROOF}
+        large = {
+            buffer for buffer in local if not buffer.is_free and buffer.nbytes >= _WORTH_A_PROOF
+        }
         self._filled = large - {access.window.buffer for access in early_reads(body, large)}
         live = live_into(body, program.outputs) - set(program.parameters)
         mentioned = (s.window.buffer for s in walk(body) if isinstance(s, Load | Store))
@@ -218,11 +221,12 @@ class _StepBuilder(Primitives):
     def _slots(self, write: Write, rank: int) -> Node:
         """For each row of a scatter, a number that it shares with the rows at the same place."""
         window, picks = write.window, iter(write.indices)
-        if math.prod(length + 2 for length in window.frame) >= 2**63:
+        lengths = [scalars.bounds(length)[1] for length in window.frame]
+        if math.prod(length + 2 for length in lengths) >= 2**63:
             _require_fixed(window.buffer, "is summed into by an index")
         shape = (*window.shape[:rank], *[1] * len(window.shape[rank:]))
         key = self.constant(0, INT64)
-        for axis, length in enumerate(window.frame):
+        for axis, length in enumerate(lengths):
             steps = [dim.stride * (dim.axis == axis) for dim in window.dims]
             at = self.formula(shape, INT64, functools.partial(flattened, strides=steps))
             at = self.apply("add", at, self.number(window.offsets[axis], INT64))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,11 +17,11 @@ from ..kernels.processor import this_processor
 from ..kernels.report import NATIVE, Unsupported
 from ..tracing.ir import scalars
 from ..tracing.ir.errors import KernelError, Location, is_users
-from ..tracing.ir.program import FreeSize, Load, Program, Store, walk
+from ..tracing.ir.program import Load, Program, Store, walk
 from ..tracing.ir.scalars import Value
 from ..tracing.passes.optimise import STEPS, optimise
 from ..tracing.passes.specialise import Specialiser
-from ..tracing.record.sizes import Freedom, SizeNeeded, Sizes
+from ..tracing.record.sizes import Freedom, Sizes
 from .compiled import Compiled, Use
 from .signatures import Arguments, Settings, Signature, record
 from .sources import Source
@@ -117,10 +116,8 @@ class Template:
         self._free = _WithFreeSizes(specialiser.program(signature.compiled.program))
         self._signature = signature.specialised(specialiser, self._free)
         moves = [s.window for s in walk(self._free.program.body) if isinstance(s, Load | Store)]
-        if any(math.prod(window.shape) > scalars.INT32_MAX for window in moves):
-            raise SizeNeeded  # A tile took a FreeSize for a number.
         shapes = [*(window.frame for window in moves), *(w.buffer.shape for w in moves)]
-        self._lengths = {n.index for shape in shapes for n in shape if isinstance(n, FreeSize)}
+        self._lengths = {n for shape in shapes for n in shape if not isinstance(n, int)}
 
     def fixed(self, numbers: Numbers, settings: Settings) -> Signature:
         specialiser = Specialiser(numbers)

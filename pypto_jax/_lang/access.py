@@ -11,7 +11,7 @@ import numpy as np
 
 from ..tracing.ir import scalars
 from ..tracing.ir.errors import KernelError, KernelTypeError, KernelValueError
-from ..tracing.ir.program import Operand, Role, StoreMode, Window, extents, has_free_size
+from ..tracing.ir.program import Operand, Role, StoreMode, Window, has_free_size
 from ..tracing.ir.scalars import Index, Value
 from ..tracing.record.sizes import Freedom
 from .bounds import expect_inside
@@ -71,9 +71,7 @@ def indices_of(items: Sequence[SymInt], rank: int, what: str) -> tuple[Index, ..
 def extents_of(items: Sequence[SymInt], shape: Sequence[int]) -> tuple[Index, ...]:
     """A `valid_shape` of the user's, clamped to the shape."""
     counts = indices_of(items, len(shape), "valid_shape")
-    return tuple(
-        scalars.clamp(count, 0, size) for count, size in zip(counts, extents(shape), strict=True)
-    )
+    return tuple(scalars.clamp(count, 0, size) for count, size in zip(counts, shape, strict=True))
 
 
 def read(tensor: Tensor) -> Tile:
@@ -180,7 +178,7 @@ def borrowed(tensor: Tensor, shape: Sequence[int], valid: Sequence[Index]) -> Te
 
 def is_wholly_valid(tensor: Tensor) -> bool:
     content = content_of(tensor)
-    return content.valid() == extents(content.frame)
+    return content.valid() == content.frame
 
 
 def move(self: Tensor, src: Tensor | Scalar) -> None:

@@ -12,7 +12,6 @@ import numpy as np
 
 from .._call.sources import Source, source_of
 from ..tracing.ir.errors import KernelTypeError, user_frame
-from ..tracing.ir.program import extents
 from ..tracing.ir.scalars import Index
 from . import hooks, interop, rules
 from .arguments import Flattener
@@ -67,7 +66,7 @@ class Binding:
     def extents(self, k: int, shape: tuple[int, ...]) -> tuple[Sequence[int], Sequence[Index]]:
         """The shape in which an argument's buffer is seen, and how much of that is valid."""
         traits = self.traits(k)
-        return traits and traits[0] or (shape, extents(shape))
+        return traits and traits[0] or (shape, shape)
 
     def dynamic_axes(self, k: int) -> frozenset[int]:
         given, annotation = self.values[k], self.annotations[k]

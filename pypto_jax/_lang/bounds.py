@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from ..tracing.checks.findings import Finding
 from ..tracing.ir import scalars
 from ..tracing.ir.errors import Location
-from ..tracing.ir.program import extents
 from ..tracing.ir.scalars import Index
 from .state import emitter, recorder
 from .tensor import Tensor, content_of
@@ -21,7 +20,7 @@ def expect_inside(
     """A box with any lanes must start inside the tensor and, unless it may overhang, end there."""
     if recorder() is None:
         return
-    shape = extents(content_of(tensor).frame)
+    shape = content_of(tensor).frame
     is_empty = scalars.equal(functools.reduce(scalars.minimum, counts), 0) if counts else 0
     for axis, (at, count, size) in enumerate(zip(offsets, counts, shape, strict=True)):
         fits = scalars.less(at, size) if may_overhang else scalars.less_equal(at + count, size)

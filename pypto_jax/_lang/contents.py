@@ -46,8 +46,8 @@ class Storage:
         self._cells: list[Cell] = []
         active = recorder()
         if active is not None and not memory.is_parameter:
-            pairs = zip(valid, shape, strict=True)
-            self._cells = [Cell(active, count, (0, min(size, INT32_MAX))) for count, size in pairs]
+            limits = [(0, min(scalars.bounds(size)[1], INT32_MAX)) for size in shape]
+            self._cells = [Cell(active, *each) for each in zip(valid, limits, strict=True)]
 
     @property
     def shape(self) -> tuple[int, ...]:

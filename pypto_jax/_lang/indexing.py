@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from ..tracing.ir import scalars
 from ..tracing.ir.errors import KernelError, KernelTypeError, KernelValueError
-from ..tracing.ir.program import extents
 from ..tracing.ir.scalars import Index
 from . import access
 from .access import Tile
@@ -35,7 +34,7 @@ def _parse(shape: tuple[int, ...], key: Any) -> list[_Subscript]:
         )
     at = dots[0] if dots else len(keys)
     keys[at : at + 1] = [slice(None)] * (len(shape) - len(keys) + len(dots))
-    return [_parse_axis(size, item) for size, item in zip(extents(shape), keys, strict=True)]
+    return [_parse_axis(size, item) for size, item in zip(shape, keys, strict=True)]
 
 
 def _parse_axis(size: Index, key: Any) -> _Subscript:

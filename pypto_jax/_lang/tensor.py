@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..tracing.ir.errors import KernelError, KernelTypeError, KernelValueError, MissingName
-from ..tracing.ir.program import TEMPORARY, Buffer, Window, extents
+from ..tracing.ir.program import TEMPORARY, Buffer, Window
 from ..tracing.ir.scalars import Index
 from ..tracing.jaxprs.dtypes import width_for
 from ..tracing.record.eager import Held
@@ -67,7 +67,7 @@ def new_storage(
         )
     buffer = Buffer(name, tuple(shape), dtype, TEMPORARY)
     memory = Backing(buffer, recorder(), tuple(state.body.scopes))
-    return Storage(memory, shape, extents(shape) if valid is None else valid)
+    return Storage(memory, shape, shape if valid is None else valid)
 
 
 @public_methods
@@ -136,7 +136,7 @@ class Tensor(TensorMethods):
             return ShapeList(self._dims)
         return ShapeList(
             symbolic(size) if axis in self._dynamic_axes else as_python_int(size)
-            for axis, size in enumerate(extents(content_of(self).frame))
+            for axis, size in enumerate(content_of(self).frame)
         )
 
     @property

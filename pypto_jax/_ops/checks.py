@@ -76,7 +76,7 @@ def tile_of(given: Tensor | Scalar, what: str = "input") -> Tile:
 
 def _require_elements(shape: Sequence[int], what: str, exempt: Collection[int] = ()) -> None:
     require(
-        all(size or axis in exempt for axis, size in enumerate(shape)),
+        all(size != 0 or axis in exempt for axis, size in enumerate(shape)),
         f"`{what}` of shape {list(shape)} is empty, and empty tensors are not supported.",
         "Skip the call when there is no data.",
     )

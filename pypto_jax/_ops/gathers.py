@@ -19,8 +19,8 @@ from .._lang.bounds import expect_inside
 from .._lang.state import emitter, recorder, sizes
 from .._lang.tensor import Tensor, content_of, window_of
 from ..tracing.ir import scalars
-from ..tracing.ir.program import Dim, FreeSize, Operand, Window, extents
-from ..tracing.ir.scalars import Index, Value
+from ..tracing.ir.program import Dim, Length, Operand, Window
+from ..tracing.ir.scalars import INT32_MAX, Index, Value
 from ..tracing.ir.shapes import cdiv
 from .checks import (
     axis_of,
@@ -102,15 +102,17 @@ def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
 
 def _sliceable_shape(tensor: Tensor, what: str) -> tuple[int, ...]:
     frame = frame_of(tensor, what)
-    if not all(sizes().at_most(1, size) for size in extents(frame)):
+    if not all(sizes().at_most(1, size) for size in frame):
         new_shape(shape_of(tensor, what), what)
     return frame
 
 
-def _up_to(function: Callable[..., jax.Array], *args: Operand, size: int, **static: int) -> Value:
+def _up_to(
+    function: Callable[..., jax.Array], *args: Operand, size: Length, **static: int
+) -> Value:
     """`function(*args, size=size)`, which takes the size as an operand only if it is free."""
-    if isinstance(size, FreeSize):
-        return compute(function, *args, sizes().as_int32(size), **static)
+    if not isinstance(size, int):
+        return compute(function, *args, scalars.clamp(size, 0, INT32_MAX), **static)
     return compute(function, *args, size=size, **static)
 
 

@@ -14,7 +14,7 @@ from .._lang.state import sizes as free_sizes
 from .._lang.symbolic import SymInt, index_of, static_int
 from .._lang.tensor import Tensor, content_of, dynamic_axes
 from ..tracing.ir import scalars
-from ..tracing.ir.program import extents, has_free_size
+from ..tracing.ir.program import has_free_size
 from ..tracing.ir.scalars import Index
 from ..tracing.record.sizes import SizeNeeded
 from .checks import (
@@ -68,12 +68,13 @@ def _resolved(shape: Sequence[SymInt], old: tuple[int, ...]) -> tuple[int, ...]:
 
 def _resolved_freely(shape: Sequence[SymInt], old: tuple[int, ...]) -> tuple[int, ...]:
     """The same for a tensor with free sizes. A fault is found again with fixed ones."""
-    given, count = [index_of(size, "shape") for size in shape], math.prod(extents(old))
+    given, count = [index_of(size, "shape") for size in shape], math.prod(old)
     if given.count(-1) == 1:
         others: Index = -math.prod(given)
         given[given.index(-1)] = count // others if free_sizes().at_most(1, others) else -1
     lengths = tuple(map(free_sizes().length, given))
-    if min(lengths) < 0 or not free_sizes().number(scalars.equal(math.prod(given), count)):
+    is_negative = any(isinstance(n, int) and n < 0 for n in lengths)
+    if is_negative or not free_sizes().number(scalars.equal(math.prod(given), count)):
         raise SizeNeeded
     return lengths
 
@@ -85,7 +86,7 @@ def _reshaped_freely(
     if not has_free_size(old) or (valid_shape is None and not access.is_wholly_valid(input)):
         return None
     lengths = _resolved_freely(shape, old)
-    valid = extents(lengths) if valid_shape is None else extents_of(valid_shape, lengths)
+    valid = lengths if valid_shape is None else extents_of(valid_shape, lengths)
     return (access.reshape_in_place if inplace else access.borrowed)(input, lengths, valid)
 
 

@@ -21,7 +21,7 @@ from .._lang.state import sizes
 from .._lang.symbolic import Scalar, is_scalar
 from .._lang.tensor import Tensor, content_of, window_of
 from ..tracing.ir import scalars
-from ..tracing.ir.program import Dim, StoreMode, extents
+from ..tracing.ir.program import Dim, StoreMode
 from .checks import (
     axis_of,
     fixed_but,
@@ -139,7 +139,7 @@ def scatter_update(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tenso
     rows = reshape_value(places.padded_with(-1, (0, 1)), (count, 1))
     window = replace(
         window_of(input, shape=shape),
-        frame=(sizes().length(math.prod(extents(shape[:-1]))), width),
+        frame=(sizes().length(math.prod(shape[:-1])), width),
         offsets=(0, 0),
         dims=(Dim(count, 0, 0, filled), Dim(width, 1, 1, source.valid[-1])),
         indices=(rows, None),

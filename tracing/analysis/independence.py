@@ -158,6 +158,6 @@ def _range(windows: Iterable[Window], axis: int, index: Value, inner: set[Value]
         lows.append(scalars.bounds(rest - base)[0])
         highs.append(scalars.upper_bound(end))
     size = max(max(highs) - min(lows), 1)
-    if len(shapes) > 1 or size >= 2 * whole.size or (not slope and size >= whole.size):
+    if len(shapes) > 1 or size >= (2 if slope else 1) * scalars.bounds(whole.size)[1]:
         return whole
     return MovingRange(base + min(lows), slope, size)

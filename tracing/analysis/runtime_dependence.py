@@ -28,7 +28,6 @@ from ..ir.program import (
     Store,
     Window,
     defined_in,
-    extents,
     values_read,
     walk,
 )
@@ -116,7 +115,7 @@ def _touches(block: Block, buffer: Buffer, amounts: tuple[Index, ...]) -> Iterat
 
 def _reach(window: Window, axis: int, extremes: Extremes) -> tuple[Index, Index]:
     if window.indices and window.indices[axis] is not None:
-        return 0, extents(window.frame)[axis]
+        return 0, window.frame[axis]
     at = window.offsets[axis]
     last = at + sum((dim.valid - 1) * dim.stride for dim in window.dims if dim.axis == axis)
     return extremes.least(at), extremes.greatest(last + 1)
@@ -129,18 +128,18 @@ def _range_of(
     frame = touches[0].window.frame
     if any(window.frame != frame for window, _ in touches):
         return None
-    lengths, axes = extents(frame), range(len(frame))
+    axes = range(len(frame))
     boxes = [[_reach(window, axis, extremes) for axis in axes] for window, _ in touches]
     moving = [a for a in axes if any(own & set(scalars.values_in(box[a][0])) for box in boxes)]
     if not any(_rests_on_data(box[axis][0], index, own) for box in boxes for axis in moving):
         return None
-    firsts, stops, places = [], [], _numbered([n - 1 for n in lengths], lengths, moving) + 1
+    firsts, stops, places = [], [], _numbered([n - 1 for n in frame], frame, moving) + 1
     for box, (_, amounts) in zip(boxes, touches, strict=True):
-        lows = [scalars.clamp(low, 0, n) for (low, _), n in zip(box, lengths, strict=True)]
-        highs = [scalars.clamp(high, 0, n) for (_, high), n in zip(box, lengths, strict=True)]
+        lows = [scalars.clamp(low, 0, n) for (low, _), n in zip(box, frame, strict=True)]
+        highs = [scalars.clamp(high, 0, n) for (_, high), n in zip(box, frame, strict=True)]
         sizes = (*map(extremes.greatest, amounts), *(highs[a] - lows[a] for a in moving))
         happens = scalars.less(0, functools.reduce(scalars.minimum, sizes))
-        first, last = (_numbered(at, lengths, moving) for at in (lows, [n - 1 for n in highs]))
+        first, last = (_numbered(at, frame, moving) for at in (lows, [n - 1 for n in highs]))
         firsts.append(scalars.select(happens, first, places))
         stops.append(scalars.select(happens, last + 1, 0))
     stop = scalars.clamp(functools.reduce(scalars.maximum, stops), 0, places)
@@ -153,8 +152,8 @@ def _rests_on_data(start: Index, index: Value, own: set[Value]) -> bool:
     return form is None or not own.isdisjoint(scalars.values_in(form[1]))
 
 
-def _numbered(place: Sequence[Index], lengths: Sequence[Index], axes: Sequence[int]) -> Index:
+def _numbered(place: Sequence[Index], frame: Sequence[Index], axes: Sequence[int]) -> Index:
     number: Index = 0
     for axis in axes:
-        number = number * lengths[axis] + place[axis]
+        number = number * frame[axis] + place[axis]
     return number

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from .program import Buffer, Expect, FreeSize, Print, Program, Site, Statement, Window, walk
+from .program import Buffer, Expect, Print, Program, Site, Statement, Window, walk
 from .scalars import Apply, IndexExpr, Value
 
 
@@ -29,8 +29,6 @@ def fingerprint(program: Program, with_tiles: bool = True) -> Hashable | None:
                 return item.op, key(item.args)
             case Buffer():
                 return item.name, key(item.shape), item.dtype, item.scope
-            case FreeSize():
-                return "free", key(item.index)
             case IndexExpr():
                 return "sum", item.const, *((key(atom), n) for atom, n in item.terms.items())
             case np.ndarray():

@@ -9,13 +9,13 @@ import enum
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple, TypeGuard
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeGuard
 
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from .errors import KernelError, Location
-from .scalars import INT32_MAX, Index, IndexExpr, Value, proves_le, values_in
+from .scalars import Index, IndexExpr, Value, bounds, proves_le, values_in
 
 # A NumPy array is a constant. An Index stands for a 0-d integer array.
 Operand = Value | Index | np.ndarray
@@ -40,34 +40,13 @@ REGISTER = Scope("scalar", Level.SCALAR)
 TEMPORARY = Scope("tile", Level.LOCAL)
 
 
-class FreeSize(int):
-    """The length of an axis that each call decides. `index` is that length, in terms of sizes.
-
-    As a number it passes any real length, and differs from that of any other expression. So an
-    analysis that takes it for one stays on the safe side, unless it concludes that a lane exists.
-    """
-
-    index: IndexExpr
-
-    def __new__(cls, serial: int, index: IndexExpr) -> FreeSize:
-        size = super().__new__(cls, INT32_MAX + 1 + serial)
-        size.index = index
-        return size
-
-    def standing_for(self, index: IndexExpr) -> FreeSize:
-        return FreeSize(self - INT32_MAX - 1, index)
-
-    def __repr__(self) -> str:
-        return repr(self.index)
+# The length of a buffer's axis. Until `specialise`, a free one is an IndexExpr of the call's sizes,
+# which cannot be ordered, tested or converted: code that takes it for a number fails by type.
+Length: TypeAlias = int | Any
 
 
-def extents(shape: Sequence[int]) -> tuple[Index, ...]:
-    """The real lengths of a shape or a frame."""
-    return tuple(size.index if isinstance(size, FreeSize) else size for size in shape)
-
-
-def has_free_size(shape: Sequence[int]) -> bool:
-    return FreeSize in map(type, shape)
+def has_free_size(shape: Sequence[Length]) -> bool:
+    return IndexExpr in map(type, shape)
 
 
 @dataclass(eq=False)
@@ -75,17 +54,17 @@ class Buffer:
     """Mutable storage of one dtype. Unless it is a parameter, it starts as zeros."""
 
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[Length, ...]
     dtype: np.dtype
     scope: Scope
     data: Any = field(default=None, repr=False)  # The contents, in eager mode only.
 
     @property
-    def size(self) -> int:
+    def size(self) -> Length:
         return math.prod(self.shape)
 
     @property
-    def nbytes(self) -> int:
+    def nbytes(self) -> Length:
         return self.size * self.dtype.itemsize
 
     @property
@@ -93,9 +72,9 @@ class Buffer:
         return has_free_size(self.shape)
 
     @property
-    def count(self) -> Index:
-        """`size`, even if that is free."""
-        return math.prod(extents(self.shape))
+    def max_nbytes(self) -> int:
+        """The most that `nbytes` can be, if that is free."""
+        return bounds(self.nbytes)[1]
 
 
 class Dim(NamedTuple):
@@ -122,7 +101,7 @@ class Window:
     """
 
     buffer: Buffer
-    frame: tuple[int, ...]
+    frame: tuple[Length, ...]
     offsets: tuple[Index, ...]
     dims: tuple[Dim, ...]
     indices: tuple[Value | None, ...] = ()

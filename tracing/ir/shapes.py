@@ -6,8 +6,6 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from .program import extents
-
 
 def cdiv(a: Any, b: int) -> int:
     """`a / b`, rounded up. For an Index, use `scalars.ceildiv`."""
@@ -20,7 +18,7 @@ def round_up(size: int, unit: int) -> int:
 
 def dense_strides(shape: Sequence[int]) -> tuple[Any, ...]:
     """Row-major, in elements. Each is an int, or an Index if a free size follows its axis."""
-    return tuple(math.prod(extents(shape[k + 1 :])) for k in range(len(shape)))
+    return tuple(math.prod(shape[k + 1 :]) for k in range(len(shape)))
 
 
 def replaced(entries: Iterable[Any], axis: int, entry: Any) -> tuple[Any, ...]:

@@ -44,7 +44,7 @@ def with_rows(window: Window) -> Window:
     for axis, length in enumerate(window.frame):
         moving = moving_dims(window, axis)
         dims = [window.dims[k] for k in moving]
-        if not dims or dims[0].stride <= reach(dims[1:]) or length % dims[0].stride:
+        if not dims or dims[0].stride <= reach(dims[1:]) or length % dims[0].stride != 0:
             continue
         pitch = dims[0].stride
         row, column = window.offsets[axis] // pitch, window.offsets[axis] % pitch

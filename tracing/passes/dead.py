@@ -56,7 +56,8 @@ class _LaneSlicer(Slicer):
 def _lanes_in_frame(window: Window) -> list[int]:
     limits = []
     for dim in window.dims:
-        room = window.frame[dim.axis] - scalars.bounds(window.offsets[dim.axis])[0]
+        length, at = window.frame[dim.axis], window.offsets[dim.axis]
+        room = scalars.bounds(length)[1] - scalars.bounds(at)[0]
         is_regular = dim.stride and not window.indices
         limits.append(max(min(cdiv(room, dim.stride), dim.size), 0) if is_regular else dim.size)
     return limits

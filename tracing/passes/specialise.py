@@ -18,8 +18,8 @@ from ..ir.program import (
     Declare,
     Expect,
     For,
-    FreeSize,
     If,
+    Length,
     Load,
     Mask,
     Program,
@@ -38,16 +38,12 @@ class Specialiser:
         self, numbers: Mapping[Any, int], lengths: Mapping[IndexExpr, int] | None = None
     ) -> None:
         self._atoms: dict[Atom, Index] = dict(numbers)
-        self._lengths = lengths or {}
+        self._lengths: Mapping[Any, int] = lengths or {}
         self._values: dict[Value, Any] = {}
         self._buffers: dict[Buffer, Buffer] = {}
 
-    def shape(self, shape: Sequence[int]) -> tuple[int, ...]:
-        return tuple(self._length(n) if isinstance(n, FreeSize) else n for n in shape)
-
-    def _length(self, size: FreeSize) -> int:
-        index = self._lengths.get(size.index, scalars.substitute(size.index, self._atoms))
-        return index if isinstance(index, int) else size.standing_for(index)
+    def shape(self, shape: Sequence[Length]) -> tuple[Length, ...]:
+        return tuple(self._lengths.get(n, scalars.substitute(n, self._atoms)) for n in shape)
 
     def buffer(self, buffer: Buffer) -> Buffer:
         if buffer.is_free and buffer not in self._buffers:

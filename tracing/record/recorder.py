@@ -26,6 +26,7 @@ from ..ir.program import (
     Statement,
     Store,
     Window,
+    has_free_size,
     values_read,
 )
 from ..ir.scalars import INT32_MAX, Index, IndexExpr, Value
@@ -74,6 +75,8 @@ class Recorder(Emitter):
         self._status = Buffer("status", (), np.dtype(np.int32), REGISTER)
 
     def emit(self, statement: Statement) -> None:
+        if isinstance(statement, Load | Store) and has_free_size(statement.window.shape):
+            raise SizeNeeded  # A tile's shape is constant.
         self.region.items.append(self._reachable(statement))
         self._homes.update(dict.fromkeys(statement.defines, self.region))
         for buffer in writes((statement,)):

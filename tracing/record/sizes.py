@@ -11,7 +11,7 @@ import numpy as np
 
 from ..ir import scalars
 from ..ir.errors import Location, user_location
-from ..ir.program import FreeSize
+from ..ir.program import Length
 from ..ir.scalars import INT32_MAX, Atom, Index, IndexExpr, Value
 
 # Below this, the sum of two sizes still fits 32 bits. A longer axis is fixed.
@@ -43,7 +43,6 @@ class Sizes:
         self.freedom, self.is_retry = freedom, is_retry
         self.given: dict[Value, int] = {}  # In the call that is being recorded.
         self.guards: dict[IndexExpr, SizeGuard] = {}
-        self._lengths: dict[IndexExpr, FreeSize] = {}
         self.where: Callable[[], Location] = user_location
         self._is_peeking = False
 
@@ -72,8 +71,8 @@ class Sizes:
         return number
 
     def number(self, index: Index) -> int:
-        """The same, for a constant, a FreeSize or an expression of sizes."""
-        known = self.known(index.index if isinstance(index, FreeSize) else index)
+        """The same, for a constant or an expression of sizes."""
+        known = self.known(index)
         if not isinstance(known, int):
             raise SizeNeeded
         return known
@@ -81,17 +80,13 @@ class Sizes:
     def at_most(self, a: Index, b: Index) -> bool:
         return bool(self.number(scalars.less_equal(a, b)))
 
-    def length(self, index: Index) -> int:
+    def length(self, index: Index) -> Length:
         """`index` as the length of an axis."""
         if isinstance(index, int):
             return index
         if not (self.at_most(0, index) and self.at_most(index, INT32_MAX)):
             raise SizeNeeded
-        return self._lengths.setdefault(index, FreeSize(len(self._lengths), index))
-
-    def as_int32(self, size: FreeSize) -> Index:
-        """A length, with bounds that say what its guards do."""
-        return scalars.clamp(size.index, 0, INT32_MAX)
+        return index
 
     @contextlib.contextmanager
     def peeking(self) -> Iterator[None]:

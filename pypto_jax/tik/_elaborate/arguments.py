@@ -136,7 +136,7 @@ class GlobalArrays:
         buffer, sizes = self._slots[storage].buffer, self._machine.recorder.sizes
         if not (isinstance(size, int) or sizes.decide(size)) or sizes.at_most(UNSIZED, size):
             return
-        if sizes.at_most(size, buffer.count):
+        if sizes.at_most(size, buffer.size):
             self._check_writes(storage, buffer)
             return
         if sizes.given:
@@ -155,7 +155,7 @@ class GlobalArrays:
         """The chip lets a write pass a tensor's end, but what lands there is not returned."""
         end, where = storage.furthest_write or (0, storage.where)
         sizes = self._machine.recorder.sizes
-        if sizes.at_most(end - end_of(storage, 0), buffer.count * buffer.dtype.itemsize):
+        if sizes.at_most(end - end_of(storage, 0), buffer.nbytes):
             return
         if sizes.given:
             raise SizeNeeded
@@ -173,9 +173,7 @@ class GlobalArrays:
         declared = (storage.size or UNSIZED) * ITEMSIZE[storage.dtype]
         may_go_on = self._machine.memory.furthest.get(storage, 0) > end_of(storage, declared)
         sizes = self._machine.recorder.sizes
-        if storage.size in (None, 1) or sizes.at_most(
-            buffer.count * buffer.dtype.itemsize, declared
-        ):
+        if storage.size in (None, 1) or sizes.at_most(buffer.nbytes, declared):
             return
         if sizes.given:
             raise SizeNeeded

@@ -114,7 +114,7 @@ class Buffers:
     def capacity(self, region: Region) -> int:
         """The elements of the region's dtype that its buffer holds. A block may overhang GM."""
         overhang = BLOCK_BYTES * (region.storage.memory is GM)
-        return (self.buffers[region.storage].nbytes + overhang) // ITEMSIZE[region.dtype]
+        return (self.buffers[region.storage].max_nbytes + overhang) // ITEMSIZE[region.dtype]
 
     def read(
         self, region: Region, shape: Sequence[int] | None = None, index: Value | None = None
@@ -172,7 +172,8 @@ class Buffers:
         unknown = tuple(k for k, axis in enumerate(axes) if not isinstance(axis.stride, int))
         if unknown:
             strides = (
-                scalars.minimum(axes[k].stride, min(buffer.size, INT32_MAX)) for k in unknown
+                scalars.minimum(axes[k].stride, min(scalars.bounds(buffer.size)[1], INT32_MAX))
+                for k in unknown
             )
             shape = tuple(axis.size if k in unknown else 1 for k, axis in enumerate(axes))
             index = self._recorder.compute("address", _places, *strides, along=unknown, shape=shape)
@@ -180,7 +181,7 @@ class Buffers:
             Dim(axis.size, 0, axis.stride if isinstance(axis.stride, int) else 0, axis.count)
             for axis in axes
         )
-        frame = (self._recorder.sizes.length(buffer.count),)
+        frame = (self._recorder.sizes.length(buffer.size),)
         return Window(buffer, frame, (region.offset,), dims, (index,) if index else ())
 
     def _require_fed(self, region: Region, buffer: Buffer) -> None:
