@@ -12,7 +12,6 @@ import numpy as np
 
 import pypto_jax as pypto
 from pypto_jax import library
-from pypto_jax._call import cache, templates
 from pypto_jax.library import tik
 
 from .case import normal
@@ -53,7 +52,7 @@ def new_sizes() -> None:
 
 
 def free_against_fixed() -> None:
-    """Each kernel with its sizes kept free, and as it runs once a size has earned its own code."""
+    """Each kernel with its sizes kept free, and compiled for these sizes alone."""
     square, heads = (4096, 4096), (8, 1000, 64)
     cases = {
         "softmax": [square] * 2,
@@ -62,17 +61,16 @@ def free_against_fixed() -> None:
         "flash_attention": [heads] * 4,
         "matmul": [(1000, 1024), (1024, 1024), (1000, 1024)],
     }
-    rows, usual = [], cache.SECONDS_TO_EARN
+    rows = []
     for name, shapes in cases.items():
         args = [normal(*shape, seed=k) for k, shape in enumerate(shapes)]
-        calls = {}
-        for limit in (0.0, float("inf")):
-            cache.SECONDS_TO_EARN = templates.SECONDS_TO_EARN = limit
-            calls[str(limit)] = functools.partial(getattr(library, name).with_settings(), *args)
-            calls[str(limit)]()
-        fixed, free = best_of(calls).values()
-        rows.append([name, f"{free / fixed:.2f}"])
-    cache.SECONDS_TO_EARN = templates.SECONDS_TO_EARN = usual
+        free, fixed = getattr(library, name), getattr(library, name).with_settings()
+        fixed.annotations = {}  # So no axis is DYNAMIC.
+        calls = {kernel: functools.partial(kernel, *args) for kernel in (free, fixed)}
+        for call in calls.values():
+            call()
+        times = best_of(calls)
+        rows.append([name, f"{times[free] / times[fixed]:.2f}"])
     print_table(["free sizes", "time ÷ fixed sizes"], rows)
 
 

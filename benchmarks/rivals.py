@@ -13,8 +13,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pypto_jax._call.templates import SECONDS_TO_EARN
-
 from .case import Case, Function
 from .timing import Call, best_of, feeding_back
 
@@ -106,9 +104,6 @@ class Contest:
         results = jax.block_until_ready(call())
         first_call = time.perf_counter() - start
         self.require_right("the kernel", results)
-        # A size that is called often gets code of its own, and the rivals' code is for one size.
-        while time.perf_counter() - start < first_call + 3 * SECONDS_TO_EARN:
-            jax.block_until_ready(call())
         return call, first_call
 
     def on_torch(self, form: Function) -> Call:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, xla
 
 from ..tracing.jaxprs import compat
 from ..tracing.jaxprs.dtypes import is_float, width_for
@@ -76,11 +77,6 @@ def _types(*avals: Any, results: Any, **_: Any) -> list[Any]:
     return [compat.typed_like(avals, shape, dtype) for shape, dtype in results]
 
 
-@sealed_p.def_impl
-def _run(*arrays: Any, **params: Any) -> Any:
-    return jax.jit(lambda *args: sealed_p.bind(*args, **params))(*arrays)
-
-
 def _lower(
     ctx: Any, *operands: Any, choose: Callable[[Lowering], Run], platform: str = "", **_: Any
 ) -> Any:
@@ -144,6 +140,7 @@ def _batch(arrays: Any, dims: Any, choose: Any, results: Any, **_: Any) -> tuple
     return _sealed(jax.vmap(choose(Lowering()), tuple(dims)), arrays), [0] * len(results)
 
 
+sealed_p.def_impl(functools.partial(xla.apply_primitive, sealed_p))
 mlir.register_lowering(sealed_p, _lower)
 ad.primitive_jvps[sealed_p] = _jvp
 ad.primitive_transposes[sealed_p] = _transpose

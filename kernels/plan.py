@@ -1,4 +1,4 @@
-"""Choose how a Program runs on a platform."""
+"""Choose how a Program runs on a platform. Nothing else makes a Program runnable."""
 
 from __future__ import annotations
 
@@ -13,19 +13,29 @@ from ..tracing.ir.effects import reads, writes
 from ..tracing.ir.program import Buffer, Declare, Level, Print, Program, Statement, walk
 from ..tracing.jaxprs.compat import without_mesh
 from ..tracing.passes.optimise import Note, Optimised
-from ..tracing.replay.replay import replay, trace_program
+from ..tracing.replay.replay import replay
 from . import devices
 from .accelerators import accelerated
 from .backend import Backend, Target
-from .cpu import choice
-from .cpu.native import Native
+from .cpu import choice, native
 from .cpu.one_block import OneBlock
 from .deferred import Lowering, when_lowered
 from .gpu.mosaic import MosaicGpu
 from .gpu.triton import Triton
 from .grid.stages import Stage, in_sequence
 from .processor import this_processor
-from .report import FORWARDED, NATIVE, XLA, Launch, Placement, Plan, Run, Unsupported, aliases
+from .report import (
+    FORWARDED,
+    NATIVE,
+    NOT_NATIVE,
+    XLA,
+    Launch,
+    Placement,
+    Plan,
+    Run,
+    Unsupported,
+    aliases,
+)
 from .sharding import partitionable
 from .tpu.blocked import TpuBlocks
 from .tpu.copies import TpuCopies
@@ -34,7 +44,6 @@ from .tpu.scopes import TpuScopes
 PLATFORMS = ("cpu", "gpu", "tpu", *devices.ACCELERATORS)
 CPU_FORMS = ("auto", "native", "xla")
 
-_NATIVE: Backend = Native()
 _ONE_BLOCK: Backend = OneBlock()
 # In the order in which they are tried.
 _GRIDDED: dict[str, tuple[Backend, ...]] = {
@@ -59,32 +68,48 @@ def plan(
     cpu: str = "auto",
     on_host: bool = False,
     device: devices.Accelerator | None = None,
+    fallback: Run | None = None,
 ) -> Plan:
     """`interpret` is Pallas's option, for running a GPU or TPU form on CPU.
 
     `on_host` says that the arrays are NumPy's or torch's, which only native code need not copy.
     `device` is the chip to plan for, if not the one that `platform` names.
+    `fallback` is plain XLA to run in place of any Pallas form.
+
+    Only native code takes free sizes. Where it cannot run, such a Program raises Unsupported.
     """
     cpu = "native" if on_host and cpu == "auto" else cpu
     optimised = partitionable(optimised) if sharded else optimised
     with without_mesh():
         if platform == "cpu":
-            return _on_cpu(optimised, Target(this_processor(), sharded, exported), cpu)
+            return _on_cpu(optimised, Target(this_processor(), sharded, exported), cpu, fallback)
+        if fallback:
+            return plain_xla(optimised.recorded.name, platform, fallback)
         target = Target(device or devices.named(platform), sharded, exported, interpret)
         chosen = _described(optimised, target.platform, _stages(optimised, target))
         return replace(chosen, facts=(("chip", target.accelerator.kind), *chosen.facts))
 
 
-def _on_cpu(optimised: Optimised, target: Target, form: str) -> Plan:
-    reason = 'the setting is cpu="xla"' if form == "xla" else _NATIVE.unavailable(target)
+def plain_xla(name: str, platform: str, run: Run, *facts: tuple[str, str]) -> Plan:
+    """The plan of a function that JAX made, and that no back end sees."""
+    return Plan(name=name, platform=platform, path="plain XLA", backend=XLA, run=run, facts=facts)
+
+
+def _on_cpu(optimised: Optimised, target: Target, form: str, fallback: Run | None) -> Plan:
+    reason = 'the setting is cpu="xla"' if form == "xla" else native.unavailable(target)
     if not reason and form == "auto":
         reason = choice.reason_for_xla(optimised)
     if not reason:
         program = choice.for_native(optimised, target.processor)
         try:
-            return _described(optimised, "cpu", [Stage(program, _NATIVE.launch(program, target))])
+            code = native.NativeProgram(program, target.processor, lambda: optimised.looped)
+            return _described(optimised, "cpu", [Stage(program, code.launch)])
         except Unsupported as refusal:
-            reason = refusal.reason + (f" ({refusal.site.where})" if refusal.site else "")
+            reason = str(refusal)
+    if optimised.recorded.sizes:
+        raise Unsupported(reason)
+    if fallback:
+        return plain_xla(optimised.recorded.name, "cpu", fallback, (NOT_NATIVE, reason))
     program = optimised.program
     try:
         if prints(program):
@@ -92,7 +117,7 @@ def _on_cpu(optimised: Optimised, target: Target, form: str) -> Plan:
         stage = Stage(program, _ONE_BLOCK.launch(program, target))
     except Unsupported as refusal:
         stage = _as_xla(program, refusal)
-    return replace(_described(optimised, "cpu", [stage]), facts=(("not native", reason),))
+    return _described(optimised, "cpu", [stage]).with_facts((NOT_NATIVE, reason))
 
 
 def _stages(optimised: Optimised, target: Target) -> list[Stage]:
@@ -117,15 +142,17 @@ def _as_xla(program: Program, refusal: Unsupported) -> Stage:
     return Stage(program, None, tuple((s, refusal.reason) for s in program.body))
 
 
-def dispatch(optimised: Optimised, planned: Callable[..., Plan]) -> Run:
-    """The Program as a traceable function that takes the form of the platform it is lowered for.
+def dispatch(
+    planned: Callable[..., Plan],
+    inputs: Sequence[Buffer],
+    outputs: Sequence[Buffer],
+    is_shown: bool = False,
+) -> Run:
+    """A traceable function that takes the form of the platform it is lowered for.
 
-    `planned` is `plan` for this Program, and keeps its answers.
+    `planned` gives a plan for a platform and options. With `is_shown`, the CPU's form is planned at
+    once, so that whoever prints the jaxpr sees it.
     """
-    program, usual = optimised.recorded, planned("cpu")
-    if prints(optimised.tiled):
-        return usual.run
-    types = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in program.outputs]
 
     def later(backend: str, **shown: Any) -> Run:
         # Every branch is traced, so one that is never lowered must cost nothing.
@@ -137,11 +164,15 @@ def dispatch(optimised: Optimised, planned: Callable[..., Plan]) -> Run:
             device = devices.for_lowering(backend, lowering.device_kind, lowering.is_exported)
             return planned(device.platform, device=device, **options).run
 
-        return when_lowered(choose, types, platform=backend, **shown)
+        return when_lowered(choose, outputs, platform=backend, **shown)
 
-    branches, on_cpu = {name: later(name) for name in ("cuda", "rocm", "tpu")}, usual.run
-    if jax.device_count() > 1 or usual.backend == NATIVE:
-        on_cpu = later("cpu", usually=trace_program(usual.run, program))
+    branches, on_cpu = {name: later(name) for name in ("cuda", "rocm", "tpu")}, later("cpu")
+    if is_shown:
+        usual = planned("cpu")
+        on_cpu = usual.run
+        if jax.device_count() > 1 or usual.backend == NATIVE:
+            types = (jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in inputs)
+            on_cpu = later("cpu", usually=jax.make_jaxpr(usual.run)(*types))
     return lambda *arrays: lax.platform_dependent(*arrays, **branches, default=on_cpu)
 
 
@@ -189,6 +220,7 @@ def _described(optimised: Optimised, platform: str, stages: Sequence[Stage]) -> 
         notes=notes,
         as_xla=as_xla,
         facts=first.facts,
+        on_host=first.on_host,
     )
 
 

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol, Self
+
+import numpy as np
 
 from ..tracing.ir.errors import Location
 from ..tracing.ir.program import REGISTER, TEMPORARY, Buffer, Program, Site
@@ -13,9 +16,12 @@ from ..tracing.passes.optimise import Note
 
 Run = Callable[..., tuple[Any, ...]]
 Shape = tuple[int, ...]
+Sizes = tuple[int, ...]  # The values of a Program's free sizes.
+Allocate = Callable[[Shape, np.dtype], Any]
 
 XLA = "XLA"
 NATIVE = "compiled by LLVM"
+NOT_NATIVE = "not native"
 FORWARDED = "forwarded away"
 _IMPLICIT = (TEMPORARY, REGISTER)
 
@@ -26,6 +32,9 @@ class Unsupported(Exception):
     def __init__(self, reason: str, site: Site | None = None) -> None:
         super().__init__(reason)
         self.reason, self.site = reason, site
+
+    def __str__(self) -> str:
+        return self.reason + (f" ({self.site.where})" if self.site else "")
 
 
 @contextlib.contextmanager
@@ -44,6 +53,16 @@ def aliases(program: Program) -> dict[int, int]:
     return {k: outputs.index(b) for k, b in enumerate(program.parameters) if b in outputs}
 
 
+class OnHost(Protocol):
+    """A run on NumPy's or torch's own memory. `copies` says why some parameters are copied."""
+
+    @property
+    def copies(self) -> Mapping[int, str]: ...
+
+    def __call__(self, arrays: Sequence[Any], empty: Allocate, /) -> list[Any] | None:
+        """The outputs, or None if the arrays' memory cannot be trusted."""
+
+
 class Placement(NamedTuple):
     """Where a buffer lives, and the block of it that one grid step sees."""
 
@@ -56,8 +75,8 @@ class Launch(NamedTuple):
     """One Pallas kernel, or several `parts` that a loop or branch on the host launches.
 
     Buffers other than the operands are in the memory `scratch`. `notes` and `facts` are whatever
-    else `explain` should say. `run_on_memory` takes the addresses of the parameters and then the
-    outputs, all dense, and tells whether it ran to the end.
+    else `explain` should say. `on_host(arrays, keeps)` gives the run for NumPy arrays that lie as
+    those do, and that with `keeps` must not change.
     """
 
     backend: str
@@ -70,7 +89,7 @@ class Launch(NamedTuple):
     parts: tuple[Launch, ...] = ()
     notes: tuple[Note, ...] = ()
     facts: tuple[tuple[str, str], ...] = ()
-    run_on_memory: Callable[[Sequence[int]], bool] | None = None
+    on_host: Callable[..., OnHost] | None = None
 
     @property
     def kernels(self) -> tuple[Launch, ...]:
@@ -99,6 +118,19 @@ class Plan:
     notes: tuple[Note, ...] = ()
     as_xla: tuple[Note, ...] = ()  # The lines that run outside Pallas, each with the reason.
     facts: tuple[tuple[str, str], ...] = ()
+    on_host: Callable[..., OnHost] | None = field(default=None, repr=False)
+
+    def at(self, sizes: Sizes) -> Self:
+        """The plan of a Program with free sizes, for these values of them."""
+        on_host = self.on_host and functools.partial(self.on_host, sizes=sizes)
+        return replace(self, run=functools.partial(self.run, sizes=sizes), on_host=on_host)
+
+    def with_facts(self, *facts: tuple[str, str]) -> Self:
+        return replace(self, facts=(*self.facts, *facts))
+
+    @property
+    def why_not_native(self) -> str | None:
+        return dict(self.facts).get(NOT_NATIVE)
 
     @property
     def is_pallas(self) -> bool:

@@ -17,7 +17,7 @@ from . import (
     platform as platform,
     runtime as runtime,
 )
-from ._call.kernel import Kernel as Kernel
+from ._kernel import Kernel as Kernel
 from ._lang import indexing as _indexing
 from ._lang.axpy import axpy_ as axpy_
 from ._lang.branches import cond as cond

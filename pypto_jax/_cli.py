@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from . import KernelError, __version__, alias_imports
 from ._ascend.rates import DEFAULT_CHIP, rates_of
 from ._call import checking
-from ._pictures import display
+from ._pictures import report
 
 _PACKAGE = str(pathlib.Path(__file__).parent)
 
@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         rates_of(options.chip)
     except KernelError as error:
         run.error(f"{error.cause} {error.fix}")
-    log = display.Log(options.chip, options.estimate)
+    log = report.Log(options.chip, options.estimate)
     if options.report is None:
         return _run(options.script, options.args, log if options.estimate else None)
     page = options.report.absolute()  # The script may change the directory.
@@ -67,19 +67,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"pypto-jax: wrote {options.report}", file=sys.stderr)
 
 
-def _run(script: pathlib.Path, args: Sequence[str], log: display.Log | None) -> int:
+def _run(script: pathlib.Path, args: Sequence[str], log: report.Log | None) -> int:
     alias_imports()
-    display.log = log
+    report.log = log
     sys.argv = [str(script), *args]
     sys.path.insert(0, str(script.resolve().parent))
     try:
         runpy.run_path(str(script.absolute()), run_name="__main__")
     except KernelError as error:
-        report = traceback.TracebackException.from_exception(error)
+        shown = traceback.TracebackException.from_exception(error)
         ours = (_PACKAGE, "<frozen")
-        report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
-        print("".join(report.format()), end="", file=sys.stderr)
+        shown.stack[:] = [frame for frame in shown.stack if not frame.filename.startswith(ours)]
+        print("".join(shown.format()), end="", file=sys.stderr)
         return 1
     finally:
-        display.log = None
+        report.log = None
     return 0

@@ -36,6 +36,6 @@ def default_options():
 @pytest.fixture(autouse=True)
 def own_code():
     """A test that redirects plans must not be given another test's compiled code."""
-    from pypto_jax._call.compiled import forget_shared_code
+    from pypto_jax._call.functions import forget_shared_code
 
     forget_shared_code()

@@ -54,36 +54,46 @@ def pytest_runtest_setup(item):
         pytest.skip("asserts a fact about the CPU form")
 
 
+def require_fixed_sizes(optimised):
+    """For a stand-in for `plan`: only native code takes free sizes."""
+    from pypto_jax.kernels.report import Unsupported
+
+    if optimised.recorded.sizes:
+        raise Unsupported("another form is forced")
+
+
 @pytest.fixture(autouse=True, scope="module")
 def other_platforms(request):
     interpreted, targets, form = map(request.config.getoption, ("interpret", "compile_for", "cpu"))
     if not (interpreted or targets or form):
         yield
         return
-    from pypto_jax._call import compiled, templates
-    from pypto_jax.kernels.plan import prints
+    from pypto_jax._call import functions
+    from pypto_jax.kernels.plan import plan, prints
     from tests.kernels.compilers import compile_programs
 
-    plan, seen = compiled.plan, []
+    seen = []
 
     def redirected(optimised, platform, cpu, **options):
-        cpu = form if form and cpu == "auto" else cpu
-        chosen, program = plan(optimised, platform, cpu=cpu, **options), optimised.recorded
-        if platform != "cpu":
-            return chosen
+        cpu, program = form if form and cpu == "auto" else cpu, optimised.recorded
+        if platform != "cpu" or options.get("fallback"):
+            return plan(optimised, platform, cpu=cpu, **options)
+        if interpreted or targets:
+            require_fixed_sizes(optimised)
         seen.extend([optimised] if targets else [])
-        sizes = [buffer.size for buffer in (*program.parameters, *program.outputs)]
+        chosen = plan(optimised, platform, cpu=cpu, **options)
+        sizes = (
+            [buffer.size for buffer in (*program.parameters, *program.outputs)]
+            if interpreted
+            else []
+        )
         if not interpreted or max(sizes, default=0) > MOST_INTERPRETED_ELEMENTS:
             return chosen
-        # With no launches, NumPy's arrays cannot go straight to native code.
         run = plan(optimised, interpreted, interpret=True).run
-        return dataclasses.replace(chosen, run=run, launches=())
+        return dataclasses.replace(chosen, run=run, on_host=None)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compiled, "plan", redirected)
-        if form != "native":
-            # Code for free sizes is native, and needs no plan.
-            patch.setattr(templates.Template, "refusal", lambda *_: "another form is forced")
+        patch.setattr(functions, "plan", redirected)
         yield
     for target in targets:
         compile_programs(target, [o for o in seen if not prints(o.program)])

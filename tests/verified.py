@@ -4,7 +4,7 @@ import functools
 
 
 def verify_every_pass():
-    from pypto_jax._call import compiled
+    from pypto_jax._call import functions
     from pypto_jax.kernels.cpu import threads
     from pypto_jax.tracing.ir.program import Load, Store, walk
     from pypto_jax.tracing.ir.scalars import values_in
@@ -32,9 +32,11 @@ def verify_every_pass():
         if new := free_values(block) - free_values(original) - sizes:
             raise InvalidProgram(f"a pass left {new} undefined")
 
-    # Every recorded, widened or instrumented Program is given to a Compiled.
-    after(compiled.Compiled, "__init__", lambda _, self, program, *__: verify(program))
-    after(compiled, "optimise", lambda optimised, *_: verify(optimised.tiled))
+    # Every recorded, widened or instrumented Program is given to a Recorded.
+    after(
+        functions.Recorded, "__init__", lambda _, self, source, *__: self.template or verify(source)
+    )
+    after(functions, "optimise", lambda optimised, *_: verify(optimised.tiled))
     after(forward.Forwarder, "run", is_well_formed)
     after(optimise, "without_dead_code", lambda block, old, *_: reads_nothing_new(block, _, old))
     after(optimise._Optimiser, "_improved", is_well_formed)

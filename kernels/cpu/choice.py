@@ -1,25 +1,21 @@
-"""Which CPU form is the faster for a Program, and which of its rewritings native code takes."""
+"""Which CPU form a Program takes, and which of its rewritings native code takes."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Any, cast
+from typing import Any
 
-import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import JaxprEqn
 
-from ...tracing.ir.program import Compute, For, Load, Program, Store, walk
+from ...tracing.ir.program import Compute, Program, accesses, walk
 from ...tracing.jaxprs.compat import equations
 from ...tracing.jaxprs.kinds import RESHAPES
 from ...tracing.passes.optimise import Optimised
-from ..processor import Processor, this_processor
+from ..processor import Processor
 from . import amx
 from .arithmetic import RULES
 
 _FREE = (*RESHAPES, "convert_element_type", "jit", "stop_gradient")
-
-
 # XLA keeps up with memory for about this many instructions on each element.
 _LIGHT = 8
 # From here on, blocks chosen for the caches beat tiles that were chosen for the chip.
@@ -40,37 +36,21 @@ def _is_large_product(eqn: JaxprEqn, dtypes: Collection[Any]) -> bool:
     )
 
 
-def _suits_xlas_library(eqn: JaxprEqn) -> bool:
-    """A large product, or one fp32 row times a large matrix, which is best read in whole rows."""
-    if eqn.primitive.name != "dot_general":
-        return False
-    row, matrix = (cast(Any, atom.aval) for atom in eqn.invars)
-    is_by_one_row = row.dtype == np.float32 and row.shape[:-1] == (1,)
-    processor = this_processor()
-    # Without bf16 instructions, XLA's bf16 product takes half as long again as ours.
-    lacks_bf16 = processor.is_x86 and "avx512bf16" not in processor.features
-    dtypes = (np.float32,) if lacks_bf16 else (np.float32, jnp.bfloat16)
-    return _is_large_product(eqn, dtypes) or (is_by_one_row and min(matrix.shape) >= _LARGE_SIDE)
-
-
-def _has_loops(program: Program) -> bool:
-    return any(isinstance(statement, For) for statement in walk(program.body))
-
-
 def reason_for_xla(optimised: Optimised) -> str | None:
-    """Why XLA runs the Program at least as fast, if it does."""
-    program = optimised.tiled
-    if _has_loops(program):
+    """Why the Program is a Pallas kernel even on CPU, if it is.
+
+    No other Program is left to XLA by choice, because XLA takes subnormal numbers for zero.
+    """
+    if not any(isinstance(s, Compute) and s.name == "axpy_" for s in walk(optimised.recorded.body)):
         return None
-    windows = [s.window for s in walk(program.body) if isinstance(s, Load | Store)]
-    work = _work(program)
-    rules = [RULES.get(eqn.primitive.name) for eqn in work if not _suits_xlas_library(eqn)]
+    program = optimised.tiled
+    rules = [RULES.get(eqn.primitive.name) for eqn in _work(program)]
     if not all(rules) or sum(rule.cost for rule in rules if rule) > _LIGHT:
         return None
-    if len(rules) < len(work):
-        return "it is a large product, which XLA's library blocks for the caches"
-    if all(window.is_whole for window in windows):
-        return "it is one pass of light arithmetic over whole arrays, which runs at memory speed"
+    is_whole = all(access.window.is_whole for access in accesses(program.body))
+    # Whether loops over free sizes collapse is known only once the sizes are numbers.
+    if program.sizes or (is_whole and not program.has_control_flow):
+        return "`axpy_` on whole JAX arrays is a Pallas kernel, which runs at memory speed"
     return None
 
 
@@ -79,6 +59,4 @@ def for_native(optimised: Optimised, processor: Processor) -> Program:
     and a matrix unit outruns the packing of each tile."""
     program, dtypes = optimised.tiled, amx.dtypes_of(processor)
     work = (e.primitive.name in RULES or _is_large_product(e, dtypes) for e in _work(program))
-    if not _has_loops(program) and all(work):
-        return program
-    return optimised.looped
+    return program if not program.has_control_flow and all(work) else optimised.looped

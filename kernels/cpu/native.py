@@ -1,7 +1,8 @@
-"""The native CPU form: machine code for the tile program, which XLA calls as a custom call."""
+"""Run a Program as machine code: under XLA as a custom call, or at once on host memory."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,107 +12,96 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
-from jax.interpreters import mlir
+from jax.interpreters import mlir, xla
 
-from ...tracing.ir.program import Buffer, Program
+from ...tracing.ir.program import Program
 from ...tracing.jaxprs.dtypes import width_for
-from ...tracing.passes.specialise import Specialiser
 from ..backend import Target
 from ..processor import Processor
-from ..report import NATIVE, Launch, Unsupported, aliases
+from ..report import NATIVE, Launch, Sizes, Unsupported, aliases
 from . import formats, loader
-from .generate import Pattern, generate
-from .runtime import ALIGNMENT
+from .generate import Pattern
+from .host import HostCall, strides_of
+from .module import NativeModule, Strides, pattern_of
 
-# For each parameter that is not dense: its position, and its strides in elements.
-Strides = tuple[tuple[int, tuple[int, ...]], ...]
-MemoryRun = Callable[[Sequence[int]], bool]
-
-
-def pattern_of(strides: Strides) -> Pattern:
-    """Code is made for a last stride and for strides of 1. The others come with each call."""
-
-    def known(steps: tuple[int, ...]) -> tuple[int | None, ...]:
-        last = max((axis for axis, step in enumerate(steps) if step), default=0)
-        return tuple(n if n in (0, 1) or axis == last else None for axis, n in enumerate(steps))
-
-    return tuple((k, known(steps)) for k, steps in strides)
+_MAX_HOST_CALLS = 256
 
 
-class Native:
-    name = NATIVE
-
-    def unavailable(self, target: Target) -> str | None:
-        if target.is_exported:
-            return "an exported kernel must load with JAX alone"
-        if target.is_sharded:
-            return "only plain XLA is partitioned automatically; use jax.shard_map"
-        return target.processor.refusal
-
-    def launch(self, program: Program, target: Target) -> Launch:
-        return NativeCode(program, target.processor).launch()
+def unavailable(target: Target) -> str | None:
+    if target.is_exported:
+        return "an exported kernel must load with JAX alone"
+    if target.is_sharded:
+        return "only plain XLA is partitioned automatically; use jax.shard_map"
+    return target.processor.refusal
 
 
-class NativeCode:
-    """A Program's machine code, for any values of its free sizes."""
+class NativeProgram:
+    """It serves all values of the Program's free sizes, and all strides of its arrays.
 
-    def __init__(self, program: Program, processor: Processor, pattern: Pattern = ()) -> None:
+    A collapsed loop may see an array in a shape that its strides do not allow. `looped` gives the
+    same Program with its loops, to try then.
+    """
+
+    def __init__(
+        self, program: Program, processor: Processor, looped: Callable[[], Program] | None = None
+    ) -> None:
         if not program.outputs or not program.body:
             raise Unsupported("the kernel computes nothing")
-        self.program, self._processor, self._pattern = program, processor, pattern
-        self._module = generate(program, processor, pattern)
+        self.program, self._processor, self._looped = program, processor, looped
+        self._dense = NativeModule(program, processor)
+        self._strided = functools.cache(self._module_for)
+        self._host_call = functools.lru_cache(_MAX_HOST_CALLS)(self._bound_to)
 
-    @functools.cached_property
-    def machine_code(self) -> loader.MachineCode:
-        return loader.process().load(self._module, self._processor)
-
-    def _numbers(self, sizes: Sequence[int]) -> tuple[list[int], int, Specialiser]:
-        """The sizes and then the workspaces' offsets; all the scratch's bytes; and the shapes."""
-        shapes = Specialiser(dict(zip(self.program.sizes, sizes, strict=True)))
-        numbers, end = list(sizes), self._module.scratch_bytes
-        for buffer in self._module.workspaces:
-            numbers.append(end + -end % ALIGNMENT)
-            end = numbers[-1] + shapes.buffer(buffer).nbytes
-        return numbers, end, shapes
-
-    def on_memory(self, sizes: Sequence[int] = (), strides: Strides = ()) -> MemoryRun | None:
-        """What runs on the addresses of the parameters and the outputs, without XLA."""
-        count = len(self.program.parameters)
-        if any(formats.is_nibble(b.dtype) for b in self.program.parameters + self.program.outputs):
-            return None
-        numbers, scratch_bytes, _ = self._numbers(sizes)
-        for (_, known), (_, steps) in zip(self._pattern, strides, strict=True):
-            numbers += [step for step, fixed in zip(steps, known, strict=True) if fixed is None]
-        if not numbers:
-            return lambda addresses: self.machine_code.run(addresses, scratch_bytes)
-        array = np.array(numbers, np.int64)
-
-        def run(addresses: Sequence[int], _: object = array, at: int = array.ctypes.data) -> bool:
-            given = [*addresses[:count], at, *addresses[count:]]
-            return self.machine_code.run(given, scratch_bytes)
-
-        return run
-
-    def launch(self, sizes: Sequence[int] = ()) -> Launch:
-        program, module = self.program, self._module
-        numbers, scratch_bytes, shapes = self._numbers(sizes)
-        kernel = _NativeKernel(self, list(map(shapes.buffer, program.outputs)), scratch_bytes)
-        # As pairs of 32 bits, so that the user's x64 setting does not matter.
-        extra = [np.array(numbers, np.int64).view(np.int32)] * bool(numbers)
-
-        def run(*arrays: Any) -> tuple[Any, ...]:
-            with width_for(*(buffer.dtype for buffer in (*program.parameters, *program.outputs))):
-                *results, _ = _native_p.bind(*map(_unpacked, arrays), *extra, kernel=kernel)
-                pairs = zip(results, program.outputs, strict=True)
-                return tuple(_packed(result, buffer.dtype) for result, buffer in pairs)
-
-        scratch = f"{scratch_bytes - module.threads * module.private_bytes:,} bytes"
+    @property
+    def launch(self) -> Launch:
+        module, buffers = self._dense.source, (*self.program.parameters, *self.program.outputs)
+        scratch = f"{module.common_bytes:,} bytes"
         if module.threads > 1:
             scratch += f", and {module.private_bytes:,} for each of up to {module.threads} threads"
+        if module.workspaces:
+            scratch += f", and {len(module.workspaces)} workspaces that grow with the sizes"
         facts = (("vectors", f"{self._processor.lanes} fp32 lanes"), ("scratch", scratch))
         reason = "tiles are computed as written"
-        launch = Launch(NATIVE, run, (), (), reason, (), "scratch", (), module.notes, facts)
-        return launch._replace(run_on_memory=self.on_memory(sizes))
+        launch = Launch(NATIVE, self.run, (), (), reason, (), "scratch", (), module.notes, facts)
+        has_nibbles = any(formats.is_nibble(buffer.dtype) for buffer in buffers)
+        return launch if has_nibbles else launch._replace(on_host=self.on_host)
+
+    def run(self, *arrays: Any, sizes: Sizes = ()) -> tuple[Any, ...]:
+        """The outputs, for JAX arrays or tracers."""
+        program, (numbers, scratch_bytes, outputs) = self.program, self._dense.at(sizes)
+        types = [(b.shape, np.int8 if formats.is_nibble(b.dtype) else b.dtype) for b in outputs]
+        results = (*types, ((max(scratch_bytes, 1),), np.uint8))
+        # As pairs of 32 bits, so that the user's x64 setting does not matter.
+        extra = [np.array(numbers, np.int64).view(np.int32)] * bool(numbers)
+        with width_for(*(buffer.dtype for buffer in (*program.parameters, *outputs))):
+            operands = (*map(_unpacked, arrays), *extra)
+            *given, _ = _native_p.bind(*operands, module=self._dense, results=results)
+            return tuple(_packed(x, b.dtype) for x, b in zip(given, outputs, strict=True))
+
+    def on_host(self, arrays: Sequence[np.ndarray], keeps: bool, sizes: Sizes = ()) -> HostCall:
+        """The call for arrays that lie as these do. With `keeps`, it changes none of them."""
+        layouts = tuple((x.shape, None if x.flags.c_contiguous else x.strides) for x in arrays)
+        return self._host_call(layouts, keeps, sizes)
+
+    def _bound_to(self, layouts: Sequence[Any], keeps: bool, sizes: Sizes) -> HostCall:
+        program, copies = self.program, {}
+        if keeps or program.faults:
+            copies = dict.fromkeys(aliases(program), "a fault must leave it untouched")
+        sparse = {k: x for k, x in enumerate(layouts) if x[1] is not None and k not in copies}
+        strides: Strides = strides_of(program, sparse)
+        module = self._strided(pattern_of(strides)) if strides else None
+        strides = strides if module else ()
+        copies |= dict.fromkeys(
+            sparse.keys() - dict(strides), "native code cannot take its strides"
+        )
+        return HostCall(module or self._dense, sizes, strides, copies)
+
+    def _module_for(self, pattern: Pattern) -> NativeModule | None:
+        with contextlib.suppress(Unsupported):
+            return NativeModule(self.program, self._processor, pattern)
+        with contextlib.suppress(Unsupported):
+            return NativeModule(self._looped(), self._processor, pattern) if self._looped else None
+        return None
 
 
 def _unpacked(array: Any) -> Any:
@@ -128,40 +118,15 @@ def _packed(array: Any, dtype: np.dtype) -> Any:
     return lax.bitcast_convert_type(array.astype(jnp.int4), dtype)
 
 
-class _NativeKernel:
-    def __init__(self, code: NativeCode, outputs: Sequence[Buffer], scratch_bytes: int) -> None:
-        self.code, self._outputs, self._scratch_bytes = code, outputs, scratch_bytes
-
-    def __repr__(self) -> str:
-        return self.code.program.name
-
-    @functools.cached_property
-    def results(self) -> list[Any]:
-        types = [
-            (b.shape, np.int8 if formats.is_nibble(b.dtype) else b.dtype) for b in self._outputs
-        ]
-        scratch = ((max(self._scratch_bytes, 1),), np.uint8)
-        return [jax.core.ShapedArray(*kind) for kind in (*types, scratch)]
-
-    @functools.cached_property
-    def jitted(self) -> Any:
-        return jax.jit(functools.partial(_native_p.bind, kernel=self))
-
-
-def _lower(ctx: Any, *operands: Any, kernel: _NativeKernel) -> Any:
-    code = kernel.code.machine_code
+def _lower(ctx: Any, *operands: Any, module: NativeModule, **_: Any) -> Any:
+    code = module.machine_code
     ctx.module_context.add_keepalive(code)
-    lower = jax.ffi.ffi_lowering(loader.TARGET, operand_output_aliases=aliases(kernel.code.program))
+    lower = jax.ffi.ffi_lowering(loader.TARGET, operand_output_aliases=aliases(module.program))
     return lower(ctx, *operands, key=np.int64(code.key))
-
-
-def _run(*arrays: Any, kernel: _NativeKernel) -> Any:
-    with jax.disable_jit(False):
-        return kernel.jitted(*arrays)
 
 
 _native_p = Primitive("pypto_native")
 _native_p.multiple_results = True
-_native_p.def_abstract_eval(lambda *_, kernel: kernel.results)
-_native_p.def_impl(_run)
+_native_p.def_abstract_eval(lambda *_, module, results: [jax.core.ShapedArray(*r) for r in results])
+_native_p.def_impl(functools.partial(xla.apply_primitive, _native_p))
 mlir.register_lowering(_native_p, _lower, "cpu")

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..kernels.report import NATIVE
 from ..tracing.checks.findings import CheckError, Finding
 from ..tracing.checks.instrument import Checks, instrument
 from ..tracing.ir.errors import KernelError, Location, warn
 from ..tracing.ir.program import Buffer, Program
-from ..tracing.replay.replay import replay
-from .compiled import Compiled, Use, is_tracing
+from . import running
+from .functions import function_of
 from .sources import Immutable, Mutable, Source, is_traced
+from .transforms import is_tracing
 
 # Whether plain calls are checked too. `--check` and `--pypto-jax-check` set it for a process.
 checks_every_call = False
@@ -30,22 +30,13 @@ def can_check(sources: Sequence[Source]) -> bool:
     return not (any(is_traced(source.array) for source in sources) or is_tracing())
 
 
-class _WithoutPallas(Compiled):
-    """A checked Program is large, and gains nothing from a Pallas call around it."""
-
-    def _function_for(self, platform: str) -> Callable[..., tuple[Any, ...]]:
-        if platform == "cpu" and self.cpu != "xla" and self.plan(platform).backend == NATIVE:
-            return self.plan(platform).run
-        return replay(self.optimised.tiled)
-
-
 class Checked:
     """A Program with shadow state. It donates nothing, and changes nothing before `deliver`."""
 
     def __init__(self, program: Program, given: Iterable[Buffer], checks: Checks, cpu: str) -> None:
         self._count = len(program.outputs) - bool(program.faults)
         self._instrumented = instrument(program, given, checks)
-        self.compiled = _WithoutPallas(self._instrumented.program, frozenset({"forward"}), cpu)
+        self._function = function_of(self._instrumented.program, frozenset({"forward"}), cpu, False)
 
     def run(self, sources: Sequence[Source], deliver: Callable[[Outcome, Any], Any]) -> Any:
         """Return `deliver(outcome, outputs)`, for one source for each parameter."""
@@ -65,7 +56,7 @@ class Checked:
             findings = self._instrumented.findings(np.asarray(table))
             return deliver(Outcome(findings, dict(writers)), outputs[: self._count])
 
-        return self.compiled.run(values, finish, Use.READ)
+        return running.run(self._function, values, finish, running.Use.READ)
 
     def _writer(self, stamps: Any) -> Callable[[tuple[int, ...]], Location | None]:
         return lambda place: self._instrumented.line_of(int(np.asarray(stamps)[place]))

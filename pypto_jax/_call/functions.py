@@ -1,73 +1,95 @@
-"""A Program as a function of arrays, and the functions that follow from it: its batch, its
-pullback and its pushforward. Each has a form for XLA and, if it can, one for native code."""
+"""A Program as a function of arrays, and the functions that follow from it: its vmap, VJP and JVP.
+
+Each is planned like any other Program. A function at some sizes has a `template`, the same function
+with free sizes, whose machine code it uses where it can:
+
+    f = function_of(free_program).at((100,))
+    f.vjp((0,), (0,)).plan("cpu")    # the code of template.vjp((0,), (0,)), given 100
+"""
 
 from __future__ import annotations
 
 import abc
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
 
-from ..kernels.backend import Target
-from ..kernels.cpu import choice
-from ..kernels.cpu.native import MemoryRun, Native
-from ..kernels.plan import prints
-from ..kernels.processor import this_processor
-from ..kernels.report import NATIVE, XLA, Launch, Placement, Plan, Run, Unsupported
+from ..kernels.plan import plain_xla, plan, prints
+from ..kernels.report import NOT_NATIVE, Plan, Run, Sizes, Unsupported, aliases
 from ..kernels.sharding import partitionable
+from ..tracing.analysis.tiling import tiling_store
 from ..tracing.ir import scalars
-from ..tracing.ir.program import Compute, For, Program, Statement, walk
+from ..tracing.ir.errors import KernelError
+from ..tracing.ir.fingerprint import fingerprint
+from ..tracing.ir.program import (
+    Buffer,
+    Compute,
+    For,
+    Program,
+    Statement,
+    accesses,
+    walk,
+)
 from ..tracing.jaxprs.compat import equations, without_mesh
+from ..tracing.jaxprs.dtypes import width_for
 from ..tracing.jaxprs.kinds import ELEMENTWISE, RESHAPES
 from ..tracing.passes.bitcasts import without_lost_derivatives
 from ..tracing.passes.optimise import Optimised, optimise
 from ..tracing.passes.reverse.backward import active_outputs, backward
 from ..tracing.passes.reverse.operations import floats_among
 from ..tracing.passes.reverse.prepare import prepared, scatters_products, silent
-from ..tracing.passes.rows import for_each
+from ..tracing.passes.rows import for_each, stacked
+from ..tracing.passes.specialise import Specialiser
 from ..tracing.replay.replay import replay
+from .lru import LruCache
 
 Positions = tuple[int, ...]
-Types = tuple[jax.ShapeDtypeStruct, ...]
+Buffers = tuple[Buffer, ...]
 
+MAX_SHARED_PROGRAMS, MAX_SIZES, _MAX_DERIVED = 64, 128, 32
 # JAX goes back through a loop of unknown length by keeping state for every trip that it may make.
 _FEW_TRIPS = 128
-_MAX_CACHED = 32
 _WITHOUT_TILES = ELEMENTWISE | {*RESHAPES, "dot_general", "jit", "transpose"}
 
 
 class ArrayFunction(abc.ABC):
-    """`refusal` is why it cannot be native code, and `reason` why JAX's arrays should not be."""
+    """`order` is how many derivatives lie between the kernel, `root`, and this."""
 
-    def __init__(self, root: Recorded, inputs: Types, outputs: Types, order: int) -> None:
-        self.root, self.inputs, self.outputs = root, inputs, outputs
-        self.order = order  # How many derivatives lie between the kernel and this.
-        cached = functools.lru_cache(_MAX_CACHED)
-        self.batched = cached(functools.partial(Batched, self))
-        self.pullback = cached(functools.partial(Gradient, self))
-        self.pushforward = cached(functools.partial(Slope, self))
-        self.moved = cached(self._moved)
-        self.traceable: Run | None = None  # `transforms.py` keeps its function here.
+    template: ArrayFunction | None = None
+    updates: dict[int, int] = {}  # For each input that is updated in place, its output.
+
+    def __init__(self, root: Recorded, inputs: Buffers, outputs: Buffers, order: int) -> None:
+        self.root, self.inputs, self.outputs, self.order = root, inputs, outputs, order
+        cached = functools.lru_cache(_MAX_DERIVED)
+        self.vmap = cached(functools.partial(Vmap, self))
+        self.vjp = cached(functools.partial(Vjp, self))
+        self.jvp = cached(functools.partial(Jvp, self))
+        self.active_outputs = cached(self._active_outputs)
+        self.plan: Callable[..., Plan] = functools.cache(self._plan)
+        self._plan_or_refusal = functools.cache(self._tried_plan)
+        self.wrappers: dict[Hashable, Run] = {}  # Its jitted and transformable forms.
 
     @abc.abstractmethod
     def plain(self, *arrays: Any) -> tuple[Any, ...]:
         """The form for XLA."""
 
     @abc.abstractmethod
-    def guarded(self, *arrays: Any) -> tuple[Any, ...]:
+    def differentiable(self, *arrays: Any) -> tuple[Any, ...]:
         """The form that JAX can differentiate."""
 
     @property
     @abc.abstractmethod
-    def program(self) -> Program:
-        """The form for native code."""
+    def looped(self) -> Program:
+        """The form to run natively, or to take a batch of."""
 
     @property
-    @abc.abstractmethod
-    def source(self) -> Program:
+    def primal(self) -> Program:
         """The form to derive a backward pass from."""
+        return self.looped
 
     @property
     def has_program(self) -> bool:
@@ -79,78 +101,80 @@ class ArrayFunction(abc.ABC):
         return self.has_program and self.root.is_beyond_jax
 
     @property
-    def refusal(self) -> str | None:
-        if self.root.cpu == "xla":
-            return 'the setting is cpu="xla"'
+    def faults(self) -> tuple[KernelError, ...]:
+        """If there are any, the last output is a status, as a Program's is."""
+        return () if self.order else self.root.source.faults
+
+    def width(self) -> contextlib.AbstractContextManager[Any]:
+        """The context in which JAX keeps its 64-bit integers."""
+        return width_for(*(buffer.dtype for buffer in (*self.inputs, *self.outputs)))
+
+    def why_left_to_jax(self, platform: str = "cpu", **options: Any) -> str | None:
+        """Why this is no Program of its own, but JAX's transformation of the XLA form."""
         if not self.has_program or (self.order > 1 and not self.needs_program):
             return "forward mode and higher derivatives are left to JAX"
-        return this_processor().refusal
+        if platform != "cpu":
+            return "only the CPU has a back end for derivatives and batches"
+        if options.get("on_host") and self.root.cpu != "xla":
+            return None
+        return self.root.plan(platform, **options).why_not_native
 
-    @property
-    def reason(self) -> str | None:
-        return self.refusal or self.root.preference
+    def _plan(self, platform: str, **options: Any) -> Plan:
+        with self.own_faults():
+            if self is not self.root and (reason := self.why_left_to_jax(platform, **options)):
+                name = self.root.source.name + "_backward" * bool(self.order)
+                return plain_xla(name, platform, self.plain, (NOT_NATIVE, reason))
+            if not self.template or platform != "cpu":
+                return self._own_plan(platform, **options)
+            shared = self.root.why_sizes_are_fixed or self.template._plan_or_refusal(**options)
+            if isinstance(shared, Plan):
+                return shared.at(self.root.sizes).with_facts(
+                    ("compiled", "once, for all free sizes")
+                )
+            fact = "compiled", f"for these sizes alone: {shared}"
+            return self._own_plan(platform, **options).with_facts(fact)
 
-    @functools.cached_property
-    def native(self) -> Launch | str:
-        """The machine code, or why there is none."""
-        if self.refusal:
-            return self.refusal
+    def _own_plan(self, platform: str, **options: Any) -> Plan:
+        as_it_is = Optimised(self.looped, self.looped)
+        return plan(as_it_is, platform, cpu="native", fallback=self.plain, **options)
+
+    def _tried_plan(self, **options: Any) -> Plan | str:
         try:
-            with without_mesh():
-                return Native().launch(self.program, Target(this_processor()))
+            return self._own_plan("cpu", **options)
         except Unsupported as refusal:
-            return refusal.reason + (f" ({refusal.site.where})" if refusal.site else "")
+            return str(refusal)
 
-    @functools.cached_property
-    def on_memory(self) -> MemoryRun | None:
-        """What runs the machine code on the addresses of torch's tensors."""
-        return None if isinstance(self.native, str) else self.native.run_on_memory
-
-    @functools.cached_property
-    def jitted(self) -> Run:
-        return jax.jit(self.plain)
+    @contextlib.contextmanager
+    def own_faults(self, is_ours: Callable[[Exception], bool] = bool) -> Iterator[None]:
+        """The Program was valid when it was recorded, so a failure to compile it is our own."""
+        try:
+            yield
+        except (KernelError, MemoryError, Warning):
+            raise
+        except Exception as error:
+            if not is_ours(error):
+                raise
+            name = self.root.source.name
+            other = "native" if isinstance(error, jax.errors.JaxRuntimeError) else "xla"
+            raise KernelError(
+                f"pypto_jax failed to compile {name}. The fault is pypto_jax's, not the kernel's: "
+                f"{type(error).__name__}: {str(error).strip()[:300]}",
+                f'Call `{name}.with_settings(steps=(), cpu="{other}")` instead, which runs it as '
+                "written in the other form, or use `eager`. Please report this.",
+            ) from error
 
     @functools.cached_property
     def reversible(self) -> Program:
         with without_mesh():
-            return prepared(self.source)
+            return prepared(self.primal)
 
-    def _moved(self, moving: Positions) -> Positions:
-        """The outputs that have a slope along these inputs."""
+    def _active_outputs(self, argnums: Positions) -> Positions:
+        """The outputs that have a derivative with respect to these inputs."""
         if self.order:
             return floats_among(self.outputs)
-        return active_outputs(self.reversible, moving)
-
-    def plan(self, on_host: bool) -> Plan:
-        """How it runs on this CPU. `on_host` says that the arrays are torch's."""
-        launch = (None if on_host else self.reason) or self.native
-        if isinstance(launch, str):
-            name, facts = self.root.optimised.recorded.name, (("not native", launch),)
-            return Plan(
-                name=f"{name}_backward",
-                platform="cpu",
-                path="plain XLA",
-                backend=XLA,
-                run=self.plain,
-                facts=facts,
-            )
-        operands = dict.fromkeys((*self.program.parameters, *self.program.outputs))
-        return Plan(
-            name=self.program.name,
-            platform="cpu",
-            path="native loops",
-            backend=NATIVE,
-            run=launch.run,
-            block_reason=launch.block_reason,
-            buffers=tuple(Placement(buffer, "operand") for buffer in operands),
-            launches=(launch,),
-            notes=launch.notes,
-            facts=launch.facts,
-        )
-
-
-def _types(arrays: Sequence[Any]) -> Types:
-    return tuple(jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays)
+        if self.template:
+            return self.template.active_outputs(argnums)
+        return active_outputs(self.reversible, argnums)
 
 
 def _replay(optimised: Optimised, differentiable: bool = False) -> Run:
@@ -160,14 +184,14 @@ def _replay(optimised: Optimised, differentiable: bool = False) -> Run:
     return replay(program, differentiable)
 
 
-def _with(arrays: Sequence[Any], positions: Positions, others: Sequence[Any]) -> list[Any]:
-    changed = dict(zip(positions, others, strict=True))
-    return [changed.get(k, array) for k, array in enumerate(arrays)]
-
-
-def along(function: Run, arrays: Sequence[Any], moving: Positions) -> Run:
+def partial_in(function: Run, arrays: Sequence[Any], argnums: Positions) -> Run:
     """The function of just the arguments at these positions."""
-    return lambda *moved: function(*_with(arrays, moving, moved))
+
+    def partial(*chosen: Any) -> tuple[Any, ...]:
+        changed = dict(zip(argnums, chosen, strict=True))
+        return function(*(changed.get(k, array) for k, array in enumerate(arrays)))
+
+    return partial
 
 
 def _is_beyond_jax(statement: Statement) -> bool:
@@ -181,66 +205,145 @@ def _needs_no_tiles(program: Program) -> bool:
     """Whether it has become products and element-wise work on whole arrays."""
     computes = (s for s in program.body if isinstance(s, Compute))
     names = {eqn.primitive.name for s in computes for eqn in equations(s.jaxpr.jaxpr)}
-    return names <= _WITHOUT_TILES and not any(statement.blocks for statement in program.body)
+    return names <= _WITHOUT_TILES and not program.has_control_flow
 
 
 class Recorded(ArrayFunction):
-    """The kernel itself. `cpu` is its setting."""
+    """A kernel's own Program, `source`, with `sizes` for its free sizes if it has a template.
 
-    def __init__(self, optimised: Optimised, cpu: str) -> None:
-        program = optimised.recorded
-        super().__init__(self, _types(program.parameters), _types(program.outputs), 0)
-        self.optimised, self.cpu = optimised, cpu
+    `steps` and `cpu` are the kernel's settings. Without `uses_pallas`, the XLA form is a plain
+    replay: a checked Program is large, and gains nothing from a Pallas call around it.
+    """
+
+    template: Recorded | None
+
+    def __init__(
+        self,
+        source: Program,
+        steps: frozenset[str],
+        cpu: str,
+        uses_pallas: bool = True,
+        template: Recorded | None = None,
+        sizes: Sizes = (),
+    ) -> None:
+        self._numbers = dict(zip(source.sizes, sizes, strict=False))
+        self._specialiser = Specialiser(self._numbers)
+        inputs = tuple(map(self._specialiser.buffer, source.parameters))
+        super().__init__(self, inputs, tuple(map(self._specialiser.buffer, source.outputs)), 0)
+        self.source, self.steps, self.cpu, self._uses_pallas = source, steps, cpu, uses_pallas
+        self.template, self.sizes, self.updates = template, sizes, aliases(source)
+        self.at = functools.lru_cache(MAX_SIZES)(
+            functools.partial(Recorded, source, steps, cpu, uses_pallas, self)
+        )
+        self.reordered = functools.cache(self._reordered)
+
+    @functools.cached_property
+    def program(self) -> Program:
+        return self._specialiser.program(self.source) if self.template else self.source
+
+    @functools.cached_property
+    def optimised(self) -> Optimised:
+        with without_mesh(), self.own_faults():
+            return optimise(self.program, self.steps)
+
+    @functools.cached_property
+    def prints(self) -> bool:
+        return prints(self.source)
+
+    @functools.cached_property
+    def _free_lengths(self) -> set[scalars.Index]:
+        windows = [access.window for access in accesses(self.source.body)]
+        shapes = (shape for window in windows for shape in (window.frame, window.buffer.shape))
+        return {n for shape in shapes for n in shape if not isinstance(n, int)}
+
+    @property
+    def why_sizes_are_fixed(self) -> str | None:
+        """Code for free sizes takes each axis to have a first element."""
+        lengths = self.template._free_lengths if self.template else ()
+        is_empty = not all(scalars.substitute(length, self._numbers) for length in lengths)
+        return "an array is empty" if is_empty else None
+
+    def _own_plan(self, platform: str, **options: Any) -> Plan:
+        fallback = None if self._uses_pallas else self._unbatched
+        return plan(self.optimised, platform, cpu=self.cpu, fallback=fallback, **options)
+
+    def _reordered(self, order: Positions) -> Recorded:
+        """The same function, with these of its inputs first, second and so on."""
+        if order == tuple(range(len(self.inputs))):
+            return self
+        if self.template:
+            return self.template.reordered(order).at(self.sizes)
+        parameters = tuple(self.source.parameters[k] for k in order)
+        return function_of(replace(self.source, parameters=parameters), self.steps, self.cpu)
+
+    @functools.cached_property
+    def overwritten(self) -> frozenset[int]:
+        """The updated inputs whose old contents cannot matter."""
+        if self.template:
+            return self.template.overwritten
+        program = self.looped
+        stores = {k: tiling_store(program.body, program.parameters[k]) for k in self.updates}
+        whole = (k for k, store in stores.items() if store and store.mode == "set")
+        return frozenset(() if self.faults else whole)
 
     @functools.cached_property
     def is_beyond_jax(self) -> bool:
         return any(map(_is_beyond_jax, walk(self.optimised.tiled.body)))
 
     @functools.cached_property
-    def preference(self) -> str | None:
-        if prints(self.optimised.tiled):
-            return "the kernel prints"
-        return choice.reason_for_xla(self.optimised) if self.cpu == "auto" else None
-
-    @functools.cached_property
-    def _checked(self) -> Program:
-        program = without_lost_derivatives(self.optimised.recorded)
+    def _with_derivatives(self) -> Program:
+        program = without_lost_derivatives(self.program)
         return silent(program) if self.is_beyond_jax else program
 
     @functools.cached_property
     def _differentiable(self) -> Optimised:
         with without_mesh():
-            return optimise(self._checked, self.optimised.steps, differentiable=True)
+            return optimise(self._with_derivatives, self.steps, differentiable=True)
+
+    def _unbatched(self, *arrays: Any) -> tuple[Any, ...]:
+        return replay(self.optimised.tiled)(*arrays)
 
     def plain(self, *arrays: Any) -> tuple[Any, ...]:
         return _replay(self.optimised)(*arrays)
 
-    def guarded(self, *arrays: Any) -> tuple[Any, ...]:
+    def differentiable(self, *arrays: Any) -> tuple[Any, ...]:
         return _replay(self._differentiable, True)(*arrays)
 
-    @functools.cached_property
-    def program(self) -> Program:
-        return choice.for_native(self.optimised, this_processor())
+    @property
+    def looped(self) -> Program:
+        return self.optimised.looped
 
     @functools.cached_property
-    def source(self) -> Program:
+    def primal(self) -> Program:
         if _needs_no_tiles(self.optimised.tiled) and _needs_no_tiles(self._differentiable.tiled):
             return self._differentiable.tiled
-        return optimise(silent(self._checked), frozenset(["forward"]), differentiable=True).tiled
+        return optimise(silent(self._with_derivatives), frozenset(["forward"]), True).tiled
 
 
-class Batched(ArrayFunction):
+# Programs outlive their kernels here, since many kernels are defined anew for every call.
+_shared = LruCache[Recorded](MAX_SHARED_PROGRAMS)
+forget_shared_code = _shared.clear
+
+
+def function_of(
+    program: Program, steps: frozenset[str], cpu: str, uses_pallas: bool = True
+) -> Recorded:
+    """The one function of all recent Programs that equal this, with all its compiled code."""
+    make = functools.partial(Recorded, program, steps, cpu, uses_pallas)
+    key = fingerprint(program)
+    return make() if key is None else _shared.get((key, steps, cpu, uses_pallas), make)
+
+
+class Vmap(ArrayFunction):
     """The flagged inputs, and all outputs, have a leading axis of this size."""
 
     def __init__(self, each: ArrayFunction, size: int, flags: tuple[bool, ...]) -> None:
-        def stacked(kind: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct((size, *kind.shape), kind.dtype)
-
-        inputs = tuple(
-            stacked(x) if flag else x for x, flag in zip(each.inputs, flags, strict=True)
-        )
-        super().__init__(each.root, inputs, tuple(map(stacked, each.outputs)), each.order)
+        pairs = list(zip(each.inputs, flags, strict=True))
+        inputs = tuple(stacked(buffer, size) if flag else buffer for buffer, flag in pairs)
+        outputs = tuple(stacked(buffer, size) for buffer in each.outputs)
+        super().__init__(each.root, inputs, outputs, each.order)
         self._each, self._size, self._flags = each, size, flags
+        self.updates = {k: output for k, output in each.updates.items() if flags[k]}
 
     def _mapped(self, function: Run) -> Run:
         axes = [0 if flag else None for flag in self._flags]
@@ -249,86 +352,83 @@ class Batched(ArrayFunction):
     def plain(self, *arrays: Any) -> tuple[Any, ...]:
         return self._mapped(self._each.plain)(*arrays)
 
-    def guarded(self, *arrays: Any) -> tuple[Any, ...]:
-        return self._mapped(self._each.guarded)(*arrays)
+    def differentiable(self, *arrays: Any) -> tuple[Any, ...]:
+        return self._mapped(self._each.differentiable)(*arrays)
 
     @property
     def has_program(self) -> bool:
         return self._each.has_program
 
     @functools.cached_property
-    def program(self) -> Program:
-        return for_each(self._each.program, self._size, self._flags)
+    def looped(self) -> Program:
+        return for_each(self._each.looped, self._size, self._flags)
 
     @functools.cached_property
-    def source(self) -> Program:
-        return for_each(self._each.source, self._size, self._flags)
+    def primal(self) -> Program:
+        return for_each(self._each.primal, self._size, self._flags)
 
 
-class Gradient(ArrayFunction):
-    """From the inputs and the gradients of the outputs `given`, to those of the inputs `moving`."""
+class Vjp(ArrayFunction):
+    """From the inputs and the cotangents of the outputs `outnums`, to those of `argnums`."""
 
-    def __init__(self, of: ArrayFunction, moving: Positions, given: Positions) -> None:
-        inputs = (*of.inputs, *(of.outputs[k] for k in given))
-        super().__init__(of.root, inputs, tuple(of.inputs[k] for k in moving), of.order + 1)
-        self._of, self._moving, self._given = of, moving, given
+    def __init__(self, of: ArrayFunction, argnums: Positions, outnums: Positions) -> None:
+        inputs = (*of.inputs, *(of.outputs[k] for k in outnums))
+        super().__init__(of.root, inputs, tuple(of.inputs[k] for k in argnums), of.order + 1)
+        self._of, self._argnums, self._outnums = of, argnums, outnums
+        # The cotangent of what is updated in place is updated in place too.
+        updated = ((k, of.updates.get(argnum)) for k, argnum in enumerate(argnums))
+        self.updates = {len(of.inputs) + outnums.index(j): k for k, j in updated if j in outnums}
 
     def _by_jax(self, *arrays: Any) -> tuple[Any, ...]:
         primals, cotangents = arrays[: len(self._of.inputs)], arrays[len(self._of.inputs) :]
 
-        def chosen(*moved: Any) -> tuple[Any, ...]:
-            results = along(self._of.guarded, primals, self._moving)(*moved)
-            return tuple(results[k] for k in self._given)
+        def chosen(*inputs: Any) -> tuple[Any, ...]:
+            results = partial_in(self._of.differentiable, primals, self._argnums)(*inputs)
+            return tuple(results[k] for k in self._outnums)
 
-        return jax.vjp(chosen, *(primals[k] for k in self._moving))[1](cotangents)
+        return jax.vjp(chosen, *(primals[k] for k in self._argnums))[1](cotangents)
 
     @functools.cached_property
     def _optimised(self) -> Optimised:
         with without_mesh():
-            return optimise(self.program, self.root.optimised.steps & {"forward", "batch"})
+            return optimise(self.looped, self.root.steps & {"forward", "batch"})
 
     def plain(self, *arrays: Any) -> tuple[Any, ...]:
         return (_replay(self._optimised) if self.needs_program else self._by_jax)(*arrays)
 
-    def guarded(self, *arrays: Any) -> tuple[Any, ...]:
-        return (replay(self.program, True) if self.needs_program else self._by_jax)(*arrays)
+    def differentiable(self, *arrays: Any) -> tuple[Any, ...]:
+        return (replay(self.looped, True) if self.needs_program else self._by_jax)(*arrays)
 
     @property
     def has_program(self) -> bool:
         return self._of.has_program
 
     @functools.cached_property
-    def program(self) -> Program:
+    def looped(self) -> Program:
         with without_mesh():
-            return backward(self._of.reversible, self._moving, self._given)
-
-    @property
-    def source(self) -> Program:
-        return self.program
+            return backward(self._of.reversible, self._argnums, self._outnums)
 
 
-class Slope(ArrayFunction):
-    """From the inputs and the tangents of those `moving`, to those of the outputs `moved`."""
+class Jvp(ArrayFunction):
+    """From the inputs and the tangents of `argnums`, to those of the outputs `outnums`."""
 
-    def __init__(self, of: ArrayFunction, moving: Positions, moved: Positions) -> None:
-        inputs = (*of.inputs, *(of.inputs[k] for k in moving))
-        super().__init__(of.root, inputs, tuple(of.outputs[k] for k in moved), of.order + 1)
-        self.of, self.moving, self.results = of, moving, moved
+    def __init__(self, of: ArrayFunction, argnums: Positions, outnums: Positions) -> None:
+        inputs = (*of.inputs, *(of.inputs[k] for k in argnums))
+        super().__init__(of.root, inputs, tuple(of.outputs[k] for k in outnums), of.order + 1)
+        self.of, self.argnums, self.outnums = of, argnums, outnums
 
-    def guarded(self, *arrays: Any) -> tuple[Any, ...]:
+    def differentiable(self, *arrays: Any) -> tuple[Any, ...]:
         primals, tangents = arrays[: len(self.of.inputs)], arrays[len(self.of.inputs) :]
-        function = along(self.of.guarded, primals, self.moving)
-        slopes = jax.jvp(function, tuple(primals[k] for k in self.moving), tangents)[1]
-        return tuple(slopes[k] for k in self.results)
+        function = partial_in(self.of.differentiable, primals, self.argnums)
+        results = jax.jvp(function, tuple(primals[k] for k in self.argnums), tangents)[1]
+        return tuple(results[k] for k in self.outnums)
 
-    plain = guarded
+    plain = differentiable
 
     @property
     def has_program(self) -> bool:
         return False
 
     @property
-    def program(self) -> Program:
+    def looped(self) -> Program:
         raise Unsupported("forward mode has no Program")
-
-    source = program

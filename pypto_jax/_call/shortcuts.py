@@ -1,30 +1,28 @@
-"""Recognise a warm call, and make it, in less time than jax.jit itself takes."""
+"""An inline cache: recognise a warm call, and make it, in less time than jax.jit itself takes.
+
+A key says all that binding would find out about plain arrays and constants. Under it lies the run
+that the long way chose, and where among the call's values its arrays and results are:
+
+    kernel(x, out, 2.0)    (tile shapes, x's type, out's type, 2.0) -> run(x, out), return out
+"""
 
 from __future__ import annotations
 
 import enum
-import itertools
 import operator
+import os
 import sys
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from . import in_place
-from .compiled import platform_of
+from . import running
 from .signatures import Signature, Slot
-from .sources import (
-    Host,
-    Immutable,
-    Source,
-    empty_tensor,
-    is_torch,
-    is_traced,
-    is_watched_by_torch,
-    source_of,
-)
+from .sources import Host, Immutable, Source, is_traced, result_converter, source_of
+from .torch_compat import has_dual_level, is_torch, is_watched_by_torch
 from .transforms import is_transformed
 
 # It takes a call's values. It gives NotImplemented for a call that must go the long way.
@@ -34,41 +32,26 @@ _PLAIN = frozenset({int, bool, str, type(None)})
 _CONCRETE_ARRAYS: set[type] = set()  # JAX does not export the class, so it is noted when met.
 
 
-def same_call_as(values: tuple[Any, ...]) -> Callable[[tuple[Any, ...]], bool]:
-    """A test, quicker still than a key, of whether an untransformed call is just like this."""
-    count = len(values)
-    kind: Any = next(iter(_CONCRETE_ARRAYS), None)
-    arrays = [(k, value.aval) for k, value in enumerate(values) if type(value) is kind]
-    constants = [(k, value) for k, value in enumerate(values) if type(value) is not kind]
-    pairs = list(itertools.combinations([k for k, _ in arrays], 2))
-    placed = [(k, values[k].sharding) for k, _ in arrays[:1]]
+class Shortcuts(dict[Hashable, Shortcut]):
+    """One kernel's table. A warm call tests nothing else, so a forked child starts with none."""
 
-    def is_same(others: tuple[Any, ...]) -> bool:
-        if len(others) != count:
-            return False
-        for k, constant in constants:
-            if others[k] is not constant:
-                return False
-        for k, aval in arrays:
-            if type(others[k]) is not kind or others[k].aval is not aval:
-                return False
-        for k, j in pairs:
-            if others[k] is others[j]:
-                return False
-        for k, sharding in placed:
-            if others[k].sharding != sharding:
-                return False
-        return not is_transformed()
+    _all: weakref.WeakValueDictionary[int, Shortcuts] = weakref.WeakValueDictionary()
 
-    return is_same
+    def __init__(self) -> None:
+        self._all[id(self)] = self
+
+    @classmethod
+    def clear_all(cls) -> None:
+        for table in list(cls._all.values()):
+            table.clear()
 
 
-def _has_tangents(torch: Any) -> bool:
-    return torch.autograd.forward_ad._current_level >= 0
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=Shortcuts.clear_all)
 
 
 def shortcut_key(values: tuple[Any, ...], context: Hashable, names: Iterable[str]) -> Hashable:
-    """A cheap key for arrays and plain constants; None for anything else."""
+    """A cheap key for an untransformed call on arrays and plain constants; otherwise None."""
     key: list[Any] = [context, *names]
     arrays: list[int] = []
     has_tensors = False
@@ -89,7 +72,7 @@ def shortcut_key(values: tuple[Any, ...], context: Hashable, names: Iterable[str
         elif (torch := sys.modules.get("torch")) and kind in (torch.Tensor, torch.nn.Parameter):
             if not value.is_cpu or value.layout is not torch.strided or value.is_neg():
                 return None
-            if not has_tensors and (is_watched_by_torch() or _has_tangents(torch)):
+            if not has_tensors and (is_watched_by_torch() or has_dual_level()):
                 return None
             has_tensors, is_followed = True, value.requires_grad and torch.is_grad_enabled()
             key += (value.dtype, value.shape, value.stride(), is_followed)
@@ -100,95 +83,89 @@ def shortcut_key(values: tuple[Any, ...], context: Hashable, names: Iterable[str
             return shortcut_key(values, context, names)
         else:
             return None
-    return tuple(key)
+    return None if is_transformed() else tuple(key)
 
 
-def through_jit(
-    signature: Signature, sources: Sequence[Source], picks: Sequence[int], donate: bool
+def shortcut_for(
+    signature: Signature, sources: Sequence[Source], values: tuple[Any, ...], donate: bool
 ) -> Shortcut | None:
-    """For plain JAX arrays, which `picks` places among the values."""
-    compiled, outputs = signature.compiled, signature.compiled.program.outputs
-    returns_outputs = all(
-        isinstance(leaf, Slot) and leaf.buffer in outputs and leaf.shape == leaf.buffer.shape
-        for leaf in signature.leaves
-    )
-    if not (all(type(s) is Immutable for s in sources) and returns_outputs) or compiled.is_wide:
+    """For distinct arrays of one kind among the values, and results in their own shapes."""
+    positions = {id(value): k for k, value in enumerate(values)}
+    picks = [positions.get(id(source.original), -1) for source in sources]
+    kinds, slots = set(map(type, sources)), [x for x in signature.leaves if isinstance(x, Slot)]
+    is_plain = -1 not in picks and len(signature.parameters) == len(sources)
+    if not is_plain or signature.function.faults or any(x.shape != x.buffer.shape for x in slots):
         return None
-    results = [outputs.index(leaf.buffer) for leaf in signature.leaves]
-    platform, name = platform_of([source.array for source in sources]), compiled.program.name
-    jitted = compiled.jitted(platform, compiled.donated(donate), ())
-    names, unflatten = [source.name for source in sources], signature.tree.unflatten
-    pick = operator.itemgetter(*picks) if len(picks) > 1 else lambda v: [v[k] for k in picks]
-    taken = [picks[k] for k in compiled.donated(donate)]
-    only = results[0] if signature.tree == jax.tree.structure(0) else None
+    if kinds == {Host}:
+        return _on_host(signature, sources, picks)
+    is_wide = any(b.dtype.itemsize == 8 for b in (*signature.inputs, *signature.outputs))
+    is_jax = kinds <= {Immutable} and not is_wide
+    return _under_jit(signature, sources, picks, donate) if is_jax else None
+
+
+def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return lambda items: [items[k] for k in positions]
+
+
+def _returner(signature: Signature) -> Callable[[Sequence[Any], Sequence[Any]], Any]:
+    """What makes the call's result from the function's outputs and inputs."""
+    buffers, leaves = (*signature.outputs, *signature.inputs), signature.leaves
+    places = [
+        buffers.index(leaf.buffer) if isinstance(leaf, Slot) else len(buffers) + k
+        for k, leaf in enumerate(leaves)
+    ]
+    if signature.tree == jax.tree.structure(0) and places[0] < len(signature.outputs):
+        return lambda outputs, _, place=places[0]: outputs[place]  # type: ignore[misc]
+    pick, unflatten = _picker(places), signature.tree.unflatten
+    return lambda outputs, inputs: unflatten(pick((*outputs, *inputs, *leaves)))
+
+
+def _under_jit(
+    signature: Signature, sources: Sequence[Source], picks: Sequence[int], donate: bool
+) -> Shortcut:
+    function, names = signature.function, [source.name for source in sources]
+    donated, kernel = running.donatable(function, donate), function.source.name
+    jitted = running.jitted(function, running.platform_of([s.array for s in sources]), donated)
+    pick, returned = _picker(picks), _returner(signature)
 
     def shortcut(values: tuple[Any, ...]) -> Any:
+        inputs = pick(values)
         try:
-            arrays = jitted(*pick(values))
+            outputs = jitted(*inputs)
         except (RuntimeError, ValueError):
-            for each, k in zip(names, picks, strict=True):
-                source_of(each, values[k])  # Names an array that was already donated.
+            for name, array in zip(names, inputs, strict=True):
+                source_of(name, array)  # Names an array that was already donated.
             raise
-        for k in taken:
-            values[k].donated_to = name
-        return unflatten([arrays[k] for k in results]) if only is None else arrays[only]
+        for k in donated:
+            inputs[k].donated_to = kernel
+        return returned(outputs, inputs)
 
     return shortcut
 
 
-def _bytes_reached(array: np.ndarray) -> tuple[int, int]:
-    """From the first element's address."""
-    low, high = np.lib.array_utils.byte_bounds(array)
-    return low - array.ctypes.data, high - array.ctypes.data
-
-
-def on_host_memory(
+def _on_host(
     signature: Signature, sources: Sequence[Source], picks: Sequence[int]
 ) -> Shortcut | None:
-    """For distinct NumPy arrays and torch tensors that native code takes where they lie."""
-    compiled, program = signature.compiled, signature.compiled.program
-    is_plain = all(type(source) is Host for source in sources)
-    if not (is_plain and len(sources) == len(program.parameters) and compiled.options_for(sources)):
+    call = running.host_call(signature.function, sources)
+    if call is None or call.copies:
         return None
-    strides = in_place.strides_of(program, sources)
-    run = compiled.memory_run(()) and compiled.memory_run(strides)
-    made = [buffer for buffer in program.outputs if buffer not in program.parameters]
-    are_tensors = [is_torch(source.original) for source in sources]
-    if not run or len(strides) != sum(not source.array.flags.c_contiguous for source in sources):
-        return None
-    slots = [leaf for leaf in signature.leaves if isinstance(leaf, Slot)]
-    if made and not (any(are_tensors) and all(s.shape == s.buffer.shape for s in slots)):
-        return None
-    # Positions among the arguments, and then the arrays that the call makes.
-    place = (*program.parameters, *made).index
-    outputs, count = list(map(place, program.outputs)), len(sources)
-    versioned = [k for k in signature.updated if are_tensors[k]]
-    are_tensors += [True] * len(made)
-    reach = [_bytes_reached(source.array) for source in sources]
-    gaps = [
-        (k, j, reach[j][0] - reach[k][1], reach[j][1] - reach[k][0])
-        for k, j in itertools.product(signature.updated, range(count))
-        if k != j
-    ]
-    leaves = [(place(x.buffer) if isinstance(x, Slot) else None, x) for x in signature.leaves]
-    unflatten = signature.tree.unflatten
+    pick, returned = _picker(picks), _returner(signature)
+    empty, convert = running.allocator(sources), result_converter(sources)
+    made = [k for k, buffer in enumerate(signature.outputs) if buffer not in signature.inputs]
+    versioned = [k for k in signature.updated if is_torch(sources[k].original)]
     bump = sys.modules["torch"].autograd.graph.increment_version if versioned else None
 
     def shortcut(values: tuple[Any, ...]) -> Any:
-        arrays = [values[k] for k in picks] + [empty_tensor(b.shape, b.dtype) for b in made]
-        at = [
-            x.data_ptr() if t else x.ctypes.data for x, t in zip(arrays, are_tensors, strict=True)
-        ]
-        if 0 in at:  # A tensor whose memory was freed, or an empty one.
+        inputs = pick(values)
+        if (outputs := call(inputs, empty)) is None:
             return NotImplemented
-        for k, j, least, most in gaps:
-            if least < at[k] - at[j] < most:
-                return NotImplemented
-        if not run(at[:count] + [at[k] for k in outputs]):
-            raise in_place.interrupted()
         for k in versioned:
-            if bump and not arrays[k].is_inference():
-                bump(arrays[k])
-        return unflatten([leaf if k is None else arrays[k] for k, leaf in leaves])
+            if bump and not inputs[k].is_inference():
+                bump(inputs[k])
+        for k in made:
+            outputs[k] = convert(outputs[k])
+        return returned(outputs, inputs)
 
     return shortcut

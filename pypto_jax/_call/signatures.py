@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -12,13 +13,14 @@ import numpy as np
 from ..tracing.checks.instrument import Checks
 from ..tracing.ir.effects import writes
 from ..tracing.ir.program import Buffer, Declare, Level, Program, Scope
+from ..tracing.ir.scalars import Value
 from ..tracing.passes.fp32 import in_fp32
 from ..tracing.passes.optimise import STEPS
 from ..tracing.passes.specialise import Specialiser
 from ..tracing.record.recorder import Recorder
 from ..tracing.record.sizes import Sizes
 from .checking import Checked
-from .compiled import Compiled
+from .functions import Recorded, function_of
 from .sources import Fresh, Immutable, Source, lost_write, result_converter
 
 GM = Scope("gm", Level.GLOBAL)
@@ -70,9 +72,6 @@ class Settings:
     find_nans: bool = False
     cpu: str = "auto"
 
-    def compiled(self, program: Program) -> Compiled:
-        return Compiled(in_fp32(program) if self.fp32 else program, self.steps, self.cpu)
-
 
 class Arguments:
     """What a recording may depend on, of one call's arrays."""
@@ -112,16 +111,56 @@ class Arguments:
 
 @dataclass(frozen=True)
 class Signature:
-    """How the arguments of one kind of call map to a Program, and its outputs back."""
+    """How the arguments of one kind of call map to a Program, and its outputs back.
 
-    compiled: Compiled
+    The Program is `recorded`, with `sizes` for its free sizes if it has a `template`.
+    """
+
+    recorded: Program
+    settings: Settings
     slots: tuple[Slot, ...]
     parameters: tuple[int, ...]  # The argument that supplies each parameter.
     updated: dict[int, int]  # For each argument that changes, the output that it gets.
     leaves: list[Any]
     tree: Any
-    checked: dict[Checks, Checked] = field(default_factory=dict)
     facts: tuple[tuple[str, str], ...] = ()  # What `explain` says of its sizes.
+    template: Signature | None = None
+    sizes: tuple[int, ...] = ()
+    specialiser: Specialiser = field(default_factory=lambda: Specialiser({}))
+
+    @functools.cached_property
+    def inputs(self) -> tuple[Buffer, ...]:
+        return tuple(map(self.specialiser.buffer, self.recorded.parameters))
+
+    @functools.cached_property
+    def outputs(self) -> tuple[Buffer, ...]:
+        return tuple(map(self.specialiser.buffer, self.recorded.outputs))
+
+    @functools.cached_property
+    def program(self) -> Program:
+        """The one to read. It has this Signature's buffers, and the rules for a checked run."""
+        program = self.specialiser.program(self.recorded) if self.template else self.recorded
+        return in_fp32(program) if self.settings.fp32 else program
+
+    @functools.cached_property
+    def function(self) -> Recorded:
+        """The one to run, which other kernels may share."""
+        if self.template and not self.settings.fp32:
+            return self.template.function.at(self.sizes)
+        return function_of(self.program, self.settings.steps, self.settings.cpu)
+
+    @functools.cached_property
+    def checked(self) -> Callable[[Checks], Checked]:
+        def make(checks: Checks) -> Checked:
+            # PyPTO's fresh outputs are zeros by definition; on the chip, TIK's hold anything.
+            zeroed = [] if checks.exact_windows else [slot.buffer for slot in self.slots]
+            return Checked(self.program, [*self.inputs, *zeroed], checks, self.settings.cpu)
+
+        return functools.cache(make)
+
+    def supplied(self, sources: Sequence[Source]) -> list[Source]:
+        """The source of each parameter."""
+        return [sources[k] for k in self.parameters]
 
     def deliver(self, sources: Sequence[Source], outputs: Sequence[Any]) -> Any:
         delivered = {k: sources[k].deliver(outputs[out]) for k, out in self.updated.items()}
@@ -132,26 +171,32 @@ class Signature:
                 return leaf
             if leaf in self.slots and not isinstance(sources[k := self.slots.index(leaf)], Fresh):
                 return delivered.get(k, sources[k].original)
-            array = outputs[self.compiled.program.outputs.index(leaf.buffer)]
+            array = outputs[self.outputs.index(leaf.buffer)]
             return convert(array if array.shape == leaf.shape else array.reshape(leaf.shape))
 
         return self.tree.unflatten(map(returned, self.leaves))
 
-    def specialised(self, specialiser: Specialiser, compiled: Compiled) -> Signature:
-        """`compiled` has the buffers that `specialiser` made."""
+    def specialised(self, specialiser: Specialiser, /, **changes: Any) -> Signature:
+        """With the slots that `specialiser` makes of these."""
         slots = {
             slot: Slot(specialiser.buffer(slot.buffer), specialiser.shape(slot.shape))
             for slot in (*self.slots, *self.leaves)
             if isinstance(slot, Slot)
         }
         leaves = [slots[leaf] if isinstance(leaf, Slot) else leaf for leaf in self.leaves]
-        own = tuple(slots[slot] for slot in self.slots)
-        return replace(self, compiled=compiled, slots=own, leaves=leaves, checked={})
+        return replace(
+            self, slots=tuple(map(slots.__getitem__, self.slots)), leaves=leaves, **changes
+        )
+
+    def at(self, numbers: Mapping[Value, int]) -> Signature:
+        """For a call with these values of the free sizes. Nothing walks the Program yet."""
+        if not self.recorded.sizes:
+            return self
+        specialiser, sizes = Specialiser(numbers), tuple(numbers[n] for n in self.recorded.sizes)
+        return self.specialised(specialiser, template=self, sizes=sizes, specialiser=specialiser)
 
 
-def record(
-    name: str, arguments: Arguments, sizes: Sizes, compile_: Callable[[Program], Compiled]
-) -> Signature:
+def record(name: str, arguments: Arguments, sizes: Sizes, settings: Settings) -> Signature:
     call, sources, kinds = arguments.call, arguments.sources, arguments.kinds
     shapes = {k: list(sources[k].shape) for k in arguments.owners}
     for k, axis in arguments.free_axes():
@@ -184,4 +229,4 @@ def record(
     body = zeroed + program.body if runs else ()
     program = replace(program, body=body, outputs=outputs + program.outputs)
     updated = {k: outputs.index(slots[k].buffer) for k in changed}
-    return Signature(compile_(program), slots, supplied, updated, leaves, tree)
+    return Signature(program, settings, slots, supplied, updated, leaves, tree)

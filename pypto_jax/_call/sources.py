@@ -13,17 +13,7 @@ import numpy as np
 
 from ..tracing.ir.errors import KernelError, KernelTypeError, KernelValueError
 from ..tracing.ir.scalars import INT32_MAX
-
-
-def is_torch(value: Any) -> bool:
-    # Nobody holds a torch tensor before torch is imported.
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
-
-
-def is_in_torch_compile() -> bool:
-    """Whether `torch.compile` is reading this very code, which it cannot follow into JAX."""
-    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+from .torch_compat import has_dual_level, is_torch, is_watched_by_torch
 
 
 def is_array(value: Any) -> bool:
@@ -33,16 +23,6 @@ def is_array(value: Any) -> bool:
 
 def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
-
-
-def is_watched_by_torch() -> bool:
-    """Whether torch traces or transforms what runs now, and would miss a write to memory."""
-    native = sys.modules["torch"]._C
-    return bool(
-        native._len_torch_dispatch_stack()
-        or native._are_functorch_transforms_active()
-        or native._is_tracing()
-    )
 
 
 def needs_operator(values: Sequence[Any]) -> bool:
@@ -64,8 +44,7 @@ def is_followed_by_autograd(tensor: Any) -> bool:
     torch = sys.modules["torch"]
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
-    forward = torch.autograd.forward_ad
-    return forward._current_level >= 0 and forward.unpack_dual(tensor).tangent is not None
+    return has_dual_level() and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def require_unseen_by_autograd(name: str, tensor: Any) -> None:
@@ -190,6 +169,12 @@ class Source:
         self.name, self.original, self.array = name, original, array
         self.shape: tuple[int, ...] = tuple(array.shape)
         self.dtype: np.dtype = array.dtype
+        if any(map(jax.export.is_symbolic_dim, self.shape)):
+            raise KernelValueError(
+                f"`{name}` has the symbolic shape {list(self.shape)}, but the form that XLA "
+                "compiles needs a number for each size.",
+                "Export once for each size, or call the kernel on one item in `jax.lax.map`.",
+            )
         if max(self.shape, default=0) > INT32_MAX:
             raise KernelValueError(
                 f"`{name}` has shape {list(self.shape)}; no axis may pass INT32_MAX ({INT32_MAX}).",

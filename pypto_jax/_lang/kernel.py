@@ -7,7 +7,7 @@ import copy
 import functools
 import inspect
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Self, overload
 
 import jax
@@ -15,25 +15,25 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._ascend.timing.groups import Tiling
-from .._call.candidates import Tuning
-from .._call.homes import found_at, home_of
-from .._call.kernel import Kernel
+from .._call.import_paths import found_at, import_path_of
 from .._call.signatures import Argument, Call, Recording, Slot
 from .._call.sources import (
     Fresh,
     Immutable,
     Mutable,
     Source,
-    is_in_torch_compile,
     lost_write,
     require_writable,
     result_converter,
 )
+from .._kernel import Kernel
+from .._tuning.candidates import Tuning
 from ..tracing.ir.effects import writes
 from ..tracing.ir.errors import KernelTypeError, warn
 from ..tracing.ir.program import Buffer
 from ..tracing.jaxprs.dtypes import is_float, width_for
 from ..tracing.record.eager import Eager
+from ..tracing.record.forks import require_working_jax
 from ..tracing.record.recorder import Recorder
 from ..tracing.record.sizes import SizeNeeded, Sizes
 from . import access, hooks, interop, options
@@ -85,7 +85,7 @@ class PyptoKernel(Kernel):
         return self if instance is None else _BoundKernel(self, instance)
 
     def _can_be_remade(self) -> bool:
-        return home_of(self._function) is not None
+        return import_path_of(self._function) is not None
 
     def _remade(self) -> tuple[Any, ...]:
         """A decorated function is no longer found under its name, but its kernel is."""
@@ -98,27 +98,19 @@ class PyptoKernel(Kernel):
     def __repr__(self) -> str:
         return f"<pypto kernel {self.name}>"
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_in_torch_compile():
-            return self._call_in_graph(args, kwargs)
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], key: Hashable = None) -> Any:
         if state.in_kernel:
             return hooks.callee(self._function)(*args, **self._with_presets(args, kwargs))
-        context = self._context() if self._groups else state.ambient
-        # Here and not in `_call`, because JAX's dispatch costs more for each frame above it.
-        latest_context, is_same, shortcut = self._latest
-        is_latest = context is latest_context and not kwargs and is_same(args)
-        if is_latest and (result := shortcut(args)) is not NotImplemented:
-            return result
-        return self._call(args, kwargs, context)
+        return super()._call(args, kwargs, key)
 
     def _launch(self, *args: Any) -> Any:
         """Call the compiled kernel, even from the eager body of another."""
-        return self._call(args, {}, self._context())
+        return super()._call(args, {})
 
-    def _context(self) -> Any:
+    def _context(self) -> Hashable:
         # The options dict may have changed since decoration.
         host = self._groups.get("host_options")
-        return (state.ambient, host.get("compile_stage")) if host else state.ambient
+        return state.ambient, state.in_kernel, host and host.get("compile_stage") or None
 
     def _parameters(self) -> tuple[list[str], list[str] | None]:
         kinds = {name: each.kind for name, each in self.__signature__.parameters.items()}
@@ -198,6 +190,7 @@ class PyptoKernel(Kernel):
 
     def eager(self, *args: Any, **kwargs: Any) -> Any:
         """Run the body op by op on real data, for `print` and `pdb`. Nothing is donated."""
+        require_working_jax()
         binding = Binding(self, args, self._with_presets(args, kwargs))
         sources = [binding.source(k) for k in range(len(binding.values))]
         with kernel_body(Eager(vec_tile)) as body, options.options(**self._groups):

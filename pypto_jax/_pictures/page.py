@@ -10,14 +10,15 @@ from importlib import resources
 from typing import Any
 
 from .._ascend.estimate import Estimate
-from ..kernels.plan import Plan
+from ..kernels.report import Plan
 from ..tracing.analysis.traffic import Traffic
 from ..tracing.analysis.visits import Count
 from ..tracing.checks.findings import Finding
 from ..tracing.ir.program import Load, Store
 from . import charts, estimates, maps, source
-from .display import Log, Subject
 from .markup import Markup, amount, heading, joined, prose, tag
+from .report import Log
+from .subject import Subject
 from .tiles import tiles_of
 
 MAX_MAPS = 12
@@ -72,7 +73,7 @@ def _call(
     estimate: Estimate | str | None = None,
 ) -> Markup:
     plan = plan or subject.plan()
-    traffic, program = subject.traffic(), subject.compiled.program
+    traffic, program = subject.traffic(), subject.program
     gravest = sorted(findings or (), key=lambda finding: not finding.is_error)
     numbered = list(enumerate(gravest[:MAX_FINDINGS], 1))
     how = f" on {plan.platform}: {plan.path} ({plan.backend})"

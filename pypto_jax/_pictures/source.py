@@ -8,7 +8,7 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from ..kernels.plan import Plan
+from ..kernels.report import Plan
 from ..tracing.analysis.traffic import Traffic
 from ..tracing.checks.findings import Finding
 from ..tracing.ir.errors import Location

@@ -6,7 +6,7 @@ from typing import Any
 
 from .._ascend.chips import find_soc
 from .._ascend.fits import misfits_of
-from .._call.kernel import Kernel
+from .._kernel import Kernel
 from ._promises import recorded
 
 
@@ -18,7 +18,7 @@ def assert_fits(kernel: Kernel, chip: str, /, *args: Any, **kwargs: Any) -> None
     live together must fit, and a run-time shape takes the most that it may.
     """
     figures = find_soc(chip, "AiCore").chip
-    program = recorded(kernel, args, kwargs).compiled.program
+    program = recorded(kernel, args, kwargs).program
     for misfit in misfits_of(program, kernel._declared(program), figures):
         if not misfit.memory:
             raise AssertionError(f"{kernel.name} does not fit {chip}. {misfit}")

@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from .._call import checking
-from .._call.comparison import TOLERANCES, compared
-from .._call.compiled import Use
-from .._call.kernel import Kernel, interceptor
+from .._call import checking, running
+from .._call.kernel import interceptor
 from .._call.signatures import Slot
-from .._call.sources import Mutable, host_view, is_array, is_torch, to_torch
+from .._call.sources import Mutable, host_view, is_array, is_torch, source_of, to_torch
+from .._kernel import Kernel
 from .._lang.kernel import _BoundKernel
+from .._tuning.comparison import TOLERANCES, compared
 from ..tik._kernel import TikKernel
 from ..tracing.ir.errors import KernelError, KernelTypeError
 from ..tracing.ir.program import Buffer
-from ..tracing.jaxprs.dtypes import is_float, width_for
+from ..tracing.jaxprs.dtypes import is_float
 from ._matches import Mismatch, copies, located, results_of, summary
 
 _SPELLINGS = ("d{}", "d_{}", "grad_{}", "{}_grad")
@@ -120,7 +120,7 @@ def _watched(calls: list[_KernelCall], function: Callable[..., Any], values: dic
 
 def _report(calls: Sequence[_KernelCall], got: np.ndarray, mismatch: Mismatch) -> str:
     for kernel, args, kwargs in reversed(calls):
-        signature, sources = kernel._prepare(kernel._bind(args, kwargs))
+        signature, sources = kernel._prepare(kernel._bind(args, kwargs), to_read=True)
         for leaf, result in zip(signature.leaves, results_of(signature, sources), strict=True):
             if isinstance(leaf, Slot) and result.tobytes() == got.tobytes():
                 return located(kernel, signature, sources, [(leaf.buffer, mismatch)])
@@ -138,16 +138,18 @@ class _Forward:
                 f"assert_gradient_matches takes a forward kernel, not {kernel!r}.",
                 "Pass what pypto.jit or BuildCCE returned.",
             )
-        signature, sources = kernel._prepare(kernel._bind(args, kwargs))
+        signature, sources = kernel._prepare(kernel._bind(args, kwargs), to_read=True)
         if not checking.can_check(sources) or any(isinstance(s, Mutable) for s in sources):
             raise KernelError(
                 "assert_gradient_matches needs plain arrays with real data.",
                 "Call it outside jax.jit, grad and vmap, and pass `ref[...]` for a jax.Ref.",
             )
-        self.name, self._compiled = kernel.name, signature.compiled
-        program, supplied = self._compiled.program, [sources[k] for k in signature.parameters]
+        self.name, self._signature = kernel.name, signature
+        program, supplied = signature.program, signature.supplied(sources)
         self._before = [np.array(source.array) for source in supplied]
-        after = self._compiled.run(supplied, lambda arrays: [*map(np.array, arrays)], Use.READ)
+        after = running.run(
+            signature.function, supplied, lambda xs: [*map(np.array, xs)], running.Use.READ
+        )
         self._results = dict(zip(program.outputs, after, strict=False))
         self._arrays = dict(zip(program.parameters, self._before, strict=True)) | self._results
         self._convert = to_torch if any(is_torch(s.original) for s in sources) else np.array
@@ -240,13 +242,11 @@ class _Forward:
     def derived(
         self, inputs: Sequence[Buffer], incoming: Mapping[Buffer, np.ndarray]
     ) -> list[np.ndarray]:
-        program, distinct = self._compiled.program, list(dict.fromkeys(inputs))
-        moving = tuple(map(program.parameters.index, distinct))
-        gradient = self._compiled.function.pullback(
-            moving, tuple(map(program.outputs.index, incoming))
-        )
-        with width_for(*(buffer.dtype for buffer in (*program.parameters, *program.outputs))):
-            arrays = jax.jit(gradient.plan(on_host=True).run)(*self._before, *incoming.values())
+        signature, distinct = self._signature, list(dict.fromkeys(inputs))
+        argnums = tuple(map(signature.inputs.index, distinct))
+        vjp = signature.function.vjp(argnums, tuple(map(signature.outputs.index, incoming)))
+        sources = [source_of("array", x) for x in (*self._before, *incoming.values())]
+        arrays = running.run(vjp, sources, list, running.Use.READ)
         return [np.asarray(arrays[distinct.index(buffer)]) for buffer in inputs]
 
     def tolerance(self, got: np.ndarray) -> float:

@@ -10,16 +10,15 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from .._call import checking
+from .._call import checking, running
 from .._call.checking import Outcome
-from .._call.comparison import compared
-from .._call.compiled import Use
-from .._call.kernel import Kernel
 from .._call.signatures import Signature, Slot
 from .._call.sources import Fresh, Immutable, Mutable, Source, host_view, is_torch
+from .._kernel import Kernel
 from .._lang.kernel import _BoundKernel
 from .._lang.tensor import Tensor
 from .._pictures.tiles import Boxes, Tiles, place, rows_and_columns, tiles_of
+from .._tuning.comparison import compared
 from ..tracing.analysis.traffic import Traffic
 from ..tracing.ir.errors import KernelError, KernelTypeError, Location
 from ..tracing.ir.program import Buffer, Store
@@ -60,7 +59,7 @@ def assert_matches(
             f"assert_matches takes a kernel, not {kernel!r}.",
             "Pass what pypto.jit or BuildCCE returned.",
         )
-    signature, sources = kernel._prepare(kernel._bind((*instance, *args), kwargs))
+    signature, sources = kernel._prepare(kernel._bind((*instance, *args), kwargs), to_read=True)
     if not checking.can_check(sources):
         raise KernelError(
             "assert_matches needs real data, but JAX is tracing.",
@@ -132,12 +131,12 @@ def results_of(signature: Signature, sources: list[Source]) -> list[np.ndarray]:
         Immutable(s.name, s.original, s.array[...]) if isinstance(s, Mutable) else s
         for s in sources
     ]
-    buffers = signature.compiled.program.outputs
+    buffers = signature.outputs
 
     def copied(outputs: Sequence[Any]) -> dict[Buffer, Any]:
         return dict(zip(buffers, map(np.array, outputs), strict=False))
 
-    arrays = signature.compiled.run([values[k] for k in signature.parameters], copied, Use.READ)
+    arrays = running.run(signature.function, signature.supplied(values), copied, running.Use.READ)
     for slot, source in zip(signature.slots, values, strict=True):
         if not isinstance(source, Fresh):
             arrays.setdefault(slot.buffer, source.array)

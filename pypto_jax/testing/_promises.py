@@ -6,10 +6,10 @@ from typing import Any
 
 import jax
 
-from .._call.kernel import Kernel
+from .._call import running
 from .._call.signatures import Signature, Slot
+from .._kernel import Kernel
 from ..tracing.ir.errors import KernelTypeError
-from ..tracing.jaxprs.dtypes import width_for
 
 # Loop counters, indices and the like, which even a kernel with no copy needs.
 _SLACK_BYTES = 4096
@@ -18,7 +18,7 @@ _SLACK_BYTES = 4096
 def recorded(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Signature:
     if not isinstance(kernel, Kernel):
         raise KernelTypeError(f"{kernel!r} is not a kernel.", "Pass a PyPTO or TIK kernel.")
-    return kernel._prepare(kernel._bind(args, kwargs), abstract=True)[0]
+    return kernel._prepare(kernel._bind(args, kwargs), abstract=True, to_read=True)[0]
 
 
 def assert_in_place(kernel: Kernel, /, *args: Any, **kwargs: Any) -> None:
@@ -27,19 +27,19 @@ def assert_in_place(kernel: Kernel, /, *args: Any, **kwargs: Any) -> None:
     It is compiled for the default device. It must write an argument, reuse the memory of all
     that it writes, and need less temporary memory than a copy of the largest (or than 4 KiB).
     """
-    compiled = recorded(kernel, args, kwargs).compiled
-    parameters = compiled.program.parameters
-    written = [parameters[k] for k in compiled.updates]
+    function = recorded(kernel, args, kwargs).function
+    parameters = function.inputs
+    written = [parameters[k] for k in function.updates]
     names = ", ".join(f"`{buffer.name}`" for buffer in written)
     if not written:
         raise AssertionError(f"{kernel.name} writes none of its arguments.")
-    donated = compiled.donated(kernel._settings.donate)
+    donated = running.donatable(function, kernel._settings.donate)
     if not donated:
         why = "it may fail at run time" if kernel._settings.donate else "it has donate=False"
         raise AssertionError(f"{kernel.name} works on a copy of {names}, because {why}.")
-    with width_for(*(buffer.dtype for buffer in (*parameters, *compiled.program.outputs))):
+    with function.width():
         types = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in parameters]
-        jitted = compiled.jitted(jax.default_backend(), donated, ())
+        jitted = running.jitted(function, jax.default_backend(), donated)
         memory = jitted.lower(*types).compile().memory_analysis()
     sizes = [buffer.nbytes for buffer in written]
     if memory.alias_size_in_bytes < sum(sizes):

@@ -18,10 +18,16 @@ from .._ascend.chips import GM
 from .._ascend.occupancy import Occupancy
 from .._ascend.timing.instructions import TikModel
 from .._call import checking
-from .._call.kernel import Kernel
 from .._call.signatures import Argument, Call, Recording, Slot
-from ..tracing.analysis.traffic import Traffic, traffic_of
-from ..tracing.ir.errors import KernelError, KernelTypeError, KernelValueError, user_location, warn
+from .._kernel import Kernel
+from ..tracing.ir.errors import (
+    KernelError,
+    KernelTypeError,
+    KernelValueError,
+    Location,
+    user_location,
+    warn,
+)
 from ..tracing.ir.program import Buffer, Program
 from ..tracing.record.sizes import Sizes
 from . import _tree as tree
@@ -155,6 +161,7 @@ class TikKernel(Kernel):
 
     _has_exact_windows = True
     _records_again = True
+    _where: Location
 
     def __init__(
         self,
@@ -191,13 +198,6 @@ class TikKernel(Kernel):
         import cloudpickle  # The instructions hold functions that have no name.
 
         return _unpickled, (cloudpickle.dumps(self.__getstate__()),)
-
-    def _traffic(self, program: Program) -> Traffic:
-        # Our own copies and conversions are recorded at the line of BuildCCE.
-        return traffic_of(program, self._has_exact_windows, self._where)
-
-    def _occupancy(self, program: Program, traffic: Traffic) -> list[Occupancy]:
-        return self._declared(program)
 
     def _declared(self, program: Program) -> list[Occupancy]:
         return list(declared_occupancy(self._as_written, program))
@@ -311,6 +311,8 @@ class TikKernel(Kernel):
         inputs, outs = jax.tree.map(lambda x: copies.get(id(x), x), ([feed[n] for n in names], fed))
         sizes = {name: np.size(feed[name]) for name in self._scratch if name in feed}
         call = self._bind(tuple(inputs), {"out": outs, "workspace": sizes})
-        results = self._run_checked(*self._prepare(call), raises=checking.checks_every_call)
+        results = self._run_checked(
+            *self._prepare(call, to_read=True), raises=checking.checks_every_call
+        )
         results = [results] if len(outs) == 1 else results
         return jax.tree.map(np.array, list(results)) if outs else [np.zeros(1, np.int64)]

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import pypto_jax as pypto
-from pypto_jax._call.offline import job_of
+from pypto_jax.kernels.offline import job_of
 from pypto_jax.kernels.plan import plan
 from pypto_jax.tracing.jaxprs.compat import OLDEST_MOSAIC_GPU, equations
 
@@ -155,7 +155,7 @@ class Case(NamedTuple):
 
 def optimised(kernel, *args, **kwargs):
     signature, _ = kernel._prepare(kernel._bind(args, kwargs), abstract=True)
-    return signature.compiled.optimised
+    return signature.function.optimised
 
 
 def family(rows, columns, dtype=F32):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pypto_jax._call import offline
+from pypto_jax.kernels import offline
 from pypto_jax.kernels.plan import plan
 
 

@@ -10,7 +10,7 @@ from jax import P
 
 import pypto_jax as pypto
 from pypto_jax import library
-from pypto_jax._call import offline
+from pypto_jax.kernels import offline
 from pypto_jax.kernels.plan import plan
 from tests.kernels import library_calls
 from tests.kernels.cases import (

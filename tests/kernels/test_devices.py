@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from pypto_jax._call.offline import PLUGIN_ENVIRONMENT
+from pypto_jax.kernels.offline import PLUGIN_ENVIRONMENT
 
 
 def run_together(*argument_lists):

@@ -1,6 +1,5 @@
 """Each library kernel but the sorts is Pallas throughout, and passes its own test in that form."""
 
-import dataclasses
 import functools
 import math
 
@@ -11,12 +10,14 @@ from jax.experimental.pallas import tpu as pltpu
 
 import pypto_jax as pypto
 from pypto_jax import library
-from pypto_jax._call import compiled, offline, templates
+from pypto_jax._call import functions
+from pypto_jax.kernels import offline
 from pypto_jax.kernels.gpu import common as gpu
 from pypto_jax.kernels.plan import plan
 from tests.kernels import library_calls
 from tests.kernels.cases import BF16, F16, F32, optimised, pallas_calls
 from tests.kernels.library_calls import SORTS
+from tests.platforms import require_fixed_sizes
 from tests.pypto_jax.library import test_kernels as kernels
 from tests.pypto_jax.library import test_serving as serving
 from tests.pypto_jax.models import test_kernels as tokens
@@ -80,11 +81,11 @@ def test_values(monkeypatch, platform, call):
     def interpreted(program, name, **options):
         if name != "cpu":
             return plan(program, name, **options)
+        require_fixed_sizes(program)
         plans.append(plan(program, platform, interpret=True))
-        return dataclasses.replace(plans[-1], launches=())
+        return plans[-1]
 
-    monkeypatch.setattr(compiled, "plan", interpreted)
-    monkeypatch.setattr(templates.Template, "refusal", lambda *_: "another form is forced")
+    monkeypatch.setattr(functions, "plan", interpreted)
     for name, kernel in vars(library).items():
         if isinstance(
             kernel, pypto.Kernel

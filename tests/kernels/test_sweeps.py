@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import pypto_jax as pypto
-from pypto_jax._call import compiled
+from pypto_jax._call import functions
 from pypto_jax._ops.declare import OPS
 from pypto_jax.kernels.plan import plan
 from tests.kernels.cases import optimised
@@ -44,7 +44,7 @@ def test_every_op_in_every_dtype(monkeypatch, platform, start):
         programs.append(program)
         return plan(program, platform, interpret=True)
 
-    monkeypatch.setattr(compiled, "plan", interpreted)
+    monkeypatch.setattr(functions, "plan", interpreted)
     for number, case in enumerate(CASES[start : start + BATCH]):
         for k, dtype in enumerate(dtypes_of(case), number):
             run_alone(Trial(case, dtype, seed=1, is_tail=k % 2 == 0))

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+from jax._src.xla_bridge import backends_are_initialized as backends_are_initialized
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 # Before 0.12, XLA divides by multiplying, and widens a whole bf16 array to update part of it.

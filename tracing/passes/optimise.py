@@ -69,6 +69,8 @@ class Optimised:
     @functools.cached_property
     def looped(self) -> Program:
         """The loops as written. Optional masks stay, since they tell which lanes nobody needs."""
+        if self.differentiable and self.steps <= {"forward"}:
+            return self.tiled
         return optimise(self.recorded, self.steps & {"forward"}, differentiable=True).tiled
 
     @property
@@ -83,6 +85,8 @@ class Optimised:
 def optimise(
     program: Program, steps: frozenset[str] = STEPS, differentiable: bool = False
 ) -> Optimised:
+    if program.sizes:  # The other steps need numbers.
+        steps, differentiable = steps & {"forward"}, True
     optimiser = _Optimiser(program, steps, differentiable)
     body = optimiser.settled(program.body, frozenset(program.outputs), top=True)
     return Optimised(

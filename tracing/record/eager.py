@@ -36,6 +36,7 @@ from ..replay import memory
 from ..replay.evaluate import evaluate, index_dtype
 from ..replay.exact import Ops
 from .emitter import Emitter
+from .forks import require_working_jax
 
 
 class Contents(Protocol):
@@ -68,6 +69,7 @@ class Eager(Emitter):
     """No two buffers ever share one array here, so any of them may be donated."""
 
     def emit(self, statement: Statement) -> None:
+        require_working_jax()
         match statement:
             case Declare(buffer=buffer):
                 with width_for(buffer.dtype):

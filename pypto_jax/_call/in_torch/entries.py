@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from ...tracing.ir.errors import KernelError
-from ..kernel import Kernel
-from ..sources import is_watched_by_torch, require_unseen_by_autograd
+from ..kernel import Dispatcher
+from ..sources import require_unseen_by_autograd
+from ..torch_compat import hint_of, is_watched_by_torch, is_wrapped_by_torch_func
 from . import operators, texts
+from .abstract import AbstractCall, TensorType, abstract_call, bound, names_of
 from .operators import as_text
-from .outlines import Outline, TensorType, bound, names_of, outline_of
 from .texts import Form, name_of, taken_apart
 
 _latest = threading.local()
@@ -23,7 +24,7 @@ _latest = threading.local()
 class TorchKernel:
     """A kernel as a differentiable torch function, which changes no argument."""
 
-    def __init__(self, kernel: Kernel, *leading: Any) -> None:
+    def __init__(self, kernel: Dispatcher, *leading: Any) -> None:
         self._kernel, self._leading = kernel, leading
         self.__name__ = kernel.name
 
@@ -41,11 +42,11 @@ class TorchKernel:
         form = taken_apart(((*self._leading, *args), kwargs), opaque)
         pending = _Pending(name_of(self._kernel), form, list(map(name_of, opaque)))
         pending.keep()
-        outline = pending.outline()
-        return operators.call, (pending.tensors, *pending.request(outline))
+        abstract = pending.abstract()
+        return operators.call, (pending.tensors, *pending.request(abstract))
 
 
-def call_in_place(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_in_place(kernel: Dispatcher, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A plain call that torch can follow, or NotImplemented if it has other arrays than torch's."""
     opaque: list[Any] = []
     form = taken_apart((args, kwargs), opaque)
@@ -104,12 +105,6 @@ def _has_tensors(form: Form) -> bool:
     return isinstance(form, Tensor) or (type(form) is tuple and any([*map(_has_tensors, form)]))
 
 
-def _example(size: Any) -> int:
-    """The size at which torch traces, found without making the graph depend on it."""
-    hint = size.node.hint if isinstance(size, torch.SymInt) else size
-    return int(size if hint is None else hint)
-
-
 class _Pending:
     def __init__(self, kernel: str, form: Form, opaque: Sequence[str]) -> None:
         if torch.jit.is_tracing():
@@ -127,35 +122,35 @@ class _Pending:
 
     def _types(self, dtypes: Sequence[torch.dtype]) -> list[TensorType]:
         pairs = zip(self.tensors, dtypes, strict=True)
-        return [TensorType(tuple(map(_example, x.shape)), dtype) for x, dtype in pairs]
+        return [TensorType(tuple(map(hint_of, x.shape)), dtype) for x, dtype in pairs]
 
-    def outline(self, dtypes: Sequence[torch.dtype] | None = None) -> Outline:
+    def abstract(self, dtypes: Sequence[torch.dtype] | None = None) -> AbstractCall:
         types = self._types(dtypes or [tensor.dtype for tensor in self.tensors])
-        outline = outline_of(self.kernel, self.arguments, types, [*map(_example, self.numbers)])
-        if outline.depends_on_sizes:
+        abstract = abstract_call(self.kernel, self.arguments, types, [*map(hint_of, self.numbers)])
+        if abstract.depends_on_sizes:
             for size in (*self.numbers, *(n for tensor in self.tensors for n in tensor.shape)):
                 int(size)  # Makes the graph hold for this size alone.
-        return outline
+        return abstract
 
-    def request(self, outline: Outline) -> tuple[Any, ...]:
-        return self.kernel, self.arguments, self.numbers, as_text([outline.gives])
+    def request(self, abstract: AbstractCall) -> tuple[Any, ...]:
+        return self.kernel, self.arguments, self.numbers, as_text([abstract.gives])
 
-    def autocast(self) -> Outline:
+    def autocast(self) -> AbstractCall:
         """Cast the tensors to the first dtypes that the kernel takes."""
         errors = []
         for dtypes in dict.fromkeys(self._dtypes_to_try()):
             try:
-                outline = self.outline(dtypes)
+                abstract = self.abstract(dtypes)
             except KernelError as error:
                 errors.append(error)
                 continue
             self.tensors = [x.to(dtype) for x, dtype in zip(self.tensors, dtypes, strict=True)]
-            return outline
+            return abstract
         raise errors[0]
 
     def _dtypes_to_try(self) -> Iterator[tuple[torch.dtype, ...]]:
         given, narrow = [tensor.dtype for tensor in self.tensors], torch.get_autocast_dtype("cpu")
-        numbers = [*map(_example, self.numbers)]
+        numbers = [*map(hint_of, self.numbers)]
         call, positions = bound(texts.named(self.kernel), self.form, self._types(given), numbers)
         declared = {
             k: dtype
@@ -170,26 +165,26 @@ class _Pending:
 
 
 def _call(pending: _Pending) -> Any:
-    outline = pending.autocast() if torch.is_autocast_enabled("cpu") else pending.outline()
-    outputs = operators.call(pending.tensors, *pending.request(outline))
-    return outline.returned(pending.tensors, outputs, copies=True)
+    abstract = pending.autocast() if torch.is_autocast_enabled("cpu") else pending.abstract()
+    outputs = operators.call(pending.tensors, *pending.request(abstract))
+    return abstract.returned(pending.tensors, outputs, copies=True)
 
 
 def _call_in_place(pending: _Pending) -> Any:
-    outline, tensors = pending.outline(), pending.tensors
-    if any(map(torch._C._functorch.is_functorch_wrapped_tensor, tensors)):
+    abstract, tensors = pending.abstract(), pending.tensors
+    if any(map(is_wrapped_by_torch_func, tensors)):
         raise KernelError(
-            f"torch.func cannot follow a plain call of {outline.kernel.name}.",
-            f"Call `{outline.kernel.name}.as_torch()(...)`, and use what it returns.",
+            f"torch.func cannot follow a plain call of {abstract.kernel.name}.",
+            f"Call `{abstract.kernel.name}.as_torch()(...)`, and use what it returns.",
         )
-    for k in outline.written:
-        require_unseen_by_autograd(outline.names[k], tensors[k])
+    for k in abstract.written:
+        require_unseen_by_autograd(abstract.names[k], tensors[k])
     written = [
         tensors[x]
         if isinstance(x, int)
         else tensors[0].new_empty(x[1:], dtype=getattr(torch, x[0]))
-        for x in outline.gives
+        for x in abstract.gives
     ]
-    read = [tensor.detach() for k, tensor in enumerate(tensors) if k not in outline.written]
-    operators.call_(written, read, *pending.request(outline))
-    return outline.returned(tensors, written, copies=False)
+    read = [tensor.detach() for k, tensor in enumerate(tensors) if k not in abstract.written]
+    operators.call_(written, read, *pending.request(abstract))
+    return abstract.returned(tensors, written, copies=False)

@@ -14,17 +14,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import numpy as np
 import torch
 from torch import Tensor
 
 from ...tracing.ir.errors import KernelError
-from ...tracing.jaxprs.dtypes import width_for
-from .. import in_place
+from .. import running
 from ..functions import ArrayFunction
 from ..signatures import Slot
-from ..sources import empty_tensor, is_torch, source_of, to_torch
-from .outlines import Outline, TensorType, names_of, outline_of
+from ..sources import is_torch, source_of, to_torch
+from ..torch_compat import below_autograd, has_dual_level
+from .abstract import AbstractCall, TensorType, abstract_call, names_of
 from .texts import named, put_together
 
 _REQUEST = "str kernel, str arguments, SymInt[] numbers, str steps"
@@ -75,17 +74,17 @@ def result_types(steps: list[Any], types: list[TensorType]) -> list[TensorType]:
     return [TensorType((_batch_size(step, types), *x.shape), x.dtype) for x in inner]
 
 
-def _outline(
+def _abstract(
     kernel: str, arguments: str, numbers: list[int], gives: list[Any], types: list[TensorType]
-) -> Outline:
-    outline = outline_of(kernel, arguments, types, numbers)
-    if outline.gives != gives:
+) -> AbstractCall:
+    abstract = abstract_call(kernel, arguments, types, numbers)
+    if abstract.gives != gives:
         raise KernelError(
-            f"{outline.kernel.name} now gives other results than when torch traced it: "
-            f"{outline.gives} for {gives}.",
+            f"{abstract.kernel.name} now gives other results than when torch traced it: "
+            f"{abstract.gives} for {gives}.",
             "Compile or export again. If it depends on a size, use torch._dynamo.mark_static.",
         )
-    return outline
+    return abstract
 
 
 def _derived(
@@ -93,24 +92,26 @@ def _derived(
 ) -> ArrayFunction:
     *earlier, step = steps
     if not earlier:
-        return _outline(kernel, arguments, numbers, step, types).function
+        return _abstract(kernel, arguments, numbers, step, types).function
     inner = _inner(step, types)
     function = _derived(kernel, arguments, numbers, earlier, inner)
     if step[0] == "vmap":
-        return function.batched(_batch_size(step, types), tuple(map(bool, step[1])))
+        return function.vmap(_batch_size(step, types), tuple(map(bool, step[1])))
     if step[0] == "grad":
-        return function.pullback(tuple(step[1]), tuple(step[2]))
-    return function.pushforward(tuple(step[1]), _floats(result_types(earlier, inner)))
+        return function.vjp(tuple(step[1]), tuple(step[2]))
+    return function.jvp(tuple(step[1]), _floats(result_types(earlier, inner)))
 
 
-def _run_kernel(outline: Outline, tensors: Sequence[Tensor], numbers: list[int]) -> list[Tensor]:
+def _run_kernel(
+    abstract: AbstractCall, tensors: Sequence[Tensor], numbers: list[int]
+) -> list[Tensor]:
     """A plain call. It gives the outputs that the kernel made."""
-    args, kwargs = put_together(outline.form, tensors, numbers)
+    args, kwargs = put_together(abstract.form, tensors, numbers)
     leaves = zip(
-        outline.signature.leaves, jax.tree.leaves(outline.kernel(*args, **kwargs)), strict=True
+        abstract.signature.leaves, jax.tree.leaves(abstract.kernel(*args, **kwargs)), strict=True
     )
     made = {slot.buffer: x for slot, x in leaves if isinstance(slot, Slot)}
-    arrays = [(made[b], b.shape) for b in outline.outputs if b not in outline.parameters]
+    arrays = [(made[b], b.shape) for b in abstract.outputs if b not in abstract.parameters]
     return [(x if is_torch(x) else to_torch(x)).reshape(shape) for x, shape in arrays]
 
 
@@ -118,23 +119,18 @@ def _copy(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _run_function(function: ArrayFunction, tensors: list[Tensor]) -> list[Tensor]:
-    on_memory = function.on_memory
-    if on_memory is None:
-        arrays = [source_of("tensor", tensor).array for tensor in tensors]
-        with width_for(*(kind.dtype for kind in (*function.inputs, *function.outputs))):
-            return list(map(to_torch, function.jitted(*arrays)))
-    program = function.program
-    held = {
-        buffer: _copy(tensor) if buffer in program.outputs else tensor.contiguous()
-        for buffer, tensor in zip(program.parameters, tensors, strict=True)
-    }
-    held |= {b: empty_tensor(b.shape, b.dtype) for b in program.outputs if b not in held}
-    for buffer in (b for b in program.parameters if not held[b].is_cpu or not held[b].data_ptr()):
-        source_of(buffer.name, held[buffer])  # Raises, unless it is empty.
-    if not on_memory([held[b].data_ptr() for b in (*program.parameters, *program.outputs)]):
-        raise in_place.interrupted()
-    return [held[buffer] for buffer in program.outputs]
+def _run_derived(function: ArrayFunction, tensors: list[Tensor]) -> list[Tensor]:
+    # Autograd hands over gradients in many layouts, and each would be compiled for.
+    own = [_copy(x) if k in function.updates else x.contiguous() for k, x in enumerate(tensors)]
+    sources = [source_of(b.name, x) for b, x in zip(function.inputs, own, strict=True)]
+    written = {id(sources[k].array): own[k] for k in function.updates}
+
+    def as_tensor(output: Any) -> Tensor:
+        if id(output) in written:
+            return written[id(output)]
+        return output if is_torch(output) else to_torch(output)
+
+    return running.run(function, sources, lambda xs: [*map(as_tensor, xs)], running.Use.WRITE)
 
 
 @torch.compiler.disable
@@ -143,17 +139,12 @@ def _call(
 ) -> list[Tensor]:
     chain, types = _parsed(steps), _types(tensors)
     if len(chain) > 1:
-        function = _derived(kernel, arguments, numbers, chain, types)
-        outputs = _run_function(function, tensors)
-        faults = function.root.optimised.recorded.faults
-        if faults and not function.order and (status := outputs.pop().numpy()).any():
-            raise faults[int(status[np.nonzero(status)][0]) - 1].with_traceback(None)
-        return outputs
-    outline, own = _outline(kernel, arguments, numbers, chain[0], types), list(tensors)
-    for k in outline.written:
-        own[k] = own[k].new_empty(own[k].shape) if k in outline.overwritten else _copy(own[k])
-    made = iter(_run_kernel(outline, own, numbers))
-    return [own[k] if isinstance(k, int) else next(made) for k in outline.gives]
+        return _run_derived(_derived(kernel, arguments, numbers, chain, types), tensors)
+    abstract, own = _abstract(kernel, arguments, numbers, chain[0], types), list(tensors)
+    for k in abstract.written:
+        own[k] = own[k].new_empty(own[k].shape) if k in abstract.overwritten else _copy(own[k])
+    made = iter(_run_kernel(abstract, own, numbers))
+    return [own[k] if isinstance(k, int) else next(made) for k in abstract.gives]
 
 
 @torch.compiler.disable
@@ -169,9 +160,9 @@ def _call_in_place(
     (gives,), others = _parsed(steps), iter(read)
     given = {k: tensor for k, tensor in zip(gives, written, strict=True) if isinstance(k, int)}
     tensors = [given[k] if k in given else next(others) for k in range(len(given) + len(read))]
-    outline = _outline(kernel, arguments, numbers, gives, _types(tensors))
+    abstract = _abstract(kernel, arguments, numbers, gives, _types(tensors))
     targets = (tensor for k, tensor in zip(gives, written, strict=True) if not isinstance(k, int))
-    for target, made in zip(targets, _run_kernel(outline, tensors, numbers), strict=True):
+    for target, made in zip(targets, _run_kernel(abstract, tensors, numbers), strict=True):
         target.copy_(made)
 
 
@@ -202,7 +193,7 @@ def _present(values: Sequence[Tensor | None]) -> dict[int, Tensor]:
 class _Rules(torch.autograd.Function):
     @staticmethod
     def forward(request: _Request, *tensors: Tensor) -> tuple[Tensor, ...]:
-        with torch._C._AutoDispatchBelowAutograd():
+        with below_autograd():
             return tuple(request.run(tensors))
 
     @staticmethod
@@ -217,17 +208,17 @@ class _Rules(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         inputs, given, found = ctx.saved_tensors, _present(gradients), {}
-        moving = [k for k, is_needed in enumerate(ctx.needs_input_grad[1:]) if is_needed]
-        if given and moving:
-            results = ctx.request.run([*inputs, *given.values()], "grad", moving, list(given))
-            found = dict(zip(moving, results, strict=True))
+        argnums = [k for k, is_needed in enumerate(ctx.needs_input_grad[1:]) if is_needed]
+        if given and argnums:
+            results = ctx.request.run([*inputs, *given.values()], "grad", argnums, list(given))
+            found = dict(zip(argnums, results, strict=True))
         return None, *map(found.get, range(len(inputs)))
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        moving = _present(tangents)
-        slopes = ctx.request.run([*ctx.saved_tensors, *moving.values()], "jvp", list(moving))
-        return tuple(map(dict(zip(ctx.floats, slopes, strict=True)).get, range(ctx.count)))
+        given = _present(tangents)
+        results = ctx.request.run([*ctx.saved_tensors, *given.values()], "jvp", list(given))
+        return tuple(map(dict(zip(ctx.floats, results, strict=True)).get, range(ctx.count)))
 
     @staticmethod
     def vmap(_: Any, axes: tuple[int | None, ...], request: _Request, *tensors: Tensor) -> Any:
@@ -243,9 +234,9 @@ def _with_rules(tensors: list[Tensor], *request: Any) -> list[Tensor]:
 
 def _with_autograd(tensors: list[Tensor], *request: Any) -> list[Tensor]:
     is_followed = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    if is_followed or torch.autograd.forward_ad._current_level >= 0:
+    if is_followed or has_dual_level():
         return _with_rules(tensors, *request)
-    with torch._C._AutoDispatchBelowAutograd():
+    with below_autograd():
         return call(tensors, *request)
 
 

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 from ...tracing.ir.errors import KernelError
-from ..homes import found_at, home_of
+from ..import_paths import found_at, import_path_of
 
 # A tensor, a plain constant, or a tuple that starts with the kind of thing that it stands for.
 Form = Any
@@ -30,7 +30,7 @@ _CONSTANTS = (enum.Enum, type, types.FunctionType, types.ModuleType, range)
 
 _by_name: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 _names: dict[int, str] = {}
-_homes_taken: set[str] = set()
+_paths_taken: set[str] = set()
 _kept: dict[str, Any] = {}
 
 
@@ -42,12 +42,12 @@ def name_of(value: Any) -> str:
 def _name_of(value: Any) -> str:
     if (name := _names.get(id(value))) is not None:
         return name
-    name = home_of(value)
-    if name is None or name in _homes_taken:  # As when a notebook's cell is run again.
+    name = import_path_of(value)
+    if name is None or name in _paths_taken:  # As when a notebook's cell is run again.
         label = getattr(value, "__name__", None) or getattr(value, "name", type(value).__name__)
         name = f"{label}#{uuid.uuid4().hex[:12]}"
     else:
-        _homes_taken.add(name)
+        _paths_taken.add(name)
     try:
         _by_name[name] = value
         weakref.finalize(value, _names.pop, id(value), None)
@@ -60,10 +60,10 @@ def _name_of(value: Any) -> str:
 def named(name: str) -> Any:
     value = _by_name.get(name, _kept.get(name))
     if value is None and (value := found_at(name)) is None:
-        module, has_home, _ = name.partition(":")
+        module, has_path, _ = name.partition(":")
         raise KernelError(
             f"This graph uses `{name}`, which this process does not have.",
-            f"Import {module} first." if has_home else "Define it at the top level of a module.",
+            f"Import {module} first." if has_path else "Define it at the top level of a module.",
         )
     return value
 

@@ -11,8 +11,9 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from ..._call.kernel import Kernel, interceptor
+from ..._call.kernel import interceptor
 from ..._call.sources import Host, source_of
+from ..._kernel import Kernel
 from ...tracing.ir.errors import KernelError
 
 

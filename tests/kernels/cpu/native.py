@@ -7,8 +7,7 @@ import mmap
 import numpy as np
 import pytest
 
-from pypto_jax.kernels.backend import Target
-from pypto_jax.kernels.cpu.native import Native
+from pypto_jax.kernels.cpu.native import NativeProgram
 from pypto_jax.kernels.processor import this_processor
 from pypto_jax.tracing.ir.program import Buffer, Window
 from pypto_jax.tracing.record.recorder import Recorder
@@ -50,16 +49,12 @@ def fenced(array, at_end):
 
 
 def runner(program, processor=HOST):
-    launch = Native().launch(program, Target(processor))
+    native = NativeProgram(program, processor)
 
     def run(*arrays, at_end=True):
-        held = {b: fenced(x, at_end) for b, x in zip(program.parameters, arrays, strict=True)}
-        for buffer in set(program.outputs) - set(held):
-            held[buffer] = fenced(np.ones(buffer.shape, buffer.dtype), at_end)
-        assert launch.run_on_memory(
-            [held[buffer].ctypes.data for buffer in (*program.parameters, *program.outputs)]
-        )
-        return [held[buffer].copy() for buffer in program.outputs]
+        held = [fenced(array, at_end) for array in arrays]
+        call = native.on_host(held, keeps=False)
+        return [x.copy() for x in call(held, lambda *kind: fenced(np.ones(*kind), at_end))]
 
     return run
 

@@ -13,7 +13,7 @@ from jax import lax
 
 import pypto_jax as pypto
 from pypto_jax import library
-from pypto_jax._call.compiled import forget_shared_code
+from pypto_jax._call.functions import forget_shared_code
 from pypto_jax.kernels import plan
 from pypto_jax.kernels.cpu import generate, llvm, loader
 from pypto_jax.kernels.cpu.runtime import runtime_text

@@ -5,10 +5,7 @@ import numpy as np
 import pytest
 
 import pypto_jax as pypto
-from pypto_jax import library
 from pypto_jax.kernels import forms
-from pypto_jax.kernels.cpu import choice
-from pypto_jax.kernels.processor import Processor
 from pypto_jax.tracing.jaxprs.compat import equations
 from pypto_jax.tracing.replay.replay import replay
 from tests.kernels.cases import F16, F32, Case, axpy, pallas_calls, running_sum, softmax
@@ -70,19 +67,17 @@ def test_lowering_for_cpu_builds_no_accelerator_form(monkeypatch):
 
 
 @pytest.mark.cpu_form
-@pytest.mark.parametrize(
-    ("rows", "dtype", "feature", "is_xla"),
-    [
-        (512, "float32", "avx2", True),
-        (512, "bfloat16", "avx512bf16", True),
-        (512, "bfloat16", "avx2", False),
-        (1, "float32", "avx2", True),
-        (8, "float32", "avx2", False),
-    ],
-)
-def test_large_products_go_to_xlas_library(rows, dtype, feature, is_xla, monkeypatch):
-    processor = Processor.of("x86_64-linux", "some", frozenset({feature}))
-    monkeypatch.setattr(choice, "this_processor", lambda: processor)
-    a, b = (jax.ShapeDtypeStruct((n, 512), jax.numpy.dtype(dtype)) for n in (rows, 512))
-    fixed = library.matmul.with_settings(steps=["forward", "split", "collapse"])
-    assert ("large product" in str(fixed.explain(a, b, a, platform="cpu"))) == is_xla
+@pytest.mark.parametrize("rows", [4, pypto.DYNAMIC])
+def test_only_axpy_is_left_to_xla_so_that_other_kernels_keep_subnormals(rows):
+    def tiled(update):
+        def kernel(x: pypto.Tensor([rows, 8])):
+            for row in pypto.loop(0, x.shape[0], 2):
+                tile = x[row : row + 2]
+                x[row:] = update(tile)
+
+        return pypto.jit(kernel)
+
+    double, tiny = tiled(lambda tile: tile * 2.0), np.full((4, 8), 1e-39, F32)
+    for call in (double, double, jax.jit(double)):
+        assert np.asarray(call(jax.numpy.array(tiny))).tobytes() == (tiny * 2).tobytes()
+    assert tiled(lambda tile: tile.axpy_(tile)).explain(jax.numpy.array(tiny)).is_pallas

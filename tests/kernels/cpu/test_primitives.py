@@ -9,8 +9,7 @@ import pytest
 from jax import lax
 
 import pypto_jax as pypto
-from pypto_jax.kernels.backend import Target
-from pypto_jax.kernels.cpu.native import Native
+from pypto_jax.kernels.cpu.native import NativeProgram
 from tests.kernels.cpu.native import HOST, WIDTHS, natively, needs_native, program_of, some_width
 from tests.support import normal
 
@@ -49,7 +48,7 @@ def test_every_value_of_a_narrow_float_widens_and_every_tie_narrows(dtype):
             near = near[~((near > 0) & (near < 2.0**-126))]
         expected = near.astype(dtype)
     program = program_of(lambda a, b: (a.astype(F32), b.astype(dtype)), values, near)
-    widened, narrowed = jax.jit(Native().launch(program, Target(HOST)).run)(values, near)
+    widened, narrowed = jax.jit(NativeProgram(program, HOST).run)(values, near)
     assert_same(np.asarray(widened), wide)
     assert_same(np.asarray(narrowed), expected)
 

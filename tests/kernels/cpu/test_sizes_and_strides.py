@@ -5,7 +5,7 @@ import pytest
 
 import pypto_jax as pypto
 from pypto_jax.kernels import plan
-from pypto_jax.kernels.cpu.native import NativeCode, pattern_of
+from pypto_jax.kernels.cpu.native import NativeProgram
 from pypto_jax.library._tiles import Free01
 from pypto_jax.tracing.passes.optimise import optimise
 from pypto_jax.tracing.passes.specialise import Specialiser
@@ -26,7 +26,7 @@ LAYOUTS = (
 
 def assert_matches_at_every_size(seed):
     free = Generator(seed, is_free=True).program()
-    looped, codes = optimise(free, frozenset({"forward"}), differentiable=True).tiled, {}
+    native = NativeProgram(optimise(free).tiled, some_width(seed))
     rng = np.random.default_rng(seed)
     layouts = [LAYOUTS[rng.integers(len(LAYOUTS)) * (seed % 2)] for _ in free.parameters]
     for rows in (2, 5, 16, 31) + (1,) * (seed % 2 == 0):
@@ -36,14 +36,8 @@ def assert_matches_at_every_size(seed):
         bases = [fenced(spread(x), at_end=rows % 2) for x, (spread, _) in pairs]
         expected_bases = [base.copy() for base in bases]
         views = [see(base) for base, (_, see) in zip(bases, layouts, strict=True)]
-        strides = tuple(
-            (k, tuple(step // 4 for step in view.strides))
-            for k, view in enumerate(views)
-            if not view.flags.c_contiguous
-        )
-        if (pattern := pattern_of(strides)) not in codes:
-            codes[pattern] = NativeCode(looped, some_width(seed), pattern)
-        assert codes[pattern].on_memory([rows], strides)([x.ctypes.data for x in views] * 2)
+        call = native.on_host(views, keeps=False, sizes=(rows,))
+        assert not call.copies and call(views, np.empty)
         results = interpret(fixed, arrays)
         for base, (_, see), result in zip(expected_bases, layouts, results, strict=True):
             see(base)[...] = result

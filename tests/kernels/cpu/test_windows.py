@@ -4,9 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pypto_jax.kernels.backend import Target
 from pypto_jax.kernels.cpu import nests, threads
-from pypto_jax.kernels.cpu.native import Native
+from pypto_jax.kernels.cpu.native import NativeProgram
 from pypto_jax.tracing.ir import scalars
 from pypto_jax.tracing.ir.listing import listing
 from pypto_jax.tracing.ir.program import Buffer, Dim, Window
@@ -134,10 +133,8 @@ def test_a_parameter_that_is_no_output_is_left_as_it_was():
         Window.whole(y), recorder.compute("f", jnp.negative, recorder.load(Window.whole(x)))
     )
     program = recorder.finish("private", [x], [y])
-    given, made = np.arange(8, dtype=np.int32), np.zeros(8, np.int32)
-    Native().launch(program, Target(some_width(1))).run_on_memory(
-        [given.ctypes.data, made.ctypes.data]
-    )
+    given = np.arange(8, dtype=np.int32)
+    (made,) = NativeProgram(program, some_width(1)).on_host([given], False)([given], np.zeros)
     assert given.tolist() == list(range(8)) and made.tolist() == [-4, -5, -6, -7] * 2
 
 

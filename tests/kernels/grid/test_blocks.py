@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import pypto_jax as pypto
-from pypto_jax._call import offline
+from pypto_jax.kernels import offline
 from tests.kernels.cases import (
     F16,
     F32,

@@ -181,7 +181,7 @@ def test_zero_dimensional_arrays_are_run_time_scalars():
 @pytest.mark.cpu_form
 def test_explain_runs_and_donates_nothing():
     y = jnp.ones(4)
-    assert "Pallas" in str(add_to.explain(y, y))
+    assert "add_to on" in str(add_to.explain(y, y))
     assert_array_equal(y, np.ones(4))
     with pytest.raises(ValueError, match="no platform 'npu'"):
         add_to.explain(y, y, platform="npu")

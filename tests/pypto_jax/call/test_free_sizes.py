@@ -10,7 +10,6 @@ import pytest
 
 import pypto_jax as pypto
 from pypto_jax import KernelError, library, tik
-from pypto_jax._call import cache, templates
 from pypto_jax.kernels.cpu import loader
 from pypto_jax.library import tik as operators
 
@@ -33,8 +32,6 @@ def compilations(monkeypatch):
     loader.process()
     texts, compile_text = [], loader.compile_text
     monkeypatch.setattr(loader, "compile_text", lambda *a: texts.append(a) or compile_text(*a))
-    for module in (cache, templates):
-        monkeypatch.setattr(module, "SECONDS_TO_EARN", math.inf)
     return texts
 
 
@@ -225,18 +222,6 @@ def test_rows_of_a_free_table_are_gathered_and_scattered():
         expected[0] = table[min(5, n - 1)]
         expected[7:8] = table[1]
         np.testing.assert_array_equal(moved(table, np.int32([5, 1]), np.int32([0, 7])), expected)
-
-
-@pytest.mark.cpu_form
-def test_a_size_that_is_called_often_earns_its_own_compilation(monkeypatch):
-    for module in (cache, templates):
-        monkeypatch.setattr(module, "SECONDS_TO_EARN", 1e-3)
-    kernel, x, out = once(unrolled), normal(21, 5), np.zeros((21, 5), np.float32)
-    for _ in range(1000):
-        kernel(x, out)
-    assert "called often" in facts(kernel, x, out)["compiled"]
-    np.testing.assert_array_equal(kernel(x, out * 0), x * 2)
-    assert facts(kernel, x[1:], out[1:])["compiled"] == "once, for all free sizes"
 
 
 @pytest.mark.cpu_form

@@ -8,7 +8,7 @@ import pytest
 
 import pypto_jax as pypto
 from pypto_jax import KernelError, library
-from pypto_jax.kernels.cpu import generate, native
+from pypto_jax.kernels.cpu import generate, module
 
 pytestmark = pytest.mark.cpu_form
 
@@ -136,7 +136,7 @@ def test_other_threads_run_while_a_kernel_does():
 
 def test_a_kernel_that_is_defined_again_generates_no_code(monkeypatch):
     generated = []
-    monkeypatch.setattr(native, "generate", lambda *a: generated.append(a) or generate.generate(*a))
+    monkeypatch.setattr(module, "generate", lambda *a: generated.append(a) or generate.generate(*a))
 
     def forward(x, factor):
         @pypto.jit

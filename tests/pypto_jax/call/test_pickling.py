@@ -69,7 +69,7 @@ def test_every_tik_instruction_survives():
     pytest.importorskip("cloudpickle")
 
     def outline(kernel, arrays):
-        program = kernel._prepare(kernel._bind(tuple(arrays), {}))[0].compiled.program
+        program = kernel._prepare(kernel._bind(tuple(arrays), {}))[0].program
         return [(type(s), s.site, str(getattr(s, "jaxpr", ""))) for s in walk(program.body)]
 
     for name, dtype in dict(PAIRS).items():

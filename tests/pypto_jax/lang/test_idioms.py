@@ -215,7 +215,7 @@ def test_a_moved_cache_is_copied_once_and_not_in_each_iteration():
 
     cache = jax.ShapeDtypeStruct((4096, 2, 4), np.float32)
     kernel, args = pypto.jit(update_cache), (cache, np.int32([[4], [1]]), normal(2, 4), cache)
-    body = kernel._prepare(kernel._bind(args, {}), True)[0].compiled.optimised.program.body
+    body = kernel._prepare(kernel._bind(args, {}), True)[0].function.optimised.program.body
     loops = [statement for statement in body if isinstance(statement, For)]
     assert loops and all(b.name != "other" for loop in loops for b in writes(loop.body))
 

@@ -1,5 +1,6 @@
 """What a notebook shows and what `--report` writes, down to its pixels in a browser."""
 
+import dataclasses
 import html.parser
 import os
 import pickle
@@ -12,7 +13,7 @@ import pytest
 
 import pypto_jax as pypto
 from pypto_jax import _cli, library
-from pypto_jax._pictures import display, maps, page
+from pypto_jax._pictures import maps, page, report
 from tests.pypto_jax.pictures.samples import saxpy, spec, tiled, two_cores
 from tests.support import counting, python
 
@@ -120,7 +121,7 @@ def test_users_text_stays_text():
             out[i : i + 1] = x[i : i + 1]  # </code><script>alert(1)</script>
 
     body.__name__ = name
-    log = display.Log()
+    log = report.Log()
     log.add(pypto.jit(body).explain(spec(2), spec(2)).subject)
     parsed = Parsed(page.document(name, log))
     assert not {"script", "img"} & {element["tag"] for element in parsed.elements}
@@ -137,12 +138,12 @@ def test_styles_stay_inside_the_picture():
 
 
 def test_a_long_run_keeps_the_calls_with_findings(race):
-    log = display.Log()
+    log = report.Log()
     for number in range(30):
-        log.add(race.subject._replace(platform=str(number)))
+        log.add(dataclasses.replace(race.subject, place=number))
     for _ in range(2):
         log.add(race.subject, race)
-    assert len(log.calls) == display.MAX_REPORTED_CALLS and log.calls[race.subject] == race
+    assert len(log.calls) == report.MAX_REPORTED_CALLS and log.calls[race.subject] == race
 
 
 SCRIPT = """
@@ -179,7 +180,7 @@ def test_a_report_that_cannot_be_written_is_refused_before_the_run(tmp_path, tar
 @pytest.mark.parametrize("theme", ["light", "dark"])
 def test_in_a_browser(tmp_path, race, theme):
     image = pytest.importorskip("PIL.Image")
-    log = display.Log()
+    log = report.Log()
     log.add(race.subject, race)
     log.add(tiled.explain(spec(801, 1601), spec(801, 1601)).subject)
     (tmp_path / "page.html").write_text(page.document("job.py", log), "utf-8")

@@ -60,7 +60,7 @@ class Bench(tik.Tik):
     def statements(self):
         """Those of the Program, before it is optimised."""
         call = self.kernel._bind(tuple(self.feed.values()), {})
-        return list(walk(self.kernel._prepare(call)[0].compiled.program.body))
+        return list(walk(self.kernel._prepare(call)[0].program.body))
 
     def verify(self):
         assert self.checks

@@ -9,7 +9,7 @@ import pytest
 from pypto_jax._call.functions import Recorded
 from pypto_jax.kernels.report import NATIVE
 from pypto_jax.tracing.ir.verify import verify
-from pypto_jax.tracing.passes.optimise import optimise
+from pypto_jax.tracing.passes.optimise import STEPS, optimise
 from pypto_jax.tracing.passes.reverse import sweep, tapes
 from pypto_jax.tracing.replay.replay import replay
 from tests.tracing.differentiable import FloatGenerator, jacobians
@@ -26,7 +26,7 @@ def problem(seed, monkeypatch):
         monkeypatch.setattr(sweep, "TAPE_BYTES", 0)
     program, rng = FloatGenerator(seed).program(), random.Random(seed)
     moving, given = (tuple(k for k in range(4) if k == n or rng.random() < 0.7) for n in (0, 2))
-    return program, Recorded(optimise(program), "native"), moving, given
+    return program, Recorded(program, STEPS, "native"), moving, given
 
 
 def sample(seed, program, given):
@@ -48,10 +48,10 @@ def assert_close(got, wanted):
 
 
 def natively(function):
-    verify(function.program)
-    plan = function.plan(on_host=False)
-    if plan.backend != NATIVE and function.program.body:
-        assert function.refusal, function.native
+    verify(function.looped)
+    plan = function.plan("cpu")
+    if plan.backend != NATIVE and function.looped.body:
+        assert function.why_left_to_jax(), plan.why_not_native
     return plan.run
 
 
@@ -59,14 +59,14 @@ def natively(function):
 def test_native_gradients(seed, monkeypatch):
     program, function, moving, given = problem(seed, monkeypatch)
     arrays = sample(seed, program, given)
-    got = natively(function.pullback(moving, given))(*arrays)
+    got = natively(function.vjp(moving, given))(*arrays)
     assert_close(got, expected(program, arrays, moving, given))
 
 
 @pytest.mark.parametrize("seed", seeds(1, 40))
 def test_the_backward_program_as_xla(seed, monkeypatch):
     program, function, moving, given = problem(seed, monkeypatch)
-    arrays, backward = sample(seed, program, given), function.pullback(moving, given).program
+    arrays, backward = sample(seed, program, given), function.vjp(moving, given).looped
     got = jax.jit(replay(optimise(backward, frozenset(["forward", "batch"])).program))(*arrays)
     assert_close(got, expected(program, arrays, moving, given))
 
@@ -80,6 +80,6 @@ def test_a_batch_of_gradients_and_the_gradient_of_a_batch(seed, monkeypatch):
     stacked = [np.stack([a, b]) if f else a for a, b, f in zip(first, second, flags, strict=True)]
     each = [expected(program, arrays, moving, given) for arrays in (first, second)]
     each = list(map(np.stack, zip(*each, strict=True)))
-    assert_close(natively(function.pullback(moving, given).batched(2, flags))(*stacked), each)
+    assert_close(natively(function.vjp(moving, given).vmap(2, flags))(*stacked), each)
     summed = [x if flags[k] else x.sum(0) for k, x in zip(moving, each, strict=True)]
-    assert_close(natively(function.batched(2, flags[:4]).pullback(moving, given))(*stacked), summed)
+    assert_close(natively(function.vmap(2, flags[:4]).vjp(moving, given))(*stacked), summed)

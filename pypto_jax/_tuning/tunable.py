@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -19,17 +19,15 @@ from .._ascend.timing.advice import Model
 from .._ascend.timing.groups import Tiling
 from .._ascend.timing.search import TileSearch
 from .._ascend.timing.tasks import PyptoModel
+from .._call.kernel import Dispatcher
+from .._call.signatures import Signature
+from .._call.sources import Fresh, Mutable, Source, is_traced, source_of
 from .._pictures.display import DrawnEstimate
 from ..tracing.analysis.integers import is_readable
 from ..tracing.ir.errors import KernelError, KernelTypeError, KernelValueError
 from ..tracing.ir.program import Buffer, Program
 from .candidates import Candidate, Tuning
-from .signatures import Signature
-from .sources import Fresh, Mutable, Source, is_traced, source_of
-from .trials import ROUNDS, Bench, Described, computation, require_concrete
-
-if TYPE_CHECKING:
-    from .kernel import Kernel
+from .trials import ROUNDS, Described, Runner, computation, require_concrete
 
 MAX_CANDIDATES = 1024
 # A search's work, in units of `PyptoModel.effort`, and how many of its tilings are listed.
@@ -39,7 +37,7 @@ NOISE = 0.1  # Of a timing here.
 MAX_MADE_UP_BYTES, MAX_MADE_UP_MICROSECONDS = 2**28, 2000
 
 
-class Tunable:
+class Tunable(Dispatcher):
     _presets: Mapping[str, Any] = {}  # What `tune` chose for parameters that a call leaves out.
 
     def _declared(self, program: Program) -> list[Occupancy]:
@@ -56,8 +54,8 @@ class Tunable:
     def _retiled(self, tiling: Tiling) -> Self:
         raise NotImplementedError
 
-    def _preset(self: Any, values: Mapping[str, Any]) -> Any:
-        other = self.with_settings()
+    def _preset(self, values: Mapping[str, Any]) -> Self:
+        other = self._copy_with(self._settings)
         other._presets = {**self._presets, **values}
         return other
 
@@ -68,7 +66,7 @@ class Tunable:
         return {name: value for name, value in self._presets.items() if name not in given} | kwargs
 
     def _described(
-        self: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Signature, list[Source]]:
         call, arguments = self._bind(args, kwargs), []
         for each in call.arguments:
@@ -76,12 +74,12 @@ class Tunable:
             if isinstance(source, Fresh):
                 source = Described(source.name, source.original, source.array)
             arguments.append(each._replace(value=source))
-        return self._prepare(call._replace(arguments=arguments), abstract=True)
+        return self._prepare(call._replace(arguments=arguments), abstract=True, to_read=True)
 
     def _estimate(self, signature: Signature, sources: Sequence[Source], chip: str) -> Estimate:
-        rates, program = rates_of(chip), signature.compiled.program
+        rates, program = rates_of(chip), signature.program
         misfits = misfits_of(program, self._declared(program), rates.chip)
-        model = self._model(program, _integers(signature, sources))
+        model = self._model(program, integers_of(signature, sources))
         return DrawnEstimate(program.name, model, rates, misfits)
 
     def estimate(self, *args: Any, chip: str = DEFAULT_CHIP, **kwargs: Any) -> Estimate:
@@ -93,7 +91,7 @@ class Tunable:
         return self._estimate(*self._described(args, kwargs), chip)
 
     def tune(
-        self: Any,
+        self,
         *args: Any,
         over: Mapping[str, Iterable[Any]] | None = None,
         chip: str | None = None,
@@ -106,17 +104,15 @@ class Tunable:
         """
         if chip is not None:
             rates_of(chip)
-        written = _Entrant(Candidate({}, {}, self), args, kwargs)
-        entrants = (
-            _retilings(written, chip or DEFAULT_CHIP) if over is None else _grid(written, over)
-        )
-        tuning = _Contest(written, chip).ranked(entrants)
+        written = _Trial(Candidate({}, {}, self), args, kwargs)
+        trials = _retilings(written, chip or DEFAULT_CHIP) if over is None else _grid(written, over)
+        tuning = _Ranking(written, chip).ranked(trials)
         if over is None:
-            print(_verdict(tuning, chip))
+            print(_summary(tuning, chip))
         return tuning
 
 
-def _verdict(tuning: Tuning, chip: str | None) -> str:
+def _summary(tuning: Tuning, chip: str | None) -> str:
     best, written = tuning[0], next(each for each in tuning if not each.lines)
     if best.reason is not None:
         return str(tuning)
@@ -126,18 +122,18 @@ def _verdict(tuning: Tuning, chip: str | None) -> str:
     return "No better tile shapes." if best is written or is_noise else tuning.to_paste
 
 
-def _integers(signature: Signature, sources: Sequence[Source]) -> dict[Buffer, np.ndarray]:
+def integers_of(signature: Signature, sources: Sequence[Source]) -> dict[Buffer, np.ndarray]:
     """The arguments from which lengths and places may be read."""
     found: dict[Buffer, np.ndarray] = {}
-    for buffer, k in zip(signature.compiled.program.parameters, signature.parameters, strict=True):
+    for buffer, k in zip(signature.inputs, signature.parameters, strict=True):
         source = sources[k]
-        if is_readable(buffer) and not (isinstance(source, Described) or is_traced(source.array)):
+        if is_readable(buffer) and not isinstance(source, Described | Fresh):
             data = source.array[...] if isinstance(source, Mutable) else source.array
-            found |= {} if is_traced(data) else {buffer: np.asarray(data).reshape(buffer.shape)}
+            found |= {} if is_traced(data) else {buffer: np.array(data).reshape(buffer.shape)}
     return found
 
 
-class _Entrant(NamedTuple):
+class _Trial(NamedTuple):
     """A candidate, and the arguments to call its kernel with."""
 
     candidate: Candidate
@@ -154,8 +150,8 @@ def _progress(what: str, total: int) -> Any:
     return tqdm(total=total, desc=what, leave=False, unit="")
 
 
-def _grid(written: _Entrant, over: Mapping[str, Iterable[Any]]) -> list[_Entrant]:
-    kernel: Kernel = written.candidate.kernel
+def _grid(written: _Trial, over: Mapping[str, Iterable[Any]]) -> list[_Trial]:
+    kernel: Tunable = written.candidate.kernel
     positional, named = kernel._parameters()
     example = 'Pass a dict such as over={"tile": [32, 64, 128]}.'
     if not isinstance(over, Mapping) or not over:
@@ -173,19 +169,19 @@ def _grid(written: _Entrant, over: Mapping[str, Iterable[Any]]) -> list[_Entrant
         raise KernelValueError(
             f"`over` makes more than {MAX_CANDIDATES} candidates.", "Tune fewer values at a time."
         )
-    entrants = []
+    trials = []
     for values in itertools.product(*options.values()):
         chosen = dict(zip(options, values, strict=True))
         names = [*positional, *[""] * len(written.args)]
         args = tuple(chosen.get(name, x) for name, x in zip(names, written.args, strict=False))
         kwargs = {name: value for name, value in written.kwargs.items() if name not in chosen}
-        entrants.append(_Entrant(Candidate(chosen, {}, kernel._preset(chosen)), args, kwargs))
-    return entrants
+        trials.append(_Trial(Candidate(chosen, {}, kernel._preset(chosen)), args, kwargs))
+    return trials
 
 
-def _retilings(written: _Entrant, chip: str) -> list[_Entrant]:
+def _retilings(written: _Trial, chip: str) -> list[_Trial]:
     kernel, (signature, sources) = written.candidate.kernel, written.recorded()
-    model = kernel._model(signature.compiled.program, _integers(signature, sources))
+    model = kernel._model(signature.program, integers_of(signature, sources))
     search = TileSearch(model, rates_of(chip)) if isinstance(model, PyptoModel) else None
     if search is None or not search.ops:
         raise KernelValueError(
@@ -199,11 +195,11 @@ def _retilings(written: _Entrant, chip: str) -> list[_Entrant]:
     with _progress(f"Searching {kernel.name}'s tiles", steps * len(moves)) as bar:
         for move in moves:
             best = search.improve(move, best, steps, bar.update)
-    entrants = []
+    trials = []
     for tiling in search.shortlist(best, MAX_LISTED):
         lines = {line.where: line.spelt(sizes) for line, sizes in sorted(tiling.items())}
-        entrants.append(written._replace(candidate=Candidate({}, lines, kernel._retiled(tiling))))
-    return [written, *entrants]
+        trials.append(written._replace(candidate=Candidate({}, lines, kernel._retiled(tiling))))
+    return [written, *trials]
 
 
 def _brief(error: Exception) -> str:
@@ -212,29 +208,29 @@ def _brief(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).strip()[:200]}"
 
 
-class _Contest:
+class _Ranking:
     """The call as it was given has the right values. If that fails, the first that runs has."""
 
-    def __init__(self, written: _Entrant, chip: str | None) -> None:
-        self._written, self._chip, self._bench = written, chip, Bench()
+    def __init__(self, written: _Trial, chip: str | None) -> None:
+        self._written, self._chip, self._runner = written, chip, Runner()
         self._is_compared = True
 
-    def ranked(self, entrants: Sequence[_Entrant]) -> Tuning:
+    def ranked(self, trials: Sequence[_Trial]) -> Tuning:
         name, rounds = self._written.candidate.kernel.name, 0 if self._chip else ROUNDS
         found, calls = [], {}
-        with _progress(f"Tuning {name}", len(entrants) * (2 + rounds)) as bar:
-            for k, entrant in enumerate(entrants):
-                found.append(entrant.candidate)
+        with _progress(f"Tuning {name}", len(trials) * (2 + rounds)) as bar:
+            for k, trial in enumerate(trials):
+                found.append(trial.candidate)
                 with self._noting_failure(found, k):
-                    calls[k] = entrant.recorded()
+                    calls[k] = trial.recorded()
                 if k in calls and self._chip:
-                    found[k] = self._estimated(entrant.candidate, *calls[k])
+                    found[k] = self._estimated(trial.candidate, *calls[k])
                 bar.update()
             calls = {k: call for k, call in calls.items() if found[k].reason is None}
             self._compare(found, calls, bar)
             for _, (k, call) in itertools.product(range(rounds), calls.items()):
                 if found[k].reason is None:
-                    time = 1e6 * self._bench.seconds(*call)
+                    time = 1e6 * self._runner.seconds(*call)
                     found[k] = replace(
                         found[k], microseconds=min(time, found[k].microseconds or time)
                     )
@@ -284,9 +280,9 @@ class _Contest:
             require_concrete(sources)
         for call in first if calls else ():
             with contextlib.suppress(KernelError):
-                self._bench.mismatch(*call)
+                self._runner.mismatch(*call)
         for k, call in calls.items():
             with self._noting_failure(found, k):
-                if mismatch := self._bench.mismatch(*call):
+                if mismatch := self._runner.mismatch(*call):
                     found[k] = replace(found[k], reason=f"gives other values: {mismatch}.")
             bar.update()

@@ -16,15 +16,15 @@ from typing import Any, NamedTuple
 
 import jax
 
-from ..kernels import compile_worker
-from ..kernels.deferred import on_any_mesh
-from ..kernels.devices import ACCELERATORS, abstract_device
-from ..kernels.plan import Plan, plan, prints
 from ..tracing.ir.errors import KernelError, KernelValueError
 from ..tracing.ir.program import Program
 from ..tracing.jaxprs import compat
 from ..tracing.jaxprs.dtypes import width_for
 from ..tracing.passes.optimise import Optimised
+from . import compile_worker
+from .deferred import on_any_mesh
+from .devices import ACCELERATORS, abstract_device
+from .plan import Plan, plan, prints
 
 # Without these the plugins look for hardware, and libtpu asks a cloud metadata server.
 # A compiler opens no device, so it need not have libtpu to itself.

@@ -6,22 +6,19 @@ import enum
 import functools
 import json
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from ...tracing.analysis.tiling import tiling_store
 from ...tracing.ir.errors import KernelTypeError
-from ..compiled import Compiled
 from ..functions import Recorded
-from ..kernel import Kernel
+from ..kernel import Dispatcher
 from ..signatures import Call, Slot
 from ..sources import Fresh, numpy_dtype, require_supported, source_of
 from .texts import named, names_in, put_together
 
-MAX_OUTLINES = 256
+MAX_ABSTRACT_CALLS = 256
 # Below this, a copy takes less time than proving that it is needless.
 _WORTH_A_PROOF = 2**18
 
@@ -32,7 +29,7 @@ class TensorType(NamedTuple):
 
 
 def bound(
-    kernel: Kernel, form: Any, types: Sequence[TensorType], numbers: Sequence[int]
+    kernel: Dispatcher, form: Any, types: Sequence[TensorType], numbers: Sequence[int]
 ) -> tuple[Call, list[int | None]]:
     """The call on stand-ins, and which tensor each of its arrays is."""
     dtypes = [numpy_dtype("A tensor", kind.dtype) for kind in types]
@@ -60,21 +57,20 @@ def bound(
     return call, found
 
 
-class Outline:
+class AbstractCall:
     """`gives` has, for each output, the position of the tensor that it replaces, or its type."""
 
     def __init__(
-        self, kernel: Kernel, text: str, types: tuple[TensorType, ...], numbers: tuple[int, ...]
+        self, kernel: Dispatcher, text: str, types: tuple[TensorType, ...], numbers: tuple[int, ...]
     ) -> None:
         self.kernel, self.form = kernel, json.loads(text)
         call, positions = bound(kernel, self.form, types, numbers)
         self.signature = signature = kernel._prepare(call)[0]
-        program = signature.compiled.program
         pairs = zip(positions, call.arguments, signature.slots, strict=True)
         given = {k: (argument, slot) for k, argument, slot in pairs if k is not None}
         self.names = [given[k][0].name for k in range(len(types))]
         self.parameters = tuple(given[k][1].buffer for k in range(len(types)))
-        self.outputs = program.outputs[: len(program.outputs) - bool(program.faults)]
+        self.outputs = signature.outputs[: len(signature.outputs) - bool(signature.recorded.faults)]
         self.gives: list[Any] = [
             self.parameters.index(b) if b in self.parameters else [b.dtype.name, *b.shape]
             for b in self.outputs
@@ -106,34 +102,29 @@ class Outline:
     @functools.cached_property
     def function(self) -> Recorded:
         """Its inputs are the tensors, in their order."""
-        compiled = self.signature.compiled
-        if compiled.program.parameters != self.parameters:
-            program = replace(compiled.program, parameters=self.parameters)
-            compiled = Compiled(program, compiled.steps, compiled.cpu)
-        return compiled.twin.function
+        order = tuple(map(self.signature.inputs.index, self.parameters))
+        return self.signature.function.reordered(order)
 
     @functools.cached_property
     def overwritten(self) -> frozenset[int]:
         """The written tensors whose old contents cannot matter."""
-        large = [k for k in self.written if self.parameters[k].nbytes >= _WORTH_A_PROOF]
-        if not large or self.signature.compiled.program.faults:
-            return frozenset()
-        program = self.function.optimised.looped
-        stores = {k: tiling_store(program.body, program.parameters[k]) for k in large}
-        return frozenset(k for k, store in stores.items() if store and store.mode == "set")
+        is_large = any(self.parameters[k].nbytes >= _WORTH_A_PROOF for k in self.written)
+        return self.function.overwritten if is_large else frozenset()
 
 
-_recent = functools.lru_cache(MAX_OUTLINES)(Outline)
+_recent = functools.lru_cache(MAX_ABSTRACT_CALLS)(AbstractCall)
 
 
-@functools.lru_cache(MAX_OUTLINES)
+@functools.lru_cache(MAX_ABSTRACT_CALLS)
 def names_of(text: str) -> list[str]:
     return names_in(json.loads(text))
 
 
-def outline_of(
+def abstract_call(
     kernel: str, text: str, types: Sequence[TensorType], numbers: Sequence[int]
-) -> Outline:
+) -> AbstractCall:
     # Only the kernel can tell whether a class or a function has changed since the last call.
     is_constant = all(isinstance(named(name), enum.Enum) for name in names_of(text))
-    return (_recent if is_constant else Outline)(named(kernel), text, tuple(types), tuple(numbers))
+    return (_recent if is_constant else AbstractCall)(
+        named(kernel), text, tuple(types), tuple(numbers)
+    )

@@ -9,9 +9,9 @@ import traceback
 from typing import Any
 
 
-def found_at(home: str) -> Any:
+def found_at(import_path: str) -> Any:
     """What is there, or None. It imports nothing."""
-    module, _, path = home.partition(":")
+    module, _, path = import_path.partition(":")
     start = sys.modules.get(module) if path else None
     return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), start)
 
@@ -23,13 +23,13 @@ def running_module() -> str:
     return next(tops, {}).get("__name__", "")
 
 
-def home_of(value: Any) -> str | None:
+def import_path_of(value: Any) -> str | None:
     if isinstance(value, enum.Enum):
-        home = home_of(type(value))
-        return home and f"{home}.{value.name}"
+        path = import_path_of(type(value))
+        return path and f"{path}.{value.name}"
     module, name = (getattr(value, key, None) for key in ("__module__", "__qualname__"))
-    if found_at(home := f"{module}:{name}") is value:
-        return home
+    if found_at(path := f"{module}:{name}") is value:
+        return path
     # A kernel that was assigned to a name, and not defined under it.
     module = getattr(value, "_made_in", "")
     members = vars(sys.modules[module]).copy() if module in sys.modules else {}

@@ -10,15 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._call import checking, running
+from .._call.signatures import Signature
+from .._call.sources import Host, Immutable, Mutable, Source
 from ..tracing.ir.effects import reads
 from ..tracing.ir.errors import KernelError
 from ..tracing.ir.fingerprint import fingerprint
 from ..tracing.jaxprs.dtypes import is_float, width_for
-from . import checking
 from .comparison import TOLERANCES, compared
-from .compiled import Use
-from .signatures import Signature
-from .sources import Host, Immutable, Mutable, Source
 
 # Each candidate is timed this often, in turn with the others, for about this long each time.
 ROUNDS, SECONDS_IN_A_ROUND, MAX_CALLS_IN_A_ROUND = 3, 0.03, 30
@@ -32,7 +31,7 @@ class Described(Source):
         return id(self)
 
 
-class Bench:
+class Runner:
     """The first candidate to run gives the values that the others must match."""
 
     def __init__(self) -> None:
@@ -43,7 +42,7 @@ class Bench:
         """A source for each parameter, which a run is free to overwrite."""
         found: list[Source] = []
         for position, k in enumerate(signature.parameters):
-            source, is_written = sources[k], position in signature.compiled.updates
+            source, is_written = sources[k], position in signature.function.updates
             if isinstance(source, Host):
                 array = source.array.copy() if is_written else source.array
                 found.append(Host(source.name, array, array))
@@ -66,9 +65,8 @@ class Bench:
 
     def mismatch(self, signature: Signature, sources: Sequence[Source]) -> str | None:
         """How this candidate's results differ from the expected ones, if they do."""
-        compiled, program = signature.compiled, signature.compiled.program
-        private = self._private(signature, sources)
-        results = compiled.run(private, lambda outputs: list(map(np.array, outputs)), Use.DONATE)
+        program, private = signature.program, self._private(signature, sources)
+        results = running.run(signature.function, private, _copied, running.Use.DONATE)
         if self._expected is None:
             self._expected = results
         if [(x.shape, x.dtype) for x in results] != [(x.shape, x.dtype) for x in self._expected]:
@@ -88,9 +86,13 @@ class Bench:
         times: list[float] = []
         while sum(times) < SECONDS_IN_A_ROUND and len(times) < MAX_CALLS_IN_A_ROUND:
             private, start = self._private(signature, sources), time.perf_counter()
-            signature.compiled.run(private, jax.block_until_ready, Use.DONATE)
+            running.run(signature.function, private, jax.block_until_ready, running.Use.DONATE)
             times.append(time.perf_counter() - start)
         return min(times)
+
+
+def _copied(outputs: Sequence[Any]) -> list[np.ndarray]:
+    return list(map(np.array, outputs))
 
 
 def require_concrete(sources: Sequence[Source]) -> None:
@@ -103,7 +105,7 @@ def require_concrete(sources: Sequence[Source]) -> None:
 
 def computation(signature: Signature, sources: Sequence[Source]) -> Any:
     """Equal for calls that differ in nothing but their TileShapes, so give the same values."""
-    key = fingerprint(signature.compiled.program, with_tiles=False) or object()
+    key = fingerprint(signature.program, with_tiles=False) or object()
     given = (s.original for s in sources if not isinstance(s, Described))
     return key, *(
         x.tobytes() if isinstance(x, np.ndarray | np.generic) and x.size < 2**10 else id(x)

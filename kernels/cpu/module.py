@@ -1,0 +1,55 @@
+"""A Program's LLVM module for one pattern of strides, and the numbers that a call gives it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from ...tracing.ir.program import Buffer, Program
+from ...tracing.ir.shapes import round_up
+from ...tracing.passes.specialise import Specialiser
+from ..processor import Processor
+from . import loader
+from .generate import Pattern, generate
+from .runtime import ALIGNMENT
+
+# For each parameter that is not dense: its position, and its strides in elements.
+Strides = tuple[tuple[int, tuple[int, ...]], ...]
+
+
+def pattern_of(strides: Strides) -> Pattern:
+    """Code is made for a last stride and for strides of 1. The others come with each call."""
+
+    def known(steps: tuple[int, ...]) -> tuple[int | None, ...]:
+        last = max((axis for axis, step in enumerate(steps) if step), default=0)
+        return tuple(n if n in (0, 1) or axis == last else None for axis, n in enumerate(steps))
+
+    return tuple((k, known(steps)) for k, steps in strides)
+
+
+class NativeModule:
+    def __init__(self, program: Program, processor: Processor, pattern: Pattern = ()) -> None:
+        self.program, self._processor, self._pattern = program, processor, pattern
+        self.source = generate(program, processor, pattern)
+
+    def __repr__(self) -> str:
+        return self.program.name
+
+    @functools.cached_property
+    def machine_code(self) -> loader.MachineCode:
+        return loader.process().load(self.source, self._processor)
+
+    def shapes_at(self, sizes: Sequence[int]) -> Specialiser:
+        return Specialiser(dict(zip(self.program.sizes, sizes, strict=True)))
+
+    def at(
+        self, sizes: Sequence[int], strides: Strides = ()
+    ) -> tuple[list[int], int, list[Buffer]]:
+        """The table of numbers that the entry reads, the bytes of scratch, and the outputs."""
+        shapes, numbers, end = self.shapes_at(sizes), list(sizes), self.source.scratch_bytes
+        for buffer in self.source.workspaces:
+            numbers.append(round_up(end, ALIGNMENT))
+            end = numbers[-1] + shapes.buffer(buffer).nbytes
+        for (_, known), (_, steps) in zip(self._pattern, strides, strict=True):
+            numbers += [step for step, fixed in zip(steps, known, strict=True) if fixed is None]
+        return numbers, end, list(map(shapes.buffer, self.program.outputs))

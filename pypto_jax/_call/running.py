@@ -1,0 +1,171 @@
+"""Run a function on one call's arrays: on their own memory if its plan can, and else under jit."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..kernels.deferred import on_any_mesh
+from ..kernels.report import Allocate, OnHost
+from ..tracing.ir.errors import KernelError
+from ..tracing.jaxprs.compat import has_mesh
+from .functions import ArrayFunction
+from .sources import Fresh, Host, Mutable, Source, empty_tensor, is_traced, returns_tensors
+from .transforms import is_tracing, is_transformed, traceable
+
+# What JAX asks of memory that it takes over without a copy.
+_ALIGNMENT = 64
+
+
+class Use(enum.Enum):
+    """What a run may do to its arguments before it delivers its outputs."""
+
+    READ = "nothing"
+    WRITE = "write NumPy and torch arrays"
+    DONATE = "that, and donate JAX arrays"
+
+
+def platform_of(arrays: Sequence[Any]) -> str:
+    """Where a call on these concrete arrays will run."""
+    for array in arrays:
+        if isinstance(array, jax.Array) and not is_traced(array):
+            devices: Any = array.sharding.device_set
+            return next(iter(devices)).platform
+    device = jax.default_device.value
+    return getattr(device, "platform", device) or jax.default_backend()
+
+
+def _are_in_one_piece(arrays: Sequence[Any]) -> bool:
+    """Whether these are concrete JAX arrays, each with one copy in the CPU's memory."""
+    are_concrete = all(isinstance(array, jax.Array) and not is_traced(array) for array in arrays)
+    is_whole = are_concrete and all(len(array.sharding.device_set) == 1 for array in arrays)
+    return is_whole and platform_of(arrays) == "cpu"
+
+
+def is_plain_on_cpu(sources: Sequence[Source]) -> bool:
+    """Whether a call on these runs at once, on one CPU device."""
+    arrays = [source.array for source in sources if not isinstance(source, Host | Fresh)]
+    return _are_in_one_piece(arrays) and not is_transformed()
+
+
+def is_on_host(function: ArrayFunction, sources: Sequence[Source]) -> bool:
+    """Whether the call could run on NumPy's or torch's memory. It may read JAX arrays too."""
+    others = [k for k, source in enumerate(sources) if not isinstance(source, Host)]
+    if len(others) == len(sources) or not function.updates.keys().isdisjoint(others):
+        return False
+    return _are_in_one_piece([sources[k].array for k in others])
+
+
+def host_call(
+    function: ArrayFunction, sources: Sequence[Source], keeps: bool = False
+) -> OnHost | None:
+    """What runs on the arrays where they lie, if anything can."""
+    on_host = is_on_host(function, sources) and function.plan("cpu", on_host=True).on_host
+    with function.own_faults():
+        return on_host([np.asarray(s.array) for s in sources], keeps) if on_host else None
+
+
+def allocator(sources: Sequence[Source]) -> Allocate:
+    return empty_tensor if returns_tensors(sources) else _aligned
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def donatable(function: ArrayFunction, donate: bool) -> tuple[int, ...]:
+    # A fault is known only after the run, and must find the caller's arrays alive.
+    return tuple(function.updates) if donate and not function.faults else ()
+
+
+def jitted(
+    function: ArrayFunction,
+    platform: str | None,
+    donated: tuple[int, ...] = (),
+    refs: tuple[int, ...] = (),
+) -> Any:
+    """The function for concrete arrays on `platform`, or for tracers if that is None."""
+    if known := function.wrappers.get(key := (platform, donated, refs)):
+        return known
+
+    def kernel(*arrays: Any) -> tuple[Any, ...]:
+        values = [a[...] if k in refs else a for k, a in enumerate(arrays)]
+        is_placed = platform is not None and not has_mesh(values)
+        with function.own_faults():
+            form = function.plan(platform).run if is_placed else on_any_mesh(traceable(function))
+            results = list(form(*values))
+        for k in (k for k in refs if k in function.updates):
+            new, results[function.updates[k]] = results[function.updates[k]], None
+            arrays[k][...] = jnp.where(results[-1], arrays[k][...], new) if function.faults else new
+        return tuple(results)
+
+    kernel.__name__ = function.root.source.name
+    return function.wrappers.setdefault(
+        key, jax.jit(kernel, donate_argnums=donated, keep_unused=True)
+    )
+
+
+def run(
+    function: ArrayFunction, sources: Sequence[Source], deliver: Callable[..., Any], use: Use
+) -> Any:
+    """Run on one source for each input, and return `deliver(outputs)`."""
+    with function.width():
+        outputs = _outputs(function, sources, use)
+        if not function.faults:
+            return deliver(outputs)
+        report = functools.partial(_raise_fault, function.faults)
+        jax.debug.callback(report, outputs[-1]) if is_traced(outputs[-1]) else report(outputs[-1])
+        return deliver(outputs[:-1])
+
+
+def _outputs(function: ArrayFunction, sources: Sequence[Source], use: Use) -> Sequence[Any]:
+    arrays = [source.array for source in sources]
+    refs = tuple(k for k, source in enumerate(sources) if isinstance(source, Mutable))
+    hosts = [k for k, source in enumerate(sources) if isinstance(source, Host)]
+    if any(map(is_traced, arrays)) or is_tracing():
+        for k in set(hosts) & set(function.updates):
+            raise KernelError(
+                f"The kernel writes `{sources[k].name}`, a NumPy or torch array, while JAX is "
+                "tracing, when there is no value to write yet.",
+                "Pass a JAX array, and use the result.",
+            )
+        return jitted(function, None, (), refs)(*arrays)
+    # A JAX array may be a view of a NumPy array that is written. Then the run works on a copy.
+    for keeps in (use is Use.READ, True):
+        if (call := host_call(function, sources, keeps)) is None:
+            break
+        with function.own_faults():
+            empty = _aligned if use is Use.READ else allocator(sources)
+            if (outputs := call(list(map(np.asarray, arrays)), empty)) is not None:
+                return outputs
+    donated = {*donatable(function, use is Use.DONATE and not is_transformed())} - {*refs, *hosts}
+    # What a callback raises comes back as an internal error too, and is not ours.
+    with function.own_faults(lambda error: _is_internal(error) and not function.root.prints):
+        outputs = jitted(function, platform_of(arrays), tuple(sorted(donated)), refs)(*arrays)
+    if hosts:
+        # The run reads the caller's memory, so it must end before they can change it.
+        jax.block_until_ready((outputs, [arrays[k][...] for k in refs if k in function.updates]))
+    return outputs
+
+
+def _raise_fault(faults: Sequence[KernelError], status: Any) -> None:
+    """A batch has a status for each of its members."""
+    for number in np.trim_zeros(np.asarray(status).ravel())[:1]:
+        raise faults[number - 1].with_traceback(None)
+
+
+def _is_internal(error: Exception) -> bool:
+    """Not one about the call, such as arrays on different devices or too little memory."""
+    if isinstance(error, jax.errors.JaxRuntimeError):
+        return str(error).startswith(("INTERNAL", "UNIMPLEMENTED"))
+    return isinstance(error, LookupError | AssertionError | NotImplementedError | RecursionError)

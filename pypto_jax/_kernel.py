@@ -1,0 +1,221 @@
+"""The kernel that both languages give their users: its call, and all that may be asked of one."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from ._call import checking, running
+from ._call.checking import Outcome
+from ._call.kernel import interceptor
+from ._call.signatures import Call, Signature
+from ._call.sources import Host, Source, needs_operator, require_writable
+from ._call.torch_compat import is_in_torch_compile
+from ._pictures import display, report
+from ._pictures.subject import Subject
+from ._tuning.tunable import Tunable, integers_of
+from .kernels import offline
+from .kernels.plan import CPU_FORMS, PLATFORMS
+from .kernels.report import Plan
+from .tracing.checks.findings import Finding
+from .tracing.checks.instrument import Checks
+from .tracing.ir.errors import KernelValueError, Location, warn
+from .tracing.passes.optimise import STEPS
+from .tracing.passes.reverse.operations import floats_among
+
+if TYPE_CHECKING:
+    from ._call.in_torch.entries import TorchKernel
+
+
+class Kernel(Tunable):
+    """A PyPTO or TIK kernel. It records and compiles once for each signature of arguments."""
+
+    # Whether a window must lie inside its tensor, or the language lets tiles overhang.
+    _has_exact_windows = False
+    # The line at which the language records copies and conversions of its own, if it has one.
+    _where: Location | None = None
+
+    def _call_in_graph(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        from ._call.in_torch.entries import call_in_place
+
+        result = call_in_place(self, args, kwargs)
+        if result is NotImplemented:
+            return sys.modules["torch"].compiler.disable(self.__call__)(*args, **kwargs)
+        return result
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], key: Hashable = None) -> Any:
+        if is_in_torch_compile():
+            return sys.modules["torch"].compiler.disable(self._call)(args, kwargs)
+        if (intercept := interceptor.get()) is not None:
+            return intercept(self, args, kwargs)
+        if needs_operator((*args, *kwargs.values())):
+            from ._call.in_torch.entries import call_in_place
+
+            if (result := call_in_place(self, args, kwargs)) is not NotImplemented:
+                return result
+        if not checking.checks_every_call:
+            return super()._call(args, kwargs, key)
+        signature, sources = self._prepare(self._bind(args, kwargs), to_read=True)
+        if checking.can_check(sources):
+            return self._run_checked(signature, sources)
+        warn(f"This call of {self.name} is not checked, because JAX is tracing it.")
+        return super()._call(args, kwargs)
+
+    def _prepare(
+        self, call: Call, abstract: bool = False, to_read: bool = False
+    ) -> tuple[Signature, list[Source]]:
+        log = None if abstract else report.log
+        signature, sources = super()._prepare(call, abstract, to_read or log is not None)
+        if log is not None:
+            estimate = functools.partial(self._estimate, signature, sources, log.chip)
+            log.add_call(self._subject(signature, sources), estimate)
+        return signature, sources
+
+    def check(self, *args: Any, **kwargs: Any) -> Any:
+        """The same call, with every check on. Nothing is donated.
+
+        Raises a KernelError, whose `findings` lists everything found, before any data changes.
+        """
+        return self._run_checked(*self._prepare(self._bind(args, kwargs), to_read=True))
+
+    def findings(self, *args: Any, **kwargs: Any) -> tuple[Finding, ...]:
+        """What `check` would raise and warn of. The arguments are left as they are."""
+        signature, sources = self._prepare(self._bind(args, kwargs), to_read=True)
+        return self._inspect(signature, sources, lambda outcome, _: outcome.findings)
+
+    def _run_checked(self, signature: Signature, sources: list[Source], raises: bool = True) -> Any:
+        require_writable([sources[k] for k in signature.updated], sources)
+
+        def deliver(outcome: Outcome, outputs: Sequence[Any]) -> Any:
+            checking.report(outcome.findings, raises)
+            return signature.deliver(sources, outputs)
+
+        return self._inspect(signature, sources, deliver)
+
+    def _inspect(
+        self,
+        signature: Signature,
+        sources: list[Source],
+        deliver: Callable[[Outcome, Any], Any],
+        keep_writers: bool = False,
+    ) -> Any:
+        """Run with shadow state, and return `deliver(outcome, outputs)`."""
+        checks = Checks(self._has_exact_windows, self._settings.find_nans, keep_writers)
+        subject = self._subject(signature, sources)
+
+        def drawn(outcome: Outcome, outputs: Any) -> Any:
+            if report.log is not None:
+                report.log.add(subject, outcome.findings)
+            findings = display.DrawnFindings.of(outcome.findings, subject)
+            return deliver(outcome._replace(findings=findings), outputs)
+
+        return signature.checked(checks).run(signature.supplied(sources), drawn)
+
+    def _subject(self, signature: Signature, sources: list[Source]) -> Subject:
+        function, platform = signature.function, running.platform_of([s.array for s in sources])
+        options = (
+            {"on_host": True} if running.is_on_host(function, signature.supplied(sources)) else {}
+        )
+        return Subject(
+            signature.program,
+            (platform, *options),
+            functools.partial(function.plan, platform, **options),
+            self._has_exact_windows,
+            self._where,
+            functools.partial(self._declared, signature.program) if self._where else None,
+            integers_of(signature, sources),
+        )
+
+    def explain(self, *args: Any, platform: str | None = None, **kwargs: Any) -> Plan:
+        """The plan for this call on "cpu", "gpu" or "tpu". Runs nothing and donates nothing."""
+        if platform not in (None, *PLATFORMS):
+            raise KernelValueError(
+                f"There is no platform {platform!r}.", f"Choose one of {', '.join(PLATFORMS)}."
+            )
+        call = self._bind(args, kwargs)
+        drawn, sources = self._prepare(call, abstract=True, to_read=True)
+        arrays = [source.array for source in sources]
+        platform = platform or running.platform_of(arrays)
+        signature = self._prepare(call, abstract=True)[0] if platform == "cpu" else drawn
+        function, supplied = signature.function, signature.supplied(sources)
+        options = {"sharded": True} if any(map(offline.spread_of, arrays)) else {}
+        if platform == "cpu" and running.is_on_host(function, supplied):
+            options["on_host"] = True
+        plan = function.plan(platform, **options).with_facts(*signature.facts)
+        if platform == "cpu":
+            hosts = (k for k, source in enumerate(supplied) if isinstance(source, Host))
+            on_host = running.host_call(function, supplied)
+            reason = "XLA works on arrays of its own"
+            copies = on_host.copies if on_host else dict.fromkeys(hosts, reason)
+            plan = plan.with_facts(
+                *(("copied", f"{supplied[k].name}: {copies[k]}") for k in copies)
+            )
+        return display.DrawnPlan.of(plan, self._subject(drawn, sources))
+
+    def explain_backward(self, *args: Any, **kwargs: Any) -> Plan:
+        """How this CPU would compute the gradients of this call's float arguments."""
+        signature, sources = self._prepare(self._bind(args, kwargs), abstract=True)
+        function = signature.function
+        argnums = floats_among(function.inputs)
+        if not (outnums := function.active_outputs(argnums)):
+            raise KernelValueError(
+                f"No result of {self.name} has a derivative.", "It needs float inputs and results."
+            )
+        options = {"on_host": True} if any(isinstance(s, Host) for s in sources) else {}
+        return function.vjp(argnums, outnums).plan("cpu", **options)
+
+    def compile_for(self, target: str, /, *args: Any, **kwargs: Any) -> offline.Compilation:
+        """Compile this call for a chip such as "tpu:v5e" or "gpu:h100", with none at hand.
+
+        Returns the plan and the memory needed, or raises what the compiler refused.
+        """
+        signature, sources = self._prepare(self._bind(args, kwargs), abstract=True, to_read=True)
+        function, arrays = signature.function, [s.array for s in signature.supplied(sources)]
+        donated = running.donatable(function, self._settings.donate)
+        return offline.compile_for(target, function.optimised, donated, arrays)
+
+    def as_torch(self) -> TorchKernel:
+        """This kernel as a differentiable torch operator, which changes no argument."""
+        from ._call.in_torch.entries import TorchKernel
+
+        return TorchKernel(self)
+
+    def with_settings(
+        self,
+        *,
+        donate: bool | None = None,
+        steps: Iterable[str] | None = None,
+        fp32: bool | None = None,
+        find_nans: bool | None = None,
+        cpu: Literal["auto", "native", "xla"] | None = None,
+    ) -> Self:
+        """A copy of this kernel with other settings.
+
+        `donate=False` keeps written JAX arrays alive. `steps` names the optimisation steps to
+        run, out of "forward", "split", "collapse" and "batch"; `()` runs the kernel as written.
+        `fp32=True` holds and computes every 16-bit float in fp32. With `find_nans=True`, `check`
+        also warns of each op that makes a NaN or an infinity, the first one first. `cpu` forces
+        native loops or the form that XLA compiles, where "auto" takes the faster.
+        """
+        chosen = None if steps is None else frozenset(steps)
+        given: dict[str, Any] = {
+            "donate": donate,
+            "steps": chosen,
+            "fp32": fp32,
+            "find_nans": find_nans,
+            "cpu": cpu,
+        }
+        settings = replace(self._settings, **{k: v for k, v in given.items() if v is not None})
+        if not settings.steps <= STEPS:
+            raise KernelValueError(
+                f"There are no steps {sorted(settings.steps - STEPS)}.",
+                f"Give a list out of {sorted(STEPS)}.",
+            )
+        if settings.cpu not in CPU_FORMS:
+            raise KernelValueError(
+                f"There is no CPU form {settings.cpu!r}.", f"Choose one of {', '.join(CPU_FORMS)}."
+            )
+        return self._copy_with(settings)

@@ -1,0 +1,1 @@
+"""Estimates of a call, and the search for its fastest form."""
