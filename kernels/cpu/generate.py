@@ -44,6 +44,7 @@ from .indices import FAR, Place, flattened
 from .lanes import Pointer, View
 from .llvm import Reg, Writer
 from .nests import Arena, Nests
+from .retiling import retiled
 from .schedule import Schedule, is_plain
 from .steps import steps_of
 from .threads import Threading
@@ -80,7 +81,8 @@ def generate(program: Program, processor: Processor, pattern: Pattern = ()) -> L
     used |= dict.fromkeys(writes(program.body))
     workspaces = tuple(buffer for buffer in used if buffer.is_free and buffer not in arguments)
     threading = Threading()
-    body = threading.rewrite(program.body, frozenset(program.outputs + workspaces))
+    live = frozenset(program.outputs + workspaces)
+    body = threading.rewrite(retiled(program.body, live), live)
     strided = [program.parameters[k] for k, _ in pattern]
     steps = steps_of(replace(program, body=body), processor, threading.shared, strided)
     ir = Writer(processor.features)

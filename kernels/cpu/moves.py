@@ -25,6 +25,7 @@ from .tiles import arithmetic_dtype, scratch
 # Threads take a long row in pieces of this many elements.
 _PIECE = 2**14
 _BEYOND_CACHE, _MOST_AHEAD, _MOST_WRITTEN_AHEAD = 2**22, 2**16, 2**12
+_PAGE = 4096
 _SQUARE = 8
 # Three rounds of these shuffles transpose a square. Each is one instruction on x86.
 _ROUNDS = (
@@ -85,7 +86,9 @@ def _ahead(nests: Nests, window: Window) -> int:
     dense = tuple(s * (n > 1) for s, n in zip(dense_strides(shape), shape, strict=True))
     if _strides(nests, window) != dense:
         return _beside(nests, window)
-    return min(math.prod(shape) * buffer.dtype.itemsize, _MOST_AHEAD)
+    size = math.prod(shape) * buffer.dtype.itemsize
+    # Short pieces of one row are a plain stream, which the hardware prefetches better by itself.
+    return 0 if size < _PAGE and _beside(nests, window) else min(size, _MOST_AHEAD)
 
 
 def _beside(nests: Nests, window: Window) -> int:
@@ -101,18 +104,28 @@ def _beside(nests: Nests, window: Window) -> int:
 def open_window(nests: Nests, read: Read, is_copied: bool) -> Pointer | None:
     """Give a plain window a view, and return the scratch that it holds, if any.
 
-    A window that lies inside its buffer is read where it lies. One at an edge is copied first,
-    so that no user needs a mask.
+    A window is read where it lies if its valid lanes are in the frame, and the others at least in
+    the buffer's memory. Any other is copied first, so that no user needs a mask.
     """
     window, evaluate = read.window, nests.indices.evaluate
     positions = nests.positions(window, (0,) * len(read.shape))
-    rooms = _rooms(window)
-    tests = [
-        t for at, room in zip(positions, rooms, strict=True) for t in nests.is_within(at, room)
-    ]
     source, own = nests.blocks[window.buffer], _strides(nests, window)
-    start = evaluate(flattened(positions, nests.strides(window)))
-    can_be_inside = all(scalars.bounds(room)[1] > 0 for room in rooms)
+    offset = flattened(positions, nests.strides(window))
+    limits = list(zip(positions, _rooms(window), strict=True))
+    last = window.dims[-1]
+    is_own_axis = [dim.axis for dim in window.dims].count(last.axis) == 1
+    if (
+        last.valid != last.size
+        and is_own_axis
+        and window.buffer not in nests.layouts
+        and nests.is_within(*limits[last.axis])
+    ):
+        spare = (last.size - nests.indices.trusted(last.valid, 1, last.size)) * last.stride
+        limits[last.axis] = positions[last.axis], limits[last.axis][1] + spare
+        reach = flattened([n - 1 for n in window.shape], own)
+        limits.append((offset, math.prod(extents(window.frame)) - reach))
+    tests = [test for limit in limits for test in nests.is_within(*limit)]
+    start, can_be_inside = evaluate(offset), all(scalars.bounds(n)[1] > 0 for _, n in limits)
     if can_be_inside and not tests:
         nests.views[read] = View(
             Pointer(source.at(start, read.dtype), 0, _ahead(nests, window)), own
@@ -214,7 +227,10 @@ def write(
             first = scalars.maximum(first, piece * (_PIECE // width))
             last = scalars.minimum(last, (piece + 1) * (_PIECE // width))
         with nests.when(row.tests), nests.loop(first, last, cdiv(size, width)) as block:
-            start = nests.first_lane(block, width, size)
+            own, start = block * width, nests.first_lane(block, width, size)
+            if is_repeatable and width > 1 and row.stop != size:
+                # Writing lanes twice is quicker than writing the last ones singly.
+                own = start = scalars.minimum(start, scalars.maximum(row.stop - width, 0))
             lanes = start + nests.indices.lane(width)
             regs = nests.values(
                 tuple(outer) if axis is None else replaced(outer, axis, lanes), *nodes
@@ -223,7 +239,7 @@ def write(
             if width == 1 or (is_repeatable and (row.start, row.stop) == (0, size)):
                 target.put(lanes, regs)
             else:
-                target.put_part(block * width, start, width, regs)
+                target.put_part(own, start, width, regs)
 
 
 class _Destination(NamedTuple):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -22,7 +23,10 @@ from .nests import Nests
 
 _ROWS = 6
 # With so few rows, packing the right operand would cost more than multiplying by it.
-_FEW = 8
+FEW_ROWS = 8
+# A matrix of this many elements lies beyond the second cache. It is read this many rows at once.
+LARGE_MATRIX, _ROW_STREAMS = 2**18, 8
+_SHORTEST_SLAB, _MOST_SLABS = 256, 32
 # A panel of the right operand stays in the first cache, and a block of the left in the second.
 _PANEL_BYTES = 16 * 1024
 _BLOCK_ROWS, _BLOCK_COLUMNS = 192, 512
@@ -96,10 +100,11 @@ class Multiplier:
 
     def emit(self) -> None:
         nests, rank, lanes = self._nests, self._rank, self._nests.processor.lanes
-        is_flat = self._rows <= _FEW and self._columns >= lanes
-        is_thin = min(self._rows, 2 * self._columns) <= _FEW and self._depth >= lanes
+        is_flat = self._rows <= FEW_ROWS and self._columns >= lanes
+        is_thin = min(self._rows, 2 * self._columns) <= FEW_ROWS and self._depth >= lanes
         if is_flat and not nests.is_scattered(self._right, rank - 1):
-            self._streamed()
+            is_large = self._depth * self._columns >= LARGE_MATRIX and self._columns >= 32 * lanes
+            (self._split_k if is_large else self._streamed)()
         elif is_thin and not nests.is_scattered(self._right, rank - 2):
             self._inner()
         else:
@@ -149,25 +154,81 @@ class Multiplier:
             with self._in_memory(left) as view, nests.loop(part * group, stop, blocks) as across:
                 yield tuple(batch), view, row, nests.first_lane(across, columns, self._columns)
 
+    def _streamed_vectors(self, rows: int) -> int:
+        registers, lanes = self._nests.processor.registers, self._nests.processor.lanes
+        return min(1 << (registers // 2 // rows).bit_length() - 1, 8, self._columns // lanes)
+
+    def _add_row(
+        self, totals: list[list[StackSlot]], left: View, batch: Place, k: Index, column: Index
+    ) -> None:
+        """Add the products of row `k` of the right operand, from this column on."""
+        nests, lanes = self._nests, self._nests.processor.lanes
+        places = (column + v * lanes + nests.indices.lane(lanes) for v in range(len(totals[0])))
+        right = [nests.value(self._right, (*batch, k, at)) for at in places]
+        for r, sums in enumerate(totals):
+            a = nests.load(left.block, flattened((r, k), left.strides), self._node.dtype)
+            for b, total in zip(right, sums, strict=True):
+                total.set(self._multiply_add(a, b, total.get()))
+
     def _streamed(self) -> None:
-        """Few rows, times a right operand that is read once, along its rows."""
+        """Few rows, times a right operand that is read once, in strips of columns."""
         nests, lanes = self._nests, self._nests.processor.lanes
         rows = _even_size(self._rows, 4, 1)
-        vectors = min(1 << (nests.processor.registers // 2 // rows).bit_length() - 1, 8)
-        vectors = min(vectors, self._columns // lanes)
+        vectors, lane = self._streamed_vectors(rows), nests.indices.lane(lanes)
         with self._thin_blocks(rows, vectors * lanes) as (batch, left, row, column):
             totals = self._zeros(rows, vectors, lanes)
-            places = [column + v * lanes + nests.indices.lane(lanes) for v in range(vectors)]
             with nests.loop(0, self._depth) as k:
-                right = [nests.value(self._right, (*batch, k, at)) for at in places]
+                self._add_row(totals, left, batch, k, column)
                 self._prefetch((*batch, k + _STREAMED_AHEAD, column), vectors * lanes)
-                for r, sums in enumerate(totals):
-                    a = nests.load(left.block, flattened((r, k), left.strides), self._node.dtype)
-                    for b, total in zip(right, sums, strict=True):
-                        total.set(self._multiply_add(a, b, total.get()))
-            for r, sums in enumerate(totals):
-                for at, total in zip(places, sums, strict=True):
-                    self._store(batch, row + r, at, total.get())
+            for r, v in itertools.product(range(rows), range(vectors)):
+                self._store(batch, row + r, column + v * lanes + lane, totals[r][v].get())
+
+    def _split_k(self) -> None:
+        """Few rows, times a large matrix. Memory is fastest when read in whole rows, so threads
+        take slabs of rows, and the slabs' partial sums are added in order."""
+        nests, dtype, rows, depth = self._nests, self._node.dtype, self._rows, self._depth
+        lanes, vectors = nests.processor.lanes, self._streamed_vectors(rows)
+        lane, width = nests.indices.lane(lanes), vectors * lanes
+        slab = _even_size(depth, max(cdiv(depth, _MOST_SLABS), _SHORTEST_SLAB * rows), _ROW_STREAMS)
+        slabs, blocks = cdiv(depth, slab), cdiv(self._columns, width)
+        # Where slabs are few, threads take parts of their rows too.
+        group = _even_size(blocks, max(cdiv(blocks * slabs, _MOST_SLABS), 1024 // width), 1)
+        shape = (slabs, blocks, rows, width)
+        cells = list(itertools.product(range(rows), range(vectors)))
+
+        def at(part: Index, block: Index, r: int, v: int) -> Index:
+            return flattened((part, block, r, v * lanes + lane), dense_strides(shape))
+
+        with (
+            nests.loops(self._batch, depth * self._columns * (math.prod(self._batch) > 4)) as batch,
+            self._in_memory(part_of(self._left, (*batch, 0, 0), (rows, depth))) as left,
+            nests.temporary(shape, dtype) as sums,
+        ):
+            with nests.loops([slabs, cdiv(blocks, group)], 2 * slab * group * width) as (part, g):
+                start, stop = g * group, scalars.minimum((g + 1) * group, blocks)
+                end = scalars.minimum((part + 1) * slab, depth)
+                evaluate, size = nests.indices.evaluate, rows * width
+                first = sums.at(evaluate((part * blocks + start) * size), dtype)
+                nests.ir.clear(first, evaluate((stop - start) * size * dtype.itemsize))
+                with nests.loop(0, cdiv(slab, _ROW_STREAMS)) as step, nests.loop(start, stop) as b:
+                    column, top = nests.first_lane(b, width, self._columns), part * slab
+                    totals = self._zeros(rows, vectors, lanes)
+                    for r, v in cells:
+                        totals[r][v].set(nests.load(sums, at(part, b, r, v), dtype))
+                    top += step * _ROW_STREAMS
+                    with nests.loop(top, scalars.minimum(top + _ROW_STREAMS, end)) as k:
+                        self._add_row(totals, left, batch, k, column)
+                    for r, v in cells:
+                        nests.store(sums, at(part, b, r, v), totals[r][v].get(), dtype)
+            with nests.loop(0, blocks) as b:
+                column = nests.first_lane(b, width, self._columns)
+                totals = self._zeros(rows, vectors, lanes)
+                with nests.loop(0, slabs) as part:
+                    for r, v in cells:
+                        term = nests.load(sums, at(part, b, r, v), dtype)
+                        totals[r][v].set(totals[r][v].get() + term)
+                for r, v in cells:
+                    self._store(batch, r, column + v * lanes + lane, totals[r][v].get())
 
     def _prefetch(self, place: Place, count: int) -> None:
         """Elements of the right operand, which may lie beyond this tile of it."""

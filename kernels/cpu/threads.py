@@ -156,7 +156,11 @@ class Threading:
             own, totals = _with_partial_sums(own, summed, work)
             work = WORTH_A_THREAD
         self.shared[own] = Sharing(len(nest), private, work)
-        return (own, *totals)
+        if summed or isinstance(loop.count, int) or not _has_large_operation(loop.body):
+            return (own, *totals)
+        # With few iterations, threads do better to share each operation.
+        is_few = scalars.less_equal(loop.count, _FEW_TRIPS)
+        return (If(loop.site, is_few, (replace(loop),), (own,)),)
 
     def _tested(self, loop: For, live: Live) -> Block:
         """The loop in batches. Threads share those whose iterations' ranges do not meet."""
@@ -240,6 +244,11 @@ def _independent_nest(loop: For, live: Live) -> list[For]:
             break
         nest.append(inner)
     return nest
+
+
+def _has_large_operation(block: Block) -> bool:
+    sizes = (math.prod(value.shape) for statement in block for value in statement.defines)
+    return not any(s.blocks for s in block) and max(sizes, default=0) >= WORTH_A_THREAD
 
 
 def _summed(boxes: Mapping[Buffer, Footprint]) -> list[Buffer]:

@@ -1,0 +1,190 @@
+"""Loop interchange and collapsing, where tiles chosen for the chip would read memory in pieces.
+
+A CPU streams fastest along whole rows. These rewrites need no fixed size, so code for free sizes
+gets them too. Element-wise work goes a row at a time:
+
+    for c: y[0:32, c:c+256] = f(x[0:32, c:c+256])
+        becomes    for r < 32: for c: y[r, c:c+256] = f(x[r, c:c+256])
+
+and the loops over the tiles of a matrix that only a few rows multiply become one product.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from jax import lax
+
+from ...tracing.analysis.independence import defined_in
+from ...tracing.ir import scalars
+from ...tracing.ir.effects import live_into, reads, writes
+from ...tracing.ir.program import (
+    Block,
+    Buffer,
+    Compute,
+    For,
+    Load,
+    Mask,
+    Program,
+    Statement,
+    Store,
+    Window,
+    accesses,
+    walk,
+)
+from ...tracing.ir.scalars import Index, Value
+from ...tracing.ir.shapes import replaced
+from ...tracing.jaxprs.compat import callee, equations
+from ...tracing.jaxprs.kinds import ELEMENTWISE, RESHAPES
+from ...tracing.passes.dead import without_dead_code
+from ...tracing.passes.optimise import optimise
+from ...tracing.passes.rows import counter
+from ...tracing.passes.widen import CannotWiden, Widener, slice_along, stored_axes
+from .graph import window_part
+from .products import FEW_ROWS, LARGE_MATRIX
+
+# In a shorter row of a tile, finding the addresses would take longer than the work.
+_SHORTEST_ROW = 128
+
+Live = frozenset[Buffer]
+
+
+def retiled(block: Block, live: Live) -> Block:
+    """`live` is what may be read after the block."""
+    rewritten: list[Statement] = []
+    for statement in reversed(block):
+        new = isinstance(statement, For) and (_collapsed(statement, live) or _by_rows(statement))
+        before = live_into((statement,), live)
+        inner = (retiled(body, live | before) for body in statement.blocks)
+        rewritten += reversed(new or [statement.with_blocks([*inner])])
+        live = before
+    return tuple(reversed(rewritten))
+
+
+def _equations(block: Block) -> Iterator[Any]:
+    computes = (s for s in walk(block) if isinstance(s, Compute))
+    return (eqn for s in computes for eqn in equations(s.jaxpr.jaxpr) if callee(eqn) is None)
+
+
+def _collapsed(loop: For, live: Live) -> Block:
+    """Loop-free code, if the loop multiplies a few rows by the tiles of a large matrix."""
+    products = [eqn for eqn in _equations(loop.body) if eqn.primitive.name == "dot_general"]
+    shapes = [eqn.outvars[0].aval.shape for eqn in products]
+    if not (isinstance(loop.count, int) and shapes):
+        return ()
+    if any(math.prod(shape[:-1]) > FEW_ROWS for shape in shapes):
+        return ()
+    if all(buffer.is_free or buffer.size < LARGE_MATRIX for buffer in reads(loop.body)):
+        return ()
+    written = writes(loop.body)
+    outputs = tuple(buffer for buffer in written if buffer in live)
+    part = Program("", (*reads(loop.body), *written), (loop,), outputs)
+    part = optimise(part, frozenset({"forward", "collapse"})).tiled
+    return () if part.has_control_flow else part.body
+
+
+def _by_rows(loop: For) -> Block:
+    """An element-wise loop that loads only the lanes that it stores, and goes along rows."""
+    stores = [s for s in loop.body if isinstance(s, Store)]
+    if loop.until or not stores or not _is_elementwise(loop.body, stores[0].window):
+        return ()
+    tile = stores[0].window
+
+    def narrowed(statement: Statement) -> Statement:
+        if not isinstance(statement, Load) or statement.result.shape != tile.shape:
+            return statement
+        pairs = zip(statement.window.dims, tile.valid, strict=True)
+        dims = tuple(dim._replace(valid=scalars.minimum(dim.valid, n)) for dim, n in pairs)
+        return replace(statement, window=replace(statement.window, dims=dims), used=())
+
+    loop = replace(loop, body=tuple(map(narrowed, loop.body)))
+    *others, along = tile.dims
+    axis = max((k for k, dim in enumerate(others) if dim.size > 1), default=None)
+    if axis is None or along.size < _SHORTEST_ROW or not _can_interchange(loop, axis):
+        return (loop,)
+    with contextlib.suppress(CannotWiden):
+        return _interchanged(loop, stores, axis)
+    return (loop,)
+
+
+def _is_elementwise(body: Block, tile: Window) -> bool:
+    """Whether each lane of each store needs only the same lane of the tiles that are loaded."""
+    if not tile.dims or not all(isinstance(s, Load | Compute | Mask | Store) for s in body):
+        return False
+    stored = [s.window for s in body if isinstance(s, Store)]
+
+    def keeps_lanes(eqn: Any) -> bool:
+        if eqn.primitive.name in RESHAPES:
+            return eqn.invars[0].aval.size < math.prod(tile.shape)
+        return eqn.primitive.name in ELEMENTWISE
+
+    return (
+        all((window.shape, window.valid) == (tile.shape, tile.valid) for window in stored)
+        and not any(access.window.indices for access in accesses(body))
+        and defined_in(body).isdisjoint(scalars.values_in(*tile.valid))
+        and all(map(keeps_lanes, _equations(body)))
+    )
+
+
+def _can_interchange(loop: For, axis: int) -> bool:
+    """Each buffer that is written must be reached only through one tile, which moves along rows."""
+    own = defined_in(loop.body)
+    for window in (s.window for s in loop.body if isinstance(s, Store)):
+        down, along = window.dims[axis], window.dims[-1]
+        same = (s.window for s in accesses(loop.body) if s.window.buffer is window.buffer)
+        forms = [scalars.affine_in(at, loop.index) for at in window.offsets]
+        slopes = [along.size * (k == along.axis) for k in range(len(forms))]
+        if (
+            any(other != window for other in same)
+            or [form and form[0] for form in forms] != slopes
+            or len({dim.axis for dim in window.dims}) < len(window.dims)
+            or (down.stride, along.stride) != (1, 1)
+            or loop.index in scalars.values_in(down.valid)
+            or not own.isdisjoint(scalars.values_in(*window.offsets))
+        ):
+            return False
+    return True
+
+
+def _interchanged(loop: For, stores: list[Store], axis: int) -> Block:
+    down = stores[0].window.dims[axis]
+    index, widener = counter(down.size), Widener(1)
+    row, widener.at = scalars.symbol(index), loop.site
+    definitions = {value: statement for statement in loop.body for value in statement.defines}
+    roots = [root for store in stores for root in stored_axes(store, axis)]
+    needed = slice_along(roots, lambda value_axis: definitions.get(value_axis[0]))
+    for value, k in (value_axis for value_axis, source in needed.items() if source is None):
+        widener.widened[value, k] = widener.compute("row", _row_of, value, row, axis=k)
+    before, widener.statements = widener.statements, []
+
+    def one_row(window: Window, k: int) -> Window:
+        part = window_part(window, k, row, 1)
+        return widener.window(part, k) if window.valid[k] == down.valid else part
+
+    for statement in loop.body:
+        if isinstance(statement, Store):
+            widener.widen_store(statement, axis, one_row(statement.window, axis))
+            continue
+        widener.emit(statement)  # For the users that have no rows. Most turn out to be dead.
+        for value, k in (value_axis for value_axis, s in needed.items() if s is statement):
+            if isinstance(statement, Load):
+                widener.widen_load(replace(statement, used=()), k, one_row(statement.window, k))
+            elif isinstance(statement, Mask):
+                valid: Index = scalars.clamp(statement.valid[k] - row, 0, 1)
+                widener.widen_mask(statement, k, valid)
+            else:
+                assert isinstance(statement, Compute)
+                widener.widen_compute(statement, (value, k))
+    written = writes(loop.body)
+    body = without_dead_code(tuple(widener.statements), written)
+    if any(s.window.buffer in written and s.window.shape[axis] > 1 for s in accesses(body)):
+        raise CannotWiden
+    return (For(loop.site, index, down.valid, (*before, replace(loop, body=body))),)
+
+
+def _row_of(x: Any, row: Any, axis: int) -> Any:
+    return lax.dynamic_slice_in_dim(x, row, 1, axis)
