@@ -123,7 +123,7 @@ def open_window(nests: Nests, read: Read, is_copied: bool) -> Pointer | None:
         spare = (last.size - nests.indices.trusted(last.valid, 1, last.size)) * last.stride
         limits[last.axis] = positions[last.axis], limits[last.axis][1] + spare
         reach = flattened([n - 1 for n in window.shape], own)
-        limits.append((offset, math.prod(extents(window.frame)) - reach))
+        limits.append((offset, math.prod(window.frame) - reach))
     tests = [test for limit in limits for test in nests.is_within(*limit)]
     start, can_be_inside = evaluate(offset), all(scalars.bounds(n)[1] > 0 for _, n in limits)
     if can_be_inside and not tests:

@@ -90,6 +90,7 @@ class _StepBuilder(Primitives):
             buffer for buffer in local if not buffer.is_free and buffer.nbytes >= _WORTH_A_PROOF
         }
         self._filled = large - {access.window.buffer for access in early_reads(body, large)}
+        self._filled.update(*(sharing.subtotals for sharing in shared.values()))
         live = live_into(body, program.outputs) - set(program.parameters)
         mentioned = (s.window.buffer for s in walk(body) if isinstance(s, Load | Store))
         flags = (s.until for s in walk(body) if isinstance(s, For) and s.until)

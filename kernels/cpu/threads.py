@@ -66,11 +66,13 @@ class Sharing(NamedTuple):
     """Threads share a loop and the `depth - 1` loops directly inside it.
 
     `work` is that of one iteration of the innermost. Where it is 0, the loops run in order.
+    `subtotals` are buffers that the loop starts itself, so that they need no clearing.
     """
 
     depth: int
     private: tuple[Buffer, ...]
     work: Index
+    subtotals: tuple[Buffer, ...] = ()
 
 
 def work_of(block: Block, unknown: Collection[Value] = ()) -> Index:
@@ -151,13 +153,15 @@ class Threading:
         for level in nest:
             self._note(level, "loop is shared among threads")
         private = tuple(buffer for buffer in writes(own.body) if buffer not in live)
-        work, totals = work_of(nest[-1].body, [level.index for level in nest]), cast(Block, ())
+        work = work_of(nest[-1].body, [level.index for level in nest])
         if summed:
-            own, totals = _with_partial_sums(own, summed, work)
-            work = WORTH_A_THREAD
+            strips, totals = _with_partial_sums(own, summed, work)
+            subtotals = tuple(set(writes(strips.body)) - set(writes(own.body)))
+            self.shared[strips] = Sharing(1, private, WORTH_A_THREAD, subtotals)
+            return strips, totals
         self.shared[own] = Sharing(len(nest), private, work)
-        if summed or isinstance(loop.count, int) or not _has_large_operation(loop.body):
-            return (own, *totals)
+        if isinstance(loop.count, int) or not _has_large_operation(loop.body):
+            return (own,)
         # With few iterations, threads do better to share each operation.
         is_few = scalars.less_equal(loop.count, _FEW_TRIPS)
         return (If(loop.site, is_few, (replace(loop),), (own,)),)
@@ -281,7 +285,7 @@ def _in_groups(loop: For, live: Live) -> For | None:
     return None
 
 
-def _with_partial_sums(loop: For, summed: list[Buffer], work: Index) -> tuple[For, Block]:
+def _with_partial_sums(loop: For, summed: list[Buffer], work: Index) -> tuple[For, For]:
     """A loop over strips that each add to a row of their own, and what totals the rows in order.
 
     The first row starts from the buffer's contents, so one strip gives the bits of a plain loop.
@@ -304,4 +308,4 @@ def _with_partial_sums(loop: For, summed: list[Buffer], work: Index) -> tuple[Fo
         is_first = scalars.equal(scalars.symbol(other), 0)
         totals += (load, If(site, is_first, (store,), (replace(store, mode="add"),)))
     body = (*starts, *in_rows(strips.body, stacks, own))
-    return replace(strips, body=body), (For(site, other, strips.count, tuple(totals)),)
+    return replace(strips, body=body), For(site, other, strips.count, tuple(totals))

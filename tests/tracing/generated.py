@@ -56,6 +56,25 @@ def functions(xp):
 JAX, NUMPY = functions(jnp), functions(np)
 
 
+def layout_chain(seed, shape, length):
+    """Steps that only move the elements of an array whose sides are powers of two.
+
+    Each takes `numpy` or `jax.numpy`, and the array. The last gives `shape` again.
+    """
+    rng, bits, steps = random.Random(seed), int(np.prod(shape)).bit_length() - 1, []
+    for _ in range(length):
+        cuts = sorted(rng.sample(range(1, bits), rng.choice([1, 2, 3])))
+        sides = [2 ** (b - a) for a, b in zip([0, *cuts], [*cuts, bits], strict=True)]
+        a, b = rng.sample(range(len(sides)), 2)
+        moves = (
+            lambda xp, x, a=a, b=b: xp.swapaxes(x, a, b),
+            lambda xp, x, a=a: xp.flip(x, a),
+            lambda xp, x, a=a: xp.roll(x, 1, a),
+        )
+        steps += [lambda _, x, sides=sides: x.reshape(sides), *rng.choices(moves, [8, 2, 1])]
+    return [*steps, lambda _, x: x.reshape(shape)]
+
+
 class Generator:
     def __init__(self, seed, is_free=False):
         self.rng = rng = random.Random(seed)

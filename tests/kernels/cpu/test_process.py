@@ -88,6 +88,32 @@ def test_ctrl_c_stops_an_endless_kernel_and_the_next_call_works():
     assert (done.returncode, done.stdout.split()) == (0, ["1.0", "1.0", "handled"]), done.stderr
 
 
+LATE_NEWS = """
+signal.signal(signal.SIGINT, signal.default_int_handler)
+run(np.array, 1)
+getsignal, heard = signal.getsignal, threading.Event()
+
+def late(number):
+    time.sleep(0.1)
+    threading.Timer(0.1, heard.set).start()
+    return getsignal(number)
+
+signal.getsignal = late
+try:
+    signal.raise_signal(signal.SIGINT)
+except KeyboardInterrupt:
+    while not heard.is_set():
+        assert run(np.array, 1000).mean() == 2
+    print("whole")
+"""
+
+
+@pytest.mark.long
+def test_a_ctrl_c_never_stops_a_call_that_began_after_it():
+    done = python("-c", PRELUDE + LATE_NEWS)
+    assert (done.returncode, done.stdout.split()) == (0, ["whole"]), done.stderr
+
+
 FORK_AND_POOLS = """
 import dataclasses
 from pypto_jax.kernels import plan
