@@ -36,8 +36,7 @@ from ...tracing.ir.program import (
     accesses,
     walk,
 )
-from ...tracing.ir.scalars import Index, Value
-from ...tracing.ir.shapes import replaced
+from ...tracing.ir.scalars import Index
 from ...tracing.jaxprs.compat import callee, equations
 from ...tracing.jaxprs.kinds import ELEMENTWISE, RESHAPES
 from ...tracing.passes.dead import without_dead_code

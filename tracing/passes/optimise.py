@@ -116,7 +116,8 @@ class _Optimiser:
     def _max_bytes(self) -> int:
         """The largest value that merging iterations may make: an argument, widened to fp32."""
         arguments = (*self.program.parameters, *self.program.outputs)
-        return max(_MIN_TEMPORARY_BYTES, *(max(b.nbytes, 4 * b.size) for b in arguments), 0)
+        sizes = (max(b.nbytes, 4 * b.size) for b in arguments if not b.is_free)
+        return max([_MIN_TEMPORARY_BYTES, *sizes])
 
     def _note(self, loop: For, text: str) -> None:
         self.notes[Note(loop.site.where, text)] = None
