@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ..tracing.analysis.traffic import multiply_adds
 from ..tracing.ir.program import Compute, Program, accesses, walk
+from ..tracing.ir.rewriting import with_windows
+from ..tracing.ir.windows import with_rows
 from .backend import Backend, Target
 from .grid import host_loops
-from .grid.frames import with_boxes
 from .grid.loops import most_steps
 from .grid.registers import register_dtype
 from .grid.stages import does_work
@@ -31,7 +33,8 @@ def build(program: Program, target: Target, backends: Sequence[Backend]) -> Laun
                 register_dtype(move.window.buffer.dtype)
         if not move.window.buffer.size or 0 in move.window.shape:
             raise Unsupported("Pallas takes no empty array", move.site)
-    launch = first_launch(with_boxes(program), target, backends)
+    boxes = with_windows(program.body, lambda window: with_rows(window, even_if_dense=True))
+    launch = first_launch(replace(program, body=boxes), target, backends)
     possible = most_steps(program.body, frozenset(program.outputs), target) if is_gpu else 0
     has_products = any(isinstance(s, Compute) and multiply_adds(s) for s in walk(program.body))
     if possible >= (2 if has_products else _WIDER) * math.prod(launch.grid):

@@ -1,11 +1,16 @@
 """Run the verifier on what every recording and every pass gives, in the whole suite."""
 
 import functools
+from dataclasses import replace
 
 
 def verify_every_pass():
     from pypto_jax._call import functions
     from pypto_jax.kernels.cpu import threads
+    from pypto_jax.kernels.gpu.mosaic import kernel as mosaic
+    from pypto_jax.kernels.grid import runtime_dependence, stages
+    from pypto_jax.kernels.grid.grid import Grid
+    from pypto_jax.kernels.tpu import copies
     from pypto_jax.tracing.ir.program import Load, Store, walk
     from pypto_jax.tracing.ir.scalars import values_in
     from pypto_jax.tracing.ir.verify import InvalidProgram, free_values, verify
@@ -42,3 +47,17 @@ def verify_every_pass():
     after(optimise._Optimiser, "_improved", is_well_formed)
     after(optimise._Optimiser, "batched", reads_nothing_new)
     after(threads.Threading, "rewrite", reads_nothing_new)
+
+    def is_a_step(_, grid, *__):
+        verify(replace(grid.program, sizes=(*grid.program.sizes, *grid.indices)))
+
+    # Each rewrite for a GPU or TPU makes a Grid, a part of a Program, or one with copies.
+    after(Grid, "__init__", is_a_step)
+    after(stages.Cutter, "part", lambda part, *_: verify(part))
+    after(runtime_dependence.GridTest, "__init__", lambda _, test, *__: verify(test.ranges))
+    for module in (mosaic, copies):
+        after(
+            module,
+            "with_async_copies",
+            lambda new, old, *_: reads_nothing_new(new.body, _, old.body),
+        )

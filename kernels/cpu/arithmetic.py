@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...tracing.jaxprs.expansions import power
 from . import formats, transcendental
 from .llvm import Reg
 
@@ -83,16 +84,6 @@ def _abs(dtype: np.dtype, x: Reg) -> Reg:
     return x.intrinsic("smax", -x) if formats.is_signed(dtype) else x
 
 
-def _integer_pow(_: np.dtype, x: Reg, y: int) -> Reg:
-    total, left = None, abs(y)
-    while left:
-        if left & 1:
-            total = x if total is None else total * x
-        x, left = x * x, left >> 1
-    total = total or x.ir.constant(1, x.kind)
-    return 1 / total if y < 0 else total
-
-
 def _round(_: np.dtype, x: Reg, rounding_method: Any) -> Reg:
     return x.intrinsic("roundeven" if rounding_method.name == "TO_NEAREST_EVEN" else "round")
 
@@ -155,21 +146,10 @@ RULES: dict[str, Rule] = {
     "round": Rule(_round, 2),
     "is_finite": _plain(lambda x: x.intrinsic("fabs") < np.inf, 2),
     "square": _plain(lambda x: x * x),
-    "integer_pow": Rule(_integer_pow, 2),
+    "integer_pow": Rule(lambda _, x, y: power(x, y, x.ir.constant(1, x.kind)), 2),
     "sqrt": _plain(lambda x: x.intrinsic("sqrt"), 8),
     "rsqrt": _plain(lambda x: 1 / x.intrinsic("sqrt"), 16),
     "logistic": _plain(lambda x: 1 / (_tuned("exp", -x) + 1), 28),
     "reduce_precision": Rule(lambda _, x, **bits: formats.reduce_precision(x, **bits), 6),
     "select_n": Rule(_select),
 }
-
-
-def identity_of(combine: str, dtype: np.dtype) -> np.ndarray:
-    """What a fold with this rule starts from."""
-    if combine in ("add", "mul", "or", "and"):
-        return np.array({"add": 0, "mul": 1, "or": 0, "and": -1}[combine]).astype(dtype)
-    if dtype.kind in "iu":
-        return np.array(np.iinfo(dtype).min if combine == "max" else np.iinfo(dtype).max, dtype)
-    if dtype.kind == "b":
-        return np.array(combine == "min")
-    return np.array(-np.inf if combine == "max" else np.inf, dtype)

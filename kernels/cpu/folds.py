@@ -9,8 +9,9 @@ import numpy as np
 from ...tracing.ir import scalars
 from ...tracing.ir.scalars import Index
 from ...tracing.ir.shapes import cdiv, dense_strides, replaced
+from ...tracing.jaxprs.expansions import identity_of
 from . import formats
-from .arithmetic import RULES, identity_of
+from .arithmetic import RULES
 from .graph import Fold, Running
 from .indices import Place, flattened
 from .lanes import Pointer

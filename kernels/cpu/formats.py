@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...tracing.jaxprs.dtypes import is_float
+from ...tracing.jaxprs.expansions import carried_to_even
 from .llvm import Reg, Writer
 
 _SIGN, _INFINITY = 0x80000000, 0x7F800000
@@ -116,24 +117,19 @@ def _code(value: float | np.floating, dtype: np.dtype) -> int:
     return int(np.array(value, np.float32).astype(dtype).view(np.uint8))
 
 
-def _rounded_up(bits: Reg, dropped: int) -> Reg:
-    """Bits that truncating `dropped` places rounds to nearest even."""
-    return bits + ((bits >> dropped & 1) + ((1 << dropped - 1) - 1))
-
-
 def _narrowed(x: Reg, dtype: np.dtype) -> Reg:
     if dtype == np.float16:
         return x.cast("fptrunc", "half").bitcast("i16")
     bits = x.bitcast("i32")
     if dtype == jnp.bfloat16:
         # The CPUs' own bf16 instructions flush subnormals.
-        return (x.is_nan().select(0x7FC00000, _rounded_up(bits, 16)) >> 16).resized("i16")
+        return (x.is_nan().select(0x7FC00000, carried_to_even(bits, 16)) >> 16).resized("i16")
     if dtype == jnp.float8_e8m0fnu:
         code = (bits > 1 << 22).select(bits + (1 << 22) >> 23, 0)
         return ((x > 0) & (x < np.inf)).select(code, 255).resized("i8")
     info = jnp.finfo(dtype)
     size, dropped = x.intrinsic("fabs"), 23 - info.nmant
-    normal = (_rounded_up(size.bitcast("i32"), dropped) >> dropped) - (
+    normal = (carried_to_even(size.bitcast("i32"), dropped) >> dropped) - (
         126 + info.minexp << info.nmant
     )
     # Adding a number whose last place is the smallest subnormal rounds to a multiple of it.
@@ -149,7 +145,7 @@ def reduce_precision(x: Reg, exponent_bits: int, mantissa_bits: int) -> Reg:
     """XLA's rounding of an fp32, which flushes what a narrower exponent makes subnormal."""
     bits = x.bitcast("i32")
     if mantissa_bits < 23:
-        bits = _rounded_up(bits, 23 - mantissa_bits) & -(1 << 23 - mantissa_bits)
+        bits = carried_to_even(bits, 23 - mantissa_bits) & -(1 << 23 - mantissa_bits)
     if exponent_bits < 8:
         reach, exponent, sign = (1 << exponent_bits - 1) - 1, bits & _INFINITY, bits & _SIGN
         bits = (exponent > 127 + reach << 23).select(sign | _INFINITY, bits)

@@ -19,6 +19,7 @@ from ...tracing.ir.scalars import INT32_MAX, Index, Value
 from ...tracing.ir.shapes import replaced
 from ...tracing.jaxprs.compat import interpret, scan_counts
 from ...tracing.jaxprs.dtypes import is_float
+from ...tracing.jaxprs.expansions import EXPANSIONS, expansion_of
 from ..report import Unsupported
 from . import amx, formats
 from .arithmetic import RULES
@@ -63,6 +64,8 @@ class Primitives(GraphBuilder):
         rule: Callable[..., Any] | None = getattr(self, f"_on_{name}", None)
         if name in _IDENTITIES:
             return args
+        if name in EXPANSIONS:
+            return self.call(expansion_of(eqn), args)
         if rule:
             result = rule(tuple(aval.shape), *args, **params)
         elif name in RULES:
@@ -99,9 +102,6 @@ class Primitives(GraphBuilder):
 
     def _on_pow(self, _: Any, x: Node, y: Node) -> Node:
         return self.apply("pow", x, self.convert(y, x.dtype))
-
-    def _on_clamp(self, _: Any, lowest: Node, x: Node, highest: Node) -> Node:
-        return self.apply("min", self.apply("max", x, lowest), highest)
 
     def _on_empty(self, shape_: Any, *, dtype: Any, **_: Any) -> Node:
         """A join of no parts, so that storing it writes nothing."""
@@ -244,17 +244,6 @@ class Primitives(GraphBuilder):
         wide = self.convert(self._on_rev(x.shape, x, dimensions=flipped), arithmetic_dtype(x.dtype))
         totals = self.define(Running(x.shape, wide.dtype, (wide,), combine, axis))
         return self._on_rev(x.shape, totals, dimensions=flipped)
-
-    def _place_of(self, combine: str, shape: Any, x: Node, *, axes: Any, **_: Any) -> Node:
-        x = self.convert(x, arithmetic_dtype(x.dtype))
-        is_best = self.apply("eq", x, self.fold(combine, x, axes))
-        if is_float(x.dtype):
-            is_best = self.apply("or", is_best, self.apply("ne", x, x))
-        places = self.where(is_best, self.iota(x.shape, axes[0]), INT32_MAX)
-        return self.reshape(self.fold("min", places, axes), shape)
-
-    _on_argmax = functools.partialmethod(_place_of, "max")
-    _on_argmin = functools.partialmethod(_place_of, "min")
 
     def _words(self, x: Node, has_one_zero: bool) -> list[Node]:
         """int32 keys that order as `x` does, the most significant first."""

@@ -14,9 +14,10 @@ import numpy as np
 from ...tracing.ir.program import Buffer, Dim, Level, Scope, Site, Window
 from ...tracing.ir.scalars import Index
 from ...tracing.jaxprs.dtypes import constant, is_float
+from ...tracing.jaxprs.expansions import identity_of
 from ..processor import Processor
 from . import formats
-from .arithmetic import RULES, identity_of
+from .arithmetic import RULES
 from .graph import (
     Constant,
     Convert,

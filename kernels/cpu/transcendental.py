@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ...tracing.jaxprs.expansions import ERF, ERF_REACH
 from .llvm import Reg
 
 # ln 2 in two parts, the first so short that its product with an exponent is exact.
@@ -17,10 +18,6 @@ _ROUNDER = 1.5 * 2**23
 _AVX512_LANES = 16
 
 _EXP = (1, 1, 0.49999994, 0.16666521, 0.04166839, 0.00836871, 0.0013814613)
-_ERF = (
-    (1.1283791, 0.19040675, 0.052748766, 0.0037656305, 0.00028488322, 2.0500875e-06),
-    (1, 0.5020763, 0.11410923, 0.014969244, 0.0011625391, 3.809174e-05),
-)
 _TANH = (
     (1, 0.13379721, 0.0034940375, 2.0583528e-05, 1.3319131e-08),
     (1, 0.46713036, 0.025871085, 0.00032830978, 7.762045e-07),
@@ -92,7 +89,7 @@ def _saturating(x: Reg, reach: float, above: Sequence[float], below: Sequence[fl
 
 
 def erf(x: Reg) -> Reg:
-    return _saturating(x, 3.92, *_ERF)
+    return _saturating(x, ERF_REACH, *ERF)
 
 
 def tanh(x: Reg) -> Reg:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ...tracing.jaxprs.expansions import ERF, ERF_REACH
 from ...tracing.replay.exact import refine_quotient
 from .registers import F32, I32, bits_of, float_of
 
@@ -48,7 +48,7 @@ def _with_sign_of(x: Any, magnitude: Any) -> Any:
     return float_of(bits_of(lax.abs(magnitude)) | (bits_of(x) & SIGN_BIT))
 
 
-def _polynomial(x: Any, coefficients: list[float]) -> Any:
+def _polynomial(x: Any, coefficients: Sequence[float]) -> Any:
     total = np.float32(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = x * total + np.float32(coefficient)
@@ -56,13 +56,9 @@ def _polynomial(x: Any, coefficients: list[float]) -> Any:
 
 
 def erf(x: Any) -> Any:
-    """Its Taylor series below 1, and formula 7.1.26 of the Handbook of Mathematical Functions."""
-    series = [
-        (-1) ** n * 2 / math.sqrt(math.pi) / math.factorial(n) / (2 * n + 1) for n in range(11)
-    ]
-    fit = [0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]
-    tail = _polynomial(1 / (1 + np.float32(0.3275911) * lax.abs(x)), fit) * lax.exp(-x * x)
-    return jnp.where(lax.abs(x) < 1, x * _polynomial(x * x, series), _with_sign_of(x, 1 - tail))
+    near = jnp.clip(x, -ERF_REACH, ERF_REACH)
+    above, below = (_polynomial(near * near, coefficients) for coefficients in ERF)
+    return jnp.where(x != x, x, jnp.clip(near * above / below, -1, 1))
 
 
 def sqrt(x: Any) -> Any:
@@ -83,15 +79,6 @@ def round_half(x: Any, to_even: bool, floor: Callable[..., Any] = lax.floor) -> 
 
 def keeping_nan(choose: Callable[..., Any]) -> Callable[..., Any]:
     return lambda a, b: jnp.where((a != a) | (b != b), a + b, choose(a, b))
-
-
-def power(x: Any, exponent: int) -> Any:
-    if exponent < 0:
-        return 1 / power(x, -exponent)
-    if exponent < 2:
-        return x if exponent else jnp.ones_like(x)
-    half = power(x, exponent // 2)
-    return half * half * x if exponent % 2 else half * half
 
 
 def quotient(a: Any, b: Any) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from ...tracing.ir import scalars
-from ...tracing.ir.effects import with_liveness
+from ...tracing.ir.effects import live_into, with_liveness
 from ...tracing.ir.program import (
     Block,
     Buffer,
@@ -48,6 +48,7 @@ class PallasBody(Replay):
     """Subclasses move lanes from and to the buffers in `refs`. The others stay values."""
 
     stores_int64 = False
+    scratch: Collection[Buffer] = ()  # Those in refs that each step must find as zeros.
 
     def __init__(self, program: Program, dialect: Dialect, refs: Iterable[Buffer]) -> None:
         super().__init__(program)
@@ -61,9 +62,14 @@ class PallasBody(Replay):
     def write(self, window: Window, lanes: Any, mask: Any) -> None:
         raise NotImplementedError
 
+    def clear(self, buffer: Buffer) -> None:
+        raise NotImplementedError
+
     def run(self, indices: Iterable[tuple[Value, Any]]) -> None:
         """One step of the grid."""
         self.values.update(indices)
+        for buffer in filter(live_into(self.program.body, ()).__contains__, self.scratch):
+            self.clear(buffer)
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
             self.block(self.program.body, ())
 
@@ -76,7 +82,9 @@ class PallasBody(Replay):
 
     def statement(self, statement: Statement, live: frozenset[Buffer]) -> None:
         if isinstance(statement, Declare) and statement.buffer in self.in_refs:
-            raise Unsupported(f"`{statement.buffer.name}` is cleared while the kernel runs")
+            if statement.buffer not in self.scratch:
+                raise Unsupported(f"`{statement.buffer.name}` is cleared while the kernel runs")
+            self.clear(statement.buffer)
         if isinstance(statement, For):
             count = self._evaluated(scalars.clamp(statement.count, 0, scalars.INT32_MAX))
             statement = replace(statement, count=count)

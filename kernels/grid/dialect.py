@@ -19,10 +19,10 @@ from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.typing import ArrayLike
 
-from ...tracing.ir.scalars import INT32_MAX, INT32_MIN
-from ...tracing.ir.shapes import without_units
+from ...tracing.ir.shapes import replaced, without_units
 from ...tracing.jaxprs.compat import interpret as interpret_jaxpr
 from ...tracing.jaxprs.dtypes import is_float
+from ...tracing.jaxprs.expansions import identity_of, power
 from ...tracing.jaxprs.kinds import ELEMENTWISE
 from ...tracing.replay.exact import BARRIERS, BY_LIBM, ROUNDING, flushed, opaque
 from ..backend import Interpret
@@ -72,6 +72,10 @@ _EXACT = {"abs", "ceil", "floor", "max", "min", "neg", "sign"}
 _MOST_BATCHED = 32  # Each product of a batch is code of its own.
 _LOGICAL = {"reduce_or": "max", "reduce_and": "min"}
 REDUCTIONS = {"reduce_sum": "sum", "reduce_max": "max", "reduce_min": "min"} | _LOGICAL
+
+
+def ignored_by(kind: str, dtype: np.dtype) -> Any:
+    return identity_of("add" if kind == "sum" else kind, dtype)[()]
 
 
 class Dialect:
@@ -133,10 +137,10 @@ class Dialect:
         rule = getattr(self, f"lower_{name}", None)
         if name in REDUCTIONS:
             rule = functools.partial(self._reduction, name)
-        elif rule is None and name in ELEMENTWISE:
-            rule = functools.partial(self._elementwise, name)
         elif rule is None and name in expansions.EXPANSIONS:
             rule = functools.partial(self.expanded, expansions.EXPANSIONS[name])
+        elif rule is None and name in ELEMENTWISE:
+            rule = functools.partial(self._elementwise, name)
         if rule is None:
             raise self.refuse(name)
         types = types_of(eqn)
@@ -183,11 +187,8 @@ class Dialect:
         """A real back end would fuse a product into the next sum; an interpreter's XLA, more."""
         return opaque(x) if is_product or self.interpret else x
 
-    def lower_clamp(self, types: Types, lo: Array, x: Array, hi: Array) -> Array:
-        return self._elementwise("min", types, self._elementwise("max", types, lo, x), hi)
-
     def lower_integer_pow(self, types: Types, x: Array, y: int) -> Array:
-        x, dtype = arithmetic.power(x, y), types[-1].dtype
+        x, dtype = power(x, y, jnp.ones_like(x)), types[-1].dtype
         return self.settle(self.unmerged(x, True) if is_float(dtype) else x, dtype)
 
     def lower_round(self, types: Types, x: Array, rounding_method: lax.RoundingMethod) -> Array:
@@ -287,7 +288,7 @@ class Dialect:
             shape = source.shape
             for axis in sorted((axis for axis in axes if shape[axis] > 1), reverse=True):
                 lanes = self.reduce(kind, lanes, shape, axis)
-                shape = (*shape[:axis], 1, *shape[axis + 1 :])
+                shape = replaced(shape, axis, 1)
             return self.reshape(lanes, shape, result.shape)
 
         if kind == "sum":
@@ -300,9 +301,7 @@ class Dialect:
 
     def without_padding(self, x: Array, shape: Shape, axis: int, kind: str = "sum") -> Array:
         """Lanes held beyond the end of an axis, set to what a reduction ignores."""
-        lo, hi = (-np.inf, np.inf) if x.dtype == F32 else (INT32_MIN, INT32_MAX)
-        fill = x.dtype.type({"sum": 0, "max": lo, "min": hi}[kind])
-        return jnp.where(self.iota(shape, axis) < shape[axis], x, fill)
+        return jnp.where(self.iota(shape, axis) < shape[axis], x, ignored_by(kind, x.dtype))
 
     def reduce(self, kind: str, x: Array, shape: Shape, axis: int) -> Array:
         """The "sum", "max" or "min" along an axis, which keeps length 1."""
@@ -364,7 +363,7 @@ class Dialect:
             if size != shape[axis]:
                 stride = strides[axis] if strides and size > 1 else 1
                 cut = functools.partial(self.cut, shape, axis, start_indices[axis], size, stride)
-                x, shape = as_numbers(cut, x), (*shape[:axis], size, *shape[axis + 1 :])
+                x, shape = as_numbers(cut, x), replaced(shape, axis, size)
         return x
 
     def lower_split(self, types: Types, x: Array, sizes: Sequence[int], axis: int) -> list[Array]:

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ...tracing.ir.shapes import replaced
+from ...tracing.jaxprs import expansions
 from ...tracing.jaxprs.dtypes import is_float
 from ..report import Unsupported
 from .registers import F32, I32, register_dtype
@@ -21,21 +23,12 @@ from .registers import F32, I32, register_dtype
 MOST_PICKS, MOST_RUNS = 8, 16
 
 
-def _place_of_extreme(extreme: Callable[..., Any], x: Any, axes: Any, index_dtype: Any) -> Any:
-    """The first place of the extreme, or of a NaN."""
-    (axis,) = axes
-    is_chosen = x == extreme(x, axis, keepdims=True)
-    is_chosen = is_chosen | (x != x) if is_float(x.dtype) else is_chosen
-    places = jnp.where(is_chosen, lax.broadcasted_iota(I32, x.shape, axis), I32.type(x.shape[axis]))
-    return jnp.min(places, axis).astype(index_dtype)
-
-
 def cumsum(x: Any, axis: int, reverse: bool) -> Any:
     """Each pass adds what lies twice as far back as the last did."""
     total, size = x.astype(F32) if is_float(x.dtype) else x, x.shape[axis]
     for level in range((size - 1).bit_length()):
         gap = 1 << level
-        nothing = jnp.full((*x.shape[:axis], gap, *x.shape[axis + 1 :]), -0.0, total.dtype)
+        nothing = jnp.full(replaced(x.shape, axis, gap), -0.0, total.dtype)
         kept = lax.slice_in_dim(total, *((gap, size) if reverse else (0, size - gap)), axis=axis)
         total += lax.concatenate([kept, nothing] if reverse else [nothing, kept], axis)
     return total.astype(x.dtype)
@@ -72,7 +65,7 @@ def pad(x: Any, fill: Any, padding_config: Any) -> Any:
             raise Unsupported("a Pallas kernel cannot pad between elements")
         x = lax.slice_in_dim(x, max(-before, 0), stop, axis=axis)
         first, last = (
-            [jnp.broadcast_to(fill, (*x.shape[:axis], n, *x.shape[axis + 1 :]))] if n > 0 else []
+            [jnp.broadcast_to(fill, replaced(x.shape, axis, n))] if n > 0 else []
             for n in (before, after)
         )
         x = lax.concatenate([*first, x, *last], axis)
@@ -113,8 +106,7 @@ def batched_product(a: Any, b: Any, dimension_numbers: Any, **params: Any) -> An
 
 
 EXPANSIONS: dict[str, Callable[..., Any]] = {
-    "argmax": functools.partial(_place_of_extreme, jnp.max),
-    "argmin": functools.partial(_place_of_extreme, jnp.min),
+    **expansions.EXPANSIONS,
     "cumsum": cumsum,
     "gather": gather,
     "pad": pad,

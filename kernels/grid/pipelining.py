@@ -28,6 +28,10 @@ class CopyStart(Load):
     slots: Slots
     slot: Index = 0
 
+    @property
+    def defines(self) -> tuple[Value, ...]:
+        return ()
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class CopyWait(Load):

@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from ...tracing.jaxprs.dtypes import is_float
+from ...tracing.jaxprs.expansions import carried_to_even
 from ..report import Unsupported
 
 F32, I32, BOOL = np.dtype(np.float32), np.dtype(np.int32), np.dtype(bool)
@@ -59,8 +60,7 @@ def truncate(x: Any, dtype: np.dtype) -> Any:
 
 def round_to_bfloat16(x: Any) -> Any:
     """Round to nearest even with integer operations, which no compiler may skip."""
-    bits = bits_of(x)
-    return jnp.where(x != x, x, float_of((bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000))
+    return jnp.where(x != x, x, float_of(carried_to_even(bits_of(x), 16) & -0x10000))
 
 
 def from_half_bits(bits: Any) -> Any:
@@ -76,7 +76,7 @@ def to_half_bits(x: Any) -> Any:
     """An fp32 rounded to the nearest even float16, as its bits in an int32."""
     bits = bits_of(x)
     magnitude = bits & _MAGNITUDE
-    normal = (magnitude - _REBIAS + 0xFFF + ((magnitude >> 13) & 1)) >> 13
+    normal = carried_to_even(magnitude - _REBIAS, 13) >> 13
     # Next to 0.5, fp32 is spaced like float16's subnormals, so the addition does the rounding.
     subnormal = bits_of(float_of(magnitude) + np.float32(0.5)) - 0x3F000000
     is_subnormal = magnitude < _REBIAS + (_HALF_SMALLEST_NORMAL << 13)

@@ -12,7 +12,7 @@ from ...tracing.analysis.overlap import hull
 from ...tracing.ir import scalars
 from ...tracing.ir.program import Program, Window, walk
 from ...tracing.ir.scalars import Index
-from ...tracing.ir.shapes import round_up
+from ...tracing.ir.shapes import replaced, round_up
 from ..grid.body import PallasBody, all_of, widened
 from ..grid.grid import reaches_edge
 from ..grid.registers import BOOL
@@ -122,8 +122,7 @@ class BlockBody(PallasBody):
                 before = start or 0
                 sizes = before, shape[axis] - before - extents[axis]
                 a, b = (
-                    [jnp.zeros((*x.shape[:axis], n, *x.shape[axis + 1 :]), x.dtype)] if n else []
-                    for n in sizes
+                    [jnp.zeros(replaced(x.shape, axis, n), x.dtype)] if n else [] for n in sizes
                 )
                 x = lax.concatenate([*a, x, *b], axis) if a or b else x
                 x = self._rolled(x, shift, axis) if start is None else x

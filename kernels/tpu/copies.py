@@ -8,7 +8,7 @@ they need not be independent.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -18,10 +18,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from ...tracing.ir import scalars
-from ...tracing.ir.effects import live_into
 from ...tracing.ir.program import (
     Buffer,
-    Declare,
     Load,
     Program,
     Statement,
@@ -30,7 +28,6 @@ from ...tracing.ir.program import (
     accesses,
     walk,
 )
-from ...tracing.ir.scalars import Value
 from ...tracing.jaxprs.compat import output_type
 from ..backend import Target
 from ..devices import MIB
@@ -187,22 +184,15 @@ class _CopyingBody(BlockBody):
         super().__init__(program, dialect, blocks, refs)
         self.residents = {w: x for w, x in operands.items() if isinstance(x, Resident)}
         self.on_chip = {h.buffer: refs[h] for h in self.residents.values() if not h.in_hbm}
+        self.scratch = self.on_chip.keys()
         self.resident_refs, self.stages, self.semaphores = refs, stages, semaphores
 
-    def run(self, indices: Iterable[tuple[Value, Any]]) -> None:
-        read_first = live_into(self.program.body, ())
-        for buffer in filter(read_first.__contains__, self.on_chip):
-            self._clear(buffer)
-        super().run(indices)
-
-    def _clear(self, buffer: Buffer) -> None:
+    def clear(self, buffer: Buffer) -> None:
         ref = self.on_chip[buffer]
         ref[...] = jnp.zeros(ref.shape, np.int32).astype(ref.dtype)
 
     def statement(self, statement: Statement, live: frozenset[Buffer]) -> None:
-        if isinstance(statement, Declare) and statement.buffer in self.on_chip:
-            self._clear(statement.buffer)
-        elif isinstance(statement, CopyStart | CopyWait):
+        if isinstance(statement, CopyStart | CopyWait):
             window, slots, slot = statement.window, statement.slots, self.number(statement.slot)
             # A copy for the next trip has other offsets, but must have the same shape.
             superset, stage = self._around(window, slots.window), self.stages[slots].at[slot]

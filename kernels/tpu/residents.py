@@ -12,7 +12,7 @@ from jax import Array
 
 from ...tracing.ir import scalars
 from ...tracing.ir.program import Buffer, For, Load, Store, Window, accesses, walk
-from ...tracing.ir.rewriting import rewritten
+from ...tracing.ir.rewriting import with_windows
 from ...tracing.ir.scalars import Index
 from ...tracing.ir.shapes import round_up
 from ..grid.body import spans_buffer
@@ -111,11 +111,8 @@ def with_frames(grid: Grid) -> Grid:
             new = list(map(_with_heads_side_by_side, new))
         changed |= zip(windows, new, strict=True)
 
-    def change(s: Any) -> list[Any]:
-        is_move = isinstance(s, Load | Store)
-        return [replace(s, window=changed.get(s.window, s.window)) if is_move else s]
-
-    return replace(grid, program=replace(grid.program, body=rewritten(grid.program.body, change)))
+    body = with_windows(grid.program.body, lambda window: changed.get(window, window))
+    return replace(grid, program=replace(grid.program, body=body))
 
 
 def _moves(grid: Grid) -> dict[Buffer, list[Load | Store]]:

@@ -225,7 +225,7 @@ def misfits_of(program: Program, memories: Sequence[Occupancy], chip: Chip) -> l
     ]
     for memory in memories:
         levels = memory.levels()
-        where = memory.steps[levels.index(max(levels))]
+        where = memory.lines[levels.index(max(levels))]
         found.append(Misfit("", "Use smaller tensors.", memory.memory, memory.peak, where))
     # Of the ops on one line that overflow a memory, the largest speaks for all.
     worst = {(m.where, m.memory or m.cause): m for m in sorted(found, key=lambda m: m.nbytes)}

@@ -1,9 +1,10 @@
-"""What a call takes of each of the chip's memories, step by step."""
+"""What a call takes of each of the chip's memories, op by op."""
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..tracing.analysis.traffic import Traffic
@@ -13,7 +14,7 @@ from .chips import A2
 
 
 class Allocation(NamedTuple):
-    """A tensor that takes `nbytes`, all its copies together, from step `first` to `last`."""
+    """A tensor that takes `nbytes`, all its copies together, from op `first` to `last`."""
 
     name: str
     nbytes: int
@@ -26,19 +27,12 @@ class Allocation(NamedTuple):
 class Occupancy(NamedTuple):
     memory: str
     capacity: int
-    steps: list[Location]
+    lines: list[Location]  # One for each op, in order.
     allocations: list[Allocation]
     is_estimate: bool = False
 
     def levels(self) -> list[int]:
-        """The bytes in use at each step."""
-        changes = [0] * (len(self.steps) + 1)
-        for allocation in self.allocations:
-            changes[allocation.first] += allocation.nbytes
-            changes[allocation.last + 1] -= allocation.nbytes
-        for step in range(1, len(changes)):
-            changes[step] += changes[step - 1]
-        return changes[:-1]
+        return levels_of([(a.nbytes, a.first, a.last) for a in self.allocations], len(self.lines))
 
     @property
     def peak(self) -> int:
@@ -49,6 +43,15 @@ class Occupancy(NamedTuple):
     @property
     def is_bound(self) -> bool:
         return any(allocation.is_bound for allocation in self.allocations)
+
+
+def levels_of(lives: Iterable[Sequence[int]], count: int) -> list[int]:
+    """The bytes in use at each of `count` ops, given each tensor's bytes, first op and last."""
+    changes = [0] * (count + 1)
+    for nbytes, first, last in lives:
+        changes[first] += nbytes
+        changes[last + 1] -= nbytes
+    return list(itertools.accumulate(changes[:-1]))
 
 
 def cut(shape: Sequence[int], tile: Sequence[int]) -> tuple[int, ...]:
@@ -65,7 +68,7 @@ def estimated_occupancy(traffic: Traffic) -> Iterator[Occupancy]:
     for access in traffic.accesses:
         born.setdefault(access.window.buffer, access.visits.loops)
     allocations: dict[Any, Allocation] = {}
-    for step, operation in enumerate(operations):
+    for at, operation in enumerate(operations):
         for access in (*operation.sources, operation.target):
             buffer, shape = access.window.buffer, access.window.shape
             tile, where = access.statement.site.tile, access.statement.site.where
@@ -73,12 +76,12 @@ def estimated_occupancy(traffic: Traffic) -> Iterator[Occupancy]:
             name = buffer.name or f"line {where.line}"
             # An argument is fetched for each op; a local tensor outlives loops that it is not of.
             is_argument = buffer.scope.level is Level.GLOBAL
-            key = (buffer, step) if is_argument else buffer
+            key = (buffer, at) if is_argument else buffer
             entered = [loop for loop in access.visits.loops if loop not in born[buffer]]
-            last = loop_ends.get(entered[0], step) if entered and not is_argument else step
-            old = allocations.get(key, Allocation(name, 0, step, step))
+            last = loop_ends.get(entered[0], at) if entered and not is_argument else at
+            old = allocations.get(key, Allocation(name, 0, at, at))
             nbytes = max(old.nbytes, lanes * buffer.dtype.itemsize)
             allocations[key] = old._replace(nbytes=nbytes, last=max(old.last, last))
     if operations:
-        steps = [operation.target.statement.site.where for operation in operations]
-        yield Occupancy("UB", A2.ub, steps, list(allocations.values()), is_estimate=True)
+        lines = [operation.target.statement.site.where for operation in operations]
+        yield Occupancy("UB", A2.ub, lines, list(allocations.values()), is_estimate=True)

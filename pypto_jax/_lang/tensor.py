@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import sys
 from collections.abc import Sequence
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -42,6 +41,25 @@ class ShapeList(list[Any]):
 
     def __ne__(self, other: object) -> bool:
         return not self == other
+
+    def __getitem__(self, key: Any) -> Any:
+        found = super().__getitem__(key)
+        return ShapeList(found) if isinstance(key, slice) else found
+
+
+class NotKnownWhileRecording:
+    """Each element of a recorded Tensor that NumPy has converted. Any use of it is an error."""
+
+    def refuse(self, *_: object) -> NoReturn:
+        raise KernelError(
+            "A Tensor has no data while its kernel is being recorded.",
+            "Print it with pypto.debug_print, or run the kernel with `.eager(...)`.",
+        )
+
+    __bool__ = __int__ = __float__ = __repr__ = __abs__ = __neg__ = refuse
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = refuse
+    __truediv__ = __rtruediv__ = __pow__ = refuse
 
 
 class Zeros(Held):
@@ -169,18 +187,15 @@ class Tensor(TensorMethods):
         """The data of an eager tensor. A later in-place update may donate this array."""
         content = content_of(self)
         if recorder() is not None:
-            raise KernelError(
-                "A Tensor has no data while its kernel is being recorded.",
-                "Print it with pypto.debug_print, or run the kernel with `.eager(...)`.",
-            )
+            NotKnownWhileRecording().refuse()
         data = content.load(window_of(self)).data
         with width_for(data.dtype):
             return jnp.array(data) if isinstance(data, np.ndarray) else data
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        if sys._getframe(1).f_code.co_name == "assert_axis_dimension_comparator":
-            # chex converts a tensor only to read its shape, which is known even with no data.
-            return np.broadcast_to(np.zeros((), self.dtype.dtype), content_of(self).shape)
+        if recorder() is not None and dtype is None:
+            # chex, for one, converts a tensor just to read its shape, which is known already.
+            return np.broadcast_to(np.array(NotKnownWhileRecording()), content_of(self).shape)
         # A view would pin the buffer, and turn the next in-place update into a copy.
         return np.array(self.to_jax(), dtype)
 

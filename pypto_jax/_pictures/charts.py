@@ -18,7 +18,7 @@ _CHARACTER_WIDTH = 6.2
 
 
 def occupancy_chart(occupancy: Occupancy) -> Markup:
-    capacity, peak, steps = occupancy.capacity, occupancy.peak, occupancy.steps
+    capacity, peak, steps = occupancy.capacity, occupancy.peak, occupancy.lines
     sign = "≈ " if occupancy.is_estimate else "≤ " * occupancy.is_bound
     share = f"{peak / capacity:.1%}"
     summary = f" peak {sign}{in_bytes(peak)} of {in_bytes(capacity)}"
@@ -60,7 +60,7 @@ def occupancy_chart(occupancy: Occupancy) -> Markup:
 
 
 def _allocations(occupancy: Occupancy, top: int) -> Iterator[Markup]:
-    steps, allocations = len(occupancy.steps), occupancy.allocations
+    steps, allocations = len(occupancy.lines), occupancy.allocations
     across, up = WIDTH / steps, HEIGHT / top
     if len(allocations) > MAX_ALLOCATIONS or steps > WIDTH:
         levels, every = occupancy.levels(), cdiv(steps, 100)

@@ -118,7 +118,7 @@ def _footprint(
     stores = [access for access in group if isinstance(access, Store)]
     plain = [access.window for access in group]
     box = Footprint(buffer, buffer.shape, tuple(MovingRange(0, 0, n) for n in buffer.shape))
-    for windows in ([w if w.indices else with_rows(w) for w in plain], plain):
+    for windows in (list(map(with_rows, plain)), plain):
         if len({window.frame for window in windows}) > 1:
             continue
         frame = windows[0].frame

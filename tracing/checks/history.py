@@ -22,10 +22,23 @@ from ..analysis.slices import Dependences
 from ..ir import scalars
 from ..ir.effects import reads, writes
 from ..ir.errors import Location
-from ..ir.program import REGISTER, Buffer, For, Level, Load, Operand, Program, Store, Window, walk
+from ..ir.program import (
+    REGISTER,
+    Buffer,
+    For,
+    Level,
+    Load,
+    Operand,
+    Program,
+    Store,
+    Window,
+    accesses,
+    walk,
+)
 from ..ir.scalars import INT32_MAX, Index, Value
 from .findings import Finding, elements_of
 from .ledger import INT32, Ledger
+from .taint import largest_where
 
 
 class _WatchedLoop(NamedTuple):
@@ -40,11 +53,10 @@ class _WatchedLoop(NamedTuple):
 class History:
     def __init__(self, ledger: Ledger, program: Program, outputs: list[Buffer]) -> None:
         self._ledger, self._program = ledger, program
-        statements = [s for s in walk(program.body) if isinstance(s, Load | Store)]
-        self._accesses = [
-            None,
-            *(s for s in statements if s.window.buffer.scope.level is not Level.SCALAR),
-        ]
+        watched = (
+            s for s in accesses(program.body) if s.window.buffer.scope.level is not Level.SCALAR
+        )
+        self._accesses = [None, *watched]
         self._numbers = {access: number for number, access in enumerate(self._accesses)}
         self._period = len(self._accesses)
         self._clock = Window.whole(Buffer("clock", (), INT32, REGISTER))
@@ -126,7 +138,7 @@ class History:
         racing = ledger.compute("race", _between, stamps, *span, active)
 
         def witnesses() -> list[Operand]:
-            stamp = ledger.compute("race", _largest_where, stamps, racing)
+            stamp = ledger.compute("race", largest_where, stamps, racing)
             return [*ledger.extent(window, racing), stamp, watched.first_tick]
 
         ledger.note(
@@ -201,10 +213,6 @@ def _earliest(old: Array, stamp: Array, since: Array) -> Array:
 
 def _between(stamps: Array, start: Array, stop: Array, active: Array) -> Array:
     return active & (stamps >= start) & (stamps < stop)
-
-
-def _largest_where(stamps: Array, lanes: Array) -> Array:
-    return jnp.where(lanes, stamps, 0).max()
 
 
 def _changes(old: Array, new: Array, active: Array) -> Array:

@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from ..ir import scalars
 from ..ir.program import REGISTER, Block, Buffer, Dim, If, Operand, Window
+from ..ir.rewriting import with_windows
 from ..ir.scalars import INT32_MAX, INT32_MIN, Index, Value
 from ..passes.builder import BlockBuilder
 from .findings import Finding
@@ -78,13 +79,10 @@ class Ledger(BlockBuilder):
 
     def finish(self, block: Block) -> Block:
         """The block, with the table's windows at its final size."""
-        done = []
-        for statement in block:
-            window = getattr(statement, "window", None)
-            if window is not None and window.buffer is self.table:
-                statement = replace(statement, window=replace(window, frame=self.table.shape))  # type: ignore[call-arg]
-            done.append(statement.with_blocks([*map(self.finish, statement.blocks)]))
-        return tuple(done)
+        table = self.table
+        return with_windows(
+            block, lambda w: replace(w, frame=table.shape) if w.buffer is table else w
+        )
 
     def findings(self, table: np.ndarray) -> tuple[Finding, ...]:
         """In the order in which the run met them, and once for each line and cause."""

@@ -22,7 +22,7 @@ MARK = np.dtype(np.uint16)
 _MIXES_ALL = ("while", "scan", "cond", "conv_general_dilated")
 
 
-def marks_of(*operands: Array, jaxpr: ClosedJaxpr) -> list[Any]:
+def marks_of(*operands: Array, jaxpr: ClosedJaxpr, widest: np.dtype) -> list[Any]:
     """The marks of the results, given the jaxpr's inputs and then their marks."""
     count = len(jaxpr.in_avals)
     args = [x.astype(aval.dtype) for x, aval in zip(operands, jaxpr.in_avals, strict=False)]
@@ -42,12 +42,16 @@ def _marked(eqn: JaxprEqn, pairs: list[tuple[Any, Any]]) -> list[tuple[Any, Any]
     return [(x, jnp.broadcast_to(m, jnp.shape(x))) for x, m in found]
 
 
-def _largest(marks: Sequence[Any]) -> Any:
+def largest(*marks: Any) -> Any:
     return functools.reduce(jnp.maximum, marks, jnp.zeros((), MARK))
 
 
+def largest_where(marks: Array, lanes: Array) -> Array:
+    return jnp.where(lanes, marks, marks.dtype.type(0)).max()
+
+
 def _anywhere(marks: Sequence[Any]) -> Any:
-    return _largest([jnp.max(mark, initial=0) for mark in marks])
+    return largest(*[jnp.max(mark, initial=0) for mark in marks])
 
 
 def _through(eqn: JaxprEqn, inputs: list[Any], marks: list[Any], results: list[Any]) -> list[Any]:
@@ -62,7 +66,7 @@ def _through(eqn: JaxprEqn, inputs: list[Any], marks: list[Any], results: list[A
     if name in ("and", "or") and results[0].dtype == bool:
         # One known operand can decide the result alone.
         decided = [(x == (name == "or")) & (m == 0) for x, m in zip(inputs, marks, strict=True)]
-        return [jnp.where(decided[0] | decided[1], np.zeros((), MARK), _largest(marks))]
+        return [jnp.where(decided[0] | decided[1], np.zeros((), MARK), largest(*marks))]
     if name == "gather":
         (moved,) = rebind(eqn, [marks[0], inputs[1]], fill_value=0)
         rows = [k for k in range(moved.ndim) if k not in params["dimension_numbers"].offset_dims]
@@ -84,7 +88,7 @@ def _through(eqn: JaxprEqn, inputs: list[Any], marks: list[Any], results: list[A
         return [marks[0].max(params.get("axis", -1), keepdims=True)] * 2
     if name == "sort":
         keys, axis = params["num_keys"], params["dimension"]
-        order = _largest(marks[:keys]).max(axis, keepdims=True)
+        order = largest(*marks[:keys]).max(axis, keepdims=True)
         moved = lax.sort((*inputs[:keys], *marks), axis, params["is_stable"], keys)[keys:]
         return [jnp.maximum(mark, order) for mark in moved]
     shape = jnp.shape(results[0])
@@ -93,7 +97,7 @@ def _through(eqn: JaxprEqn, inputs: list[Any], marks: list[Any], results: list[A
         n in (1, size) for m in marks for n, size in zip(m.shape, shape, strict=False)
     )
     if is_lanewise and name not in _MIXES_ALL and not name.startswith(("scatter", "reduce_w")):
-        return [_largest(marks)]
+        return [largest(*marks)]
     return [_anywhere(marks)] * len(results)
 
 
@@ -108,4 +112,4 @@ def _through_product(marks: list[Any], numbers: Any, shape: tuple[int, ...]) -> 
         places = (*range(len(batch)), *range(start, start + len(free)))
         spread.append(lax.broadcast_in_dim(kept, shape, places))
         start += len(free)
-    return _largest(spread)
+    return largest(*spread)

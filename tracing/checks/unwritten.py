@@ -6,7 +6,6 @@ buffer holds each element's mark plus 1, so that 0, which it starts as, means "n
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
@@ -14,7 +13,6 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import ClosedJaxpr
 
 from ..analysis.coverage import early_reads
 from ..ir import scalars
@@ -34,6 +32,7 @@ from ..ir.program import (
     Statement,
     Store,
     Window,
+    accesses,
     values_read,
     walk,
 )
@@ -42,7 +41,7 @@ from ..jaxprs.dtypes import widest_in
 from .findings import Finding, elements_of, name_of
 from .history import History
 from .ledger import INT32, Ledger
-from .taint import MARK, marks_of
+from .taint import MARK, largest, largest_where, marks_of
 
 _CLEAN = np.zeros((), MARK)
 _FIX = "Write those elements first, or leave them out with a mask or a valid shape."
@@ -55,10 +54,10 @@ class Unwritten:
         self._marks: dict[Value, Value] = {}
         self._early = early_reads(program.body, set(writes(program.body)) - self._given)
         self._suspects = _suspects(program, self._early)
-        accesses = [s for s in walk(program.body) if isinstance(s, Load | Store)]
-        shadowed = dict.fromkeys(s.window.buffer for s in accesses if s in self._suspects)
+        moves = list(accesses(program.body))
+        shadowed = dict.fromkeys(s.window.buffer for s in moves if s in self._suspects)
         self._shadows = {b: Buffer(f"{b.name} marks", b.shape, MARK, b.scope) for b in shadowed}
-        self._origins = [s for s in accesses if s.window.buffer in shadowed and _reads(s)]
+        self._origins = [s for s in moves if s.window.buffer in shadowed and _reads(s)]
         self._numbers = {access: number for number, access in enumerate(self._origins, 1)}
         if len(self._origins) >= np.iinfo(MARK).max:
             raise KernelError("A checked kernel has at most 65,534 loads.", "Check a smaller size.")
@@ -75,7 +74,7 @@ class Unwritten:
             return self._marks.get(operand, _CLEAN)
         values = scalars.values_in(operand) if isinstance(operand, IndexExpr) else ()
         marked = [self._marks[value] for value in values if value in self._marks]
-        return self._ledger.compute("marks", _largest, *marked) if marked else _CLEAN
+        return self._ledger.compute("marks", largest, *marked) if marked else _CLEAN
 
     def follow(self, statement: Statement) -> None:
         """Called for each statement, once the statement's own Values exist."""
@@ -95,7 +94,7 @@ class Unwritten:
             case Compute(results=results, jaxpr=jaxpr) if results[0] in self._suspects:
                 operands = (*statement.args, *map(self.marks, statement.args))
                 static = {"jaxpr": jaxpr, "widest": widest_in(jaxpr)}
-                found = ledger.compute_all("marks", _marks_of, *operands, **static)
+                found = ledger.compute_all("marks", marks_of, *operands, **static)
                 self._marks.update(zip(results, found, strict=True))
 
     def _shadow(self, window: Window) -> Window:
@@ -137,7 +136,7 @@ class Unwritten:
                 window, mask = statement.window, getattr(statement, "mask", None)
                 is_extent = not marks.shape and operand in window.valid
                 active = np.array(True) if is_extent else ledger.active(window, window.valid, mask)
-                marks = ledger.compute("marks", _largest_where, marks, active)
+                marks = ledger.compute("marks", largest_where, marks, active)
             self._note(marks, role, lambda: statement.site.where)
 
     def check_output(self, buffer: Buffer, history: History) -> None:
@@ -205,24 +204,12 @@ def _data_of(statement: Statement) -> Iterable[Any]:
     return values_read(statement) if isinstance(statement, Compute) else ()
 
 
-def _marks_of(*operands: Array, jaxpr: ClosedJaxpr, widest: np.dtype) -> list[Any]:
-    return marks_of(*operands, jaxpr=jaxpr)
-
-
-def _largest(*marks: Array) -> Array:
-    return functools.reduce(jnp.maximum, marks)
-
-
-def _largest_where(marks: Array, active: Array) -> Array:
-    return jnp.where(active, marks, _CLEAN).max()
-
-
 def _as_read(stored: Array, number: Array) -> Array:
     return jnp.where(stored == 0, number, stored - 1)
 
 
 def _as_stored(*marks: Array, shape: tuple[int, ...]) -> Array:
-    return jnp.broadcast_to(_largest(*marks) + 1, shape)
+    return jnp.broadcast_to(largest(*marks) + 1, shape)
 
 
 def _pair(first: Array, last: Array) -> Array:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from . import scalars
-from .program import Block, Load, Statement
+from .program import Block, Load, Statement, Store, Window
 from .scalars import Index, IndexExpr, Value
 
 
@@ -15,6 +15,12 @@ def rewritten(block: Block, change: Callable[[Any], Iterable[Statement]]) -> Blo
     """The block with each statement, innermost first, replaced by those that `change` gives."""
     nested = (s.with_blocks([rewritten(inner, change) for inner in s.blocks]) for s in block)
     return tuple(new for statement in nested for new in change(statement))
+
+
+def with_windows(block: Block, change: Callable[[Window], Window]) -> Block:
+    return rewritten(
+        block, lambda s: [replace(s, window=change(s.window)) if isinstance(s, Load | Store) else s]
+    )
 
 
 def substituted(block: Block, known: Mapping[Value, Index]) -> Block:
@@ -26,19 +32,25 @@ def substituted(block: Block, known: Mapping[Value, Index]) -> Block:
     return rewritten(block, lambda statement: [statement.map(change)])
 
 
+def fresh(value: Value) -> Value:
+    return Value(value.shape, value.dtype, (value.lo, value.hi), value.name)
+
+
 def repeated(loads: Sequence[Statement], known: Mapping[Value, Index]) -> Block:
     """Loads and computations with results of their own, to run beside the originals."""
-    fresh = {v: Value(v.shape, v.dtype, (v.lo, v.hi), v.name) for s in loads for v in s.defines}
-    symbols = {old: scalars.symbol(new) for old, new in fresh.items() if not old.shape}
+    copies = {v: fresh(v) for s in loads for v in s.defines}
+    symbols = {old: scalars.symbol(new) for old, new in copies.items() if not old.shape}
 
     def change(operand: Any) -> Any:
         if isinstance(operand, IndexExpr):
             return scalars.substitute(operand, {**known, **symbols})
-        return {**known, **fresh}.get(operand, operand) if isinstance(operand, Value) else operand
+        return {**known, **copies}.get(operand, operand) if isinstance(operand, Value) else operand
 
     def anew(statement: Any) -> Statement:
         if isinstance(statement, Load):
-            return replace(statement.map(change), result=fresh[statement.result])
-        return replace(statement.map(change), results=tuple(map(fresh.get, statement.results)))
+            return replace(
+                statement.map(change), result=copies.get(statement.result, statement.result)
+            )
+        return replace(statement.map(change), results=tuple(map(copies.get, statement.results)))
 
     return tuple(map(anew, loads))

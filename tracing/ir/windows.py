@@ -39,12 +39,19 @@ def lanes_are_distinct(window: Window) -> bool:
     )
 
 
-def with_rows(window: Window) -> Window:
-    """Split a frame axis in two where that turns gaps between lanes into a plain box."""
-    for axis, length in enumerate(window.frame):
+def with_rows(window: Window, even_if_dense: bool = False) -> Window:
+    """Split a frame axis in two where that turns gaps between lanes into a plain box.
+
+    Two runs of 4 lanes that start 8 apart in a frame (64,) are a 2 x 4 box in the frame (8, 8).
+    """
+    for axis, length in enumerate(() if window.indices else window.frame):
         moving = moving_dims(window, axis)
         dims = [window.dims[k] for k in moving]
-        if not dims or dims[0].stride <= reach(dims[1:]) or length % dims[0].stride != 0:
+        if (
+            not dims
+            or dims[0].stride <= (1 if even_if_dense else reach(dims[1:]))
+            or length % dims[0].stride != 0
+        ):
             continue
         pitch = dims[0].stride
         row, column = window.offsets[axis] // pitch, window.offsets[axis] % pitch
@@ -54,5 +61,5 @@ def with_rows(window: Window) -> Window:
         moved[moving[0]] = dims[0]._replace(stride=1)
         frame = (*window.frame[:axis], length // pitch, pitch, *window.frame[axis + 1 :])
         offsets = (*window.offsets[:axis], row, column, *window.offsets[axis + 1 :])
-        return with_rows(Window(window.buffer, frame, offsets, tuple(moved)))
+        return with_rows(Window(window.buffer, frame, offsets, tuple(moved)), even_if_dense)
     return window

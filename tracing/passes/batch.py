@@ -33,6 +33,7 @@ from ..ir.program import (
     values_read,
     walk,
 )
+from ..ir.rewriting import with_windows
 from ..ir.scalars import Index, Value
 from ..ir.shapes import cdiv
 from ..jaxprs.compat import equations
@@ -123,17 +124,11 @@ def _one_batch(
 ) -> Block:
     blocks = {b: Buffer(b.name, box.shape, b.dtype, b.scope) for b, box in boxes.items()}
 
-    def localised(block: Block) -> Block:
-        rewritten = []
-        for statement in block:
-            if isinstance(statement, Load | Store) and statement.window.buffer in boxes:
-                buffer = statement.window.buffer
-                window = boxes[buffer].relative(statement.window, blocks[buffer], loop.index)
-                statement = replace(statement, window=window)
-            rewritten.append(statement.with_blocks([*map(localised, statement.blocks)]))
-        return tuple(rewritten)
+    def localised(window: Window) -> Window:
+        box = boxes.get(window.buffer)
+        return box.relative(window, blocks[box.buffer], loop.index) if box else window
 
-    body = localised(loop.body)
+    body = with_windows(loop.body, localised)
     needed = live_into(body, [blocks[box.buffer] for box in boxes.values()])
     given = [box for box in boxes.values() if blocks[box.buffer] in needed and not box.is_summed]
     written = [box for box in boxes.values() if box.is_written]

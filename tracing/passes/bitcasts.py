@@ -15,6 +15,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun,
 
 from ..ir.errors import Location
 from ..ir.program import Block, Compute, Load, Mask, Program, Store, walk
+from ..ir.rewriting import rewritten
 from ..ir.scalars import IndexExpr, Value, values_in
 from ..jaxprs.compat import callee, equations, interpret, rebind
 from ..jaxprs.dtypes import is_float
@@ -48,12 +49,7 @@ def _typed_args(compute: Compute) -> list[Value]:
 
 
 def _with_jaxprs(block: Block, jaxprs: dict[Compute, ClosedJaxpr]) -> Block:
-    return tuple(
-        replace(s, jaxpr=jaxprs[s])
-        if isinstance(s, Compute) and s in jaxprs
-        else s.with_blocks([_with_jaxprs(inner, jaxprs) for inner in s.blocks])
-        for s in block
-    )
+    return rewritten(block, lambda s: [replace(s, jaxpr=jaxprs[s]) if s in jaxprs else s])
 
 
 def _casts(eqns: Sequence[JaxprEqn]) -> list[JaxprEqn]:

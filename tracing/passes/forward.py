@@ -30,6 +30,7 @@ from ..ir.program import (
     Window,
     has_role,
 )
+from ..ir.rewriting import fresh
 from ..ir.scalars import INT32_MAX, Index, IndexExpr, Value
 from ..replay.rounding import round_to, widen
 from .builder import BlockBuilder
@@ -39,10 +40,6 @@ from .pieces import MAX_PIECES, ZEROS, Piece, Pieces, Resolver, after_store
 _MAX_FORWARDED_DEPTH = 12
 # Loop bodies are redone to find registers that settle, which nesting would multiply.
 _MAX_RETRIES = 64
-
-
-def fresh(value: Value) -> Value:
-    return Value(value.shape, value.dtype, (value.lo, value.hi), value.name)
 
 
 class Forwarder(BlockBuilder):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,13 +11,21 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from ..ir.effects import reads, writes
 from ..ir.errors import user_location
-from ..ir.program import Block, Buffer, Compute, Declare, Load, Mask, Program, Site, Store, Window
+from ..ir.program import (
+    Compute,
+    Load,
+    Mask,
+    Program,
+    Site,
+    Statement,
+)
+from ..ir.rewriting import rewritten
 from ..ir.scalars import Value
 from ..jaxprs.compat import interpret, rebind
 from ..jaxprs.dtypes import widest_in
 from ..record.emitter import trace
-from ..replay.rounding import round_to
 from .builder import BlockBuilder
+from .rows import renamed
 
 _FP32 = np.dtype(np.float32)
 # These depend on the exact type, or hold jaxprs of their own, so they run as they were.
@@ -40,39 +47,25 @@ def in_fp32(program: Program) -> Program:
             return values.setdefault(x, Value(x.shape, _FP32))
         return x.astype(_wide(x.dtype)) if isinstance(x, np.ndarray) else x
 
-    def widened(block: Block) -> Block:
-        rewritten = []
-        for original in block:
-            s: Any = original.map(changed).with_blocks([*map(widened, original.blocks)])
-            if isinstance(s, Load | Store):
-                s = replace(
-                    s,
-                    window=replace(s.window, buffer=buffers.get(s.window.buffer, s.window.buffer)),
-                )
-            if isinstance(s, Load | Mask):
-                s = replace(s, result=changed(s.result))
-            if isinstance(s, Mask):
-                s = replace(s, fill=changed(s.fill))
-            elif isinstance(s, Declare):
-                s = replace(s, buffer=buffers.get(s.buffer, s.buffer))
-            elif isinstance(s, Compute):
-                jaxpr = trace(_run_wide, s.args, jaxpr=s.jaxpr, widest=widest_in(s.jaxpr))
-                s = replace(s, results=tuple(map(changed, s.results)), jaxpr=jaxpr)
-            rewritten.append(s)
-        return tuple(rewritten)
+    def widened(original: Statement) -> list[Statement]:
+        s: Any = original.map(changed)
+        if isinstance(s, Load | Mask):
+            s = replace(s, result=changed(s.result))
+        if isinstance(s, Mask):
+            s = replace(s, fill=changed(s.fill))
+        elif isinstance(s, Compute):
+            jaxpr = trace(_run_wide, s.args, jaxpr=s.jaxpr, widest=widest_in(s.jaxpr))
+            s = replace(s, results=tuple(map(changed, s.results)), jaxpr=jaxpr)
+        return [s]
 
-    def copies(pairs: Sequence[tuple[Buffer, Buffer]]) -> Block:
-        builder = BlockBuilder(program.body[0].site if program.body else Site(user_location()))
-        for source, target in pairs:
-            value = builder.compute(
-                "cast", round_to, builder.load(Window.whole(source)), dtype=target.dtype
-            )
-            builder.store(Window.whole(target), value)
-        return tuple(builder.statements)
+    builder = BlockBuilder(program.body[0].site if program.body else Site(user_location()))
 
-    before = copies([(b, buffers[b]) for b in program.parameters if b in buffers])
-    after = copies([(buffers[b], b) for b in program.outputs if b in buffers])
-    return replace(program, body=before + widened(program.body) + after)
+    for buffer in filter(buffers.__contains__, program.parameters):
+        builder.convert(buffer, buffers[buffer])
+    builder.statements += renamed(rewritten(program.body, widened), buffers)
+    for buffer in filter(buffers.__contains__, program.outputs):
+        builder.convert(buffers[buffer], buffer)
+    return replace(program, body=tuple(builder.statements))
 
 
 def _run_wide(*args: Any, jaxpr: ClosedJaxpr, widest: np.dtype) -> list[Any]:

@@ -24,6 +24,7 @@ from ..ir.program import (
     values_read,
     walk,
 )
+from ..ir.rewriting import rewritten
 from ..ir.scalars import Value
 from .builder import BlockBuilder
 
@@ -62,15 +63,13 @@ def _can_sink(loop: For, block: Block, load: Load, store: Store) -> bool:
 def _with_copy_after(loop: For, load: Load, store: Store) -> Block:
     copied = Window.whole(Buffer("copied", (), np.dtype(np.int32), REGISTER))
 
-    def marked(block: Block) -> Block:
-        mark = Store(store.site, copied, 1)
-        return tuple(mark if s is store else s.with_blocks([*map(marked, s.blocks)]) for s in block)
+    body = rewritten(loop.body, lambda s: [Store(store.site, copied, 1) if s is store else s])
 
     after, copy = BlockBuilder(store.site), BlockBuilder(store.site)
     copy.store(store.window, copy.reshaped(copy.load(load.window), store.window.shape))
     flag = scalars.symbol(after.load(copied))
     after.emit(If(store.site, scalars.nonzero(flag), tuple(copy.statements)))
-    return (Store(store.site, copied, 0), replace(loop, body=marked(loop.body)), *after.statements)
+    return (Store(store.site, copied, 0), replace(loop, body=body), *after.statements)
 
 
 def overwritten_stores(loop: For) -> set[Statement]:

@@ -75,8 +75,7 @@ def frames_to_hold(program: Program) -> dict[Buffer, tuple[int, ...]]:
     frames: dict[Buffer, tuple[int, ...]] = {}
     for store in walk(program.body):
         if isinstance(store, Store) and not store.window.is_whole:
-            window = store.window if store.window.indices else with_rows(store.window)
-            frames.setdefault(window.buffer, window.frame)
+            frames.setdefault(store.window.buffer, with_rows(store.window).frame)
     return {b: frame for b, frame in frames.items() if frame != b.shape and b.nbytes >= LARGE_BYTES}
 
 

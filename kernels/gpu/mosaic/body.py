@@ -7,7 +7,7 @@ If that is full, each block has a run of a global array to itself.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,11 +16,10 @@ import numpy as np
 from jax import lax
 
 from ....tracing.ir import scalars
-from ....tracing.ir.effects import live_into, writes
+from ....tracing.ir.effects import writes
 from ....tracing.ir.program import (
     Block,
     Buffer,
-    Declare,
     Load,
     Mask,
     Statement,
@@ -91,8 +90,8 @@ class MosaicBody(PallasBody):
     def __init__(
         self, grid: Grid, dialect: MosaicDialect, refs: dict[Buffer, Any], choices: Choices
     ) -> None:
-        self.indexed = indexed_buffers(grid)
-        super().__init__(grid.program, dialect, (*refs, *self.indexed))
+        self.scratch = indexed_buffers(grid)
+        super().__init__(grid.program, dialect, (*refs, *self.scratch))
         self.threads: ThreadBlock = dialect.block
         self.choices = choices
         written = writes(grid.program.body)
@@ -100,7 +99,7 @@ class MosaicBody(PallasBody):
             b: (ByteRange(ref, b if b in written else None), 0) for b, ref in refs.items()
         }
         self.slots: dict[Slots, ByteRange] = {}
-        for buffer in sorted(self.indexed, key=lambda buffer: buffer.nbytes):
+        for buffer in sorted(self.scratch, key=lambda buffer: buffer.nbytes):
             size = round_up(buffer.nbytes, WIDEST_ACCESS)
             fits = self.threads.shared.top + size <= min(
                 choices.shared_buffers, self.threads.shared.room
@@ -110,18 +109,9 @@ class MosaicBody(PallasBody):
             self.regions[buffer] = region, first_element(stack, region, buffer.dtype)
             choices.spaces[buffer] = stack.name
 
-    def run(self, indices: Iterable[tuple[Value, Any]]) -> None:
-        read_first = live_into(self.program.body, ())
-        for buffer in self.indexed:
-            if buffer in read_first:
-                self._clear(buffer)
-        super().run(indices)
-
     def statement(self, statement: Statement, live: frozenset[Buffer]) -> None:
         self.dialect.site, block = statement.site, self.threads
-        if isinstance(statement, Declare) and statement.buffer in self.indexed:
-            self._clear(statement.buffer)
-        elif isinstance(statement, Slots):
+        if isinstance(statement, Slots):
             size = staged_bytes(statement.window.shape, statement.window.buffer.dtype)
             self.slots[statement] = block.shared.take(size * statement.count)
             self.choices.spaces[statement.window.buffer] = "global memory, through shared memory"
@@ -160,7 +150,7 @@ class MosaicBody(PallasBody):
 
         return run
 
-    def _clear(self, buffer: Buffer) -> None:
+    def clear(self, buffer: Buffer) -> None:
         block, (region, first) = self.threads, self.regions[buffer]
         run = WIDEST_ACCESS // buffer.dtype.itemsize
         size, each = region.size // buffer.dtype.itemsize, run << block.bits

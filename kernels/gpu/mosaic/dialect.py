@@ -13,13 +13,14 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from ....tracing.ir.program import Site
-from ....tracing.ir.scalars import INT32_MAX, INT32_MIN
+from ....tracing.ir.scalars import INT32_MAX
 from ....tracing.jaxprs.dtypes import is_float
+from ....tracing.jaxprs.expansions import power
 from ....tracing.jaxprs.kinds import ELEMENTWISE
 from ....tracing.replay.exact import BARRIERS, opaque
 from ...grid import arithmetic
-from ...grid.dialect import FLOAT, Dialect, Types, native, types_of
-from ...grid.registers import BOOL, F32, register_dtype
+from ...grid.dialect import FLOAT, Dialect, Types, ignored_by, native, types_of
+from ...grid.registers import BOOL, register_dtype
 from ...report import Shape, blamed_on
 from . import products
 from .block import Limit, ThreadBlock, box
@@ -63,7 +64,7 @@ class MosaicDialect(Dialect):
         return arithmetic.round_half(x, to_even, self.floats["floor"])
 
     def lower_integer_pow(self, types: Types, x: Any, y: int) -> Any:
-        x, dtype = arithmetic.power(x, y), types[-1].dtype
+        x, dtype = power(x, y, jnp.ones_like(x)), types[-1].dtype
         return self.settle(opaque(x) if is_float(dtype) else x, dtype)
 
     def _apply(self, eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
@@ -197,10 +198,7 @@ class MosaicDialect(Dialect):
         lanes = arithmetic.as_number(held.registers) if source.dtype == BOOL else held.registers
         inside = block.inside(held.layout, [box(source.shape)[axis] for axis in axes])
         if inside is not None:
-            lo, hi = (-np.inf, np.inf) if lanes.dtype == F32 else (INT32_MIN, INT32_MAX)
-            lanes = jnp.where(
-                inside, lanes, lanes.dtype.type({"sum": 0, "max": lo, "min": hi}[kind])
-            )
+            lanes = jnp.where(inside, lanes, ignored_by(kind, lanes.dtype))
         shape = tuple(1 if axis in axes else n for axis, n in enumerate(source.shape))
         layout, lanes = _reduced(block, _COMBINE[kind], held.layout, lanes, shape, axes)
         lanes = lanes != 0 if source.dtype == BOOL else lanes

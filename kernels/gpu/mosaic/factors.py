@@ -22,7 +22,6 @@ from ....tracing.ir.rewriting import rewritten
 from ....tracing.ir.scalars import Value
 from ....tracing.ir.shapes import without_units
 from ....tracing.jaxprs.kinds import RESHAPES
-from ...grid.grid import Grid
 
 
 def with_factors(program: Program) -> tuple[Program, set[Value]]:
@@ -41,7 +40,7 @@ def with_factors(program: Program) -> tuple[Program, set[Value]]:
             for user in users[value]
         )
 
-    factors, operands = set(), Grid(program).operands
+    factors, operands = set(), {*program.parameters, *program.outputs}
     changed: dict[Statement, Statement] = {}
 
     def search(block: Block) -> None:

@@ -6,7 +6,6 @@ that is accessed in part is spilled: each step has a run of a global array to it
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,19 +14,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
 from ....tracing.ir import scalars
-from ....tracing.ir.effects import live_into
 from ....tracing.ir.program import (
     Buffer,
-    Declare,
     For,
     Load,
-    Statement,
     Store,
     Window,
     accesses,
     walk,
 )
-from ....tracing.ir.scalars import Value
 from ....tracing.ir.shapes import cdiv, round_up, without_units
 from ...grid.body import PallasBody, all_of, spans_buffer, widened
 from ...grid.dialect import Dialect
@@ -62,25 +57,12 @@ class PointerBody(PallasBody):
     def __init__(self, grid: Grid, dialect: Dialect, refs: dict[Buffer, Any], step: Any) -> None:
         super().__init__(grid.program, dialect, refs)
         self.refs, self.step = refs, step
-        self.spilled = [buffer for buffer in refs if buffer not in grid.operands]
+        self.scratch = [buffer for buffer in refs if buffer not in grid.operands]
         loops = (statement for statement in walk(grid.program.body) if isinstance(statement, For))
         self.revisited = {move.window.buffer for loop in loops for move in accesses(loop.body)}
-        self.revisited |= {*self.spilled, *(b for b in refs if len(grid.windows(b)) > 1)}
+        self.revisited |= {*self.scratch, *(b for b in refs if len(grid.windows(b)) > 1)}
 
-    def run(self, indices: Iterable[tuple[Value, Any]]) -> None:
-        read_first = live_into(self.program.body, ())
-        for buffer in self.spilled:
-            if buffer in read_first:
-                self._clear(buffer)
-        super().run(indices)
-
-    def statement(self, statement: Statement, live: frozenset[Buffer]) -> None:
-        if isinstance(statement, Declare) and statement.buffer in self.spilled:
-            self._clear(statement.buffer)
-        else:
-            super().statement(statement, live)
-
-    def _clear(self, buffer: Buffer) -> None:
+    def clear(self, buffer: Buffer) -> None:
         ref, size = self.refs[buffer], pitch(buffer)
         run = min(pl.next_power_of_2(size), _CLEARED_AT_ONCE)
         self._synchronise(buffer)
@@ -120,7 +102,7 @@ class PointerBody(PallasBody):
             if dim.valid != dialect.held(shape)[k]:
                 tests.append(dialect.iota(shape, k) < self.index(dim.valid))
         flat = dialect.spread(np.int32(0), shape) if flat is None else flat
-        if window.buffer in self.spilled:
+        if window.buffer in self.scratch:
             flat += self.step * pitch(window.buffer)
         return flat, all_of(tests)
 

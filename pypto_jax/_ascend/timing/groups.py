@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from .. import fits
 from ..chips import A2, BLOCK_BYTES, REPEAT_BYTES
-from ..occupancy import cut
+from ..occupancy import cut, levels_of
 from . import jobs, pipes
 from .graph import OpGraph, Port, TiledOp
 from .jobs import Pricer, Rows
@@ -235,15 +235,7 @@ def _live_bytes(group: FusedGroup, cuts: Mapping[TiledOp, Cut]) -> int:
         is_in_place = any(port.layout[:3] == op.outputs[0].layout[:3] for port in op.inputs)
         if not (op.is_copy and op.inputs) and not is_in_place:
             spans[op] = [own.nbytes(op.outputs[0]), step, step]
-    changes = [0] * (len(cuts) + 1)
-    for nbytes, first, last in spans.values():
-        changes[first] += nbytes
-        changes[last + 1] -= nbytes
-    level = peak = 0
-    for change in changes:
-        level += change
-        peak = max(peak, level)
-    return peak
+    return max(levels_of(spans.values(), len(cuts)))
 
 
 def cube_tile(

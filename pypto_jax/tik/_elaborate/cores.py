@@ -103,13 +103,15 @@ def _with_followers(loop: Loop, rest: Commands) -> tuple[Loop, int]:
     for position, node in enumerate(rest[:taken]):
         if not position or tree.is_core_loop(node) or tree.is_core_loop(rest[position - 1]):
             body.append(Barrier(node.where))
-        steps: Commands = (node,)
+        commands: Commands = (node,)
         if isinstance(node, Loop) and node.kind == "cores":
-            steps = Assign(node.where, node.variable, loop.variable, declares=True), *node.body
+            commands = Assign(node.where, node.variable, loop.variable, declares=True), *node.body
         for flag in filter(None, returned):
             goes_on = tree.ScalarOp("eq", (flag, tree.ZERO), "int32")
-            steps = tuple(s if _is_barrier(s) else IfScope(s.where, goes_on, (s,)) for s in steps)
-        body += steps
+            commands = tuple(
+                s if _is_barrier(s) else IfScope(s.where, goes_on, (s,)) for s in commands
+            )
+        body += commands
         if isinstance(node, Loop) and node.kind == "cores":
             returned.append(node.until)
     return loop._replace(body=tuple(body), until=None), taken
@@ -169,7 +171,7 @@ def _split(
         if phase:
             shared = [s for s in tree.mentioned(phase) if s in varying and s is not loop.variable]
             # A Scalar that the phase only may assign must not keep the last core's value.
-            is_set = {step.variable for step in phase if isinstance(step, Assign)}
+            is_set = {command.variable for command in phase if isinstance(command, Assign)}
             passed_on = {s for s in later if isinstance(s, Variable)} - is_set
             place, needed = (key, loop.variable, loop.stop), _needed(phase) | passed_on
             restores = [_restored(loop, s, *place) for s in shared if s in needed]

@@ -51,15 +51,15 @@ def without_jumps(body: Commands) -> Commands:
 
 def _block(nodes: Commands, levels: tuple[_Nesting, ...]) -> Commands:
     skip = levels[-1].skip
-    stretches: list[list[Command]] = [[]]
+    parts: list[list[Command]] = [[]]
     for node in nodes:
         lowered = _node(node, levels)
-        stretches[-1] += lowered
+        parts[-1] += lowered
         if _sets(lowered, skip):
-            stretches.append([])
+            parts.append([])
     goes_on = ScalarOp("eq", (skip, ZERO), "int32")
-    guarded = (IfScope(rest[0].where, goes_on, tuple(rest)) for rest in stretches[1:] if rest)
-    return (*stretches[0], *guarded)
+    guarded = (IfScope(rest[0].where, goes_on, tuple(rest)) for rest in parts[1:] if rest)
+    return (*parts[0], *guarded)
 
 
 def _node(node: Command, levels: tuple[_Nesting, ...]) -> Commands:

@@ -31,17 +31,17 @@ PASS = "pass of a Python loop"
 
 
 class _Form(NamedTuple):
-    """A node taken apart. Nodes with one `outline` differ only in `states` and `numbers`."""
+    """A node taken apart. Nodes with one `skeleton` differ only in `states` and `numbers`."""
 
     node: Command
-    outline: tuple[Any, ...]
+    skeleton: tuple[Any, ...]
     states: list[Assignable]
     numbers: list[Const]
     weight: int
 
 
 def _form(node: Command) -> _Form:
-    outline: list[Any] = []
+    skeleton: list[Any] = []
     states: list[Assignable] = []
     numbers: list[Const] = []
     inner = list(tree.walk((node,)))
@@ -51,19 +51,19 @@ def _form(node: Command) -> _Form:
     for part in tree.parts(node):
         if isinstance(part, Const):
             numbers.append(part)
-            outline.append(part.kind)
+            skeleton.append(part.kind)
         elif isinstance(part, Assignable):
-            outline.append(order.get(part))
+            skeleton.append(order.get(part))
             states += [part] * (part not in order)
         elif isinstance(part, Table):
-            outline.append(part.values)
+            skeleton.append(part.values)
         elif isinstance(part, tuple) and not isinstance(part, Location):
-            outline += (type(part), len(part))
+            skeleton += (type(part), len(part))
         else:
-            outline.append(part)
+            skeleton.append(part)
     if _orders_cores(node):
-        outline.append(object())
-    return _Form(node, tuple(outline), states, numbers, len(inner))
+        skeleton.append(object())
+    return _Form(node, tuple(skeleton), states, numbers, len(inner))
 
 
 def _traits(state: Assignable) -> tuple[Any, ...]:
@@ -72,21 +72,21 @@ def _traits(state: Assignable) -> tuple[Any, ...]:
     return state.dtype, state.memory, state.size, state.max_bytes
 
 
-def rolled(nodes: Commands, pinned: frozenset[Assignable] = frozenset()) -> Commands:
-    """The block with its runs rolled. What is `pinned` is known to the caller by identity."""
+def rolled(nodes: Commands, external: frozenset[Assignable] = frozenset()) -> Commands:
+    """The block with its runs rolled. What is `external` is known to the caller by identity."""
     if sum(1 for _ in tree.walk(nodes)) < MIN_STATEMENTS:
         return nodes
-    forms = [_form(tree.map_blocks(node, lambda b: rolled(b, pinned))) for node in nodes]
+    forms = [_form(tree.map_blocks(node, lambda b: rolled(b, external))) for node in nodes]
     # Sizes vary only as a last resort, because a run-time size costs speed.
     for sizes_vary in (False, True):
         for redeclares in (False, True):
-            while len(shorter := _roll_once(forms, pinned, sizes_vary, redeclares)) < len(forms):
+            while len(shorter := _roll_once(forms, external, sizes_vary, redeclares)) < len(forms):
                 forms = shorter
     done: list[Command] = []
     for is_movable, group in itertools.groupby(forms, _is_movable):
-        stretch = list(group)
-        loop = _looked_up(stretch) if is_movable and len(stretch) >= MIN_LOOKED_UP else None
-        done += [loop] if loop else [form.node for form in stretch]
+        run = list(group)
+        loop = _looked_up(run) if is_movable and len(run) >= MIN_LOOKED_UP else None
+        done += [loop] if loop else [form.node for form in run]
     return tuple(done)
 
 
@@ -101,7 +101,7 @@ def _orders_cores(node: Command) -> bool:
 
 def _signature(form: _Form, states: list[Any], sizes_vary: bool) -> tuple[Any, ...]:
     sizes = () if sizes_vary else [n.value for n in form.numbers if n.kind == "size"]
-    return form.outline, *states, *sizes
+    return form.skeleton, *states, *sizes
 
 
 def _looked_up(forms: list[_Form]) -> Loop | None:
@@ -136,7 +136,7 @@ def _looked_up(forms: list[_Form]) -> Loop | None:
 
 
 def _short_lived(
-    forms: list[_Form], pinned: frozenset[Assignable]
+    forms: list[_Form], external: frozenset[Assignable]
 ) -> dict[Assignable, tuple[int, int]]:
     """The first and last use of what a line of this block declares again and again."""
     lines = collections.Counter(form.node.where for form in forms)
@@ -144,16 +144,16 @@ def _short_lived(
     for position, form in enumerate(forms):
         state = None if isinstance(form.node, Loop) else tree.declared_by(form.node)
         is_repeated = lines[form.node.where] >= MIN_PERIODS
-        if state and is_repeated and tree.is_private(state) and state not in pinned:
+        if state and is_repeated and tree.is_private(state) and state not in external:
             spans[state] = position, position
         spans.update({used: (spans[used][0], position) for used in form.states if used in spans})
     return {state: span for state, span in spans.items() if span[1] - span[0] < MAX_PERIOD}
 
 
 def _roll_once(
-    forms: list[_Form], pinned: frozenset[Assignable], sizes_vary: bool, redeclares: bool
+    forms: list[_Form], external: frozenset[Assignable], sizes_vary: bool, redeclares: bool
 ) -> list[_Form]:
-    spans = _short_lived(forms, pinned) if redeclares else {}
+    spans = _short_lived(forms, external) if redeclares else {}
     if redeclares and not spans:
         return forms
     codes: dict[Any, int] = {}
@@ -175,14 +175,14 @@ def _roll_once(
         start, stop = _usable(start, stop, period, is_cut, free)
         if stop - start < MIN_PERIODS * period or weights[stop] - weights[start] < MIN_STATEMENTS:
             continue
-        if loop := _loop(forms[start:stop], period, pinned):
+        if loop := _loop(forms[start:stop], period, external):
             free[start:stop] = False
             loops[start] = stop, _form(loop)
     return [loops[k][1] if k in loops else f for k, f in enumerate(forms) if free[k] or k in loops]
 
 
 def _runs(signatures: np.ndarray) -> Iterator[tuple[int, int, int]]:
-    """The start, stop and period of each longest stretch that repeats."""
+    """The start, stop and period of each longest run that repeats."""
     for period in range(1, min(MAX_PERIOD, len(signatures) // MIN_PERIODS) + 1):
         same = np.concatenate([[False], signatures[period:] == signatures[:-period], [False]])
         starts, stops = np.flatnonzero(same[1:] != same[:-1]).reshape(-1, 2).T
@@ -245,7 +245,7 @@ def _generalised(
     return tuple(_rebuilt(form.node, change) for form in forms)
 
 
-def _loop(forms: list[_Form], period: int, pinned: frozenset[Assignable]) -> Loop | None:
+def _loop(forms: list[_Form], period: int, external: frozenset[Assignable]) -> Loop | None:
     periods, columns = len(forms) // period, _columns(forms, period)
     if columns is None:
         return None
@@ -263,7 +263,7 @@ def _loop(forms: list[_Form], period: int, pinned: frozenset[Assignable]) -> Loo
             return Table(column, position)
         return Sum(tuple(zip(variables, steps, strict=True)), first, "int64")
 
-    body = rolled(_generalised(forms[:period], columns, varying), pinned)
+    body = rolled(_generalised(forms[:period], columns, varying), external)
     for variable, count in zip(variables, counts, strict=True):
         loop = Loop(body[0].where, variable, tree.ZERO, Const(count, "size"), body, "rolled")
         body = (loop,)

@@ -15,6 +15,8 @@ ASSERTIONS = [
     (chex.assert_shape, (3, 4), (2, 4)),
     (chex.assert_shape, (None, 4), (None, 5)),
     (chex.assert_shape, ({3, 5}, ...), ({2, 5}, ...)),
+    (chex.assert_tree_shape_prefix, (3,), (4,)),
+    (chex.assert_tree_shape_suffix, (4,), (3,)),
     (chex.assert_rank, 2, 3),
     (chex.assert_size, 12, 11),
     (chex.assert_type, jnp.float32, jnp.float16),
@@ -90,3 +92,39 @@ def test_max_traces_over_a_kernel_counts_traces():
         assert function(jnp.ones(2), jnp.ones(2), alpha).tolist() == [1 + alpha] * 2
     with pytest.raises(AssertionError, match="traced > 1 times"):
         function(jnp.ones(3), jnp.ones(3), 1.0)
+
+
+TREE_ASSERTIONS = [
+    chex.assert_trees_all_close,
+    chex.assert_trees_all_close_ulp,
+    chex.assert_trees_all_equal,
+    chex.assert_trees_all_equal_dtypes,
+    chex.assert_trees_all_equal_shapes,
+    chex.assert_trees_all_equal_sizes,
+]
+
+
+@pytest.mark.parametrize("assertion", TREE_ASSERTIONS)
+def test_trees_of_tensors_are_compared(assertion):
+    x = np.arange(12, dtype=np.float32).reshape(3, 4)
+    other = x[:2].astype(np.int32) if "equal_" in assertion.__name__ else x + 1
+    tree = {"x": pypto.from_numpy(x)}
+    for same in ({"x": x}, {"x": jnp.asarray(x)}, tree):
+        assertion(tree, same)
+        assertion(same, tree)
+    with pytest.raises(AssertionError):
+        assertion(tree, {"x": pypto.from_numpy(other)})
+
+
+def test_a_tree_of_tensors_is_tested_for_nans():
+    chex.assert_tree_all_finite([pypto.ones(2)])
+    with pytest.raises(AssertionError, match="non-finite"):
+        chex.assert_tree_all_finite([pypto.from_numpy(np.float32([1, np.nan]))])
+
+
+@pytest.mark.parametrize(
+    "use", [np.sum, np.any, str, np.float32, lambda a: a * 2, lambda a: a == 0, lambda a: a.max()]
+)
+def test_numpy_gets_no_numbers_from_a_recorded_tensor(use):
+    with pytest.raises(pypto.KernelError, match="no data while"):
+        pypto.jit(lambda x: use(np.asarray(x))).explain(np.ones((3, 4), np.float32))

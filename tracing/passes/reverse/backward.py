@@ -4,9 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
-
-import numpy as np
 
 from ...analysis.tiling import tiling_store
 from ...ir.effects import reads, writes
@@ -16,13 +13,10 @@ from ...ir.program import (
     Buffer,
     Load,
     Program,
-    Site,
     Statement,
     Store,
-    Window,
 )
 from ...ir.rewriting import rewritten
-from ...replay.rounding import round_to
 from ..builder import BlockBuilder
 from ..forward import Forwarder
 from .activity import active, varied
@@ -69,7 +63,7 @@ def _with_end(body: Block, adjoint: Buffer, end: Buffer, comes_in: bool, goes_ou
     site = body[0].site
     if not comes_in and (only := tiling_store(body, adjoint)):
         builder = BlockBuilder(only.site)
-        builder.store(replace(only.window, buffer=end), _cast(builder, only.value, end.dtype))
+        builder.store(replace(only.window, buffer=end), builder.cast(only.value, end.dtype))
 
         def set_once(s: Statement) -> list[Statement]:
             return (
@@ -81,25 +75,19 @@ def _with_end(body: Block, adjoint: Buffer, end: Buffer, comes_in: bool, goes_ou
         return body
     if comes_in and adjoint not in writes(body):
         return rewritten(body, lambda s: _widened_load(s, adjoint, end))
-    first = _converted(site, end, adjoint) if comes_in else ()
-    return (*first, *body, *(_converted(site, adjoint, end) if goes_out else ()))
+    builder = BlockBuilder(site)
+    if comes_in:
+        builder.convert(end, adjoint)
+    builder.statements += body
+    if goes_out:
+        builder.convert(adjoint, end)
+    return tuple(builder.statements)
 
 
 def _widened_load(statement: Statement, wide: Buffer, narrow: Buffer) -> list[Statement]:
     if not (isinstance(statement, Load) and statement.window.buffer is wide):
         return [statement]
     builder = BlockBuilder(statement.site)
-    _cast(builder, builder.load(replace(statement.window, buffer=narrow)), wide.dtype)
+    builder.cast(builder.load(replace(statement.window, buffer=narrow)), wide.dtype)
     load, cast = builder.statements
     return [load, replace(cast, results=(statement.result,))]  # type: ignore[call-arg]
-
-
-def _converted(site: Site, source: Buffer, target: Buffer) -> Block:
-    builder = BlockBuilder(site)
-    value = _cast(builder, builder.load(Window.whole(source)), target.dtype)
-    builder.store(Window.whole(target), value)
-    return tuple(builder.statements)
-
-
-def _cast(builder: BlockBuilder, value: Any, dtype: np.dtype) -> Any:
-    return value if value.dtype == dtype else builder.compute("cast", round_to, value, dtype=dtype)

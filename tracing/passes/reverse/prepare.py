@@ -24,6 +24,7 @@ from ...ir.program import (
 )
 from ...ir.rewriting import rewritten
 from ...ir.scalars import Value
+from ...ir.shapes import replaced
 from ...ir.windows import lanes_are_distinct
 from ...jaxprs.dtypes import is_float
 from ...replay.rounding import round_to, widen
@@ -106,7 +107,7 @@ def _without_products(store: Statement) -> list[Statement]:
         return builder.compute("lane", lax.dynamic_index_in_dim, x, at, axis=axis)
 
     offsets = tuple(o + at * dim.stride * (k == dim.axis) for k, o in enumerate(window.offsets))
-    dims = (*window.dims[:axis], dim._replace(size=1, valid=1), *window.dims[axis + 1 :])
+    dims = replaced(window.dims, axis, dim._replace(size=1, valid=1))
     one = replace(window, offsets=offsets, dims=dims, indices=tuple(map(lane, window.indices)))
     rest = _without_products(
         Store(store.site, one, lane(store.value), lane(store.mask), "multiply")
