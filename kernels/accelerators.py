@@ -18,7 +18,8 @@ from .report import Unsupported
 
 # From this size on, pipelined blocks are worth more than running a kernel as it was written.
 _PIPELINED_BYTES = 16 * 2**20
-# Estimates, in trips of a loop inside a GPU kernel: one trip of XLA's, and a wait worth avoiding.
+# Times, in iterations inside a GPU kernel. An iteration of an XLA loop launches kernels,
+# and takes _LAUNCH. A serial loop shorter than _LONG is not worth restructuring.
 _LAUNCH, _LONG = 16, 1024
 
 _IN_ORDER = "a kernel would run this long loop in order, and XLA runs its trips side by side"

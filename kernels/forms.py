@@ -19,8 +19,8 @@ from .grid.stages import does_work
 from .grid.wide import is_wide_scalar
 from .report import Launch, Unsupported, blamed_on
 
-# Unless steps multiply matrices, more kernels are worth their launches only with this many times
-# the steps.
+# Splitting a kernel in several costs launches. It must widen the grid by this factor, or by 2 if
+# the kernel multiplies matrices.
 _WIDER = 8
 
 

@@ -1,4 +1,7 @@
-"""TileShape to blocks: cut a loop-free Program into a grid along its free axes."""
+"""Tiling: cut a loop-free Program into a grid of blocks along its free axes, after its TileShape.
+
+y = x - x.max(1), of shape [1000, 64]    with blocks of [128, 64] is a grid of 8 steps
+"""
 
 from __future__ import annotations
 

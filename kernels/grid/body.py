@@ -136,7 +136,7 @@ class PallasBody(Replay):
         dtype = I32 if buffer.dtype == BOOL else register_dtype(buffer.dtype)
         array = self.memory.get(buffer)
         array = self.dialect.spread(dtype.type(0), buffer.shape) if array is None else array
-        # Triton cannot hand a literal out of a branch; a product is no literal.
+        # Triton fails on a branch that returns a literal, so scalars are multiplied by 1.
         return array if array.shape else lax.mul(array, dtype.type(1))
 
     def within(self, shape: Shape, lows: Sequence[Index], highs: Sequence[Index]) -> Any:

@@ -1,4 +1,7 @@
-"""Run a deep matrix product as a loop over slices of its depth, which fit on the chip."""
+"""Tile a deep matrix product along its depth, in slices that fit on the chip.
+
+c = a @ b    becomes    for k: c += a[:, 64 * k :][:, :64] @ b[64 * k :][:64]
+"""
 
 from __future__ import annotations
 

@@ -132,7 +132,8 @@ class Dialect:
         name = eqn.primitive.name
         if name in ("optimization_barrier", "copy", "stop_gradient"):
             return args
-        if name in BARRIERS:  # From a batched loop. Products are kept apart below.
+        # A batched loop's jaxpr has XLA's barriers in it. Here `unmerged` does their job.
+        if name in BARRIERS:
             return args[:1] or [self.constant(-0.0, F32)]
         rule = getattr(self, f"lower_{name}", None)
         if name in REDUCTIONS:

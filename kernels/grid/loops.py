@@ -1,4 +1,9 @@
-"""Turn a nest of independent loops into a grid."""
+"""Turn a nest of independent loops into a grid.
+
+A loop of fixed length becomes an axis of the grid. On GPU, any other becomes a grid-stride loop:
+
+    for i < n: f(i)    on 4 steps is    for k < (n - step + 3) // 4: f(step + 4 * k)
+"""
 
 from __future__ import annotations
 
@@ -64,7 +69,8 @@ def _last_loop(block: Block, operands: Live) -> For | None:
         return None
     before, loop = block[:-1], with_private_scratch(loop, operands)
     changed = set(writes(loop.body))
-    # What comes before the loop is repeated in each step, so it must leave and meet no trace.
+    # Each step repeats what comes before the loop. So that must write no operand, and read none
+    # that the loop writes; and the loop must carry no scratch.
     if changed & live_into(loop.body, ()) - operands or operands.intersection(writes(before)):
         return None
     return None if operands & reads(before) & changed else loop

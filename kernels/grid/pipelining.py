@@ -1,4 +1,7 @@
-"""Turn loads into copies to the chip, which a loop starts one trip before it needs them."""
+"""Software pipelining: a load becomes an async copy, which starts one iteration early.
+
+for i: f(x[i])    becomes    start(x[0]); for i: (a = wait(x[i]); start(x[i + 1]); f(a))
+"""
 
 from __future__ import annotations
 

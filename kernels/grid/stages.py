@@ -1,4 +1,9 @@
-"""Cut a Program into stages: Pallas kernels where a back end can, and plain XLA in between."""
+"""Kernel fission: cut a Program into Pallas kernels where a back end can, and plain XLA between.
+
+The whole is tried first. A statement that is refused is set aside, and its neighbours tried again:
+
+    a = exp(x); b = sort(a); y = b * 2    is a kernel, then XLA's sort, then a kernel
+"""
 
 from __future__ import annotations
 

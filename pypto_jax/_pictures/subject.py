@@ -31,7 +31,7 @@ class Subject:
     data: Mapping[Buffer, np.ndarray] = field(compare=False)
 
     def traffic(self) -> Traffic:
-        return traffic_of(self.program, self.has_exact_windows, self.internal_line)
+        return traffic_of(self.program, self.has_exact_windows, self.internal_line, self.data)
 
     def occupancy(self, traffic: Traffic) -> list[Occupancy]:
         return self.declared() if self.declared else list(estimated_occupancy(traffic))

@@ -1,4 +1,7 @@
-"""Which reads are certain to find their elements written already."""
+"""Definite assignment, element by element: which reads surely find their elements written.
+
+t[0:8] = a; b = t[0:4]; c = t[4:12]    only the last load may read what nothing wrote
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""The least and the greatest that an index gets while some loops run, as indices themselves."""
+"""Symbolic range analysis: the least and greatest that an index gets while some loops run.
+
+for j < n: start + 4 * j    lies between start and start + 4 * n - 4
+"""
 
 from __future__ import annotations
 

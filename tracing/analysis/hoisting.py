@@ -1,4 +1,7 @@
-"""The few statements that offsets and lengths are computed from, which can run ahead of a loop."""
+"""Code motion: the few statements behind offsets and lengths, which can run ahead of their loop.
+
+for i: p = pages[i]; a = x[p]; ...    needs only p = pages[i] to place the load of x
+"""
 
 from __future__ import annotations
 

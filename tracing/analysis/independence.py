@@ -1,4 +1,8 @@
-"""Decide whether a loop's iterations are independent, and which box each one touches.
+"""Dependence analysis of a loop, by the box of each buffer that an iteration touches.
+
+A written box must move, along some axis, by at least its own length in each iteration:
+
+    for i: y[8 * i : 8 * i + 8] = ...    is independent, and with 8 * i + 9 it is not
 
 An author's `parallel=True` or `block_num` is never taken on trust.
 """

@@ -57,7 +57,10 @@ class DependenceTest(NamedTuple):
 
 
 def are_disjoint(firsts: Any, stops: Any) -> Any:
-    """Whether no two ranges along the last axis meet. If so, both ends sort them alike."""
+    """Whether no two ranges along the last axis meet.
+
+    Disjoint ranges have the same order by start as by stop, so the ends can be sorted separately.
+    """
     firsts, stops = (lax.sort(ends, is_stable=False) for ends in (firsts, stops))
     return jnp.all(stops[..., :-1] <= firsts[..., 1:])
 
@@ -147,7 +150,7 @@ def _range_of(
 
 
 def _rests_on_data(start: Index, index: Value, own: set[Value]) -> bool:
-    """Otherwise it moves in even steps, and `footprints` has seen all there is to see."""
+    """Whether `start` is not affine in the index. An affine one is for `footprints` to decide."""
     form = scalars.affine_in(start, index)
     return form is None or not own.isdisjoint(scalars.values_in(form[1]))
 

@@ -1,4 +1,8 @@
-"""Follow a sample of a Program's iterations, so that the cost does not grow with trip counts.
+"""Sampled execution, so that the cost of following a Program does not grow with trip counts.
+
+A loop runs at both ends and at a few places between, and each pass stands for its neighbours:
+
+    for i < 1000: copy min(64, 63990 - 64 * i)    gives about 999 passes of 64, and one of 54
 
 Only what decides lengths, branches and addresses is evaluated. Integer arguments may take part;
 an array of floats is never read.
@@ -23,7 +27,7 @@ from ..ir.scalars import Index, IndexExpr, Value
 from .integers import Evaluator, is_register, too_large
 from .slices import Dependences, Holder
 
-# About how many statements a sample runs, and how many make it cut every corner.
+# A sample aims to run BUDGET statements. Past HARD_LIMIT, each further loop gets a single pass.
 BUDGET, HARD_LIMIT = 12_000, 50_000
 MIN_SAMPLES, MAX_SAMPLES = 4, 64
 # A loop whose length is not known is taken at its bound, if that is no more than this.

@@ -1,8 +1,12 @@
-"""Who last wrote and first read each element: for races, and for outputs left unwritten.
+"""Race detection with shadow memory, which notes who last wrote and first read each element.
 
-Every iteration of a loop that claims independence starts a new tick of one clock. An access
-is stamped with the tick and the number of its statement. It races with the present access if
-its tick lies in this run of such a loop, but before the current iteration.
+Every iteration of a loop that is marked parallel starts a new tick of one clock. An access is
+stamped with the tick and the number of its statement. It races with the present access if its
+tick lies in this run of such a loop, but before the current iteration:
+
+    for i (parallel): y[i : i + 2] = ...    finds, at i = 1, the stamp of i = 0 on y[1]
+
+The same stamps tell which elements of an output were never written.
 """
 
 from __future__ import annotations

@@ -1,6 +1,8 @@
-"""Follow marks on lanes through a jaxpr: which results depend on a marked input lane?
+"""Taint propagation through a jaxpr: which lanes of the results depend on a marked input lane?
 
-A mark is a nonzero uint16. Where several meet, the largest goes on.
+A mark is a nonzero uint16. Where several meet, the largest goes on:
+
+    cumsum(x), with the marks [0, 3, 0, 0] on x    has the marks [0, 3, 3, 3]
 """
 
 from __future__ import annotations

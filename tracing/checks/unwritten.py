@@ -1,4 +1,8 @@
-"""Values that were never written, and whether they reach an output, an address or a branch.
+"""Shadow memory for uninitialised values, as in MemorySanitizer.
+
+To read unwritten memory is no fault, until the value reaches an output, an address or a branch:
+
+    t[0:4] = a; b = t[0:8]    is fine with y[0:4] = b[0:4], and a finding with y[0:8] = b
 
 A lane's mark is the number of the load that first read it from unwritten memory, or 0. A shadow
 buffer holds each element's mark plus 1, so that 0, which it starts as, means "never written".

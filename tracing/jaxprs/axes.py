@@ -1,8 +1,10 @@
-"""Which axes of a jaxpr's arrays are one and the same, and the jaxpr at other sizes.
+"""Dimension unification: which axes of a jaxpr's arrays are one, and the jaxpr at other sizes.
 
-Along a free axis a function is pointwise: a slice of its results depends only on the same
-slice of its arguments. So a whole-array expression can be cut into blocks along it, and the
-body of a tile loop can be stretched over the whole array.
+Along a free axis a function is pointwise: a slice of its results depends only on the same slice of
+its arguments. So a whole-array expression can be cut into blocks along it, and the body of a tile
+loop can be widened over the whole array:
+
+    x - x.max(1, keepdims=True)    has a free axis 0, so it can be resized from [8, 64] to [999, 64]
 """
 
 from __future__ import annotations

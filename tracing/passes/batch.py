@@ -1,4 +1,7 @@
-"""Run the iterations of an independent loop side by side, along a batch axis."""
+"""Strip mining and `vmap`: the iterations of an independent loop run side by side, in batches.
+
+for i < 1000: y[i] = f(x[i])    becomes    for k < 4: y[250k:][:250] = vmap(f)(x[250k:][:250])
+"""
 
 from __future__ import annotations
 
@@ -60,7 +63,7 @@ def batch(
     """
     assert isinstance(loop.count, int)
     if not any(box.is_written for box in boxes.values()):
-        return (), loop.count  # Its work only feeds itself, which dead code removal cannot see.
+        return (), loop.count  # It writes only its own scratch, so the whole loop is dead.
     varying = _varying(loop, boxes)
     for statement in walk(loop.body):
         if isinstance(statement, For) and not varying.isdisjoint(

@@ -1,5 +1,7 @@
-"""JAX gives a bitcast the derivative zero. Here, floats that travel as bits get the right one
-or an error.
+"""Derivatives through bitcasts. JAX's is zero, so floats that travel as bits would lose theirs.
+
+as_float(transpose(as_bits(x)))    is differentiated as transpose(x)
+as_float(as_bits(x) + 1)           is an error when it is differentiated
 """
 
 from __future__ import annotations

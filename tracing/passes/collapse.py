@@ -1,4 +1,7 @@
-"""Turn a loop over tiles into one expression over all of them, ragged tail included."""
+"""Loop vectorisation: a loop over tiles becomes one expression over all of them, tail included.
+
+for i < 4: y[8 * i : 8 * i + 8] = exp(x[8 * i : 8 * i + 8])    becomes    y[0:32] = exp(x[0:32])
+"""
 
 from __future__ import annotations
 
@@ -140,7 +143,7 @@ class _Collapse:
             if isinstance(statement, Load):
                 window = self._window(widener, statement.window, axis, tile)
                 widener.widen_load(statement, axis, window)
-                # Only loads need their old place: everything else is pure.
+                # A load must keep its order among the stores. Computations can wait for their user.
                 self._place(widener, statement, only_last=True)
             elif statement is None:
                 widener.repeat(value_axis, tile)

@@ -1,4 +1,9 @@
-"""Forward stores to loads, fold constants, and drop what constants decide."""
+"""Store-to-load forwarding, with constant folding and value numbering.
+
+A load of what earlier stores wrote becomes their value, which leaves scratch buffers dead:
+
+    t[0:8] = a; b = t[0:8] + 1    becomes    t[0:8] = a; b = a + 1
+"""
 
 from __future__ import annotations
 
@@ -38,7 +43,8 @@ from .pieces import MAX_PIECES, ZEROS, Piece, Pieces, Resolver, after_store
 
 # Past this depth a forwarded scalar stays in its register.
 _MAX_FORWARDED_DEPTH = 12
-# Loop bodies are redone to find registers that settle, which nesting would multiply.
+# A loop's body is rewritten again whenever a guess at its registers fails. Nested loops multiply
+# those retries, so a Program gets only this many.
 _MAX_RETRIES = 64
 
 
@@ -239,7 +245,8 @@ class Forwarder(BlockBuilder):
         is_first = scalars.equal(scalars.symbol(index), 0)
         written, before = writes(loop.body), self._pieces
         entry = {b: n for b in written if (n := self._register(b)) is not None}
-        # Suppose that each register settles in the first iteration, and test that on the body.
+        # Optimistic constant propagation: guess that each register holds one number from the second
+        # iteration on. If the body leaves another there, guess that one; if again, give it up.
         settled = {b: n for b, n in entry.items() if b not in self._varying and self._retries}
         moved: set[Buffer] = set()
         while True:

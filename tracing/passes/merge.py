@@ -1,4 +1,7 @@
-"""Join neighbouring stores of the same expression, such as a main part and its tail."""
+"""Store merging: neighbouring stores of one expression, such as a main part and its tail, join.
+
+y[0:32] = exp(x[0:32]); y[32:35] = exp(x[32:35])    becomes    y[0:35] = exp(x[0:35])
+"""
 
 from __future__ import annotations
 
@@ -53,7 +56,8 @@ def merge_stores(block: Block, outer: Mapping[Value, Statement]) -> Block:
     touched: set[Buffer] = set()
     for buffer, own in runs.items():
         for run in own:
-            # Moving one buffer's stores could invalidate the proof for a buffer that reads it.
+            # A run was checked against where the other stores stood, so it is skipped if it reads
+            # a buffer whose stores have just been moved.
             sources_read = {load.window.buffer for load in run.loads if isinstance(load, Load)}
             if len(run.stores) > 1 and not touched & (sources_read - {buffer}):
                 replacements |= {store: [] for store in run.stores}

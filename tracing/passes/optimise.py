@@ -129,7 +129,8 @@ class _Optimiser:
         zeroed: Iterable[Buffer] = (),
         indices: dict[Value, Index] | None = None,
     ) -> Block:
-        # Joined values help loops to collapse. Otherwise a load is the cheaper way to get them.
+        # A load that spans several stores can be forwarded as their concatenation. That costs more
+        # than the load, and pays only by letting a loop collapse.
         joins = MAX_PIECES if "collapse" in self.steps else 0
         forwarder = Forwarder("forward" in self.steps, self.differentiable, zeroed, False, joins)
         return without_dead_code(forwarder.run(block, indices), live)
@@ -141,7 +142,7 @@ class _Optimiser:
         zeroed = set(writes(block)) - set(self.program.parameters) if top else ()
         for _ in range(_MAX_ROUNDS):
             before = self.changes
-            # Dropping dead lanes lets more loads be forwarded, so cleaning goes twice.
+            # Once a load's unused lanes are dropped, it may lie within one store; so clean twice.
             block = self._cleaned(self._cleaned(block, live, zeroed), live, zeroed)
             block = self._improved(block, live)
             if self.changes == before:
@@ -218,7 +219,7 @@ class _Optimiser:
         points = split.cuts(loop, control_only=False)
         if not points or "collapse" not in self.steps or not is_stateless:
             return None
-        # Extents alone are worth the extra code only if the loop then collapses.
+        # Cutting off a ragged tail copies the body, which pays only if the parts then collapse.
         trial = replace(self, notes={}, room=0)
         block = trial.settled(sum(self._subranges(loop, points, live_after), ()), live_after)
         if any(isinstance(statement, For) for statement in walk(block)):

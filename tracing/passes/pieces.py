@@ -1,4 +1,7 @@
-"""What is known of a buffer's contents, and how to answer a load from that."""
+"""What `forward` knows of a buffer's contents, and how it answers a load from that.
+
+t[0:4] = a; t[4:8] = b; c = t[2:6]    gives    c = concatenate(a[2:4], b[0:2])
+"""
 
 from __future__ import annotations
 

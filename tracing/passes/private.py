@@ -1,4 +1,7 @@
-"""Find scratch buffers, declared outside a loop, that each iteration fills before it reads."""
+"""Array privatisation: scratch that each iteration fills before it reads carries nothing.
+
+for i: (t[:] = x[i]; y[i] = t)    becomes    for i: (declare t; t[:] = x[i]; y[i] = t)
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Move out of a loop the work of which only the last round counts."""
+"""Code sinking: move out of a loop the work of which only the last iteration counts.
+
+for i < n: (s += x[i]; if i == n - 1: y = s)    becomes    (for i < n: s += x[i]); y = s
+"""
 
 from __future__ import annotations
 

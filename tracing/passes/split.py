@@ -1,4 +1,7 @@
-"""Cut a loop into subranges in which its branches and extents are constant."""
+"""Index-set splitting: cut a loop into subranges in which its branches and extents are constant.
+
+for i < 10: (A if i < 3 else B)    becomes    for i < 3: A; for i < 7: B
+"""
 
 from __future__ import annotations
 
@@ -36,7 +39,7 @@ def _turning_points(atom: Apply, index: Value) -> list[int]:
     form = scalars.affine_in(atom.args[0] - (atom.args[1] if atom.args[1:] else 0), index)
     if form is None or not form[0]:
         return []
-    # The rest may depend on inner loops: between these points the answer stays open.
+    # In `slope * i + rest`, inner loops may vary `rest`. Each of its two bounds gives a cut.
     slope, points = form[0], []
     for rest in set(scalars.bounds(form[1])):
         if atom.op == "eq0":
@@ -44,7 +47,7 @@ def _turning_points(atom: Apply, index: Value) -> list[int]:
         elif atom.op == "ge0" and slope > 0:
             points.append(-(rest // slope))
         else:
-            # At a tie min and max may go either way; the earlier subrange keeps tails short.
+            # Where both arguments of min or max are equal, the iteration stays with those before.
             points.append(-rest // slope + 1)
     return points
 

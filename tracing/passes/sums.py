@@ -1,4 +1,7 @@
-"""Recognise accumulation, so that a loop of sums can become one reduction."""
+"""Reduction recognition, so that a loop of sums or products can become one longer one.
+
+for k: acc = acc + a[k] @ b[k]    becomes    for k: acc += a[k] @ b[k], which has no load of acc
+"""
 
 from __future__ import annotations
 

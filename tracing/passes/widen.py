@@ -1,6 +1,8 @@
-"""Rebuild the expression behind a value with one of its axes at another length.
+"""Widening, as in a vectoriser: rebuild an expression with one of its axes at another length.
 
-This works where every step is pointwise along that axis, back to the loads.
+This works where each statement of the backward slice is pointwise along that axis:
+
+    a = x[0:8]; b = exp(a)    widened to 32 is    a = x[0:32]; b = exp(a)
 """
 
 from __future__ import annotations

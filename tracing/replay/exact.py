@@ -30,7 +30,8 @@ ROUNDING = ELEMENTWISE - frozenset(
     reduce_precision round select_n sign stop_gradient""".split()  # noqa: SIM905
 )
 _ALSO_MERGED = ("reduce_prod", "cumprod", "custom_jvp_call")
-# `_hidden_p` stops XLA's own rewrites. LLVM may see through it, and fuse a product with a sum.
+# `_hidden_p` stops XLA's own rewrites, but LLVM may still fuse a product into a following sum.
+# A second barrier stops that. It is needless after the first of these, and before the second.
 _END_IN_NO_PRODUCT = ("add", "sub", "div", "rem", "sqrt", "convert_element_type")
 _START_WITH_NO_SUM = ("mul", "square", "div", "exp", "erf", "dot_general", "reduce_precision")
 # The C library's routines give nonsense for a subnormal while XLA has the CPU read those as zero.
@@ -128,7 +129,7 @@ _hidden_p = _barrier(
     _behind_barrier if FUSES_ACROSS_BARRIERS else _plus_hidden_zero,
     _plus_hidden_zero,
 )
-# This also hides how an array was broadcast or transposed.
+# A real `optimization_barrier`, so XLA cannot see that its operand was broadcast or transposed.
 _apart_p = _barrier("keep_apart", _behind_barrier, _behind_barrier)
 
 
@@ -155,8 +156,9 @@ class Ops:
     """Runs the ops of one traced function. Make it outside that function's loops."""
 
     def __init__(self, jaxprs: Iterable[ClosedJaxpr]) -> None:
-        # A selection after a product stops its fusing with a sum, but would also split the routine
-        # of a reduction. There, the product is fused with an addition of -0.0 instead.
+        # LLVM fuses `a * b + c` into one rounding. A selection between them prevents that, but XLA
+        # then runs a reduction as a separate pass. So a function that reduces uses
+        # `(a * b + -0.0) + c`, where it is the harmless addition that is fused.
         self._reduces = any(map(_reduces, jaxprs))
         self._zero = _zero_p.bind()
         self._products: dict[

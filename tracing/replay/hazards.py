@@ -1,4 +1,11 @@
-"""Find where XLA would copy a whole buffer in order to update a small part of it."""
+"""Find where XLA would copy a whole buffer in order to update a small part of it.
+
+XLA may schedule a load after a later store, and must then keep the old contents. So in
+
+    a = x[0:8]; x[0:8] = b; y[0:8] = a
+
+the replay runs the load in a branch of its own, which ends before the store begins.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""Reading and writing a window of an array, by slices wherever its lanes are regular."""
+"""Read and write a window of an array, by slices wherever its lanes are regular.
+
+XLA shifts a slice that overhangs, and a window never shifts. So the nearest box inside the array
+is taken, and moved into place with zeros:
+
+    x[6:10] of 8 elements    is    x[4:8], less its first two, then two zeros
+"""
 
 from __future__ import annotations
 

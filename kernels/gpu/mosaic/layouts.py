@@ -1,4 +1,8 @@
-"""Which element of a tile is in each register of each thread."""
+"""Linear layouts: which element of a tile is in each register of each thread.
+
+With the registers [0, 1] and the weights [2, 4], threads 0 to 3 hold the elements (0, 1), (2, 3),
+(4, 5) and (6, 7): each bit of a thread's number adds its weight to each register's place.
+"""
 
 from __future__ import annotations
 

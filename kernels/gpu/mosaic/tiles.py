@@ -163,7 +163,7 @@ class InRegisters(Distributed):
         if shape != self.shape:
             new_strides = dense_strides(shape)
         elif len(shape) > 1 and not shape[-1] * size % _BANK_BYTES:
-            # The elements of a column would all lie in one bank.
+            # Pad the rows, or a column would lie in one shared-memory bank and be read serially.
             padded = (*shape[:-1], shape[-1] + WIDEST_ACCESS // size)
             strides = new_strides = dense_strides(padded)
         needed = strides[0] * self.shape[0] * size

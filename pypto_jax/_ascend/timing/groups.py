@@ -1,7 +1,9 @@
-"""Fuse PyPTO ops into groups, each of whose tiles is one core's work, and price such a tile.
+"""Operator fusion: PyPTO ops form groups, each of whose tiles is one core's work, and is priced.
 
 Neighbouring vector ops that are cut alike fuse, and keep their values in the UB. A product is a
-group of its own. Whatever passes from one group to another goes through GM.
+group of its own. Whatever passes from one group to another goes through GM:
+
+    exp(a @ b) + c    is two groups: the product, then exp and add
 """
 
 from __future__ import annotations

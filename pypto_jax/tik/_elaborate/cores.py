@@ -1,7 +1,10 @@
-"""Give each core its own on-chip state, though the cores run one after another.
+"""Privatise each core's on-chip state, though the cores run one after another.
 
-Code before a block_num loop runs once, and every core starts from what it left. Code after
-one runs once too, unless it uses what the cores left on chip: then each core runs it.
+Code before a block_num loop runs once, and every core starts from what it left. Code after one runs
+once too, unless it uses what the cores left on chip: then each core runs it. A barrier is loop
+fission:
+
+    for core: (A; barrier; B)    becomes    for core: (A; save); for core: (restore; B)
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""Turn break, continue and return into flags, guards and loops with an early end."""
+"""Structure the control flow: break, continue and return become flags that branches and loops test.
+
+for i: (if c: break); f(i)    becomes    for i until stop: (if c: stop = 1); (if not stop: f(i))
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,6 @@
-"""Roll runs of near-identical statements, which Python loops record, back into loops.
+"""Loop rerolling: runs of near-identical statements, which Python loops record, become loops.
+
+    move(x[0]); move(x[8]); move(x[16])    becomes    for k < 3: move(x[8 * k])
 
 XLA's compile time grows faster than the number of statements. Immediates that differ between
 the periods of a run become affine in the new loop variables, or else are read from a table.

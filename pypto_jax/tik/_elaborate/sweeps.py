@@ -1,4 +1,8 @@
-"""Run an instruction's repeats: all at once where that gives what running them in order does."""
+"""Vectorise an instruction's repeats, unless one may read what an earlier one wrote.
+
+vec_adds(t[0], t[64], ...) over 4 repeats of 64    is one load and one store of 256 lanes
+vec_adds(t[64], t[0], ...)                         is a loop of 4, each reading the last's result
+"""
 
 from __future__ import annotations
 

@@ -88,7 +88,7 @@ def test_branches_and_triangular_loops():
     assert found.moved == exactly(gm__tile=12 * 4, tile__gm=12 * 4)
 
 
-def test_what_the_data_decides_is_a_bound():
+def test_what_the_data_decides_is_a_bound_unless_the_data_is_given():
     @pypto.jit
     def some_rows(x, picks, out):
         for i in pypto.loop(picks[0].min(5)):
@@ -101,6 +101,15 @@ def test_what_the_data_decides_is_a_bound():
         ("gm", "scalar"): (4, 4 + 5 * 4),
     }
     assert not tiles(found, "x", Load)[0].is_placed.any()
+
+    found = traffic(some_rows, spec(9, 8), np.int32([3, 7, 0, 7, 1, 1]), spec(5, 8))
+    assert found.moved == exactly(gm__tile=3 * 32, tile__gm=3 * 32, gm__scalar=4 * 4)
+    assert coverage(tiles(found, "x", Load))[:, 0].tolist() == [1, 0, 0, 0, 0, 0, 0, 2, 0]
+
+
+def test_a_large_ragged_product_is_still_counted_exactly():
+    found = traffic(library.matmul, *[spec(8100, 8100)] * 3)
+    assert found.moved["tile", "gm"] == (8100 * 8100 * 4,) * 2
 
 
 def test_too_many_iterations_to_follow_still_give_true_counts(monkeypatch):

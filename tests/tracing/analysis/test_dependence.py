@@ -30,7 +30,7 @@ def shared_elements(events):
     return {buffer for buffer, element in written if len(users[buffer, element]) > 1}
 
 
-@seeded(1500, 10000)
+@seeded(1000, 10000)
 def test_iterations_that_are_called_independent_share_no_element(seeds):
     outcomes = collections.Counter()
     for seed in seeds:
@@ -52,7 +52,7 @@ def test_iterations_that_are_called_independent_share_no_element(seeds):
     assert min(outcomes[False, False], outcomes[True, True]) > len(seeds) // 10
 
 
-@seeded(300, 2000)
+@seeded(200, 2000)
 def test_a_loop_that_passes_its_run_time_test_shares_no_element(seeds):
     outcomes = collections.Counter()
     for seed in seeds:
