@@ -1,4 +1,7 @@
-"""Reductions and running totals."""
+"""Reductions and scans. Each lane keeps a total of its own, and a tree joins the lanes at the end.
+
+sum(x[0:64]) with 16 lanes    is    t = x[0:16] + ... + x[48:64], then t[0:8] + t[8:16], ...
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Find runs of steps on large tiles that can all go a few rows at a time, and so stay in cache."""
+"""Loop fusion by strip mining: steps on large tiles go a few rows at a time, and so stay in cache.
+
+m = max(x, -1); y = x - m    becomes    for rows: m[rows] = max(x[rows], -1)
+                                                  y[rows] = x[rows] - m[rows]
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,9 @@
-"""Symbolic integers as registers, and the algebra that keeps a tile's addresses affine.
+"""Index arithmetic: symbolic integers as registers, and linearisation that keeps addresses affine.
 
-A vector's place in a tile is an Index with a lane atom in it. Where an address is the lane plus
-something uniform, the access is one contiguous load.
+A vector's place in a tile is an Index with a `lane` atom in it. An address that is the lane plus
+something uniform is one contiguous load, and any other is a gather. So a reshape must cancel:
+
+    place (i // 8, i % 8) with strides (8, 1)    is    i,  and not  8 * (i // 8) + i % 8
 """
 
 from __future__ import annotations

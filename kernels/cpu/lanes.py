@@ -1,4 +1,8 @@
-"""Evaluate a tile at one place, which gives one vector."""
+"""Evaluate a tile at one place, which gives one vector. Tiles are pull arrays: each asks its
+operands for the places that it needs, down to those that lie in memory.
+
+    (x.T + 1) at (i, j + lane)    is    a load of x at (j + lane, i), and one addition
+"""
 
 from __future__ import annotations
 

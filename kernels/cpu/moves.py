@@ -1,4 +1,8 @@
-"""Read and write windows. No lane outside a buffer is touched, whatever the offsets hold."""
+"""Read and write windows. No lane outside a buffer is touched, whatever the offsets hold.
+
+Bounds are tested once for a tile or a row, and not for each lane. Of `x[96:128]` in a vector of
+100, a read copies 4 elements into zeroed scratch, and a write loops over just those 4.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,11 @@
-"""Matrix products: a block of accumulators in registers, over packed or streamed operands."""
+"""Matrix products, by Goto's algorithm: blocks for each cache, and a micro-kernel in registers.
+
+    for each block of rows, and of the summed axis:
+        for each panel of columns:  pack it, so that it lies contiguous in the first cache
+            for each 6 rows:        c[6, panel] += a[6, depth] @ b[depth, panel]
+
+A product with few rows or columns reuses too little to pay for packing, and streams instead.
+"""
 
 from __future__ import annotations
 

@@ -38,6 +38,7 @@ from ...tracing.ir.program import (
 )
 from ...tracing.ir.scalars import Index
 from ...tracing.jaxprs.compat import callee, equations
+from ...tracing.jaxprs.dtypes import is_float
 from ...tracing.jaxprs.kinds import ELEMENTWISE, RESHAPES
 from ...tracing.passes.dead import without_dead_code
 from ...tracing.passes.optimise import optimise
@@ -69,13 +70,21 @@ def _equations(block: Block) -> Iterator[Any]:
     return (eqn for s in computes for eqn in equations(s.jaxpr.jaxpr) if callee(eqn) is None)
 
 
+def _is_streamed(product: Any) -> bool:
+    """Few rows of floats, times a matrix that is summed down its columns."""
+    (_, summed), _ = product.params["dimension_numbers"]
+    result, matrix = product.outvars[0].aval, product.invars[1].aval
+    is_few = math.prod(result.shape[:-1]) <= FEW_ROWS
+    return is_few and is_float(matrix.dtype) and matrix.ndim - 1 not in summed
+
+
 def _collapsed(loop: For, live: Live) -> Block:
     """Loop-free code, if the loop multiplies a few rows by the tiles of a large matrix."""
-    products = [eqn for eqn in _equations(loop.body) if eqn.primitive.name == "dot_general"]
-    shapes = [eqn.outvars[0].aval.shape for eqn in products]
-    if not (isinstance(loop.count, int) and shapes):
+    eqns = list(_equations(loop.body))
+    products = [eqn for eqn in eqns if eqn.primitive.name == "dot_general"]
+    if not (isinstance(loop.count, int) and products and all(map(_is_streamed, products))):
         return ()
-    if any(math.prod(shape[:-1]) > FEW_ROWS for shape in shapes):
+    if any(eqn.primitive.name == "transpose" for eqn in eqns):
         return ()
     if all(buffer.is_free or buffer.size < LARGE_MATRIX for buffer in reads(loop.body)):
         return ()

@@ -1,4 +1,9 @@
-"""Decide which tiles are stored rather than recomputed, and how long their memory lives."""
+"""Inlining and liveness, as in Halide: which tiles are stored, which recomputed, and for how long.
+
+A tile is inlined into its users, unless that would repeat costly work or read overwritten memory:
+
+    e = exp(x); y = e / sum(e)    stores e, which has two users, and gives back its scratch after y
+"""
 
 from __future__ import annotations
 
