@@ -10,12 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...tracing.analysis.tiling import is_overwritten
 from ...tracing.ir import scalars
 from ...tracing.ir.effects import writes
 from ...tracing.ir.program import Buffer, Load, Program, Store, Window, walk
 from ...tracing.ir.scalars import INT32_MAX, Index
 from ...tracing.ir.shapes import dense_strides
 from ...tracing.passes.optimise import Note
+from ...tracing.passes.rows import copied_whole, renamed
 from ..processor import Processor
 from ..report import Unsupported
 from . import amx, folds, formats, moves, products, sorts
@@ -76,6 +78,7 @@ class LlvmModule(NamedTuple):
 
 
 def generate(program: Program, processor: Processor, pattern: Pattern = ()) -> LlvmModule:
+    program = _with_own_inputs(program)
     arguments = (*program.parameters, *program.outputs)
     used = dict.fromkeys(s.window.buffer for s in walk(program.body) if isinstance(s, Load | Store))
     used |= dict.fromkeys(writes(program.body))
@@ -84,7 +87,9 @@ def generate(program: Program, processor: Processor, pattern: Pattern = ()) -> L
     live = frozenset(program.outputs + workspaces)
     body = threading.rewrite(retiled(program.body, live), live)
     strided = [program.parameters[k] for k, _ in pattern]
-    steps = steps_of(replace(program, body=body), processor, threading.shared, strided)
+    fresh = (buffer for buffer in program.outputs if buffer not in program.parameters)
+    filled = {buffer for buffer in fresh if is_overwritten(program.body, buffer)}
+    steps = steps_of(replace(program, body=body), processor, threading.shared, strided, filled)
     ir = Writer(processor.features)
     with ir.function(ENTRY, ["ptr"], is_public=True) as (call,):
         nests = Nests(ir, processor, call)
@@ -92,6 +97,14 @@ def generate(program: Program, processor: Processor, pattern: Pattern = ()) -> L
         _CodeGenerator(nests, Schedule(steps, arguments + workspaces)).block(steps)
     threads, notes = processor.threads if nests.has_threads else 1, tuple(threading.notes)
     return LlvmModule(str(ir), nests.common.size, nests.private_bytes, threads, notes, workspaces)
+
+
+def _with_own_inputs(program: Program) -> Program:
+    """What is written to a parameter that is no output must not reach the caller's array."""
+    written = (b for b in writes(program.body) if b in program.parameters)
+    own = {b: replace(b) for b in written if b.is_free and b not in program.outputs}
+    copies = (s for pair in own.items() for s in copied_whole(program.body[0].site, *pair))
+    return replace(program, body=(*copies, *renamed(program.body, own)))
 
 
 def _bind_arguments(

@@ -14,6 +14,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir, xla
 
+from ...tracing.analysis.tiling import is_overwritten
 from ...tracing.ir.program import Program
 from ...tracing.jaxprs.dtypes import width_for
 from ..backend import Target
@@ -25,6 +26,7 @@ from .host import HostCall, strides_of
 from .module import NativeModule, Strides, pattern_of
 
 _MAX_HOST_CALLS = 256
+_NOTHING = np.uint8(0)
 
 
 def unavailable(target: Target) -> str | None:
@@ -66,6 +68,12 @@ class NativeProgram:
         has_nibbles = any(formats.is_nibble(buffer.dtype) for buffer in buffers)
         return launch if has_nibbles else launch._replace(on_host=self.on_host)
 
+    @functools.cached_property
+    def _unread(self) -> set[int]:
+        """Parameters that are wholly overwritten. XLA need neither make nor copy those."""
+        program = self.program
+        return {k for k in aliases(program) if is_overwritten(program.body, program.parameters[k])}
+
     def run(self, *arrays: Any, sizes: Sizes = ()) -> tuple[Any, ...]:
         """The outputs, for JAX arrays or tracers."""
         program, (numbers, scratch_bytes, outputs) = self.program, self._dense.at(sizes)
@@ -74,8 +82,13 @@ class NativeProgram:
         # As pairs of 32 bits, so that the user's x64 setting does not matter.
         extra = [np.array(numbers, np.int64).view(np.int32)] * bool(numbers)
         with width_for(*(buffer.dtype for buffer in (*program.parameters, *outputs))):
-            operands = (*map(_unpacked, arrays), *extra)
-            *given, _ = _native_p.bind(*operands, module=self._dense, results=results)
+            operands = (
+                _NOTHING if k in self._unread else _unpacked(x) for k, x in enumerate(arrays)
+            )
+            shared = tuple(pair for pair in aliases(program).items() if pair[0] not in self._unread)
+            *given, _ = _native_p.bind(
+                *operands, *extra, module=self._dense, results=results, aliases=shared
+            )
             return tuple(_packed(x, b.dtype) for x, b in zip(given, outputs, strict=True))
 
     def on_host(self, arrays: Sequence[np.ndarray], keeps: bool, sizes: Sizes = ()) -> HostCall:
@@ -118,15 +131,15 @@ def _packed(array: Any, dtype: np.dtype) -> Any:
     return lax.bitcast_convert_type(array.astype(jnp.int4), dtype)
 
 
-def _lower(ctx: Any, *operands: Any, module: NativeModule, **_: Any) -> Any:
+def _lower(ctx: Any, *operands: Any, module: NativeModule, aliases: Any, **_: Any) -> Any:
     code = module.machine_code
     ctx.module_context.add_keepalive(code)
-    lower = jax.ffi.ffi_lowering(loader.TARGET, operand_output_aliases=aliases(module.program))
+    lower = jax.ffi.ffi_lowering(loader.TARGET, operand_output_aliases=dict(aliases))
     return lower(ctx, *operands, key=np.int64(code.key))
 
 
 _native_p = Primitive("pypto_native")
 _native_p.multiple_results = True
-_native_p.def_abstract_eval(lambda *_, module, results: [jax.core.ShapedArray(*r) for r in results])
+_native_p.def_abstract_eval(lambda *_, results, **__: [jax.core.ShapedArray(*r) for r in results])
 _native_p.def_impl(functools.partial(xla.apply_primitive, _native_p))
 mlir.register_lowering(_native_p, _lower, "cpu")

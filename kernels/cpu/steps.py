@@ -62,8 +62,10 @@ def steps_of(
     processor: Processor,
     shared: Mapping[For, Sharing],
     strided: Collection[Buffer],
+    filled: set[Buffer],
 ) -> list[Step]:
-    return _StepBuilder(program, processor, shared, strided).steps
+    """The `filled` buffers are wholly written before they are read, so need no clearing."""
+    return _StepBuilder(program, processor, shared, strided, filled).steps
 
 
 class _StepBuilder(Primitives):
@@ -73,6 +75,7 @@ class _StepBuilder(Primitives):
         processor: Processor,
         shared: Mapping[For, Sharing],
         strided: Collection[Buffer],
+        filled: set[Buffer],
     ) -> None:
         body = program.body
         super().__init__(body[0].site, processor)
@@ -90,7 +93,7 @@ class _StepBuilder(Primitives):
             buffer for buffer in local if not buffer.is_free and buffer.nbytes >= _WORTH_A_PROOF
         }
         self._filled = large - {access.window.buffer for access in early_reads(body, large)}
-        self._filled.update(*(sharing.subtotals for sharing in shared.values()))
+        self._filled.update(filled, *(sharing.subtotals for sharing in shared.values()))
         live = live_into(body, program.outputs) - set(program.parameters)
         mentioned = (s.window.buffer for s in walk(body) if isinstance(s, Load | Store))
         flags = (s.until for s in walk(body) if isinstance(s, For) and s.until)
@@ -98,7 +101,6 @@ class _StepBuilder(Primitives):
             if buffer in live:
                 self._clear(buffer)
         for buffer in local_copies:
-            _require_fixed(buffer, "is an input that the kernel also writes")
             self._buffers[buffer] = self.copy_of(self.read(buffer))
         self._block(body)
 

@@ -31,13 +31,11 @@ class Recordings:
             return record(self._name, arguments, Sizes(is_retry=is_retry), self._settings)
 
     def _from_template(self, arguments: Arguments) -> Signature:
-        free = arguments.free_axes()
-        numbers = [*(arguments.sources[k].shape[axis] for k, axis in free), *arguments.call.numbers]
-        key = arguments.key_without(free)
+        key = arguments.template_key
         templates = self._templates.get(key, lambda: Templates(self._name, self._settings))
         tries = not templates.is_hopeless
         with without_mesh():
-            if tries and (signature := templates.find(arguments, numbers)):
+            if tries and (signature := templates.find(arguments)):
                 return signature
         signature, where = self._recorded(arguments, is_retry=tries), templates.obstacle
         templates.note_fixed()

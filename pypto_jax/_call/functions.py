@@ -21,7 +21,7 @@ import jax
 from ..kernels.plan import plain_xla, plan, prints
 from ..kernels.report import NOT_NATIVE, Plan, Run, Sizes, Unsupported, aliases
 from ..kernels.sharding import partitionable
-from ..tracing.analysis.tiling import tiling_store
+from ..tracing.analysis.tiling import is_overwritten
 from ..tracing.ir import scalars
 from ..tracing.ir.errors import KernelError
 from ..tracing.ir.fingerprint import fingerprint
@@ -44,6 +44,7 @@ from ..tracing.passes.reverse.operations import floats_among
 from ..tracing.passes.reverse.prepare import prepared, scatters_products, silent
 from ..tracing.passes.rows import for_each, stacked
 from ..tracing.passes.specialise import Specialiser
+from ..tracing.record.sizes import SizeNeeded
 from ..tracing.replay.replay import replay
 from .lru import LruCache
 
@@ -143,6 +144,8 @@ class ArrayFunction(abc.ABC):
             return self._own_plan("cpu", **options)
         except Unsupported as refusal:
             return str(refusal)
+        except SizeNeeded:
+            return "a loop carries a tensor of a free size from one iteration to the next"
 
     @contextlib.contextmanager
     def own_faults(self, is_ours: Callable[[Exception], bool] = bool) -> Iterator[None]:
@@ -281,10 +284,8 @@ class Recorded(ArrayFunction):
         """The updated inputs whose old contents cannot matter."""
         if self.template:
             return self.template.overwritten
-        program = self.looped
-        stores = {k: tiling_store(program.body, program.parameters[k]) for k in self.updates}
-        whole = (k for k, store in stores.items() if store and store.mode == "set")
-        return frozenset(() if self.faults else whole)
+        program, updated = self.looped, () if self.faults else self.updates
+        return frozenset(k for k in updated if is_overwritten(program.body, program.parameters[k]))
 
     @functools.cached_property
     def is_beyond_jax(self) -> bool:
@@ -375,6 +376,8 @@ class Vjp(ArrayFunction):
         inputs = (*of.inputs, *(of.outputs[k] for k in outnums))
         super().__init__(of.root, inputs, tuple(of.inputs[k] for k in argnums), of.order + 1)
         self._of, self._argnums, self._outnums = of, argnums, outnums
+        if of.template and not of.order:
+            self.template = of.template.vjp(argnums, outnums)
         # The cotangent of what is updated in place is updated in place too.
         updated = ((k, of.updates.get(argnum)) for k, argnum in enumerate(argnums))
         self.updates = {len(of.inputs) + outnums.index(j): k for k, j in updated if j in outnums}

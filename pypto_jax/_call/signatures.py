@@ -90,6 +90,7 @@ class Arguments:
         dtypes = (source.dtype for source in self.sources)
         return self.call.key, self.owners, self.kinds, *dtypes, *shapes
 
+    @functools.cached_property
     def free_axes(self) -> list[tuple[int, int]]:
         """Each as an argument and one of its axes. All mentions of an array must agree."""
         axes = {k: set(range(len(self.sources[k].shape))) for k in self.owners}
@@ -101,9 +102,19 @@ class Arguments:
             )
         return [(k, axis) for k, own in axes.items() for axis in sorted(own)]
 
-    def key_without(self, free: Sequence[tuple[int, int]]) -> Hashable:
+    @property
+    def numbers(self) -> list[int]:
+        """The values of the free sizes."""
+        return [*(self.sources[k].shape[axis] for k, axis in self.free_axes), *self.call.numbers]
+
+    @property
+    def template_key(self) -> Hashable:
+        """Equal for calls that differ in nothing but those."""
         shapes = [
-            tuple(None if (owner, axis) in free else n for axis, n in enumerate(source.shape))
+            tuple(
+                None if (owner, axis) in self.free_axes else n
+                for axis, n in enumerate(source.shape)
+            )
             for owner, source in zip(self.owners, self.sources, strict=True)
         ]
         return self._key(shapes), len(self.call.numbers)
@@ -124,6 +135,7 @@ class Signature:
     leaves: list[Any]
     tree: Any
     facts: tuple[tuple[str, str], ...] = ()  # What `explain` says of its sizes.
+    assumed: Sizes | None = None  # The guards of a recording with free sizes.
     template: Signature | None = None
     sizes: tuple[int, ...] = ()
     specialiser: Specialiser = field(default_factory=lambda: Specialiser({}))
@@ -199,7 +211,7 @@ class Signature:
 def record(name: str, arguments: Arguments, sizes: Sizes, settings: Settings) -> Signature:
     call, sources, kinds = arguments.call, arguments.sources, arguments.kinds
     shapes = {k: list(sources[k].shape) for k in arguments.owners}
-    for k, axis in arguments.free_axes():
+    for k, axis in arguments.free_axes:
         size = sizes.new(f"{sources[k].name}.shape[{axis}]", shapes[k][axis])
         shapes[k][axis] = sizes.length(size)
     buffers = {

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 
 from ..tracing.ir import scalars
 from ..tracing.ir.errors import KernelError, Location, is_users
+from ..tracing.ir.scalars import Apply, Atom, Index, IndexExpr
 from ..tracing.passes.specialise import Specialiser
 from ..tracing.record.sizes import Freedom, Sizes
 from .signatures import Arguments, Settings, Signature, record
@@ -20,9 +21,11 @@ class Template:
     def __init__(self, signature: Signature, sizes: Sizes) -> None:
         self.sizes, self._settled = sizes, sizes.settled()
         lengths = {index: guard.number for index, guard in sizes.guards.items()}
-        specialiser = Specialiser(self._settled, lengths)
+        specialiser = Specialiser(self._settled | _equal_sizes(self._settled), lengths)
         program, facts = specialiser.program(signature.recorded), tuple(self._facts())
-        self.signature = signature.specialised(specialiser, recorded=program, facts=facts)
+        self.signature = signature.specialised(
+            specialiser, recorded=program, facts=facts, assumed=sizes
+        )
 
     def _facts(self) -> Iterator[tuple[str, str]]:
         guards = self.sizes.guards.items()
@@ -40,6 +43,20 @@ class Template:
                 yield value.name, f"fixed at {number}, which is too large to be free"
 
 
+def _equal_sizes(settled: Mapping[Atom, int]) -> dict[Atom, Index]:
+    """One size to stand for all that the guards make equal, so that proofs may span arrays."""
+    found: dict[Atom, Index] = {}
+    for atom, number in settled.items():
+        if isinstance(atom, Apply) and (atom.op, number) == ("eq0", 1):
+            gap = scalars.substitute(scalars.substitute(atom.args[0], found), settled)
+            if isinstance(gap, IndexExpr) and len(values := scalars.values_in(gap)) == 2:
+                first, second = values
+                if gap.terms.keys() == {*values} and not gap.const and not sum(gap.terms.values()):
+                    same = {second: scalars.symbol(first)}
+                    found = {size: scalars.substitute(x, same) for size, x in found.items()} | same
+    return found
+
+
 class Templates:
     """The recordings of calls that differ only in their sizes."""
 
@@ -54,10 +71,10 @@ class Templates:
         """One failure may be that size's own, as an empty batch's is."""
         return self._failures > 1 and not self._recorded
 
-    def find(self, arguments: Arguments, numbers: Sequence[int]) -> Signature | None:
+    def find(self, arguments: Arguments) -> Signature | None:
         """A recording that holds for these numbers, unless the body must be given them all."""
         for template in self._recorded:
-            if (given := template.sizes.match(numbers)) is not None:
+            if (given := template.sizes.match(arguments.numbers)) is not None:
                 return template.signature.at(given)
         for freedom in (each for each in Freedom if self._freedom <= each < Freedom.NONE):
             sizes = Sizes(freedom, is_retry=freedom > self._freedom)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..ir.program import Buffer, Operand, Role, Site, Statement, Window
+from ..ir.program import Operand, Role, Site, Statement
 from ..ir.scalars import Value
 from ..record.emitter import Emitter
 from ..replay.rounding import round_to
@@ -44,9 +44,6 @@ class BlockBuilder(Emitter):
 
     def cast(self, value: Any, dtype: np.dtype) -> Any:
         return value if value.dtype == dtype else self.compute("cast", round_to, value, dtype=dtype)
-
-    def convert(self, source: Buffer, target: Buffer) -> None:
-        self.store(Window.whole(target), self.cast(self.load(Window.whole(source)), target.dtype))
 
     def joined(self, values: Sequence[Any], axis: int) -> Value:
         return self.compute(Role.PIECES, _joined, *values, axis=axis)

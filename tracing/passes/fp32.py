@@ -24,8 +24,7 @@ from ..ir.scalars import Value
 from ..jaxprs.compat import interpret, rebind
 from ..jaxprs.dtypes import widest_in
 from ..record.emitter import trace
-from .builder import BlockBuilder
-from .rows import renamed
+from .rows import copied_whole, renamed
 
 _FP32 = np.dtype(np.float32)
 # These depend on the exact type, or hold jaxprs of their own, so they run as they were.
@@ -58,14 +57,11 @@ def in_fp32(program: Program) -> Program:
             s = replace(s, results=tuple(map(changed, s.results)), jaxpr=jaxpr)
         return [s]
 
-    builder = BlockBuilder(program.body[0].site if program.body else Site(user_location()))
-
-    for buffer in filter(buffers.__contains__, program.parameters):
-        builder.convert(buffer, buffers[buffer])
-    builder.statements += renamed(rewritten(program.body, widened), buffers)
-    for buffer in filter(buffers.__contains__, program.outputs):
-        builder.convert(buffers[buffer], buffer)
-    return replace(program, body=tuple(builder.statements))
+    site = program.body[0].site if program.body else Site(user_location())
+    before = (copied_whole(site, b, buffers[b]) for b in program.parameters if b in buffers)
+    after = (copied_whole(site, buffers[b], b) for b in program.outputs if b in buffers)
+    body = renamed(rewritten(program.body, widened), buffers)
+    return replace(program, body=sum((*before, body, *after), ()))
 
 
 def _run_wide(*args: Any, jaxpr: ClosedJaxpr, widest: np.dtype) -> list[Any]:

@@ -27,6 +27,9 @@ from ..ir.program import (
 )
 from ..ir.rewriting import rewritten
 from ..ir.scalars import Index, Value
+from .builder import BlockBuilder
+
+_COPIED_AT_ONCE = 4096
 
 
 def counter(count: Index, name: str = "") -> Value:
@@ -77,6 +80,19 @@ def renamed(block: Block, names: Mapping[Buffer, Buffer]) -> Block:
 def copied(site: Site, source: Window, target: Window) -> tuple[Load, Store]:
     value = Value(source.shape, source.buffer.dtype)
     return Load(site, value, source), Store(site, target, value)
+
+
+def copied_whole(site: Site, source: Buffer, target: Buffer) -> Block:
+    """A copy in the target's dtype. A tile's shape is constant, so a free size takes a loop."""
+    builder, size = BlockBuilder(site), source.size
+    count = scalars.ceildiv(size, _COPIED_AT_ONCE)
+    window, index = Window.whole(source), counter(count)
+    if source.is_free:
+        start = scalars.symbol(index) * _COPIED_AT_ONCE
+        window = Window.box(source, [start], [_COPIED_AT_ONCE], frame=[size])
+    builder.store(replace(window, buffer=target), builder.cast(builder.load(window), target.dtype))
+    body = tuple(builder.statements)
+    return (For(site, index, count, body),) if source.is_free else body
 
 
 def for_each(program: Program, size: int, is_batched: Sequence[bool]) -> Program:

@@ -35,7 +35,7 @@ class Specialiser:
     """`lengths` are further expressions whose values are known, though their atoms' are not."""
 
     def __init__(
-        self, numbers: Mapping[Any, int], lengths: Mapping[IndexExpr, int] | None = None
+        self, numbers: Mapping[Any, Index], lengths: Mapping[IndexExpr, int] | None = None
     ) -> None:
         self._atoms: dict[Atom, Index] = dict(numbers)
         self._lengths: Mapping[Any, int] = lengths or {}

@@ -16,6 +16,7 @@ from ..functions import Recorded
 from ..kernel import Dispatcher
 from ..signatures import Call, Slot
 from ..sources import Fresh, numpy_dtype, require_supported, source_of
+from .symbolic import Shapes
 from .texts import named, names_in, put_together
 
 MAX_ABSTRACT_CALLS = 256
@@ -82,10 +83,14 @@ class AbstractCall:
         """Whether other sizes may give other results than the written tensors themselves."""
         leaves = self.signature.leaves
         has_numbers = any(isinstance(leaf, int | float) for leaf in leaves)
-        return has_numbers or len(self.written) < len(self.gives)
+        is_reshaped = any(isinstance(x, Slot) and x.shape != x.buffer.shape for x in leaves)
+        return has_numbers or is_reshaped or len(self.written) < len(self.gives)
 
-    def returned(self, tensors: Sequence[Any], outputs: Sequence[Any], copies: bool) -> Any:
+    def returned(
+        self, tensors: Sequence[Any], outputs: Sequence[Any], shapes: Shapes, copies: bool
+    ) -> Any:
         """What the call gives back. With `copies`, that is none of the tensors themselves."""
+        wanted = iter(shapes[len(self.signature.outputs) :])
 
         def leaf_of(leaf: Any) -> Any:
             if not isinstance(leaf, Slot):
@@ -95,7 +100,8 @@ class AbstractCall:
             else:
                 tensor = tensors[self.parameters.index(leaf.buffer)]
                 tensor = tensor.clone() if copies else tensor
-            return tensor if leaf.shape == leaf.buffer.shape else tensor.reshape(leaf.shape)
+            shape = next(wanted)
+            return tensor if leaf.shape == leaf.buffer.shape else tensor.reshape(shape)
 
         return self.signature.tree.unflatten(map(leaf_of, self.signature.leaves))
 

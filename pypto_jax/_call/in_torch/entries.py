@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,11 +12,13 @@ from torch import Tensor
 
 from ...tracing.ir.errors import KernelError
 from ..kernel import Dispatcher
-from ..sources import require_unseen_by_autograd
+from ..signatures import Arguments, Signature
+from ..sources import require_unseen_by_autograd, source_of
 from ..torch_compat import hint_of, is_watched_by_torch, is_wrapped_by_torch_func
 from . import operators, texts
 from .abstract import AbstractCall, TensorType, abstract_call, bound, names_of
 from .operators import as_text
+from .symbolic import Shapes, shapes_of, symbolic_shapes
 from .texts import Form, name_of, taken_apart
 
 _latest = threading.local()
@@ -43,7 +46,10 @@ class TorchKernel:
         pending = _Pending(name_of(self._kernel), form, list(map(name_of, opaque)))
         pending.keep()
         abstract = pending.abstract()
-        return operators.call, (pending.tensors, *pending.request(abstract))
+        return operators.call, (
+            pending.tensors,
+            *pending.request(abstract, pending.shapes(abstract)),
+        )
 
 
 def call_in_place(kernel: Dispatcher, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -80,25 +86,34 @@ def _latest_frame() -> tuple[Any, ...]:
 
 
 def _frame(result: Any, tensors: list[Tensor]) -> tuple[Any, ...]:
+    """Of plain constants alone, since torch.compile cannot take a class from a constant."""
     if isinstance(result, Tensor):
         tensors.append(result)
         return "tensor", len(tensors) - 1
     if isinstance(result, dict):
         return "dict", tuple((key, _frame(x, tensors)) for key, x in result.items())
     if isinstance(result, list | tuple):
-        return "items", tuple(_frame(x, tensors) for x in result), type(result)
+        items, kind = tuple(_frame(x, tensors) for x in result), type(result)
+        return (kind.__name__, items) if kind in (list, tuple) else ("record", items, name_of(kind))
     return "constant", result
 
 
 def _filled(frame: tuple[Any, ...], tensors: list[Tensor]) -> Any:
+    if frame[0] == "constant":
+        return frame[1]
     if frame[0] == "tensor":
         return tensors[frame[1]]
     if frame[0] == "dict":
         return {key: _filled(x, tensors) for key, x in frame[1]}
-    if frame[0] == "items":
-        items = [_filled(x, tensors) for x in frame[1]]
-        return frame[2](items) if frame[2] in (list, tuple) else frame[2](*items)
-    return frame[1]
+    items = [_filled(x, tensors) for x in frame[1]]
+    if frame[0] == "record":
+        return _record(frame[2], items)
+    return items if frame[0] == "list" else tuple(items)
+
+
+@torch.compiler.allow_in_graph
+def _record(kind: str, items: list[Any]) -> Any:
+    return texts.named(kind)(*items)
 
 
 def _has_tensors(form: Form) -> bool:
@@ -120,20 +135,42 @@ class _Pending:
     def keep(self) -> None:
         texts.keep([self.kernel, *names_of(self.arguments)])
 
-    def _types(self, dtypes: Sequence[torch.dtype]) -> list[TensorType]:
-        pairs = zip(self.tensors, dtypes, strict=True)
-        return [TensorType(tuple(map(hint_of, x.shape)), dtype) for x, dtype in pairs]
+    @property
+    def _sizes(self) -> list[Any]:
+        return [*(n for tensor in self.tensors for n in tensor.shape), *self.numbers]
+
+    def _at(
+        self, sizes: Sequence[Any], dtypes: Sequence[torch.dtype] | None = None
+    ) -> tuple[list[TensorType], list[int]]:
+        """The tensors' types and the numbers, for these values of `_sizes`."""
+        given = map(hint_of, sizes)
+        pairs = zip(self.tensors, dtypes or [x.dtype for x in self.tensors], strict=True)
+        return [TensorType((*itertools.islice(given, x.dim()),), to) for x, to in pairs], [*given]
 
     def abstract(self, dtypes: Sequence[torch.dtype] | None = None) -> AbstractCall:
-        types = self._types(dtypes or [tensor.dtype for tensor in self.tensors])
-        abstract = abstract_call(self.kernel, self.arguments, types, [*map(hint_of, self.numbers)])
-        if abstract.depends_on_sizes:
-            for size in (*self.numbers, *(n for tensor in self.tensors for n in tensor.shape)):
-                int(size)  # Makes the graph hold for this size alone.
-        return abstract
+        return abstract_call(self.kernel, self.arguments, *self._at(self._sizes, dtypes))
 
-    def request(self, abstract: AbstractCall) -> tuple[Any, ...]:
-        return self.kernel, self.arguments, self.numbers, as_text([abstract.gives])
+    def shapes(self, abstract: AbstractCall) -> Shapes:
+        if not abstract.depends_on_sizes or all(type(size) is int for size in self._sizes):
+            return shapes_of(abstract.signature)
+
+        def bound_at(sizes: list[int]) -> Arguments:
+            call = bound(abstract.kernel, self.form, *self._at(sizes))[0]
+            return Arguments(call, [source_of(x.name, x.value) for x in call.arguments], False)
+
+        def recorded_at(sizes: list[int]) -> Signature:
+            return abstract_call(self.kernel, self.arguments, *self._at(sizes)).signature
+
+        return symbolic_shapes(self._sizes, bound_at, recorded_at)
+
+    def request(self, abstract: AbstractCall, shapes: Shapes) -> tuple[Any, ...]:
+        """A symbolic length of a result travels as one more of the numbers."""
+        numbers = list(self.numbers)
+        gives = [
+            x if isinstance(x, int) else texts.without_operands((x[0], *shape), (), [], numbers)
+            for x, shape in zip(abstract.gives, shapes, strict=False)
+        ]
+        return self.kernel, self.arguments, numbers, as_text([gives])
 
     def autocast(self) -> AbstractCall:
         """Cast the tensors to the first dtypes that the kernel takes."""
@@ -150,8 +187,7 @@ class _Pending:
 
     def _dtypes_to_try(self) -> Iterator[tuple[torch.dtype, ...]]:
         given, narrow = [tensor.dtype for tensor in self.tensors], torch.get_autocast_dtype("cpu")
-        numbers = [*map(hint_of, self.numbers)]
-        call, positions = bound(texts.named(self.kernel), self.form, self._types(given), numbers)
+        call, positions = bound(texts.named(self.kernel), self.form, *self._at(self._sizes))
         declared = {
             k: dtype
             for k, argument in zip(positions, call.arguments, strict=True)
@@ -166,8 +202,9 @@ class _Pending:
 
 def _call(pending: _Pending) -> Any:
     abstract = pending.autocast() if torch.is_autocast_enabled("cpu") else pending.abstract()
-    outputs = operators.call(pending.tensors, *pending.request(abstract))
-    return abstract.returned(pending.tensors, outputs, copies=True)
+    shapes = pending.shapes(abstract)
+    outputs = operators.call(pending.tensors, *pending.request(abstract, shapes))
+    return abstract.returned(pending.tensors, outputs, shapes, copies=True)
 
 
 def _call_in_place(pending: _Pending) -> Any:
@@ -179,12 +216,13 @@ def _call_in_place(pending: _Pending) -> Any:
         )
     for k in abstract.written:
         require_unseen_by_autograd(abstract.names[k], tensors[k])
+    shapes = pending.shapes(abstract)
     written = [
         tensors[x]
         if isinstance(x, int)
-        else tensors[0].new_empty(x[1:], dtype=getattr(torch, x[0]))
-        for x in abstract.gives
+        else tensors[0].new_empty(shape, dtype=getattr(torch, x[0]))
+        for x, shape in zip(abstract.gives, shapes, strict=False)
     ]
     read = [tensor.detach() for k, tensor in enumerate(tensors) if k not in abstract.written]
-    operators.call_(written, read, *pending.request(abstract))
-    return abstract.returned(tensors, written, copies=False)
+    operators.call_(written, read, *pending.request(abstract, shapes))
+    return abstract.returned(tensors, written, shapes, copies=False)

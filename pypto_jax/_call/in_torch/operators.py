@@ -59,16 +59,26 @@ def _batch_size(step: list[Any], types: list[TensorType]) -> int:
     return types[step[1].index(1)].shape[0]
 
 
-def result_types(steps: list[Any], types: list[TensorType]) -> list[TensorType]:
+def _resolved(gives: list[Any], numbers: Sequence[Any]) -> list[Any]:
+    """With each length that names one of the numbers replaced by that."""
+    return [
+        x if isinstance(x, int) else [x[0], *(put_together(n, (), numbers) for n in x[1:])]
+        for x in gives
+    ]
+
+
+def result_types(
+    steps: list[Any], types: list[TensorType], numbers: Sequence[Any]
+) -> list[TensorType]:
     *earlier, step = steps
     if not earlier:
         return [
             types[x] if isinstance(x, int) else TensorType(tuple(x[1:]), getattr(torch, x[0]))
-            for x in step
+            for x in _resolved(step, numbers)
         ]
     if step[0] == "grad":
         return [types[k] for k in step[1]]
-    inner = result_types(earlier, _inner(step, types))
+    inner = result_types(earlier, _inner(step, types), numbers)
     if step[0] == "jvp":
         return [inner[k] for k in _floats(inner)]
     return [TensorType((_batch_size(step, types), *x.shape), x.dtype) for x in inner]
@@ -77,7 +87,7 @@ def result_types(steps: list[Any], types: list[TensorType]) -> list[TensorType]:
 def _abstract(
     kernel: str, arguments: str, numbers: list[int], gives: list[Any], types: list[TensorType]
 ) -> AbstractCall:
-    abstract = abstract_call(kernel, arguments, types, numbers)
+    abstract, gives = abstract_call(kernel, arguments, types, numbers), _resolved(gives, numbers)
     if abstract.gives != gives:
         raise KernelError(
             f"{abstract.kernel.name} now gives other results than when torch traced it: "
@@ -99,7 +109,7 @@ def _derived(
         return function.vmap(_batch_size(step, types), tuple(map(bool, step[1])))
     if step[0] == "grad":
         return function.vjp(tuple(step[1]), tuple(step[2]))
-    return function.jvp(tuple(step[1]), _floats(result_types(earlier, inner)))
+    return function.jvp(tuple(step[1]), _floats(result_types(earlier, inner, numbers)))
 
 
 def _run_kernel(
@@ -170,7 +180,7 @@ def _shapes(
     tensors: list[Tensor], kernel: str, arguments: str, numbers: list[int], steps: str
 ) -> list[Tensor]:
     device = next((x.device for x in tensors if x.dim()), tensors[0].device if tensors else "cpu")
-    types = result_types(_parsed(steps), _types(tensors))
+    types = result_types(_parsed(steps), _types(tensors), numbers)
     return [torch.empty(kind.shape, dtype=kind.dtype, device=device) for kind in types]
 
 

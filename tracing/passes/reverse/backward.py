@@ -19,6 +19,7 @@ from ...ir.program import (
 from ...ir.rewriting import rewritten
 from ..builder import BlockBuilder
 from ..forward import Forwarder
+from ..rows import copied_whole
 from .activity import active, varied
 from .operations import adjoint_dtype
 from .slices import needed
@@ -55,7 +56,7 @@ def backward(program: Program, argnums: Sequence[int], outnums: Sequence[int]) -
     for _ in range(2):  # The first round also gives each copy of a statement Values of its own.
         zeroed = {*writes(body), *reads(body)} - set(parameters)
         body = needed(Forwarder(True, True, zeroed).run(body), frozenset(results))
-    return Program(f"{program.name}_backward", parameters, body, results)
+    return Program(f"{program.name}_backward", parameters, body, results, sizes=program.sizes)
 
 
 def _with_end(body: Block, adjoint: Buffer, end: Buffer, comes_in: bool, goes_out: bool) -> Block:
@@ -75,13 +76,8 @@ def _with_end(body: Block, adjoint: Buffer, end: Buffer, comes_in: bool, goes_ou
         return body
     if comes_in and adjoint not in writes(body):
         return rewritten(body, lambda s: _widened_load(s, adjoint, end))
-    builder = BlockBuilder(site)
-    if comes_in:
-        builder.convert(end, adjoint)
-    builder.statements += body
-    if goes_out:
-        builder.convert(adjoint, end)
-    return tuple(builder.statements)
+    first = copied_whole(site, end, adjoint) if comes_in else ()
+    return (*first, *body, *(copied_whole(site, adjoint, end) if goes_out else ()))
 
 
 def _widened_load(statement: Statement, wide: Buffer, narrow: Buffer) -> list[Statement]:

@@ -37,7 +37,8 @@ from ...ir.program import (
 from ...ir.rewriting import rewritten
 from ...ir.scalars import Index, Value
 from ...ir.windows import lanes_are_distinct
-from ..rows import copied, renamed
+from ...record.sizes import SizeNeeded
+from ..rows import copied_whole, renamed
 from .operations import OperationBuilder, adjoint_dtype
 from .prepare import with_every_lane
 from .slices import LoopSlicer, has_own_tiles
@@ -74,7 +75,7 @@ class _Sweep:
         self._private: dict[Value, list[Buffer]] = {}
         self._find_private(program.body, frozenset(program.outputs))
         arguments = (*program.parameters, *program.outputs)
-        self._budget = max(TAPE_BYTES, *(buffer.nbytes for buffer in arguments))
+        self._budget = max(TAPE_BYTES, *(b.nbytes for b in arguments if not b.is_free), 0)
 
     def _find_private(self, block: Block, live_after: Live) -> None:
         for statement, live in with_liveness(block, live_after):
@@ -118,8 +119,8 @@ class _Sweep:
             changed.update(writes(run))
             lost = read & changed & self._written
             copies = {b: replace(b, name="") for b in dict.fromkeys(_mentioned(back)) if b in lost}
-            pairs = ((Window.whole(old), Window.whole(new)) for old, new in copies.items())
-            forward = (*(s for pair in pairs for s in copied(back[0].site, *pair)), *run, *forward)
+            saves = (s for pair in copies.items() for s in copied_whole(back[0].site, *pair))
+            forward = (*saves, *run, *forward)
             back = renamed(back, copies)
             backward += back
             changed.update(writes(back))
@@ -145,6 +146,8 @@ class _Sweep:
         again = reading(loop.body, copies)
         carried = live_into(again, ())
         state = [b for b in writes(loop.body) if b in carried and not has_own_tiles(loop, b)]
+        if any(buffer.is_free for buffer in state):
+            raise SizeNeeded  # Tapes and checkpoints are laid out by the size of the state.
         kept = copies_of_loads(again, state, share=1)
         back = self.block(reading(again, kept))
         private = [self._adjoints[b] for b in self._private[loop.index] if b in self._adjoints]

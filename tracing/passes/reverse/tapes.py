@@ -36,6 +36,7 @@ from ...ir.program import (
 from ...ir.rewriting import rewritten, substituted
 from ...ir.scalars import Index, Value
 from ...ir.shapes import cdiv
+from ...record.sizes import SizeNeeded
 from ..builder import BlockBuilder
 from ..rows import copied, counter, in_row, in_rows, stacked
 from .operations import is_costly
@@ -62,6 +63,11 @@ def unset(site: Site, buffers: Iterable[Buffer]) -> Block:
     """Start the buffers' lives afresh, without the cost of clearing them."""
     builder = BlockBuilder(site)
     for buffer in buffers:
+        if (
+            buffer.is_free
+        ):  # No tile is that large. A back end may still see that it is overwritten.
+            builder.declare(buffer)
+            continue
         anything = builder.compute("empty", _empty, shape=buffer.shape, dtype=buffer.dtype)
         builder.store(Window.whole(buffer), anything)
     return tuple(builder.statements)
@@ -77,7 +83,8 @@ def copies_of_loads(block: Block, buffers: Collection[Buffer], share: float) -> 
     for load, indices in _loads(block, ()):
         if load.window.buffer in places:
             places[load.window.buffer][load.result] = _place(load.result, indices)
-    small = (own for b, own in places.items() if _bytes(_buffers(own)) <= share * b.nbytes)
+    most = {buffer: TAPE_BYTES if buffer.is_free else share * buffer.nbytes for buffer in places}
+    small = (own for buffer, own in places.items() if _bytes(_buffers(own)) <= most[buffer])
     return {value: window for own in small for value, window in own.items()}
 
 
@@ -211,6 +218,8 @@ class _Segments:
         self._refill, row = reversal.refill(), _buffers(reversal.kept)
         live = live_into(self._refill, ()) | live_into(self._back, ())
         state = [buffer for buffer in writes(self._refill) if buffer in live and buffer not in row]
+        if any(buffer.is_free for buffer in state):
+            raise SizeNeeded
         # A checkpoint should cost no more than the segment that follows it.
         rows = max(min(TAPE_BYTES // _bytes(row), MAX_SEGMENT), _bytes(state) // _bytes(row), 1)
         self._rows, self._most = min(rows, most), cdiv(most, min(rows, most))
