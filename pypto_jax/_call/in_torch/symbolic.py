@@ -4,8 +4,8 @@ A recording with free sizes has those shapes as expressions, and its guards beco
 
     out = Tensor([x.shape[0] + 1, 8])    with x of [s0, 8]    gives [s0 + 1, 8]
 
-An op on a whole tensor fixes a DYNAMIC size. Then the shapes are fitted to recordings at a few other
-sizes. The operator tests them again at each call, so a wrong fit can only be an error.
+An op on a whole tensor fixes a DYNAMIC size. Then the shapes are fitted to recordings at a few
+other sizes. The operator tests them again at each call, so a wrong fit can only be an error.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from ..signatures import Arguments, Signature, Slot
 from ..torch_compat import hint_of
 
 Shapes = list[tuple[Any, ...]]
-# A bound this large only keeps an index within 32 bits. torch.export would ask its user to prove it.
+# A bound this large only keeps an index within 32 bits, which torch.export would want proved.
 _BEYOND_MEMORY = 2**30
 
 

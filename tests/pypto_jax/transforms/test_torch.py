@@ -1,5 +1,6 @@
 """Kernels as torch operators."""
 
+import collections
 import dataclasses
 import io
 
@@ -364,3 +365,78 @@ def test_a_model_is_saved_before_and_after_a_call():
         file.seek(0)
         close(torch.load(file, weights_only=False)(x), torch.rms_norm(x, [8], model.gain, 1e-6))
         model(x).sum().backward()
+
+
+Rows = pypto.Tensor([pypto.DYNAMIC, 8])
+Pair = collections.namedtuple("Pair", "twice more")
+
+
+@pytest.mark.parametrize("pack", [tuple, list, Pair._make, lambda xs: {"a": xs, "b": (None, 3)}])
+def test_several_results_compile_in_any_container(pack):
+    kernel, x = pypto.jit(lambda x: pack([x * 2.0, x + 1.0])), torch.randn(3, 8)
+    for call in (kernel, kernel.as_torch()):
+        got = torch.compile(lambda x, call=call: call(x), fullgraph=True, backend="aot_eager")(x)
+        assert type(got) is type(pack([x, x]))
+        close(got, pack([x * 2, x + 1]))
+
+
+def padded(x: Rows):
+    out = pypto.Tensor([pypto.ceildiv(x.shape[0], 4) * 4, 8], x.dtype)
+    for row in pypto.loop(0, x.shape[0], 4):
+        out[row:] = x[row : row + 4] * 2.0
+    return out
+
+
+def whole(x: Rows):
+    return pypto.concat([x * 2.0, x], 0), pypto.sum(x, 0)
+
+
+def capped(x: Rows):
+    return x[:9] * 2.0 if x.shape[0] > 9 else x * 2.0
+
+
+@pytest.mark.parametrize("is_operator", [False, True])
+@pytest.mark.parametrize(
+    ("body", "formula", "count"),
+    [
+        (padded, lambda x: torch.nn.functional.pad(x * 2, (0, 0, 0, -len(x) % 4)), 1),
+        (whole, lambda x: (torch.cat([x * 2, x]), x.sum(0)), 1),
+        (capped, lambda x: x[:9] * 2, None),
+    ],
+)
+def test_a_returned_result_follows_a_symbolic_size(body, formula, count, is_operator):
+    kernel, graphs = pypto.jit(body), []
+    call = kernel.as_torch() if is_operator else kernel
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    compiled = torch.compile(lambda x: call(x), fullgraph=True, dynamic=True, backend=backend)
+    for rows in (5, 3, 12, 21):
+        x = torch.randn(rows, 8, requires_grad=is_operator)
+        close(got := compiled(x), wanted := formula(x))
+        if is_operator:
+            close(*(torch.autograd.grad(y[0].sum(), x) for y in (got, wanted)))
+    assert count in (None, len(graphs))
+
+
+def test_an_export_of_a_returned_result_takes_any_size():
+    call = pypto.jit(padded).as_torch()
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return call(x)
+
+    free = {"x": {0: torch.export.Dim("rows", min=2)}}
+    module = torch.export.export(Model(), (torch.ones(5, 8),), dynamic_shapes=free).module()
+    assert module(torch.ones(10, 8)).sum(1).tolist() == [16] * 10 + [0] * 2
+
+
+def test_a_warm_call_refuses_a_view_whose_storage_has_shrunk():
+    for size in (0, 40):
+        base = torch.ones(16)
+        view = double(double(base[8:]))
+        base.untyped_storage().resize_(size)
+        with pytest.raises(pypto.KernelError, match="no memory"):
+            double(view)
