@@ -13,8 +13,8 @@ def verify_every_pass():
     from pypto_jax.kernels.tpu import copies
     from pypto_jax.tracing.ir.program import Load, Store, walk
     from pypto_jax.tracing.ir.scalars import values_in
-    from pypto_jax.tracing.ir.verify import InvalidProgram, free_values, verify
     from pypto_jax.tracing.passes import forward, optimise
+    from tests.tracing.verify import InvalidProgram, free_values, verify
 
     def after(owner, name, check):
         run = getattr(owner, name)

@@ -14,9 +14,18 @@ from ...tracing.analysis.hoisting import needed_for
 from ...tracing.analysis.runtime_dependence import DependenceTest, are_disjoint
 from ...tracing.ir import scalars
 from ...tracing.ir.effects import writes
-from ...tracing.ir.program import REGISTER, Block, Buffer, For, Load, Program, Store, Window
+from ...tracing.ir.program import (
+    REGISTER,
+    Block,
+    Buffer,
+    For,
+    Load,
+    Program,
+    Store,
+    Window,
+    values_read,
+)
 from ...tracing.ir.scalars import Value
-from ...tracing.ir.verify import free_values
 from ...tracing.jaxprs.dtypes import width_for
 from ...tracing.replay.replay import dtypes_in, replay
 from ..report import Launch
@@ -61,7 +70,8 @@ def grid_test_of(
     outputs = tuple(scalar_buffer() for _ in ends)
     stores = (Store(loop.site, Window.whole(b), end) for b, end in zip(outputs, ends, strict=True))
     body = (*needed, *stores)
-    indices = (*(index for index in outer if index in free_values(body)), loop.index)
+    read = {value for statement in body for value in values_read(statement)}
+    indices = (*(index for index in outer if index in read), loop.index)
     if np.prod([index.hi + 1.0 for index in indices]) > MOST_TESTED:
         return None
     given = {index: scalar_buffer() for index in indices}

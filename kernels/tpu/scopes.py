@@ -271,13 +271,9 @@ class _Scopes(PallasBody):
             words = [self.refs[buffer][slot] for slot in self._slots(buffer, at)]
             inside = self.is_in_frame(window)
             words = [word if inside is None else self.zero_outside(inside, word) for word in words]
-            return (
-                Wide(*words)
-                if len(words) > 1
-                else words[0] != 0
-                if buffer.dtype == BOOL
-                else words[0]
-            )
+            if len(words) > 1:
+                return Wide(*words)
+            return words[0] != 0 if buffer.dtype == BOOL else words[0]
         view, rows, row, lane = self._superset(buffer, at, size)
         if _space(buffer) == "HBM":
             stage = self.stages[view.dtype].at[:rows]

@@ -157,8 +157,7 @@ def _range(windows: Iterable[Window], axis: int, index: Value, inner: set[Value]
         outer = {atom: w for atom, w in terms.items() if inner.isdisjoint(atom.values)}
         base: Index = IndexExpr(outer, 0) if outer else 0
         shapes.add((slope, base))
-        dims = [dim for dim in window.dims if dim.axis == axis]
-        end: Index = rest - base + 1 + sum((dim.valid - 1) * dim.stride for dim in dims)
+        end = rest - base + 1 + window.last(axis) - window.offsets[axis]
         lows.append(scalars.bounds(rest - base)[0])
         highs.append(scalars.upper_bound(end))
     size = max(max(highs) - min(lows), 1)

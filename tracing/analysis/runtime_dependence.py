@@ -119,9 +119,7 @@ def _touches(block: Block, buffer: Buffer, amounts: tuple[Index, ...]) -> Iterat
 def _reach(window: Window, axis: int, extremes: Extremes) -> tuple[Index, Index]:
     if window.indices and window.indices[axis] is not None:
         return 0, window.frame[axis]
-    at = window.offsets[axis]
-    last = at + sum((dim.valid - 1) * dim.stride for dim in window.dims if dim.axis == axis)
-    return extremes.least(at), extremes.greatest(last + 1)
+    return extremes.least(window.offsets[axis]), extremes.greatest(window.last(axis) + 1)
 
 
 def _range_of(

@@ -33,8 +33,7 @@ def check_bounds(ledger: Ledger, access: Load | Store, is_exact: bool) -> None:
         fails = ledger.any(outside)
         first, last = map(scalars.symbol, ledger.extent(window, active if is_exact else outside))
     else:
-        first = window.offsets[0]
-        last = first + sum((dim.valid - 1) * dim.stride for dim in window.dims)
+        first, last = window.offsets[0], window.last(0)
         fails = scalars.maximum(scalars.less(first, 0), scalars.less_equal(size, last))
         fails = functools.reduce(scalars.minimum, window.valid, fails)
 

@@ -148,6 +148,12 @@ class Window:
         """The distance from the first lane to just past the last, along a frame axis."""
         return 1 + sum((dim.size - 1) * dim.stride for dim in self.dims if dim.axis == axis)
 
+    def last(self, axis: int) -> Index:
+        """The place of the last valid lane along a frame axis, index tensors aside."""
+        return sum(
+            ((d.valid - 1) * d.stride for d in self.dims if d.axis == axis), self.offsets[axis]
+        )
+
     def is_inside(self, axis: int) -> bool:
         """Whether no lane, valid or not, can leave the frame along this axis."""
         at = self.offsets[axis]

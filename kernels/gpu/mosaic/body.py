@@ -226,11 +226,9 @@ class MosaicBody(PallasBody):
                     (indices.broadcast(shape) if is_tile else indices, pitches[axis], length)
                 )
                 continue
-            last = at + sum((d.valid - 1) * d.stride for d in window.dims if d.axis == axis)
             low = scalars.clamp(-at, 0, span)
-            high = (
-                span if scalars.proves_le(last, length - 1) else scalars.clamp(length - at, 0, span)
-            )
+            ends_inside = scalars.proves_le(window.last(axis), length - 1)
+            high = span if ends_inside else scalars.clamp(length - at, 0, span)
             if (low, high) != (0, span):
                 limits.append(Limit(along, self.number(low), self.number(high)))
             # This may wrap, but only if every lane is outside.

@@ -45,9 +45,9 @@ class Cut(NamedTuple):
     means: tuple[float, ...]
 
     @staticmethod
-    def of(extents: Sequence[float], steps: Sequence[int]) -> Cut:
-        counts = tuple(math.ceil(n / step) for n, step in zip(extents, steps, strict=True))
-        sizes = tuple(min(math.ceil(n), step) for n, step in zip(extents, steps, strict=True))
+    def of(extents: Sequence[float], shape: Sequence[int]) -> Cut:
+        counts = tuple(math.ceil(n / step) for n, step in zip(extents, shape, strict=True))
+        sizes = tuple(min(math.ceil(n), step) for n, step in zip(extents, shape, strict=True))
         return Cut(
             counts, sizes, tuple(n / max(c, 1) for n, c in zip(extents, counts, strict=True))
         )
@@ -122,8 +122,8 @@ class FusedGroup:
         return pipes.CUBE if self.ops[0].is_cube else pipes.VECTOR
 
 
-def fused(graph: OpGraph, run: list[TiledOp], steps: Mapping[TiledOp, Any]) -> list[FusedGroup]:
-    counts = {op: Cut.of(op.domain, steps[op]).counts for op in run}
+def fused(graph: OpGraph, run: list[TiledOp], shapes: Mapping[TiledOp, Any]) -> list[FusedGroup]:
+    counts = {op: Cut.of(op.domain, shapes[op]).counts for op in run}
     grids = {op: [count for count in counts[op] if count > 1] for op in run}
     producers = {op: {p for port in op.inputs for p in port.producers} for op in run}
 

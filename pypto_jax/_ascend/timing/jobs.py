@@ -56,7 +56,7 @@ class Rows(NamedTuple):
 
 
 def reach_of(counts: Sequence[float], strides: Sequence[int], itemsize: int) -> float:
-    return itemsize + sum(max(n - 1, 0) * step for n, step in zip(counts, strides, strict=True))
+    return itemsize + sum(max(n - 1, 0) * stride for n, stride in zip(counts, strides, strict=True))
 
 
 class Recipe(NamedTuple):

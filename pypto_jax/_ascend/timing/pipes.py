@@ -1,4 +1,8 @@
-"""One core: pipes that each work in order, and wait for one another at the buffers."""
+"""A timing simulation of one core: pipes that each work in order, and wait for one another's data.
+
+With a load of 3 µs and an add of 2 µs on one buffer, a pass takes 5 µs. With two copies of the
+buffer, the next load runs beside the add, and a pass takes 3 µs.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,8 @@
-"""Which of a kernel's accesses to GM hit the L2 cache, and which cores ask for the same lines.
+"""A reuse-distance model of the L2 cache: which accesses to GM hit, and which cores share lines.
 
-The cache starts empty. Data is found there again if all that was touched since would fit.
+The cache starts empty. Data is found there again if all that was touched since would fit:
+
+    for i: for j: a[i] @ b[j]    reads b from HBM once if all of b fits, and otherwise for each i
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Search the legal tile shapes of a PyPTO kernel's lines for the lowest estimate."""
+"""A local search of the legal tile shapes of a PyPTO kernel's lines, for the lowest estimate."""
 
 from __future__ import annotations
 

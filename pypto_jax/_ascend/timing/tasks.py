@@ -173,7 +173,7 @@ class _Scheduler:
         self._cores = np.array([rates.cores(unit) for unit in UNITS])
         self._issue = Pricer(rates, fixed_flaws=fixed_flaws).issue
         self._dispatch = rates.task * Pricer(rates, fixed_flaws=fixed_flaws).fixed
-        self._steps = {op: task_shape(op, tiling) for op in model.graph.ops.values()}
+        self._task_shapes = {op: task_shape(op, tiling) for op in model.graph.ops.values()}
         self._uncached = model.graph.uncached
         if jobs.CACHED_ONCE in fixed_flaws:
             self._uncached = self._uncached | {buffer.name for buffer in model.read_once()}
@@ -181,7 +181,7 @@ class _Scheduler:
         self._active: dict[FusedGroup, int] = {}
         streams: dict[Port, AccessStream] = {}
         for run in model.graph.runs:
-            groups = fused(model.graph, run, self._steps)
+            groups = fused(model.graph, run, self._task_shapes)
             self._group_of |= {op: group for group in groups for op in group.ops}
             streams.update(self._streams(groups))
         found = CacheModel(list(streams.values())).localities()
@@ -196,7 +196,7 @@ class _Scheduler:
     def _streams(self, groups: list[FusedGroup]) -> Iterator[tuple[Port, AccessStream]]:
         model = self._model
         cuts = {
-            op: Cut.of(model.extents[op], self._steps[op])
+            op: Cut.of(model.extents[op], self._task_shapes[op])
             for group in groups
             for op in group.ops
             if op in model.extents
@@ -242,7 +242,7 @@ class _Scheduler:
         )
         for axis, stride in zip(port.axes or (), layout.strides, strict=False):
             if axis is not None and own.counts[axis] > 1:
-                address = stepped(address, indices[axis], stride * self._steps[op][axis])
+                address = stepped(address, indices[axis], stride * self._task_shapes[op][axis])
         if address.is_scattered or layout.is_scattered:
             irregular |= {loop.index for loop, _ in loops}
         temporaries = 0
@@ -275,7 +275,9 @@ class _Scheduler:
 
     def _price(self, group: FusedGroup, visits: _Visits) -> _PricedGroup:
         ops = [self._model.graph.ops[visit.statement] for visit in visits]
-        cuts = {op: Cut.of(v.lengths, self._steps[op]) for op, v in zip(ops, visits, strict=True)}
+        cuts = {
+            op: Cut.of(v.lengths, self._task_shapes[op]) for op, v in zip(ops, visits, strict=True)
+        }
         pricer = Pricer(self._rates, self._active[group], self._mended)
         largest = max(cuts.values(), key=lambda each: (each.tiles, math.prod(each.sizes)))
         if group.unit == pipes.CUBE:

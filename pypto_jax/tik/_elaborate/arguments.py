@@ -241,8 +241,5 @@ class GlobalArrays:
                 self._copy(buffer, self._copies[buffer])
         return results
 
-    def _copy(self, target: Buffer, source: Buffer) -> None:
-        recorder = self._machine.recorder
-        value = recorder.load(Window.whole(source, (source.size,)))
-        value = self._machine.memory.recast(value, (target.size,), target.dtype)
-        recorder.store(Window.whole(target, (target.size,)), value)
+    def _copy(self, *buffers: Buffer) -> None:
+        self._machine.memory.copy(*(Window.whole(buffer, (buffer.size,)) for buffer in buffers))

@@ -41,7 +41,7 @@ class ListedArrays:
         self._all = Buffer(storage.name, (total // dtype.itemsize,), dtype, GM.scope)
         machine.memory.buffers[storage] = self._all
         for buffer in buffers:
-            self._copy(self._place(buffer), Window.whole(buffer, (buffer.size,)))
+            self._machine.memory.copy(self._place(buffer), Window.whole(buffer, (buffer.size,)))
         for declared, slots in lists:
             self._fill_table(declared._table._storage, slots)
 
@@ -59,12 +59,6 @@ class ListedArrays:
         unit = self._all.dtype.itemsize
         return Window.box(self._all, (self._starts[buffer] // unit,), (buffer.nbytes // unit,))
 
-    def _copy(self, target: Window, source: Window) -> None:
-        recorder, memory = self._machine.recorder, self._machine.memory
-        if source.shape[0]:
-            value = memory.recast(recorder.load(source), target.shape, target.buffer.dtype)
-            recorder.store(target, value)
-
     def copy_back(self, slots: list[Slot]) -> None:
         for buffer in dict.fromkeys(slot.buffer for slot in slots):
-            self._copy(Window.whole(buffer, (buffer.size,)), self._place(buffer))
+            self._machine.memory.copy(Window.whole(buffer, (buffer.size,)), self._place(buffer))

@@ -156,6 +156,12 @@ class Buffers:
             return self._recorder.compute(Role.RESHAPE, lax.reshape, value, new_sizes=shape)
         return self._recorder.compute(Role.REINTERPRET, recast, value, shape=shape, dtype=dtype)
 
+    def copy(self, target: Window, source: Window) -> None:
+        """The same bytes, whatever the two dtypes."""
+        if 0 not in source.shape:
+            value = self.recast(self._recorder.load(source), target.shape, target.buffer.dtype)
+            self._recorder.store(target, value)
+
     def spread(self, value: Operand, over: tuple[int, ...], shape: tuple[int, ...]) -> Value:
         return self._recorder.compute("broadcast", _spread, value, over=over, shape=shape)
 

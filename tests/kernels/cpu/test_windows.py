@@ -7,12 +7,12 @@ import pytest
 from pypto_jax.kernels.cpu import nests, threads
 from pypto_jax.kernels.cpu.native import NativeProgram
 from pypto_jax.tracing.ir import scalars
-from pypto_jax.tracing.ir.listing import listing
 from pypto_jax.tracing.ir.program import Buffer, Dim, Window
 from pypto_jax.tracing.passes.optimise import optimise
 from pypto_jax.tracing.record.recorder import Recorder
 from tests.kernels.cpu.native import needs_native, runner, some_width
 from tests.tracing.generated import GLOBAL, Generator, interpret
+from tests.tracing.listing import listing
 
 pytestmark = needs_native
 EXTREMES = [-(2**63), -(2**63) + 1, -(2**32), -(2**31), 2**31 - 1, 2**32, 2**61, 2**62, 2**63 - 1]

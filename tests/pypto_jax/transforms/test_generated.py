@@ -8,11 +8,11 @@ import pytest
 
 from pypto_jax._call.functions import Recorded
 from pypto_jax.kernels.report import NATIVE
-from pypto_jax.tracing.ir.verify import verify
 from pypto_jax.tracing.passes.optimise import STEPS, optimise
 from pypto_jax.tracing.passes.reverse import sweep, tapes
 from pypto_jax.tracing.replay.replay import replay
 from tests.tracing.differentiable import FloatGenerator, jacobians
+from tests.tracing.verify import verify
 
 
 def seeds(quick, total):

@@ -12,7 +12,7 @@ from pypto_jax.tracing.analysis.sampling import Probe, sample
 from pypto_jax.tracing.analysis.tiling import tiling_store
 from pypto_jax.tracing.analysis.visits import follow
 from pypto_jax.tracing.ir import scalars
-from pypto_jax.tracing.ir.program import Declare, Dim, For, Load, Store, Window, accesses
+from pypto_jax.tracing.ir.program import Declare, Dim, For, If, Load, Store, Window, accesses
 from tests.tracing.analysis.loops import FRAMES, SITE, SIZE, Loop, counter, run
 
 
@@ -55,8 +55,17 @@ def test_every_read_of_an_unwritten_element_is_an_early_read():
     cleared = 0
     for seed in range(1500):
         made = Loop(seed, with_data=0.1)
-        first = nearly_tiling(seed, made.buffers[0]) if seed % 2 else ()
-        block, written = (*first, made.loop), collections.defaultdict(set)
+        first, head = nearly_tiling(seed, made.buffers[0]), []
+        n = scalars.clamp(scalars.symbol(made.loaded(head, 1)), 0, 4)
+        index = counter(n)
+        rows = Store(SITE, Window.box(made.buffers[0], [scalars.symbol(index) * 6], [6]), 1)
+        starts = [
+            (),
+            first,
+            (If(SITE, scalars.less(n, 2), first),),
+            (For(SITE, index, n, (rows,)),),
+        ]
+        block, written = (*head, *starts[seed % 4], made.loop), collections.defaultdict(set)
         early = early_reads(block, made.buffers)
         for statement, _, elements in run(block, made.memory()):
             if isinstance(statement, Declare):
@@ -66,7 +75,7 @@ def test_every_read_of_an_unwritten_element_is_an_early_read():
             elif statement.window.buffer in made.buffers and statement not in early:
                 cleared += bool(elements)
                 assert written[statement.window.buffer].issuperset(elements), seed
-    assert cleared > 100
+    assert cleared > 50
 
 
 @pytest.mark.parametrize("has_data", [True, False])

@@ -6,8 +6,8 @@ import pytest
 
 from pypto_jax.tracing.ir.program import TEMPORARY, Buffer, Window
 from pypto_jax.tracing.ir.scalars import Value
-from pypto_jax.tracing.ir.verify import InvalidProgram, verify
 from pypto_jax.tracing.record.recorder import Recorder
+from tests.tracing.verify import InvalidProgram, verify
 
 
 def negation():

@@ -4,10 +4,10 @@ import jax
 import numpy as np
 import pytest
 
-from pypto_jax.tracing.ir.listing import listing
 from pypto_jax.tracing.passes.optimise import STEPS, optimise
 from pypto_jax.tracing.replay.replay import replay
 from tests.tracing.generated import Generator, interpret
+from tests.tracing.listing import listing
 
 SELECTIONS = [frozenset(), *(STEPS - {step} for step in sorted(STEPS))]
 

@@ -5,9 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from .listing import lines
-from .program import Block, Compute, For, Load, Mask, Program, Statement, Store, Window, values_read
-from .scalars import IndexExpr, Value, bounds
+from pypto_jax.tracing.ir.program import (
+    Block,
+    Compute,
+    For,
+    Load,
+    Mask,
+    Program,
+    Statement,
+    Store,
+    Window,
+    values_read,
+)
+from pypto_jax.tracing.ir.scalars import IndexExpr, Value, bounds
+from tests.tracing.listing import lines
 
 
 class InvalidProgram(AssertionError):

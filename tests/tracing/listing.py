@@ -7,8 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from .program import Block, Compute, Declare, For, If, Load, Mask, Program, Store, Window
-from .scalars import spelled
+from pypto_jax.tracing.ir.program import (
+    Block,
+    Compute,
+    Declare,
+    For,
+    If,
+    Load,
+    Mask,
+    Program,
+    Store,
+    Window,
+)
+from pypto_jax.tracing.ir.scalars import spelled
 
 
 def listing(program: Program) -> str:
