@@ -19,7 +19,6 @@ from typing import Any
 
 from jax import lax
 
-from ...tracing.analysis.independence import defined_in
 from ...tracing.ir import scalars
 from ...tracing.ir.effects import live_into, reads, writes
 from ...tracing.ir.program import (
@@ -34,6 +33,7 @@ from ...tracing.ir.program import (
     Store,
     Window,
     accesses,
+    defined_in,
     walk,
 )
 from ...tracing.ir.scalars import Index

@@ -13,24 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ...tracing.ir import program as ir
 from ...tracing.ir import scalars
 from ...tracing.ir.effects import live_into, with_liveness
-from ...tracing.ir.program import (
-    Block,
-    Buffer,
-    Compute,
-    Declare,
-    Expect,
-    For,
-    If,
-    Load,
-    Mask,
-    Operand,
-    Program,
-    Statement,
-    Store,
-    Window,
-)
 from ...tracing.ir.scalars import Index, Value
 from ...tracing.ir.windows import lanes_are_distinct
 from ...tracing.jaxprs.dtypes import is_float
@@ -48,21 +33,21 @@ class PallasBody(Replay):
     """Subclasses move lanes from and to the buffers in `refs`. The others stay values."""
 
     stores_int64 = False
-    scratch: Collection[Buffer] = ()  # Those in refs that each step must find as zeros.
+    scratch: Collection[ir.Buffer] = ()  # Those in refs that each step must find as zeros.
 
-    def __init__(self, program: Program, dialect: Dialect, refs: Iterable[Buffer]) -> None:
+    def __init__(self, program: ir.Program, dialect: Dialect, refs: Iterable[ir.Buffer]) -> None:
         super().__init__(program)
         self.dialect = dialect
         self.in_refs = frozenset(refs)
         self.indices = WideIndices(self.lookup)
 
-    def read(self, window: Window) -> Any:
+    def read(self, window: ir.Window) -> Any:
         raise NotImplementedError
 
-    def write(self, window: Window, lanes: Any, mask: Any) -> None:
+    def write(self, window: ir.Window, lanes: Any, mask: Any) -> None:
         raise NotImplementedError
 
-    def clear(self, buffer: Buffer) -> None:
+    def clear(self, buffer: ir.Buffer) -> None:
         raise NotImplementedError
 
     def run(self, indices: Iterable[tuple[Value, Any]]) -> None:
@@ -73,25 +58,25 @@ class PallasBody(Replay):
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
             self.block(self.program.body, ())
 
-    def block(self, block: Block, live_after: Iterable[Buffer]) -> None:
+    def block(self, block: ir.Block, live_after: Iterable[ir.Buffer]) -> None:
         outer, self.indices = self.indices, WideIndices(self.lookup, self.indices)
         for statement, live in with_liveness(block, live_after):
             with blamed_on(statement.site):
                 self.statement(statement, live - self.in_refs)
         self.indices = outer
 
-    def statement(self, statement: Statement, live: frozenset[Buffer]) -> None:
-        if isinstance(statement, Declare) and statement.buffer in self.in_refs:
+    def statement(self, statement: ir.Statement, live: frozenset[ir.Buffer]) -> None:
+        if isinstance(statement, ir.Declare) and statement.buffer in self.in_refs:
             if statement.buffer not in self.scratch:
                 raise Unsupported(f"`{statement.buffer.name}` is cleared while the kernel runs")
             self.clear(statement.buffer)
-        if isinstance(statement, For):
+        if isinstance(statement, ir.For):
             count = self._evaluated(scalars.clamp(statement.count, 0, scalars.INT32_MAX))
             statement = replace(statement, count=count)
-        if isinstance(statement, If):
+        if isinstance(statement, ir.If):
             condition = self._evaluated(scalars.nonzero(statement.condition))
             statement = replace(statement, condition=condition)
-        if not isinstance(statement, Expect):
+        if not isinstance(statement, ir.Expect):
             super().statement(statement, live)
 
     def _evaluated(self, index: Index) -> Index:
@@ -111,7 +96,7 @@ class PallasBody(Replay):
         """An index into a ref, where a constant must stay a Python int."""
         return index if isinstance(index, int) else self.index(index)
 
-    def operand(self, operand: Operand, dtype: Any = None) -> Any:
+    def operand(self, operand: ir.Operand, dtype: Any = None) -> Any:
         if isinstance(operand, Value):
             return self.lookup(operand)
         if isinstance(operand, np.ndarray):
@@ -127,7 +112,7 @@ class PallasBody(Replay):
         number = self.index(operand) if is_float(dtype) else self.indices.low(operand)
         return self.dialect.settle(number.astype(register_dtype(dtype)), dtype)
 
-    def contents(self, buffer: Buffer) -> Any:
+    def contents(self, buffer: ir.Buffer) -> Any:
         if buffer.dtype == np.int64:
             return jax.tree.map(
                 lambda x: lax.mul(x, I32.type(1)), wide_of(self.memory.get(buffer, 0))
@@ -153,7 +138,7 @@ class PallasBody(Replay):
                 )
         return all_of(tests)
 
-    def is_in_frame(self, window: Window) -> Any:
+    def is_in_frame(self, window: ir.Window) -> Any:
         """Whether a window's first lane lies in its frame; None if it certainly does."""
         places = zip(window.offsets, window.frame, strict=True)
         tests = (t for at, n in places for t in (scalars.less_equal(0, at), scalars.less(at, n)))
@@ -162,18 +147,18 @@ class PallasBody(Replay):
     def zero_outside(self, inside: Any, lanes: Any) -> Any:
         return self.dialect.select(inside, lanes, jnp.zeros_like(lanes))
 
-    def compute(self, compute: Compute) -> Sequence[Any]:
+    def compute(self, compute: ir.Compute) -> Sequence[Any]:
         pairs = zip(compute.args, compute.jaxpr.in_avals, strict=True)
         return self.dialect.evaluate(compute.jaxpr, [self.operand(x, t.dtype) for x, t in pairs])
 
-    def mask(self, mask: Mask) -> Any:
+    def mask(self, mask: ir.Mask) -> Any:
         source, shape = self.operand(mask.source), mask.result.shape
         inside = None if mask.is_optional else self.within(shape, [0] * len(shape), mask.valid)
         if inside is None:
             return source
         return self.dialect.select(inside, source, self.operand(mask.fill))
 
-    def load(self, load: Load) -> Any:
+    def load(self, load: ir.Load) -> Any:
         window, buffer = load.window, load.window.buffer
         if buffer in self.in_refs:
             return self.read(window)
@@ -189,7 +174,7 @@ class PallasBody(Replay):
         jaxpr = trace(_fixed_load, [Value(buffer.shape, buffer.dtype)], window=fixed)
         return self.dialect.evaluate(jaxpr, [array])[0]
 
-    def store(self, store: Store) -> None:
+    def store(self, store: ir.Store) -> None:
         window, buffer, dialect = store.window, store.window.buffer, self.dialect
         lanes = self.operand(store.value, buffer.dtype)
         is_plain = store.mode == "set" and store.mask is None
@@ -203,7 +188,7 @@ class PallasBody(Replay):
             None if store.mask is None else dialect.spread(self.operand(store.mask), window.shape)
         )
         if store.mode != "set":
-            old = self.load(Load(store.site, Value(window.shape, buffer.dtype), window))
+            old = self.load(ir.Load(store.site, Value(window.shape, buffer.dtype), window))
             lanes = dialect.settle(
                 old + lanes if store.mode == "add" else old * lanes, buffer.dtype
             )
@@ -235,11 +220,11 @@ def widened(lanes: Any) -> Any:
     return wrap(wide, lanes.dtype) if lanes.dtype.kind == "u" else wide
 
 
-def _fixed_load(array: Any, window: Window) -> Any:
+def _fixed_load(array: Any, window: ir.Window) -> Any:
     no_values: dict[Value, Any] = {}
     return memory.load(array, window, no_values.__getitem__)
 
 
-def spans_buffer(window: Window) -> bool:
+def spans_buffer(window: ir.Window) -> bool:
     dims = tuple(dim._replace(valid=dim.size) for dim in window.dims)
-    return Window(window.buffer, window.frame, window.offsets, dims, window.indices).is_whole
+    return ir.Window(window.buffer, window.frame, window.offsets, dims, window.indices).is_whole

@@ -10,50 +10,40 @@ from dataclasses import replace
 
 import numpy as np
 
+from ...tracing.ir import program as ir
 from ...tracing.ir import scalars
-from ...tracing.ir.program import (
-    TEMPORARY,
-    Buffer,
-    Compute,
-    For,
-    Load,
-    Program,
-    Statement,
-    Window,
-    values_read,
-)
 from ...tracing.ir.scalars import Value
 from ...tracing.ir.shapes import replaced
 from ...tracing.passes.builder import BlockBuilder
 from ...tracing.passes.sums import summed_axes, with_longer_sum
 
-Factors = list[tuple[Load, int]]
+Factors = list[tuple[ir.Load, int]]
 
 
-def products(program: Program) -> dict[Compute, Factors]:
+def products(program: ir.Program) -> dict[ir.Compute, Factors]:
     """The 32-bit products of matrices straight from memory, with each one's depth axis."""
-    uses = collections.Counter(value for s in program.body for value in values_read(s))
+    uses = collections.Counter(value for s in program.body for value in ir.values_read(s))
     loads = {
         s.result: s
         for s in program.body
-        if isinstance(s, Load) and uses[s.result] == 1 and not s.window.indices
+        if isinstance(s, ir.Load) and uses[s.result] == 1 and not s.window.indices
         if s.window.buffer not in program.outputs and s.window.buffer in program.parameters
     }
     found = {}
     for s in program.body:
-        if isinstance(s, Compute) and len(s.args) == 2 and s.results[0].dtype.itemsize == 4:
+        if isinstance(s, ir.Compute) and len(s.args) == 2 and s.results[0].dtype.itemsize == 4:
             factors = [loads[x] for x in s.args if isinstance(x, Value) and x in loads]
             if len(factors) == 2 and (axes := summed_axes(s.jaxpr)):
                 found[s] = list(zip(factors, axes, strict=True))
     return found
 
 
-def with_depth_loops(program: Program, depth: int) -> Program:
+def with_depth_loops(program: ir.Program, depth: int) -> ir.Program:
     deep = {s: f for s, f in products(program).items() if f[0][0].result.shape[f[0][1]] > depth}
     moved = {load for factors in deep.values() for load, _ in factors}
-    body: list[Statement] = []
+    body: list[ir.Statement] = []
     for statement in program.body:
-        if isinstance(statement, Compute) and statement in deep:
+        if isinstance(statement, ir.Compute) and statement in deep:
             body += _looped(statement, deep[statement], depth)
         elif statement not in moved:
             body.append(statement)
@@ -64,9 +54,9 @@ def _added(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return a + b
 
 
-def _looped(product: Compute, factors: Factors, depth: int) -> list[Statement]:
+def _looped(product: ir.Compute, factors: Factors, depth: int) -> list[ir.Statement]:
     (result,) = product.results
-    total = Window.whole(Buffer("", result.shape, result.dtype, TEMPORARY))
+    total = ir.Window.whole(ir.Buffer("", result.shape, result.dtype, ir.TEMPORARY))
     length = factors[0][0].result.shape[factors[0][1]]
     index = Value((), np.int32, (0, (length - 1) // depth), "k")
     start = scalars.symbol(index) * depth
@@ -82,5 +72,5 @@ def _looped(product: Compute, factors: Factors, depth: int) -> list[Statement]:
     jaxpr = with_longer_sum(product.jaxpr, [axis for _, axis in factors], depth)
     body.emit(replace(product, results=(part,), jaxpr=jaxpr, args=tuple(slices)))
     body.store(total, body.compute("add", _added, body.load(total), part))
-    loop = For(product.site, index, index.hi + 1, tuple(body.statements))
-    return [loop, Load(product.site, result, total)]
+    loop = ir.For(product.site, index, index.hi + 1, tuple(body.statements))
+    return [loop, ir.Load(product.site, result, total)]

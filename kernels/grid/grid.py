@@ -12,19 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...tracing.analysis.overlap import hull, is_box
+from ...tracing.ir import program as ir
 from ...tracing.ir import scalars
 from ...tracing.ir.effects import live_into, writes
-from ...tracing.ir.program import (
-    Block,
-    Buffer,
-    Declare,
-    For,
-    Program,
-    Site,
-    Store,
-    Window,
-    accesses,
-)
 from ...tracing.ir.rewriting import substituted
 from ...tracing.ir.scalars import Apply, Index, IndexExpr, Value
 from ...tracing.ir.shapes import cdiv
@@ -49,7 +39,7 @@ class Grid:
     `test`, they share a loop only if that passes.
     """
 
-    program: Program
+    program: ir.Program
     indices: tuple[Value, ...] = ()
     block: Shape = ()
     reason: str = ""
@@ -61,7 +51,7 @@ class Grid:
         return tuple(index.hi + 1 for index in self.indices)
 
     @property
-    def operands(self) -> tuple[Buffer, ...]:
+    def operands(self) -> tuple[ir.Buffer, ...]:
         return tuple(dict.fromkeys((*self.program.parameters, *self.program.outputs)))
 
     @property
@@ -69,22 +59,22 @@ class Grid:
         """The kernel's name, as an identifier that every compiler takes."""
         return re.sub(r"\W|^(?=\d)", "_", self.program.name, flags=re.ASCII)
 
-    def contents(self, arrays: Sequence[Any]) -> Callable[[Buffer], Any]:
+    def contents(self, arrays: Sequence[Any]) -> Callable[[ir.Buffer], Any]:
         """Each operand's array before the kernel runs, given those of the parameters."""
         with width_for(*(buffer.dtype for buffer in self.program.parameters)):
             given = dict(zip(self.program.parameters, map(jnp.asarray, arrays), strict=True))
         return lambda b: given[b] if b in given else jnp.zeros(b.shape, b.dtype)
 
-    def windows(self, buffer: Buffer) -> list[Window]:
-        return [s.window for s in accesses(self.program.body) if s.window.buffer is buffer]
+    def windows(self, buffer: ir.Buffer) -> list[ir.Window]:
+        return [s.window for s in ir.accesses(self.program.body) if s.window.buffer is buffer]
 
-    def spans(self, windows: Sequence[Window]) -> list[Span | None]:
+    def spans(self, windows: Sequence[ir.Window]) -> list[Span | None]:
         """For each axis of the windows' frame; None where a step may go anywhere along it."""
         if len({window.frame for window in windows}) > 1:
             raise Unsupported(f"`{windows[0].buffer.name}` is written, and seen in several shapes")
         return [self._span(windows, axis) for axis in range(len(windows[0].frame))]
 
-    def _span(self, windows: Sequence[Window], axis: int) -> Span | None:
+    def _span(self, windows: Sequence[ir.Window], axis: int) -> Span | None:
         moves = {self._moving_part(window.offsets[axis]) for window in windows}
         move = moves.pop()
         if moves or isinstance(move, int) or any(window.indices for window in windows):
@@ -101,7 +91,7 @@ class Grid:
         moving = {atom: n for atom, n in terms if set(atom.values) <= set(self.indices)}
         return IndexExpr(moving, 0) if moving else 0
 
-    def require_apart(self, buffer: Buffer, spans: Iterable[Span | None]) -> None:
+    def require_apart(self, buffer: ir.Buffer, spans: Iterable[Span | None]) -> None:
         """Refuse unless no two steps share a block of a buffer that they write."""
         known = {atom for span in spans if span for atom in _digits(span.number)}
         parts = {(atom.op, atom.args) for atom in known if isinstance(atom, Apply)}
@@ -111,10 +101,10 @@ class Grid:
         if not known.issuperset(self.indices):
             raise Unsupported(f"different steps may touch the same part of `{buffer.name}`")
 
-    def overwrites(self, buffer: Buffer, spans: Sequence[Span | None]) -> bool:
+    def overwrites(self, buffer: ir.Buffer, spans: Sequence[Span | None]) -> bool:
         """Whether each step begins by replacing all of its block, so needs none of it."""
-        first = next(s for s in accesses(self.program.body) if s.window.buffer is buffer)
-        if not isinstance(first, Store) or first not in self.program.body:
+        first = next(s for s in ir.accesses(self.program.body) if s.window.buffer is buffer)
+        if not isinstance(first, ir.Store) or first not in self.program.body:
             return False
         window = first.window
         if first.mask is not None or first.mode != "set" or not is_box(window):
@@ -127,7 +117,7 @@ class Grid:
                 return False
         return True
 
-    def fills(self, buffer: Buffer) -> bool:
+    def fills(self, buffer: ir.Buffer) -> bool:
         """Whether the steps together replace the whole buffer without reading it."""
         windows = self.windows(buffer)
         if len({window.frame for window in windows}) > 1:
@@ -138,7 +128,7 @@ class Grid:
             blocks *= count if not span or scalars.bounds(span.number) == (0, count - 1) else 0
         return blocks == math.prod(self.shape) and self.overwrites(buffer, spans)
 
-    def merged(self, factors: Mapping[Value, int], site: Site) -> Grid:
+    def merged(self, factors: Mapping[Value, int], site: ir.Site) -> Grid:
         """Each step runs several of the old ones, in a loop."""
         # Scratch that one step found as zeros must be so for the next too.
         body, indices = (*self._declarations(site), *self.program.body), []
@@ -152,13 +142,13 @@ class Grid:
             inner = Value((), np.int32, (0, factor - 1), index.name)
             first = scalars.symbol(outer) * factor
             body = substituted(body, {index: first + scalars.symbol(inner)})
-            body = (For(site, inner, scalars.minimum(factor, count - first), body),)
+            body = (ir.For(site, inner, scalars.minimum(factor, count - first), body),)
             indices += [outer] if outer.hi else []
         return replace(self, program=replace(self.program, body=body), indices=tuple(indices[::-1]))
 
-    def _declarations(self, site: Site) -> Block:
+    def _declarations(self, site: ir.Site) -> ir.Block:
         zeroed = live_into(self.program.body, ()).difference(self.operands)
-        return tuple(Declare(site, b) for b in writes(self.program.body) if b in zeroed)
+        return tuple(ir.Declare(site, b) for b in writes(self.program.body) if b in zeroed)
 
 
 def reaches_edge(at: Index, valid: Index, size: int, length: int) -> bool:

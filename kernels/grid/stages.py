@@ -13,22 +13,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ...tracing.analysis.slices import backward_slice
+from ...tracing.ir import program as ir
 from ...tracing.ir.effects import live_into, reads, writes
-from ...tracing.ir.program import (
-    REGISTER,
-    TEMPORARY,
-    Block,
-    Buffer,
-    Compute,
-    Declare,
-    Load,
-    Program,
-    Statement,
-    Store,
-    Window,
-    values_read,
-    walk,
-)
 from ...tracing.ir.scalars import Value
 from ...tracing.jaxprs.kinds import RESHAPES
 from ...tracing.replay.replay import replay
@@ -43,31 +29,33 @@ _FREE = (*RESHAPES, "slice")
 class Stage(NamedTuple):
     """Without a `launch` it runs as plain XLA, and `reasons` says why for each statement."""
 
-    program: Program
+    program: ir.Program
     launch: Launch | None
-    reasons: tuple[tuple[Statement, str], ...] = ()
+    reasons: tuple[tuple[ir.Statement, str], ...] = ()
 
 
-def needed(block: Block) -> Block:
+def needed(block: ir.Block) -> ir.Block:
     """The block without checks, and without computations that nothing uses."""
     return backward_slice(block, writes(block))
 
 
-def buffer_for(value: Value) -> Buffer:
+def buffer_for(value: Value) -> ir.Buffer:
     """A buffer in which a Value passes from one kernel to another."""
-    return Buffer("intermediate", value.shape, value.dtype, TEMPORARY if value.shape else REGISTER)
+    return ir.Buffer(
+        "intermediate", value.shape, value.dtype, ir.TEMPORARY if value.shape else ir.REGISTER
+    )
 
 
 class Cutter:
     """Makes a Program of any range of another's statements."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: ir.Program) -> None:
         self.program = program
         body = self.body = needed(program.body)
         self.defined_at = {value: k for k, s in enumerate(body) for value in s.defines}
         self.users: dict[Value, list[int]] = {}
         for k, statement in enumerate(body):
-            for value in (v for s in walk((statement,)) for v in values_read(s)):
+            for value in (v for s in ir.walk((statement,)) for v in ir.values_read(s)):
                 self.users.setdefault(value, []).append(k)
         self.spills = {value: buffer_for(value) for value in self.defined_at}
         self.repeatable: set[Value] = set()
@@ -81,16 +69,16 @@ class Cutter:
         last_write = {b: k for k, s in enumerate(self.body) for b in writes((s,))}
         lasting: set[Value] = set()  # These are right in every later stage.
         for at, statement in enumerate(self.body):
-            if not lasting.issuperset(values_read(statement)):
+            if not lasting.issuperset(ir.values_read(statement)):
                 continue
-            if isinstance(statement, Load):
+            if isinstance(statement, ir.Load):
                 value, buffer = statement.result, statement.window.buffer
                 if last_write.get(buffer, -1) < at:
                     lasting.add(value)
                 elif buffer not in writes(self.body[at : self._last_use(value)]):
                     self.repeatable.add(value)
-            elif isinstance(statement, Compute) and all(
-                not x.shape for x in values_read(statement)
+            elif isinstance(statement, ir.Compute) and all(
+                not x.shape for x in ir.values_read(statement)
             ):
                 lasting.update(statement.defines)
         self.repeatable |= lasting
@@ -101,33 +89,33 @@ class Cutter:
         passed = (v for v in made if v not in self.repeatable and self._last_use(v) >= position)
         return sum(math.prod(value.shape) for value in passed)
 
-    def _repeatable_before(self, position: int) -> list[Statement]:
+    def _repeatable_before(self, position: int) -> list[ir.Statement]:
         return [s for s in self.body[:position] if self.repeatable.intersection(s.defines)]
 
-    def part(self, start: int, stop: int) -> Program:
+    def part(self, start: int, stop: int) -> ir.Program:
         program, body = self.program, self.body
         exports, spilled = [], []
         imports = self._repeatable_before(start)
         for value, at in self.defined_at.items():
-            users, whole = self.users.get(value, []), Window.whole(self.spills[value])
+            users, whole = self.users.get(value, []), ir.Window.whole(self.spills[value])
             if value in self.repeatable:
                 continue
             if at < start and any(start <= user < stop for user in users):
-                imports.append(Load(body[at].site, value, whole))
+                imports.append(ir.Load(body[at].site, value, whole))
                 spilled.append(value)
             elif start <= at < stop <= self._last_use(value):
-                exports.append(Store(body[at].site, whole, value))
+                exports.append(ir.Store(body[at].site, whole, value))
         block = needed((*imports, *body[start:stop], *exports))
 
         straddling = [v for v, at in self.defined_at.items() if at < stop <= self._last_use(v)]
         later = live_into(body[stop:], program.outputs) | {self.spills[v] for v in straddling}
         later |= live_into(needed((*self._repeatable_before(stop), *body[stop:])), ())
         existing = self.existing(start) | dict.fromkeys(self.spills[v] for v in spilled)
-        touched: set[Buffer] = set()
+        touched: set[ir.Buffer] = set()
         kept = []
         for statement in block:
             # A buffer that starts as zeros is simply not passed in.
-            if isinstance(statement, Declare) and statement.buffer not in touched:
+            if isinstance(statement, ir.Declare) and statement.buffer not in touched:
                 existing.pop(statement.buffer, None)
             else:
                 kept.append(statement)
@@ -137,17 +125,17 @@ class Cutter:
         outputs = tuple(b for b in writes(tuple(kept)) if b in later or b in parameters)
         return replace(program, parameters=parameters, body=tuple(kept), outputs=outputs)
 
-    def existing(self, position: int) -> dict[Buffer, None]:
+    def existing(self, position: int) -> dict[ir.Buffer, None]:
         """The buffers that may hold more than zeros before a statement."""
         found = dict.fromkeys(self.program.parameters)
         for statement in self.body[:position]:
             found |= dict.fromkeys(writes((statement,)))
-            if isinstance(statement, Declare):
+            if isinstance(statement, ir.Declare):
                 del found[statement.buffer]
         return found
 
 
-def stages_of(program: Program, build: Callable[[Program], Launch]) -> list[Stage]:
+def stages_of(program: ir.Program, build: Callable[[ir.Program], Launch]) -> list[Stage]:
     """As few stages as were found, with as little as possible left to XLA."""
     cutter = Cutter(program)
     body, attempts = cutter.body, 0
@@ -171,13 +159,13 @@ def stages_of(program: Program, build: Callable[[Program], Launch]) -> list[Stag
     return _merged(cutter, found)
 
 
-def is_scalar_op(statement: Statement) -> bool:
-    values = (*values_read(statement), *statement.defines)
-    return isinstance(statement, Compute) and not any(value.shape for value in values)
+def is_scalar_op(statement: ir.Statement) -> bool:
+    values = (*ir.values_read(statement), *statement.defines)
+    return isinstance(statement, ir.Compute) and not any(value.shape for value in values)
 
 
-def does_work(statement: Statement) -> bool:
-    if not isinstance(statement, Compute):
+def does_work(statement: ir.Statement) -> bool:
+    if not isinstance(statement, ir.Compute):
         return bool(statement.blocks)
     return not is_scalar_op(statement) and any(
         eqn.primitive.name not in _FREE for eqn in statement.jaxpr.eqns
@@ -190,7 +178,7 @@ def _split(
     """Set aside the statement at fault, or else cut near the middle, where least is passed on."""
     body = cutter.body
     guilty = (
-        k for k in range(start, stop) if any(s.site is refusal.site for s in walk((body[k],)))
+        k for k in range(start, stop) if any(s.site is refusal.site for s in ir.walk((body[k],)))
     )
     at = next(guilty, None)
     if at is not None:
@@ -226,7 +214,7 @@ def _merged(cutter: Cutter, found: Sequence[tuple[int, int, Launch | str]]) -> l
     return [stage for stage in (*stages, Stage(zeros, None)) if stage.program.outputs]
 
 
-def in_sequence(program: Program, stages: Sequence[Stage]) -> Run:
+def in_sequence(program: ir.Program, stages: Sequence[Stage]) -> Run:
     def run(*arrays: Any) -> tuple[Any, ...]:
         contents = dict(zip(program.parameters, arrays, strict=True))
         for part, launch, _ in stages:

@@ -17,17 +17,8 @@ import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from ...tracing.ir import program as ir
 from ...tracing.ir import scalars
-from ...tracing.ir.program import (
-    Buffer,
-    Load,
-    Program,
-    Statement,
-    Store,
-    Window,
-    accesses,
-    walk,
-)
 from ...tracing.jaxprs.compat import output_type
 from ..backend import Target
 from ..devices import MIB
@@ -52,7 +43,7 @@ class TpuCopies:
     def unavailable(self, target: Target) -> None:
         return None
 
-    def launch(self, program: Program, target: Target) -> Launch:
+    def launch(self, program: ir.Program, target: Target) -> Launch:
         loops = sum(bool(statement.blocks) for statement in program.body)
         if loops > 1:
             raise Unsupported("each loop needs a kernel to itself")
@@ -66,11 +57,13 @@ def _launch(grid: Grid, dialect: TpuDialect, target: Target) -> Launch:
     grid = with_frames(replace(grid, program=with_row_loops(grid.program)))
     operands = operands_for_copies(grid)
     far = {w: x for w, x in operands.items() if isinstance(x, Resident) and x.in_hbm}
-    loads = (s for s in accesses(grid.program.body) if isinstance(s, Load) and s.window in far)
+    loads = (
+        s for s in ir.accesses(grid.program.body) if isinstance(s, ir.Load) and s.window in far
+    )
     program = with_async_copies(grid.program, {load.result for load in loads}, pipelined=True)
     # A copy for the next iteration has a window of its own, on the same operand.
     alike = {(w.buffer, w.frame, w.shape): operand for w, operand in operands.items()}
-    for window in (move.window for move in accesses(program.body)):
+    for window in (move.window for move in ir.accesses(program.body)):
         if operand := alike.get((window.buffer, window.frame, window.shape)):
             operands.setdefault(window, operand)
     places = list(dict.fromkeys(operands.values()))
@@ -79,11 +72,11 @@ def _launch(grid: Grid, dialect: TpuDialect, target: Target) -> Launch:
     inputs = [operand for operand in places if operand not in (*prefetched, *scratch)]
     outputs = [operands[grid.windows(buffer)[0]] for buffer in program.outputs]
     # Each load has slots of its own. Stores wait for their copy, so alike ones share.
-    copied: dict[Slots | Window, tuple[int, Window]] = {}
-    for s in walk(program.body):
+    copied: dict[Slots | ir.Window, tuple[int, ir.Window]] = {}
+    for s in ir.walk(program.body):
         if isinstance(s, Slots):
             copied[s] = s.count, s.window
-        elif isinstance(s, Store) and s.window in far:
+        elif isinstance(s, ir.Store) and s.window in far:
             copied[s.window] = 1, s.window
     types = [operand.stored_type(operand.lengths) for operand in scratch]
     for count, window in copied.values():
@@ -173,9 +166,9 @@ def _placement(operand: TpuOperand) -> Placement:
 class _CopyingBody(BlockBody):
     def __init__(
         self,
-        program: Program,
+        program: ir.Program,
         dialect: TpuDialect,
-        operands: Mapping[Window, TpuOperand],
+        operands: Mapping[ir.Window, TpuOperand],
         refs: dict[Any, Any],
         stages: Mapping[Any, Any],
         semaphores: Mapping[Any, Any],
@@ -187,11 +180,11 @@ class _CopyingBody(BlockBody):
         self.scratch = self.on_chip.keys()
         self.resident_refs, self.stages, self.semaphores = refs, stages, semaphores
 
-    def clear(self, buffer: Buffer) -> None:
+    def clear(self, buffer: ir.Buffer) -> None:
         ref = self.on_chip[buffer]
         ref[...] = jnp.zeros(ref.shape, np.int32).astype(ref.dtype)
 
-    def statement(self, statement: Statement, live: frozenset[Buffer]) -> None:
+    def statement(self, statement: ir.Statement, live: frozenset[ir.Buffer]) -> None:
         if isinstance(statement, CopyStart | CopyWait):
             window, slots, slot = statement.window, statement.slots, self.number(statement.slot)
             # A copy for the next trip has other offsets, but must have the same shape.
@@ -207,7 +200,7 @@ class _CopyingBody(BlockBody):
         elif not isinstance(statement, Slots):
             super().statement(statement, live)
 
-    def _around(self, window: Window, like: Window) -> AlignedSuperset:
+    def _around(self, window: ir.Window, like: ir.Window) -> AlignedSuperset:
         operand = self.residents[like]
         shape, slices, shifts = operand.superset_shape(like), [], []
         for at, size, unit, length in zip(
@@ -221,13 +214,13 @@ class _CopyingBody(BlockBody):
             (slices[1], slice(None)) if operand.is_flat else tuple(slices), shape, shifts
         )
 
-    def read(self, window: Window) -> Any:
+    def read(self, window: ir.Window) -> Any:
         if window not in self.residents:
             return super().read(window)
         superset = self._around(window, window)
         return self.cut_out(window, superset, self._lanes(window, superset))
 
-    def _lanes(self, window: Window, superset: AlignedSuperset) -> Any:
+    def _lanes(self, window: ir.Window, superset: AlignedSuperset) -> Any:
         """What a superset holds now. In HBM, only a store asks."""
         operand = self.residents[window]
         there = here = self.resident_refs[operand].at[superset.slices]
@@ -236,7 +229,7 @@ class _CopyingBody(BlockBody):
             copy_now(there, here, self.semaphores[window].at[0])
         return read_wide(here).reshape(superset.shape)
 
-    def write(self, window: Window, lanes: Any, mask: Any) -> None:
+    def write(self, window: ir.Window, lanes: Any, mask: Any) -> None:
         if (operand := self.residents.get(window)) is None:
             super().write(window, lanes, mask)
             return

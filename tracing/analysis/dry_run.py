@@ -13,22 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from ..ir import program as ir
 from ..ir.effects import live_into, writes
-from ..ir.program import (
-    Block,
-    Buffer,
-    Declare,
-    For,
-    If,
-    Load,
-    Program,
-    Statement,
-    Store,
-    accesses,
-    defined_in,
-    values_read,
-    walk,
-)
 from ..ir.rewriting import rewritten
 from ..ir.scalars import IndexExpr, Value, symbol, values_in
 from .integers import Evaluator, is_register, too_large
@@ -37,28 +23,28 @@ from .visits import MAX_VISITS, Taken
 
 # Past this many statements the run is given up, which takes about a second.
 MAX_STATEMENTS = 200_000
-_PLACING = Load | Store | For | If
+_PLACING = ir.Load | ir.Store | ir.For | ir.If
 
 
 class _TooLong(Exception):
     pass
 
 
-def dry_run(program: Program, data: Mapping[Buffer, np.ndarray]) -> Taken:
+def dry_run(program: ir.Program, data: Mapping[ir.Buffer, np.ndarray]) -> Taken:
     """A Value that is left out may be anything within its bounds."""
-    flow, statements = Dependences(program, control=True), list(walk(program.body))
+    flow, statements = Dependences(program, control=True), list(ir.walk(program.body))
     absent = [buffer for buffer in program.parameters if buffer not in data]
     unknown = flow.forward_slice([*too_large(program), *absent, *program.sizes])
     placing = [
-        s.window if isinstance(s, Store) else s for s in statements if isinstance(s, _PLACING)
+        s.window if isinstance(s, ir.Store) else s for s in statements if isinstance(s, _PLACING)
     ]
     indices = [x for part in placing for x in part.operands if isinstance(x, IndexExpr)]
-    ending = [s.index for s in statements if isinstance(s, For) and s.until is not None]
+    ending = [s.index for s in statements if isinstance(s, ir.For) and s.until is not None]
     needed = flow.backward_slice([*indices, *map(symbol, ending)], unknown)
 
-    def sliced(s: Any) -> list[Statement]:
+    def sliced(s: Any) -> list[ir.Statement]:
         is_kept = any(s.blocks) if s.blocks else not needed.isdisjoint((*s.defines, *writes((s,))))
-        return [s] if is_kept or (isinstance(s, For) and s.until and s.index in needed) else []
+        return [s] if is_kept or (isinstance(s, ir.For) and s.until and s.index in needed) else []
 
     run = _DryRun(data, {*values_in(*indices)})
     try:
@@ -68,34 +54,34 @@ def dry_run(program: Program, data: Mapping[Buffer, np.ndarray]) -> Taken:
     return run.taken | _constants(program)
 
 
-def _constants(program: Program) -> dict[Value, list[int]]:
+def _constants(program: ir.Program) -> dict[Value, list[int]]:
     """The loads of registers that only ever hold one number, whatever decides when they run."""
-    stored: dict[Buffer, set[int | None]] = collections.defaultdict(set)
-    for s in walk(program.body):
-        if isinstance(s, Store | Declare):
-            is_number = isinstance(s, Store) and s.overwrites_buffer and isinstance(s.value, int)
+    stored: dict[ir.Buffer, set[int | None]] = collections.defaultdict(set)
+    for s in ir.walk(program.body):
+        if isinstance(s, ir.Store | ir.Declare):
+            is_number = isinstance(s, ir.Store) and s.overwrites_buffer and isinstance(s.value, int)
             stored[writes((s,))[0]].add(s.value if is_number else None)  # type: ignore[union-attr, arg-type]
     unset = live_into(program.body, ())
     fixed = {b: n for b, (n, *others) in stored.items() if n is not None and not others}
-    loads = (s for s in accesses(program.body) if isinstance(s, Load))
+    loads = (s for s in ir.accesses(program.body) if isinstance(s, ir.Load))
     return {s.result: [fixed[b]] for s in loads if (b := s.window.buffer) in fixed.keys() - unset}
 
 
 class _DryRun(Evaluator):
-    def __init__(self, data: Mapping[Buffer, np.ndarray], wanted: set[Value]) -> None:
+    def __init__(self, data: Mapping[ir.Buffer, np.ndarray], wanted: set[Value]) -> None:
         super().__init__(data)
         self.taken: dict[Value, list[int]] = collections.defaultdict(list)
         self._wanted, self._left = wanted, MAX_STATEMENTS
-        self._repeating: dict[For, list[Value] | None] = {}
+        self._repeating: dict[ir.For, list[Value] | None] = {}
 
-    def block(self, block: Block) -> None:
+    def block(self, block: ir.Block) -> None:
         self._left -= len(block) + 1
         if self._left < 0:
             raise _TooLong
         for statement in block:
-            if isinstance(statement, For):
+            if isinstance(statement, ir.For):
                 self._loop(statement)
-            elif isinstance(statement, If):
+            elif isinstance(statement, ir.If):
                 self.block(
                     statement.then if self.number(statement.condition) else statement.otherwise
                 )
@@ -104,11 +90,11 @@ class _DryRun(Evaluator):
                 for value in self._wanted.intersection(statement.defines):
                     self.taken[value].append(self.values[value])
 
-    def _loop(self, loop: For) -> None:
+    def _loop(self, loop: ir.For) -> None:
         if loop not in self._repeating:
-            uses_index = any(loop.index in values_read(s) for s in walk(loop.body))
+            uses_index = any(loop.index in ir.values_read(s) for s in ir.walk(loop.body))
             can_repeat = not uses_index and all(map(is_register, writes(loop.body)))
-            self._repeating[loop] = [*defined_in(loop.body)] if can_repeat else None
+            self._repeating[loop] = [*ir.defined_in(loop.body)] if can_repeat else None
         count, trips, inner = self.number(loop.count), 0, self._repeating[loop]
         while trips < count and not (loop.until and self.registers.get(loop.until)):
             before, starts = dict(self.registers), {v: len(self.taken[v]) for v in inner or ()}

@@ -13,21 +13,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from ..ir import program as ir
 from ..ir import scalars
 from ..ir.effects import writes
 from ..ir.errors import Location
-from ..ir.program import (
-    Buffer,
-    Declare,
-    For,
-    Level,
-    Load,
-    Print,
-    Store,
-    Window,
-    defined_in,
-    walk,
-)
 from ..ir.scalars import Index, IndexExpr, Value
 from ..ir.windows import with_rows
 from .overlap import clears_itself
@@ -38,7 +27,7 @@ class Obstacle(NamedTuple):
 
     where: Location
     reason: str
-    buffer: Buffer | None = None
+    buffer: ir.Buffer | None = None
 
 
 class MovingRange(NamedTuple):
@@ -56,7 +45,7 @@ class Footprint:
     A written one is disjoint from every other iteration's, unless it is only summed into.
     """
 
-    buffer: Buffer
+    buffer: ir.Buffer
     frame: tuple[int, ...]
     ranges: tuple[MovingRange, ...]
     is_written: bool = False
@@ -70,7 +59,7 @@ class Footprint:
     def moves(self) -> bool:
         return any(extent.slope for extent in self.ranges)
 
-    def relative(self, window: Window, block: Buffer, index: Value) -> Window:
+    def relative(self, window: ir.Window, block: ir.Buffer, index: Value) -> ir.Window:
         """A window of the loop's body, as a window of a buffer that holds just this box."""
         if window.frame != self.frame and with_rows(window).frame == self.frame:
             window = with_rows(window)
@@ -81,7 +70,7 @@ class Footprint:
         return replace(window, buffer=block, frame=self.shape, offsets=offsets)
 
 
-def footprints(loop: For, live: frozenset[Buffer]) -> dict[Buffer, Footprint] | Obstacle:
+def footprints(loop: ir.For, live: frozenset[ir.Buffer]) -> dict[ir.Buffer, Footprint] | Obstacle:
     """The boxes of the buffers that iterations share, or what makes them depend on each other.
 
     `live` is what `effects.with_liveness` gives for the loop. A buffer that the body writes
@@ -89,19 +78,19 @@ def footprints(loop: For, live: frozenset[Buffer]) -> dict[Buffer, Footprint] | 
     """
     if loop.until is not None:
         return Obstacle(loop.site.where, "it can end early")
-    statements = list(walk(loop.body))
+    statements = list(ir.walk(loop.body))
     private = set(writes(loop.body)) - live
-    accesses: dict[Buffer, list[Load | Store]] = {}
+    accesses: dict[ir.Buffer, list[ir.Load | ir.Store]] = {}
     for statement in statements:
-        if isinstance(statement, Print):
+        if isinstance(statement, ir.Print):
             return Obstacle(statement.site.where, "it prints")
-        if isinstance(statement, Declare) and statement.buffer not in private:
+        if isinstance(statement, ir.Declare) and statement.buffer not in private:
             return Obstacle(
                 statement.site.where, f"{_name(statement.buffer)} outlives its iteration"
             )
-        if isinstance(statement, Load | Store) and statement.window.buffer not in private:
+        if isinstance(statement, ir.Load | ir.Store) and statement.window.buffer not in private:
             accesses.setdefault(statement.window.buffer, []).append(statement)
-    inner = defined_in(loop.body)
+    inner = ir.defined_in(loop.body)
     found = {}
     for buffer, group in accesses.items():
         footprint = _footprint(buffer, group, loop.index, inner)
@@ -111,15 +100,15 @@ def footprints(loop: For, live: frozenset[Buffer]) -> dict[Buffer, Footprint] | 
     return found
 
 
-def _name(buffer: Buffer) -> str:
-    is_scalar = buffer.scope.level is Level.SCALAR
+def _name(buffer: ir.Buffer) -> str:
+    is_scalar = buffer.scope.level is ir.Level.SCALAR
     return f"`{buffer.name}`" if buffer.name else "a scalar" if is_scalar else "a tensor"
 
 
 def _footprint(
-    buffer: Buffer, group: list[Load | Store], index: Value, inner: set[Value]
+    buffer: ir.Buffer, group: list[ir.Load | ir.Store], index: Value, inner: set[Value]
 ) -> Footprint | Obstacle:
-    stores = [access for access in group if isinstance(access, Store)]
+    stores = [access for access in group if isinstance(access, ir.Store)]
     plain = [access.window for access in group]
     box = Footprint(buffer, buffer.shape, tuple(MovingRange(0, 0, n) for n in buffer.shape))
     for windows in (list(map(with_rows, plain)), plain):
@@ -137,7 +126,7 @@ def _footprint(
     is_exact = buffer.dtype.itemsize >= 4 or buffer.dtype.kind in "iu"
     if len(stores) == len(group) and is_exact and all(store.mode == "add" for store in stores):
         return replace(box, is_written=True, is_summed=True)
-    loads = [access for access in group if isinstance(access, Load)]
+    loads = [access for access in group if isinstance(access, ir.Load)]
     if loads:
         reason = f"it may read what another iteration writes to {_name(buffer)}"
         return Obstacle(loads[0].site.where, reason, buffer)
@@ -145,7 +134,7 @@ def _footprint(
     return Obstacle(stores[0].site.where, reason, buffer)
 
 
-def _range(windows: Iterable[Window], axis: int, index: Value, inner: set[Value]) -> MovingRange:
+def _range(windows: Iterable[ir.Window], axis: int, index: Value, inner: set[Value]) -> MovingRange:
     shapes, lows, highs = set(), [], []
     for window in windows:
         whole = MovingRange(0, 0, window.frame[axis])

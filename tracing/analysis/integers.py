@@ -11,22 +11,10 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
+from ..ir import program as ir
 from ..ir import scalars
 from ..ir.arithmetic import Arithmetic
 from ..ir.effects import writes
-from ..ir.program import (
-    Buffer,
-    Compute,
-    Declare,
-    Load,
-    Mask,
-    Program,
-    Role,
-    Statement,
-    Store,
-    Window,
-    defined_in,
-)
 from ..ir.scalars import Apply, Index, IndexExpr, Value
 from ..jaxprs.compat import without_mesh
 from ..jaxprs.dtypes import widest_in, width_for
@@ -37,32 +25,32 @@ MAX_ELEMENTS = 2**22
 _ON_INTS = Arithmetic()
 
 
-def is_readable(buffer: Buffer) -> bool:
+def is_readable(buffer: ir.Buffer) -> bool:
     """Whether an Evaluator may be given this argument."""
     return buffer.size <= (MAX_ELEMENTS if buffer.dtype.kind in "iub" else 1)
 
 
-def too_large(program: Program) -> list[Value | Buffer]:
+def too_large(program: ir.Program) -> list[Value | ir.Buffer]:
     """What an Evaluator must not read or compute."""
-    values = [v for v in defined_in(program.body) if math.prod(v.shape) > MAX_ELEMENTS]
+    values = [v for v in ir.defined_in(program.body) if math.prod(v.shape) > MAX_ELEMENTS]
     buffers = [buffer for buffer in writes(program.body) if buffer.size > MAX_ELEMENTS]
     return [*values, *buffers, *(b for b in program.parameters if not is_readable(b))]
 
 
-def is_register(buffer: Buffer) -> bool:
+def is_register(buffer: ir.Buffer) -> bool:
     return not buffer.shape and buffer.dtype.kind in "iub"
 
 
 class Evaluator:
     """A 0-d integer is held as a Python int. A KeyError means that a Value is not known."""
 
-    def __init__(self, data: Mapping[Buffer, np.ndarray]) -> None:
+    def __init__(self, data: Mapping[ir.Buffer, np.ndarray]) -> None:
         self.values: dict[Value, Any] = {}
-        self.registers: dict[Buffer, int] = {
+        self.registers: dict[ir.Buffer, int] = {
             buffer: int(array) for buffer, array in data.items() if is_register(buffer)
         }
         self._given = data
-        self._memory: dict[Buffer, np.ndarray] = {}
+        self._memory: dict[ir.Buffer, np.ndarray] = {}
         self._applied: dict[Apply, int] = {}
 
     def begin_pass(self, index: Value, position: int) -> None:
@@ -87,25 +75,25 @@ class Evaluator:
         known = {v: self.values[v] for v in scalars.values_in(index) if v in self.values}
         return scalars.bounds(scalars.substitute(index, known))
 
-    def run(self, statement: Statement) -> None:
+    def run(self, statement: ir.Statement) -> None:
         match statement:
-            case Load(result=result, window=window) if is_register(window.buffer):
+            case ir.Load(result=result, window=window) if is_register(window.buffer):
                 held = self.registers.get(window.buffer, 0)
                 self._define(result, np.full(result.shape, held) if result.shape else held)
-            case Load(result=result, window=window):
+            case ir.Load(result=result, window=window):
                 places, is_inside = self._places(window)
                 self._define(result, np.where(is_inside, self._array(window.buffer)[places], 0))
-            case Store():
+            case ir.Store():
                 self._store(statement)
-            case Declare(buffer=buffer):
+            case ir.Declare(buffer=buffer):
                 self.registers.pop(buffer, None)
                 self._memory.pop(buffer, None)
-            case Mask(result=result):
+            case ir.Mask(result=result):
                 masked = np.full(result.shape, statement.fill)
                 box = tuple(slice(self.number(count)) for count in statement.valid)
                 masked[box] = self._operand(statement.source)[box]
                 self._define(result, masked)
-            case Compute():
+            case ir.Compute():
                 for result, value in zip(statement.results, self._results(statement), strict=True):
                     self._define(result, value)
 
@@ -118,11 +106,11 @@ class Evaluator:
             return self.values[operand]
         return self.number(operand) if isinstance(operand, IndexExpr) else operand
 
-    def _results(self, compute: Compute) -> list[Any]:
+    def _results(self, compute: ir.Compute) -> list[Any]:
         args, jaxpr = [self._operand(arg) for arg in compute.args], compute.jaxpr
-        if compute.role is Role.RESHAPE:
+        if compute.role is ir.Role.RESHAPE:
             return [np.reshape(args[0], compute.results[0].shape)]
-        if compute.role is Role.TABLE:
+        if compute.role is ir.Role.TABLE:
             return [args[0].take(args[1], mode="clip")]
         if not jaxpr.eqns and jaxpr.jaxpr.outvars == jaxpr.jaxpr.invars:
             return args
@@ -132,7 +120,7 @@ class Evaluator:
         with width_for(widest), without_mesh(), jax.core.eval_context():
             return [np.asarray(result) for result in function(*typed)]
 
-    def _array(self, buffer: Buffer) -> np.ndarray:
+    def _array(self, buffer: ir.Buffer) -> np.ndarray:
         if buffer not in self._memory:
             given = self._given.get(buffer)
             is_blank = given is None or not buffer.size
@@ -141,7 +129,7 @@ class Evaluator:
             )
         return self._memory[buffer]
 
-    def _places(self, window: Window) -> tuple[Any, Any]:
+    def _places(self, window: ir.Window) -> tuple[Any, Any]:
         """Each lane's place in the flat buffer, and whether it is inside the frame."""
         lanes = np.indices(window.shape, sparse=True)
         places, is_inside = np.zeros(window.shape, np.int64), np.ones(window.shape, bool)
@@ -154,7 +142,7 @@ class Evaluator:
             places, is_inside = places * size + at, is_inside & (at >= 0) & (at < size)
         return np.where(is_inside, places, 0), is_inside
 
-    def _store(self, store: Store) -> None:
+    def _store(self, store: ir.Store) -> None:
         window, value = store.window, self._operand(store.value)
         if is_register(window.buffer) and store.mode == "set" and store.mask is None:
             self.registers[window.buffer] = value if type(value) is int else int(np.sum(value))

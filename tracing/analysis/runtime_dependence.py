@@ -16,21 +16,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
+from ..ir import program as ir
 from ..ir import scalars
 from ..ir.effects import writes
-from ..ir.program import (
-    Block,
-    Buffer,
-    Declare,
-    For,
-    If,
-    Load,
-    Store,
-    Window,
-    defined_in,
-    values_read,
-    walk,
-)
 from ..ir.scalars import Index, Value
 from .extremes import Extremes
 from .hoisting import can_run_early, needed_for
@@ -47,8 +35,8 @@ class AccessRange(NamedTuple):
 class DependenceTest(NamedTuple):
     """`statements`, taken from the loop's body, define what one iteration's ranges mention."""
 
-    statements: Block
-    ranges: Mapping[Buffer, AccessRange]
+    statements: ir.Block
+    ranges: Mapping[ir.Buffer, AccessRange]
 
     @property
     def condition(self) -> str:
@@ -65,28 +53,28 @@ def are_disjoint(firsts: Any, stops: Any) -> Any:
     return jnp.all(stops[..., :-1] <= firsts[..., 1:])
 
 
-def dependence_test_of(loop: For, live: frozenset[Buffer]) -> DependenceTest | None:
+def dependence_test_of(loop: ir.For, live: frozenset[ir.Buffer]) -> DependenceTest | None:
     """What makes the iterations independent if it holds; None if no test could tell.
 
     `live` is as for `footprints`.
     """
-    doubted: list[Buffer] = []
+    doubted: list[ir.Buffer] = []
     while isinstance(boxes := footprints(loop, live.difference(doubted)), Obstacle):
         if boxes.buffer is None:
             return None
         doubted.append(boxes.buffer)
-    declared = (s.buffer for s in walk(loop.body) if isinstance(s, Declare))
+    declared = (s.buffer for s in ir.walk(loop.body) if isinstance(s, ir.Declare))
     if not doubted or any(b.is_summed for b in boxes.values()) or set(doubted) & set(declared):
         return None
-    changing, varying = set(writes(loop.body)), defined_in(loop.body)
+    changing, varying = set(writes(loop.body)), ir.defined_in(loop.body)
     early, own = [], {loop.index}
-    for statement in walk(loop.body):
-        if can_run_early(statement, changing) and varying.isdisjoint(values_read(statement)):
+    for statement in ir.walk(loop.body):
+        if can_run_early(statement, changing) and varying.isdisjoint(ir.values_read(statement)):
             early.append(statement)
             varying.difference_update(statement.defines)
-            if not own.isdisjoint(values_read(statement)):
+            if not own.isdisjoint(ir.values_read(statement)):
                 own.update(statement.defines)
-    counts = {s.index: s.count for s in walk(loop.body) if isinstance(s, For)}
+    counts = {s.index: s.count for s in ir.walk(loop.body) if isinstance(s, ir.For)}
     extremes, ranges = Extremes(varying, counts), {}
     for buffer in doubted:
         touched = _range_of(list(_touches(loop.body, buffer, ())), extremes, loop.index, own)
@@ -100,23 +88,23 @@ def dependence_test_of(loop: For, live: frozenset[Buffer]) -> DependenceTest | N
 class _Touch(NamedTuple):
     """An access, which happens only if all of `amounts` are positive."""
 
-    window: Window
+    window: ir.Window
     amounts: tuple[Index, ...]
 
 
-def _touches(block: Block, buffer: Buffer, amounts: tuple[Index, ...]) -> Iterator[_Touch]:
+def _touches(block: ir.Block, buffer: ir.Buffer, amounts: tuple[Index, ...]) -> Iterator[_Touch]:
     for statement in block:
-        if isinstance(statement, Load | Store) and statement.window.buffer is buffer:
+        if isinstance(statement, ir.Load | ir.Store) and statement.window.buffer is buffer:
             yield _Touch(statement.window, (*amounts, *statement.window.valid))
-        elif isinstance(statement, For):
+        elif isinstance(statement, ir.For):
             yield from _touches(statement.body, buffer, (*amounts, statement.count))
-        elif isinstance(statement, If):
+        elif isinstance(statement, ir.If):
             holds = scalars.nonzero(statement.condition)
             yield from _touches(statement.then, buffer, (*amounts, holds))
             yield from _touches(statement.otherwise, buffer, (*amounts, 1 - holds))
 
 
-def _reach(window: Window, axis: int, extremes: Extremes) -> tuple[Index, Index]:
+def _reach(window: ir.Window, axis: int, extremes: Extremes) -> tuple[Index, Index]:
     if window.indices and window.indices[axis] is not None:
         return 0, window.frame[axis]
     return extremes.least(window.offsets[axis]), extremes.greatest(window.last(axis) + 1)

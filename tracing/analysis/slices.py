@@ -12,34 +12,17 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
 
+from ..ir import program as ir
 from ..ir.effects import live_before, live_into, writes
-from ..ir.program import (
-    Block,
-    Buffer,
-    Compute,
-    Declare,
-    Expect,
-    For,
-    If,
-    Load,
-    Mask,
-    Program,
-    Statement,
-    Store,
-    Window,
-    defined_in,
-    values_read,
-    walk,
-)
 from ..ir.scalars import Index, Value, values_in
 
-Holder = Value | Buffer
-Live = frozenset[Buffer]
+Holder = Value | ir.Buffer
+Live = frozenset[ir.Buffer]
 
 
 def backward_slice(
-    block: Block, live_after: Iterable[Buffer], values: Iterable[Value] = ()
-) -> Block:
+    block: ir.Block, live_after: Iterable[ir.Buffer], values: Iterable[Value] = ()
+) -> ir.Block:
     """The statements that print, or that these buffers and Values depend on."""
     return Slicer(values).block(block, frozenset(live_after))[0]
 
@@ -50,7 +33,7 @@ class Slicer:
     def __init__(self, values: Iterable[Value] = ()) -> None:
         self._demanded = set(values)
 
-    def block(self, block: Block, live: Live) -> tuple[Block, Live]:
+    def block(self, block: ir.Block, live: Live) -> tuple[ir.Block, Live]:
         """What stays, and the buffers whose contents matter before it."""
         kept = []
         for original in reversed(block):
@@ -60,26 +43,26 @@ class Slicer:
                 kept.append(statement)
         return tuple(reversed(kept)), live
 
-    def _keep(self, statement: Statement) -> None:
+    def _keep(self, statement: ir.Statement) -> None:
         self._demanded.difference_update(statement.defines)
-        self._demanded.update(values_read(statement))
+        self._demanded.update(ir.values_read(statement))
 
-    def _statement(self, statement: Statement, live: Live) -> tuple[Statement | None, Live]:
+    def _statement(self, statement: ir.Statement, live: Live) -> tuple[ir.Statement | None, Live]:
         match statement:
-            case For():
+            case ir.For():
                 return self._loop(statement, live)
-            case If():
+            case ir.If():
                 arms, lives = zip(*(self.block(b, live) for b in statement.blocks), strict=True)
                 return statement.with_blocks(arms) if any(arms) else None, lives[0] | lives[1]
-            case Store(window=Window(buffer=buffer)) | Declare(buffer=buffer):
+            case ir.Store(window=ir.Window(buffer=buffer)) | ir.Declare(buffer=buffer):
                 is_needed = buffer in live
-            case Load() | Compute() | Mask() | Expect():
+            case ir.Load() | ir.Compute() | ir.Mask() | ir.Expect():
                 is_needed = not self._demanded.isdisjoint(statement.defines)
             case _:
                 is_needed = True
         return (statement, live_before(statement, live)) if is_needed else (None, live)
 
-    def _loop(self, loop: For, live: Live) -> tuple[For | None, Live]:
+    def _loop(self, loop: ir.For, live: Live) -> tuple[ir.For | None, Live]:
         loop = replace(loop, body=self.block(loop.body, live_before(loop, live))[0])
         return (loop, live_before(loop, live)) if loop.body else (None, live)
 
@@ -87,19 +70,19 @@ class Slicer:
 class Dependences:
     """With `control`, what a loop or branch makes also depends on whether and how often it runs."""
 
-    def __init__(self, program: Program, control: bool = False) -> None:
+    def __init__(self, program: ir.Program, control: bool = False) -> None:
         self._inputs: dict[Holder, list[Holder]] = defaultdict(list)
         self._users: dict[Holder, list[Holder]] = defaultdict(list)
         # For each loop, what one iteration leaves for the next.
-        self.carried: dict[For, set[Buffer]] = {}
-        for statement in walk(program.body):
-            inputs: list[Holder] = [*values_read(statement)]
+        self.carried: dict[ir.For, set[ir.Buffer]] = {}
+        for statement in ir.walk(program.body):
+            inputs: list[Holder] = [*ir.values_read(statement)]
             made: Iterable[Holder] = statement.defines
-            if isinstance(statement, Load):
+            if isinstance(statement, ir.Load):
                 inputs.append(statement.window.buffer)
-            elif isinstance(statement, Store):
+            elif isinstance(statement, ir.Store):
                 made = [statement.window.buffer]
-            elif isinstance(statement, For):
+            elif isinstance(statement, ir.For):
                 made = self.carried[statement] = {*writes(statement.body)} & live_into(
                     statement.body, ()
                 )
@@ -107,8 +90,8 @@ class Dependences:
             self._link(inputs, made)
             if control and statement.blocks:
                 flags = filter(None, [getattr(statement, "until", None)])
-                made = [*defined_in((statement,)), *writes((statement,))]
-                self._link([*values_read(statement), *flags], made)
+                made = [*ir.defined_in((statement,)), *writes((statement,))]
+                self._link([*ir.values_read(statement), *flags], made)
 
     def _link(self, inputs: list[Holder], made: Iterable[Holder]) -> None:
         for holder in made:

@@ -11,23 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend.core import jaxprs_in_params
 
+from ..ir import program as ir
 from ..ir.errors import Location
-from ..ir.program import (
-    REGISTER,
-    TEMPORARY,
-    Buffer,
-    Compute,
-    For,
-    Level,
-    Load,
-    Program,
-    Role,
-    Statement,
-    Store,
-    Window,
-    has_role,
-    walk,
-)
 from ..jaxprs.compat import equations
 from ..jaxprs.kinds import MOVES
 from .dry_run import dry_run
@@ -39,19 +24,19 @@ _NOT_MEMORY = frozenset({"saved", "flags"})
 
 
 class Access(NamedTuple):
-    statement: Load | Store
+    statement: ir.Load | ir.Store
     visits: Visits
     # Whether lanes outside the tensor are moved too, or the language lets tiles overhang.
     is_exact: bool
 
     @property
-    def window(self) -> Window:
+    def window(self) -> ir.Window:
         return self.statement.window
 
     def extents(self) -> list[Interval]:
         """For each of the window's dims, the lanes in use."""
         statement = self.statement
-        counts = statement.lanes_used if isinstance(statement, Load) else self.window.valid
+        counts = statement.lanes_used if isinstance(statement, ir.Load) else self.window.valid
         return [
             self.visits.range(count).map(lambda end, size=size: np.clip(end, 0, size))
             for count, size in zip(counts, self.window.shape, strict=True)
@@ -75,7 +60,7 @@ class Access(NamedTuple):
         lanes = ONE
         for extent in self.boxed()[1]:
             lanes = lanes.map(np.multiply, extent)
-        mask = self.statement.mask if isinstance(self.statement, Store) else None
+        mask = self.statement.mask if isinstance(self.statement, ir.Store) else None
         size = math.prod(self.window.shape)
         if isinstance(mask, np.ndarray) and np.all(lanes.lo == size):
             return Interval.of(float(np.count_nonzero(mask) * (size // mask.size)))
@@ -110,23 +95,23 @@ class Traffic:
 
 
 def traffic_of(
-    program: Program,
+    program: ir.Program,
     exact_windows: bool,
     skipped: Location | None = None,
-    data: Mapping[Buffer, np.ndarray] | None = None,
+    data: Mapping[ir.Buffer, np.ndarray] | None = None,
 ) -> Traffic:
     """`skipped` is a line at which the front end recorded statements of its own.
 
     `data` has those arguments whose values are known. What the others decide is a bound.
     """
     traffic = Traffic()
-    origins = Origins(walk(program.body))
-    loads: dict[Statement, Access] = {}
-    charged: set[Statement] = set()
-    counted: set[Statement] = set()
-    iterations: dict[For, Count] = {}
+    origins = Origins(ir.walk(program.body))
+    loads: dict[ir.Statement, Access] = {}
+    charged: set[ir.Statement] = set()
+    counted: set[ir.Statement] = set()
+    iterations: dict[ir.For, Count] = {}
     # What lies between GM and the arithmetic, when the program names no scope for it.
-    staging = (REGISTER if exact_windows else TEMPORARY).name
+    staging = (ir.REGISTER if exact_windows else ir.TEMPORARY).name
 
     def charge(access: Access, source: str, target: str) -> None:
         if access.statement not in charged and not {source, target} & _NOT_MEMORY:
@@ -141,50 +126,50 @@ def traffic_of(
             for outer in visits.loops[:-1]:
                 if outer.site.where == visits.loop.site.where:
                     iterations.pop(outer, None)
-        if not isinstance(statement, Load | Store) or statement.site.where == skipped:
+        if not isinstance(statement, ir.Load | ir.Store) or statement.site.where == skipped:
             continue
         access, scope = Access(statement, visits, exact_windows), statement.window.buffer.scope
-        if scope.level is not Level.SCALAR:
+        if scope.level is not ir.Level.SCALAR:
             traffic.accesses.append(access)
-        if isinstance(statement, Load):
+        if isinstance(statement, ir.Load):
             loads[statement] = access
             continue
         made = origins.of(statement.value)
         sources = [loads[s] for s in made.loads if s in loads]
-        sources = [s for s in sources if s.window.buffer.scope.level is not Level.SCALAR]
-        on_chip = staging if scope.level is Level.GLOBAL else scope.name
+        sources = [s for s in sources if s.window.buffer.scope.level is not ir.Level.SCALAR]
+        on_chip = staging if scope.level is ir.Level.GLOBAL else scope.name
         for source in sources:
             origin = source.window.buffer.scope
-            if origin.level is Level.GLOBAL:
+            if origin.level is ir.Level.GLOBAL:
                 charge(source, origin.name, on_chip)
-            elif scope.level is Level.GLOBAL:
+            elif scope.level is ir.Level.GLOBAL:
                 charge(access, origin.name, scope.name)
-            elif origin != scope and origin != TEMPORARY:
+            elif origin != scope and origin != ir.TEMPORARY:
                 charge(source, origin.name, scope.name)
-        if scope.level is Level.GLOBAL:
+        if scope.level is ir.Level.GLOBAL:
             charge(access, staging, scope.name)
         working = list(filter(_is_arithmetic, made.computes))
         # An op with two results is counted at the first.
         parts = {*working, *(source.statement for source in sources)}
-        if working and scope.level is not Level.SCALAR and not parts & counted:
+        if working and scope.level is not ir.Level.SCALAR and not parts & counted:
             counted |= parts
             traffic.operations.append(_operation(working, sources, access))
     for access in loads.values():
-        if access.window.buffer.scope.level is Level.GLOBAL:
-            charge(access, access.window.buffer.scope.name, REGISTER.name)
+        if access.window.buffer.scope.level is ir.Level.GLOBAL:
+            charge(access, access.window.buffer.scope.name, ir.REGISTER.name)
     for loop, count in iterations.items():
         traffic.iterations_at[loop.site.where] = traffic.iterations_at[loop.site.where].plus(count)
     return traffic
 
 
-def _is_arithmetic(compute: Compute) -> bool:
+def _is_arithmetic(compute: ir.Compute) -> bool:
     eqns = equations(compute.jaxpr.jaxpr)
     names = {eqn.primitive.name for eqn in eqns if not list(jaxprs_in_params(eqn.params))}
-    is_ours = has_role(compute, Role.MERGE, Role.TABLE, Role.SCALAR)
+    is_ours = ir.has_role(compute, ir.Role.MERGE, ir.Role.TABLE, ir.Role.SCALAR)
     return not is_ours and not names <= {*MOVES, "bitcast_convert_type"}
 
 
-def multiply_adds(compute: Compute) -> int:
+def multiply_adds(compute: ir.Compute) -> int:
     """Those of its matrix products and convolutions, padding included."""
     return sum(map(_multiply_adds, equations(compute.jaxpr.jaxpr)))
 
@@ -203,7 +188,7 @@ def _multiply_adds(equation: Any) -> int:
     return depth * equation.outvars[0].aval.size
 
 
-def _operation(working: list[Compute], sources: list[Access], target: Access) -> CountedOp:
+def _operation(working: list[ir.Compute], sources: list[Access], target: Access) -> CountedOp:
     products = {c: multiply_adds(c) for c in working}
     nearby = [source for source in sources if source.visits is target.visits]
     if any(products.values()):

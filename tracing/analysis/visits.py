@@ -13,14 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..ir import program as ir
 from ..ir import scalars
 from ..ir.arithmetic import Arithmetic
-from ..ir.program import (
-    Block,
-    For,
-    If,
-    Statement,
-)
 from ..ir.scalars import Apply, Atom, Index, IndexExpr, Value
 
 # A loop nest with more iterations than this is followed with its index unknown.
@@ -92,7 +87,7 @@ class Visits:
         runs: Interval = ONE,
         outer: Visits | None = None,
         origin: Any = None,
-        loop: For | None = None,
+        loop: ir.For | None = None,
     ) -> None:
         self.size, self.runs, self.outer, self.loop = size, runs, outer, loop
         self.origin = origin  # For each entry, the entry of `outer` that it lies in.
@@ -100,7 +95,7 @@ class Visits:
         self.is_open: bool = outer is not None and outer.is_open
 
     @property
-    def loops(self) -> list[For]:
+    def loops(self) -> list[ir.For]:
         """The enclosing loops, outermost first."""
         return [*(self.outer.loops if self.outer else ()), *filter(None, [self.loop])]
 
@@ -111,7 +106,7 @@ class Visits:
         )
         return (OpenCount if self.is_open and hi else Count)(int(lo), int(hi))
 
-    def variable(self, loop: For) -> Interval:
+    def variable(self, loop: ir.For) -> Interval:
         """The user's variable of an enclosing loop."""
         return self.range(loop.start + loop.step * IndexExpr({loop.index: 1}, 0))
 
@@ -163,21 +158,21 @@ def _apply(atom: Apply, args: list[Interval]) -> Interval:
     return _anything(atom)
 
 
-def follow(block: Block, taken: Taken | None = None) -> Iterator[tuple[Statement, Visits]]:
+def follow(block: ir.Block, taken: Taken | None = None) -> Iterator[tuple[ir.Statement, Visits]]:
     """Each statement that may run, parents before their blocks, with the times that it does."""
     return _block(block, Visits(), taken or {})
 
 
-def _block(block: Block, visits: Visits, taken: Taken) -> Iterator[tuple[Statement, Visits]]:
+def _block(block: ir.Block, visits: Visits, taken: Taken) -> Iterator[tuple[ir.Statement, Visits]]:
     for statement in block:
         yield statement, visits
         for value in statement.defines:
             if taken.get(value):
                 visits.known[value] = visits.aligned(taken[value])
         inner: list[Visits] = []
-        if isinstance(statement, For):
+        if isinstance(statement, ir.For):
             inner = [_iterations(statement, visits, taken.get(statement.index))]
-        elif isinstance(statement, If):
+        elif isinstance(statement, ir.If):
             holds = scalars.nonzero(statement.condition)
             inner = [_where(visits.range(condition), visits) for condition in (holds, 1 - holds)]
         for part, times in zip(statement.blocks, inner, strict=True):
@@ -189,7 +184,7 @@ def _where(holds: Interval, outer: Visits) -> Visits:
     return Visits(origin.size, outer.runs.map(np.multiply, holds).take(origin), outer, origin)
 
 
-def _iterations(loop: For, outer: Visits, trips: Sequence[int] | None) -> Visits:
+def _iterations(loop: ir.For, outer: Visits, trips: Sequence[int] | None) -> Visits:
     count = outer.range(loop.count)
     if loop.until is not None:
         count = outer.aligned(trips) if trips else Interval(0.0, count.hi)

@@ -19,27 +19,10 @@ import numpy as np
 from jax import Array
 
 from ..analysis.coverage import early_reads
+from ..ir import program as ir
 from ..ir import scalars
 from ..ir.effects import writes
 from ..ir.errors import KernelError, Location
-from ..ir.program import (
-    REGISTER,
-    Buffer,
-    Compute,
-    Declare,
-    For,
-    If,
-    Load,
-    Mask,
-    Operand,
-    Program,
-    Statement,
-    Store,
-    Window,
-    accesses,
-    values_read,
-    walk,
-)
 from ..ir.scalars import IndexExpr, Value
 from ..jaxprs.dtypes import widest_in
 from .findings import Finding, elements_of, name_of
@@ -52,83 +35,83 @@ _FIX = "Write those elements first, or leave them out with a mask or a valid sha
 
 
 class Unwritten:
-    def __init__(self, ledger: Ledger, program: Program, given: Iterable[Buffer]) -> None:
+    def __init__(self, ledger: Ledger, program: ir.Program, given: Iterable[ir.Buffer]) -> None:
         """`given` are the buffers whose first contents are the caller's."""
         self._ledger, self._given = ledger, set(given)
         self._marks: dict[Value, Value] = {}
         self._early = early_reads(program.body, set(writes(program.body)) - self._given)
         self._suspects = _suspects(program, self._early)
-        moves = list(accesses(program.body))
+        moves = list(ir.accesses(program.body))
         shadowed = dict.fromkeys(s.window.buffer for s in moves if s in self._suspects)
-        self._shadows = {b: Buffer(f"{b.name} marks", b.shape, MARK, b.scope) for b in shadowed}
+        self._shadows = {b: ir.Buffer(f"{b.name} marks", b.shape, MARK, b.scope) for b in shadowed}
         self._origins = [s for s in moves if s.window.buffer in shadowed and _reads(s)]
         self._numbers = {access: number for number, access in enumerate(self._origins, 1)}
         if len(self._origins) >= np.iinfo(MARK).max:
             raise KernelError("A checked kernel has at most 65,534 loads.", "Check a smaller size.")
         # For each load, the first and last unwritten element that it most recently read.
-        self._extents = Buffer("unwritten", (len(self._origins) + 1, 2), INT32, REGISTER)
+        self._extents = ir.Buffer("unwritten", (len(self._origins) + 1, 2), INT32, ir.REGISTER)
 
     def start(self) -> None:
         for buffer, shadow in self._shadows.items():
             if buffer in self._given:
-                self._ledger.store(Window.whole(shadow), 1)
+                self._ledger.store(ir.Window.whole(shadow), 1)
 
-    def marks(self, operand: Operand) -> Operand:
+    def marks(self, operand: ir.Operand) -> ir.Operand:
         if isinstance(operand, Value):
             return self._marks.get(operand, _CLEAN)
         values = scalars.values_in(operand) if isinstance(operand, IndexExpr) else ()
         marked = [self._marks[value] for value in values if value in self._marks]
         return self._ledger.compute("marks", largest, *marked) if marked else _CLEAN
 
-    def follow(self, statement: Statement) -> None:
+    def follow(self, statement: ir.Statement) -> None:
         """Called for each statement, once the statement's own Values exist."""
         ledger = self._ledger
         self._check_control(statement)
         match statement:
-            case Declare(buffer=buffer) if buffer in self._shadows and buffer not in self._given:
+            case ir.Declare(buffer=buffer) if buffer in self._shadows and buffer not in self._given:
                 ledger.declare(self._shadows[buffer])
-            case Load() if statement in self._suspects:
+            case ir.Load() if statement in self._suspects:
                 self._marks[statement.result] = self._read(statement)
-            case Store(window=window) if window.buffer in self._shadows:
+            case ir.Store(window=window) if window.buffer in self._shadows:
                 self._store(statement)
-            case Mask(result=result) if result in self._suspects:
+            case ir.Mask(result=result) if result in self._suspects:
                 marks: Any = self.marks(statement.source)
                 valid = result.shape if statement.is_optional else statement.valid
                 self._marks[result] = ledger.mask(marks, valid, 0)
-            case Compute(results=results, jaxpr=jaxpr) if results[0] in self._suspects:
+            case ir.Compute(results=results, jaxpr=jaxpr) if results[0] in self._suspects:
                 operands = (*statement.args, *map(self.marks, statement.args))
                 static = {"jaxpr": jaxpr, "widest": widest_in(jaxpr)}
                 found = ledger.compute_all("marks", marks_of, *operands, **static)
                 self._marks.update(zip(results, found, strict=True))
 
-    def _shadow(self, window: Window) -> Window:
+    def _shadow(self, window: ir.Window) -> ir.Window:
         return replace(window, buffer=self._shadows[window.buffer])
 
-    def _read(self, access: Load | Store) -> Value:
+    def _read(self, access: ir.Load | ir.Store) -> Value:
         """The marks of the lanes that a load, or a store that adds, reads."""
         ledger, window, number = self._ledger, access.window, self._numbers[access]
         stored = ledger.load(self._shadow(window))
         if access in self._early or not all(map(window.is_inside, range(len(window.frame)))):
-            used = access.lanes_used if isinstance(access, Load) else window.valid
+            used = access.lanes_used if isinstance(access, ir.Load) else window.valid
             never = ledger.mask(ledger.compute("never", jnp.logical_not, stored), used, False)
             with ledger.block() as noting:
                 row = ledger.compute("extent", _pair, *ledger.extent(window, never))
-                ledger.store(Window.box(self._extents, (number, 0), (1, 2)), row)
+                ledger.store(ir.Window.box(self._extents, (number, 0), (1, 2)), row)
             ledger.when(ledger.any(never), tuple(noting))
         return ledger.compute("marks", _as_read, stored, np.array(number, MARK))
 
-    def _store(self, store: Store) -> None:
+    def _store(self, store: ir.Store) -> None:
         ledger, shadow = self._ledger, self._shadow(store.window)
         marks = [self.marks(store.value), *([self._read(store)] if _reads(store) else [])]
         stored = ledger.compute("marks", _as_stored, *marks, shape=shadow.shape)
         ledger.store(shadow, stored, store.mask)
 
-    def _check_control(self, statement: Statement) -> None:
+    def _check_control(self, statement: ir.Statement) -> None:
         ledger = self._ledger
-        if isinstance(statement, For | If):
-            role = "a branch" if isinstance(statement, If) else "a loop's length"
+        if isinstance(statement, ir.For | ir.If):
+            role = "a branch" if isinstance(statement, ir.If) else "a loop's length"
             operands = statement.operands[:1]
-        elif isinstance(statement, Load | Store):
+        elif isinstance(statement, ir.Load | ir.Store):
             role, operands = "an address", statement.window.operands
         else:
             return
@@ -136,19 +119,19 @@ class Unwritten:
             marks = self.marks(operand)
             if not isinstance(marks, Value):
                 continue
-            if isinstance(statement, Load | Store):
+            if isinstance(statement, ir.Load | ir.Store):
                 window, mask = statement.window, getattr(statement, "mask", None)
                 is_extent = not marks.shape and operand in window.valid
                 active = np.array(True) if is_extent else ledger.active(window, window.valid, mask)
                 marks = ledger.compute("marks", largest_where, marks, active)
             self._note(marks, role, lambda: statement.site.where)
 
-    def check_output(self, buffer: Buffer, history: History) -> None:
+    def check_output(self, buffer: ir.Buffer, history: History) -> None:
         """At the end of the run."""
         if buffer not in self._suspects:
             return
         ledger = self._ledger
-        stored = ledger.load(Window.whole(self._shadows[buffer], (buffer.size,)))
+        stored = ledger.load(ir.Window.whole(self._shadows[buffer], (buffer.size,)))
         mark, place = ledger.compute_all("marks", _first_marked, stored)
         writer, line_of = history.writer_at(buffer, scalars.symbol(place)), history.line_of
         self._note(
@@ -156,12 +139,12 @@ class Unwritten:
         )
 
     def _note(
-        self, mark: Value, role: str, line_of: Callable[..., Location | None], *extra: Operand
+        self, mark: Value, role: str, line_of: Callable[..., Location | None], *extra: ir.Operand
     ) -> None:
         ledger, number = self._ledger, scalars.symbol(mark)
 
-        def witnesses() -> list[Operand]:
-            ends = (Window.box(self._extents, (number, k), (1, 1)) for k in (0, 1))
+        def witnesses() -> list[ir.Operand]:
+            ends = (ir.Window.box(self._extents, (number, k), (1, 1)) for k in (0, 1))
             return [number, *map(ledger.element, ends), *extra]
 
         def describe(number: int, first: int, last: int, *rest: int) -> Finding:
@@ -177,35 +160,35 @@ class Unwritten:
         ledger.note(scalars.nonzero(number), describe, witnesses)
 
 
-def _reads(access: Load | Store) -> bool:
-    return isinstance(access, Load) or access.mode != "set"
+def _reads(access: ir.Load | ir.Store) -> bool:
+    return isinstance(access, ir.Load) or access.mode != "set"
 
 
-def _suspects(program: Program, early: set[Load | Store]) -> set[Any]:
+def _suspects(program: ir.Program, early: set[ir.Load | ir.Store]) -> set[Any]:
     """The loads, stores, Values and Buffers that unwritten data could reach."""
-    statements = list(walk(program.body))
-    declared = {statement.buffer for statement in statements if isinstance(statement, Declare)}
+    statements = list(ir.walk(program.body))
+    declared = {statement.buffer for statement in statements if isinstance(statement, ir.Declare)}
     found: set[Any] = {access for access in early if access.window.buffer in declared}
     known = -1
     while known != len(found):
         known = len(found)
         for statement in statements:
             if statement in found or not found.isdisjoint(_data_of(statement)):
-                targets = [statement.window.buffer] if isinstance(statement, Store) else []
+                targets = [statement.window.buffer] if isinstance(statement, ir.Store) else []
                 found.update([statement, *statement.defines, *targets])
     return found
 
 
-def _data_of(statement: Statement) -> Iterable[Any]:
+def _data_of(statement: ir.Statement) -> Iterable[Any]:
     """What flows into a statement's result, as against what steers it."""
-    if isinstance(statement, Load):
+    if isinstance(statement, ir.Load):
         return [statement.window.buffer]
-    if isinstance(statement, Store):
-        whole = Window.whole(statement.window.buffer)
-        return values_read(replace(statement, window=whole, mask=None))
-    if isinstance(statement, Mask):
-        return values_read(replace(statement, valid=()))
-    return values_read(statement) if isinstance(statement, Compute) else ()
+    if isinstance(statement, ir.Store):
+        whole = ir.Window.whole(statement.window.buffer)
+        return ir.values_read(replace(statement, window=whole, mask=None))
+    if isinstance(statement, ir.Mask):
+        return ir.values_read(replace(statement, valid=()))
+    return ir.values_read(statement) if isinstance(statement, ir.Compute) else ()
 
 
 def _as_read(stored: Array, number: Array) -> Array:

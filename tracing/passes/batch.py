@@ -17,25 +17,9 @@ from jax import Array
 from jax.extend.core import Jaxpr
 
 from ..analysis.independence import Footprint, Obstacle
+from ..ir import program as ir
 from ..ir import scalars
 from ..ir.effects import live_into
-from ..ir.program import (
-    Block,
-    Buffer,
-    Compute,
-    Dim,
-    For,
-    If,
-    Load,
-    Program,
-    Role,
-    Store,
-    Window,
-    defined_in,
-    has_role,
-    values_read,
-    walk,
-)
 from ..ir.rewriting import with_windows
 from ..ir.scalars import Index, Value
 from ..ir.shapes import cdiv
@@ -51,12 +35,12 @@ _SHARDED_GROWTH = 8
 
 
 def batch(
-    loop: For,
-    boxes: Mapping[Buffer, Footprint],
+    loop: ir.For,
+    boxes: Mapping[ir.Buffer, Footprint],
     differentiable: bool,
     max_bytes: int,
     is_sharded: bool,
-) -> tuple[Block, int] | Obstacle:
+) -> tuple[ir.Block, int] | Obstacle:
     """The statements that replace the loop, and how many iterations they run at a time.
 
     XLA gathers a sharded array to take a chunk of it, so such a loop runs whole if it can.
@@ -65,9 +49,9 @@ def batch(
     if not any(box.is_written for box in boxes.values()):
         return (), loop.count  # It writes only its own scratch, so the whole loop is dead.
     varying = _varying(loop, boxes)
-    for statement in walk(loop.body):
-        if isinstance(statement, For) and not varying.isdisjoint(
-            [*values_read(statement), statement.until]
+    for statement in ir.walk(loop.body):
+        if isinstance(statement, ir.For) and not varying.isdisjoint(
+            [*ir.values_read(statement), statement.until]
         ):
             return Obstacle(
                 statement.site.where, "its inner loop's length differs between iterations"
@@ -88,15 +72,15 @@ def batch(
     rounds, rest = divmod(loop.count, size)
     index = Value((), np.int32, (0, rounds - 1), loop.index.name)
     body = _one_batch(loop, boxes, scalars.symbol(index) * size, size, differentiable)
-    block = body if rounds == 1 else (For(loop.site, index, rounds, body),)
+    block = body if rounds == 1 else (ir.For(loop.site, index, rounds, body),)
     if rest:
         block += _one_batch(loop, boxes, rounds * size, rest, differentiable)
     return block, size
 
 
-def _streams(loop: For, boxes: Mapping[Buffer, Footprint]) -> bool:
+def _streams(loop: ir.For, boxes: Mapping[ir.Buffer, Footprint]) -> bool:
     """Whether XLA can fuse the whole loop into one pass, which beats any chunking."""
-    computes = [statement for statement in loop.body if isinstance(statement, Compute)]
+    computes = [statement for statement in loop.body if isinstance(statement, ir.Compute)]
     names = {eqn.primitive.name for s in computes for eqn in equations(s.jaxpr.jaxpr)}
     if any(s.blocks for s in loop.body) or names & {"while", "scan", "sort", "dot_general"}:
         return False
@@ -123,11 +107,15 @@ def _usable(box: Footprint) -> Footprint:
 
 
 def _one_batch(
-    loop: For, boxes: Mapping[Buffer, Footprint], first: Index, size: int, differentiable: bool
-) -> Block:
-    blocks = {b: Buffer(b.name, box.shape, b.dtype, b.scope) for b, box in boxes.items()}
+    loop: ir.For,
+    boxes: Mapping[ir.Buffer, Footprint],
+    first: Index,
+    size: int,
+    differentiable: bool,
+) -> ir.Block:
+    blocks = {b: ir.Buffer(b.name, box.shape, b.dtype, b.scope) for b, box in boxes.items()}
 
-    def localised(window: Window) -> Window:
+    def localised(window: ir.Window) -> ir.Window:
         box = boxes.get(window.buffer)
         return box.relative(window, blocks[box.buffer], loop.index) if box else window
 
@@ -136,9 +124,9 @@ def _one_batch(
     given = [box for box in boxes.values() if blocks[box.buffer] in needed and not box.is_summed]
     written = [box for box in boxes.values() if box.is_written]
     parameters, outputs = ([blocks[box.buffer] for box in group] for group in (given, written))
-    program = Program("iteration", tuple(parameters), body, tuple(outputs))
-    inner = defined_in(body) | {loop.index}
-    captured = list({v: None for s in walk(body) for v in values_read(s) if v not in inner})
+    program = ir.Program("iteration", tuple(parameters), body, tuple(outputs))
+    inner = ir.defined_in(body) | {loop.index}
+    captured = list({v: None for s in ir.walk(body) for v in ir.values_read(s) if v not in inner})
 
     def iteration(index: Any, values: Any, arrays: Any) -> Any:
         replay = Replay(program, differentiable)
@@ -160,35 +148,35 @@ def _one_batch(
     loaded = [builder.load(_window(box, first, size)) for box in given]
     widest = max((b.dtype for b in blocks.values()), key=lambda dtype: dtype.itemsize)
     results = builder.compute_all(
-        Role.BATCH, all_iterations, first, *captured, *loaded, widest=widest
+        ir.Role.BATCH, all_iterations, first, *captured, *loaded, widest=widest
     )
     for box, result in zip(written, results, strict=True):
         builder.store(_window(box, first, size), result, mode="add" if box.is_summed else "set")
     return tuple(builder.statements)
 
 
-def _window(box: Footprint, first: Index, size: int) -> Window:
+def _window(box: Footprint, first: Index, size: int) -> ir.Window:
     offsets = [extent.start + extent.slope * first for extent in box.ranges]
-    window = Window.box(box.buffer, offsets, box.shape, frame=box.frame)
-    batch = [Dim(size, axis, r.slope, size) for axis, r in enumerate(box.ranges) if r.slope]
+    window = ir.Window.box(box.buffer, offsets, box.shape, frame=box.frame)
+    batch = [ir.Dim(size, axis, r.slope, size) for axis, r in enumerate(box.ranges) if r.slope]
     return replace(window, dims=(*batch, *window.dims))
 
 
-def _varying(loop: For, boxes: Mapping[Buffer, Footprint]) -> set[Any]:
+def _varying(loop: ir.For, boxes: Mapping[ir.Buffer, Footprint]) -> set[Any]:
     """The Values and Buffers that differ between iterations."""
     varying: set[Any] = {loop.index}
 
-    def visit(block: Block, is_conditional: bool) -> None:
+    def visit(block: ir.Block, is_conditional: bool) -> None:
         for statement in block:
-            differs = not varying.isdisjoint(values_read(statement))
-            if isinstance(statement, Load):
+            differs = not varying.isdisjoint(ir.values_read(statement))
+            if isinstance(statement, ir.Load):
                 differs |= statement.window.buffer in varying
             if differs:
                 varying.update(statement.defines)
-            if isinstance(statement, Store) and (differs or is_conditional):
+            if isinstance(statement, ir.Store) and (differs or is_conditional):
                 varying.add(statement.window.buffer)
             for inner in statement.blocks:
-                visit(inner, is_conditional or (differs and isinstance(statement, If)))
+                visit(inner, is_conditional or (differs and isinstance(statement, ir.If)))
 
     known = 0
     while known != len(varying):
@@ -198,16 +186,16 @@ def _varying(loop: For, boxes: Mapping[Buffer, Footprint]) -> set[Any]:
 
 
 def _bytes_per_iteration(
-    loop: For, boxes: Mapping[Buffer, Footprint], varying: set[Any]
+    loop: ir.For, boxes: Mapping[ir.Buffer, Footprint], varying: set[Any]
 ) -> tuple[int, int]:
     """The largest value, and a rough total: XLA fuses most values away, and keeps a few."""
     largest = 0
-    for statement in walk(loop.body):
+    for statement in ir.walk(loop.body):
         if not varying.isdisjoint(statement.defines):
             largest = max(largest, *map(_nbytes, statement.defines))
-            if has_role(statement, Role.BATCH):
+            if ir.has_role(statement, ir.Role.BATCH):
                 largest = max(largest, _largest_array(statement.jaxpr.jaxpr))
-    private = sum(b.nbytes for b in varying if isinstance(b, Buffer) and b not in boxes)
+    private = sum(b.nbytes for b in varying if isinstance(b, ir.Buffer) and b not in boxes)
     blocks = sum(
         math.prod(b.shape) * b.buffer.dtype.itemsize
         for b in boxes.values()

@@ -12,19 +12,8 @@ from dataclasses import replace
 import numpy as np
 
 from ..analysis.independence import Footprint
+from ..ir import program as ir
 from ..ir import scalars
-from ..ir.program import (
-    Block,
-    Buffer,
-    Compute,
-    For,
-    Load,
-    Mask,
-    Statement,
-    Store,
-    Window,
-    values_read,
-)
 from ..ir.scalars import INT32_MAX, Index, Value
 from . import sums
 from .widen import (
@@ -40,16 +29,16 @@ from .widen import (
 
 
 def collapse(
-    loop: For,
-    boxes: Mapping[Buffer, Footprint],
-    definitions: Mapping[Value, Statement],
+    loop: ir.For,
+    boxes: Mapping[ir.Buffer, Footprint],
+    definitions: Mapping[Value, ir.Statement],
     max_bytes: int,
-) -> Block | None:
+) -> ir.Block | None:
     """The statements that do all of an independent loop at once, or None.
 
     None too if that would make a temporary of more than `max_bytes`.
     """
-    if not all(isinstance(s, Load | Compute | Mask | Store) for s in loop.body):
+    if not all(isinstance(s, ir.Load | ir.Compute | ir.Mask | ir.Store) for s in loop.body):
         return None
     try:
         return _Collapse(loop, boxes, definitions, max_bytes).run()
@@ -60,9 +49,9 @@ def collapse(
 class _Collapse:
     def __init__(
         self,
-        loop: For,
-        boxes: Mapping[Buffer, Footprint],
-        definitions: Mapping[Value, Statement],
+        loop: ir.For,
+        boxes: Mapping[ir.Buffer, Footprint],
+        definitions: Mapping[Value, ir.Statement],
         max_bytes: int,
     ) -> None:
         assert isinstance(loop.count, int)
@@ -70,24 +59,24 @@ class _Collapse:
         self.definitions = {**definitions, **{v: s for s in loop.body for v in s.defines}}
         self.varying = {loop.index}
         for statement in loop.body:
-            if not self.varying.isdisjoint(values_read(statement)):
+            if not self.varying.isdisjoint(ir.values_read(statement)):
                 self.varying.update(statement.defines)
         # What replaces each statement, so that loads and stores keep their order.
-        self.replacements: dict[Statement, list[Statement]] = {s: [] for s in loop.body}
+        self.replacements: dict[ir.Statement, list[ir.Statement]] = {s: [] for s in loop.body}
 
-    def run(self) -> Block:
+    def run(self) -> ir.Block:
         for statement in self.loop.body:
             if statement.defines and statement.defines[0] not in self.varying:
                 self.replacements[statement].append(statement)
         for store in self.loop.body:
-            if isinstance(store, Store):
+            if isinstance(store, ir.Store):
                 box = self.boxes.get(store.window.buffer)
                 if box is None:
                     raise CannotWiden
                 self._sum(store) if box.is_summed else self._map(store)
         return tuple(new for group in self.replacements.values() for new in group)
 
-    def _map(self, store: Store) -> None:
+    def _map(self, store: ir.Store) -> None:
         axis, tile = self._moving_dim(store.window)
         widener = Widener(self._total(store.window.valid[axis], tile))
         value_axes = stored_axes(store, axis)
@@ -98,12 +87,12 @@ class _Collapse:
         widener.widen_store(store, axis, self._window(widener, store.window, axis, tile))
         self._place(widener, store)
 
-    def _sum(self, store: Store) -> None:
+    def _sum(self, store: ir.Store) -> None:
         """Sums of sums, or of matrix products, are one longer sum or product."""
         self._require_fixed([*store.window.operands, store.mask])
         term = self.definitions.get(store.value) if isinstance(store.value, Value) else None
-        axes = sums.summed_axes(term.jaxpr) if isinstance(term, Compute) else None
-        if not isinstance(term, Compute) or axes is None:
+        axes = sums.summed_axes(term.jaxpr) if isinstance(term, ir.Compute) else None
+        if not isinstance(term, ir.Compute) or axes is None:
             raise CannotWiden
         value_axes = [
             (x, axis) for x, axis in zip(term.args, axes, strict=True) if isinstance(x, Value)
@@ -122,11 +111,11 @@ class _Collapse:
 
     def _nonzero_terms(self, value_axis: ValueAxis, tile: int) -> int:
         mask = self.definitions.get(value_axis[0])
-        if isinstance(mask, Mask) and mask.fill == 0 and not mask.is_optional:
+        if isinstance(mask, ir.Mask) and mask.fill == 0 and not mask.is_optional:
             return self._total(mask.valid[value_axis[1]], tile)
         return self._total(tile, tile)
 
-    def _definition(self, value_axis: ValueAxis) -> Statement | None:
+    def _definition(self, value_axis: ValueAxis) -> ir.Statement | None:
         statement = self.definitions.get(value_axis[0])
         return (
             statement
@@ -134,13 +123,13 @@ class _Collapse:
             else None
         )
 
-    def _widen(self, widener: Widener, roots: list[ValueAxis], tile: int, user: Store) -> None:
+    def _widen(self, widener: Widener, roots: list[ValueAxis], tile: int, user: ir.Store) -> None:
         for value_axis, statement in slice_along(roots, self._definition).items():
             value, axis = value_axis
             widener.at = user.site
             if value.shape[axis] < tile:
                 raise CannotWiden
-            if isinstance(statement, Load):
+            if isinstance(statement, ir.Load):
                 window = self._window(widener, statement.window, axis, tile)
                 widener.widen_load(statement, axis, window)
                 # A load must keep its order among the stores. Computations can wait for their user.
@@ -151,11 +140,11 @@ class _Collapse:
                 pairs = zip(inputs(statement), sources(statement, value_axis), strict=True)
                 self._require_fixed(operand for operand, follows in pairs if follows is None)
                 self._require_small(value_axis, widener.size)
-                if isinstance(statement, Mask):
+                if isinstance(statement, ir.Mask):
                     self._require_fixed(n for k, n in enumerate(statement.valid) if k != axis)
                     valid = min(self._total(statement.valid[axis], tile), widener.size)
                     widener.widen_mask(statement, axis, valid)
-                elif isinstance(statement, Compute):
+                elif isinstance(statement, ir.Compute):
                     widener.widen_compute(statement, value_axis)
 
     def _require_small(self, value_axis: ValueAxis, length: int) -> None:
@@ -164,7 +153,7 @@ class _Collapse:
         if size * value.dtype.itemsize > self.max_bytes:
             raise CannotWiden
 
-    def _place(self, widener: Widener, at: Statement, only_last: bool = False) -> None:
+    def _place(self, widener: Widener, at: ir.Statement, only_last: bool = False) -> None:
         start = len(widener.statements) - 1 if only_last else 0
         self.replacements[at] += widener.statements[start:]
         del widener.statements[start:]
@@ -177,13 +166,13 @@ class _Collapse:
             if any(isinstance(value, Value) and value in self.varying for value in values):
                 raise CannotWiden
 
-    def _slopes(self, window: Window) -> list[tuple[int, Index]]:
+    def _slopes(self, window: ir.Window) -> list[tuple[int, Index]]:
         forms = [scalars.affine_in(at, self.loop.index) for at in window.offsets]
         if window.indices or None in forms:
             raise CannotWiden
         return [form for form in forms if form is not None]
 
-    def _moving_dim(self, window: Window) -> tuple[int, int]:
+    def _moving_dim(self, window: ir.Window) -> tuple[int, int]:
         """The dim that successive iterations continue, and its lanes in each."""
         slopes = self._slopes(window)
         for k, dim in enumerate(window.dims):
@@ -192,7 +181,7 @@ class _Collapse:
                 return k, tile
         raise CannotWiden
 
-    def _window(self, widener: Widener, window: Window, axis: int, tile: int) -> Window:
+    def _window(self, widener: Widener, window: ir.Window, axis: int, tile: int) -> ir.Window:
         slopes, dim = self._slopes(window), window.dims[axis]
         expected = [tile * dim.stride * (k == dim.axis) for k in range(len(slopes))]
         if [slope for slope, _ in slopes] != expected:

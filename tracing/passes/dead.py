@@ -9,19 +9,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from ..analysis.slices import Live, Slicer
+from ..ir import program as ir
 from ..ir import scalars
-from ..ir.program import (
-    Block,
-    Buffer,
-    Compute,
-    Load,
-    Mask,
-    Role,
-    Statement,
-    Store,
-    Window,
-    values_read,
-)
 from ..ir.scalars import Value
 from ..ir.shapes import cdiv
 from ..jaxprs.axes import axes_of
@@ -30,7 +19,7 @@ from ..jaxprs.axes import axes_of
 Demand = dict[Value, tuple[int, ...]]
 
 
-def without_dead_code(block: Block, live_after: Iterable[Buffer]) -> Block:
+def without_dead_code(block: ir.Block, live_after: Iterable[ir.Buffer]) -> ir.Block:
     return _LaneSlicer().block(block, frozenset(live_after))[0]
 
 
@@ -39,21 +28,21 @@ class _LaneSlicer(Slicer):
         super().__init__()
         self._lanes: Demand = {}
 
-    def _keep(self, statement: Statement) -> None:
+    def _keep(self, statement: ir.Statement) -> None:
         super()._keep(statement)
         _add_demands(statement, self._lanes)
 
-    def _statement(self, statement: Statement, live: Live) -> tuple[Statement | None, Live]:
-        if isinstance(statement, Load) and statement.result in self._lanes:
+    def _statement(self, statement: ir.Statement, live: Live) -> tuple[ir.Statement | None, Live]:
+        if isinstance(statement, ir.Load) and statement.result in self._lanes:
             statement = _limited(statement, self._lanes[statement.result])
-        elif isinstance(statement, Store):
+        elif isinstance(statement, ir.Store):
             if 0 in (limits := _lanes_in_frame(statement.window)):
                 return None, live
             statement = _limited(statement, limits)
         return super()._statement(statement, live)
 
 
-def _lanes_in_frame(window: Window) -> list[int]:
+def _lanes_in_frame(window: ir.Window) -> list[int]:
     limits = []
     for dim in window.dims:
         length, at = window.frame[dim.axis], window.offsets[dim.axis]
@@ -63,7 +52,7 @@ def _lanes_in_frame(window: Window) -> list[int]:
     return limits
 
 
-def _limited(move: Load | Store, limits: Iterable[int]) -> Statement:
+def _limited(move: ir.Load | ir.Store, limits: Iterable[int]) -> ir.Statement:
     window = move.window
     pairs = zip(window.dims, limits, strict=True)
     dims = [d if n >= d.size else d._replace(valid=scalars.minimum(d.valid, n)) for d, n in pairs]
@@ -71,22 +60,22 @@ def _limited(move: Load | Store, limits: Iterable[int]) -> Statement:
     return move if is_same else replace(move, window=replace(window, dims=tuple(dims)))
 
 
-def _add_demands(statement: Statement, demand: Demand) -> None:
+def _add_demands(statement: ir.Statement, demand: Demand) -> None:
     partial: list[tuple[object, Iterable[int]]] = []
-    if isinstance(statement, Store):
+    if isinstance(statement, ir.Store):
         partial = [(statement.value, [scalars.bounds(n)[1] for n in statement.window.valid])]
-    elif isinstance(statement, Mask):
+    elif isinstance(statement, ir.Mask):
         partial = [(statement.source, demand[statement.result])]
-    elif isinstance(statement, Compute) and len(statement.results) == 1:
+    elif isinstance(statement, ir.Compute) and len(statement.results) == 1:
         (result,), wanted = statement.results, demand[statement.results[0]]
-        if statement.role is Role.PREFIX:
+        if statement.role is ir.Role.PREFIX:
             partial = [(statement.args[0], wanted)]
         elif wanted != result.shape:
             axes = axes_of(statement.jaxpr)
             lanes = {a: n for a, n in zip(axes.outputs[0], wanted, strict=True) if a in axes.free}
             inputs = zip(statement.args, axes.inputs, strict=True)
             partial = [(x, [lanes.get(a, axes.sizes[a]) for a in labels]) for x, labels in inputs]
-    values = list(values_read(statement))
+    values = list(ir.values_read(statement))
     for operand, extents in partial:
         if isinstance(operand, Value):
             values.remove(operand)

@@ -9,16 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
+from ..ir import program as ir
 from ..ir.effects import reads, writes
 from ..ir.errors import user_location
-from ..ir.program import (
-    Compute,
-    Load,
-    Mask,
-    Program,
-    Site,
-    Statement,
-)
 from ..ir.rewriting import rewritten
 from ..ir.scalars import Value
 from ..jaxprs.compat import interpret, rebind
@@ -35,7 +28,7 @@ def _wide(dtype: Any) -> np.dtype:
     return _FP32 if dtype in (np.float16, jnp.bfloat16) else dtype
 
 
-def in_fp32(program: Program) -> Program:
+def in_fp32(program: ir.Program) -> ir.Program:
     """Outputs are rounded once, at the end."""
     used = {*program.parameters, *program.outputs, *reads(program.body), *writes(program.body)}
     buffers = {b: replace(b, dtype=_FP32) for b in used if _wide(b.dtype) != b.dtype}
@@ -46,18 +39,18 @@ def in_fp32(program: Program) -> Program:
             return values.setdefault(x, Value(x.shape, _FP32))
         return x.astype(_wide(x.dtype)) if isinstance(x, np.ndarray) else x
 
-    def widened(original: Statement) -> list[Statement]:
+    def widened(original: ir.Statement) -> list[ir.Statement]:
         s: Any = original.map(changed)
-        if isinstance(s, Load | Mask):
+        if isinstance(s, ir.Load | ir.Mask):
             s = replace(s, result=changed(s.result))
-        if isinstance(s, Mask):
+        if isinstance(s, ir.Mask):
             s = replace(s, fill=changed(s.fill))
-        elif isinstance(s, Compute):
+        elif isinstance(s, ir.Compute):
             jaxpr = trace(_run_wide, s.args, jaxpr=s.jaxpr, widest=widest_in(s.jaxpr))
             s = replace(s, results=tuple(map(changed, s.results)), jaxpr=jaxpr)
         return [s]
 
-    site = program.body[0].site if program.body else Site(user_location())
+    site = program.body[0].site if program.body else ir.Site(user_location())
     before = (copied_whole(site, b, buffers[b]) for b in program.parameters if b in buffers)
     after = (copied_whole(site, buffers[b], b) for b in program.outputs if b in buffers)
     body = renamed(rewritten(program.body, widened), buffers)

@@ -13,20 +13,9 @@ from typing import Any
 import numpy as np
 
 from ..analysis.overlap import clears_itself
+from ..ir import program as ir
 from ..ir import scalars
 from ..ir.effects import reads, writes
-from ..ir.program import (
-    Block,
-    Buffer,
-    Compute,
-    Load,
-    Mask,
-    Role,
-    Statement,
-    Store,
-    Window,
-    has_role,
-)
 from ..ir.scalars import Value
 from ..ir.shapes import replaced
 from ..jaxprs.axes import axes_of, resize
@@ -38,27 +27,27 @@ from .widen import CannotWiden, ValueAxis, Widener, inputs, slice_along, sources
 class _StoreRun:
     """Stores that continue one another along `axis`, covering `lanes` so far."""
 
-    stores: list[Store]
+    stores: list[ir.Store]
     axis: int = 0
     lanes: int = 0
-    loads: set[Statement] = field(default_factory=set)
+    loads: set[ir.Statement] = field(default_factory=set)
 
 
-def merge_stores(block: Block, outer: Mapping[Value, Statement]) -> Block:
+def merge_stores(block: ir.Block, outer: Mapping[Value, ir.Statement]) -> ir.Block:
     merger = _Merger(block, outer)
-    runs: dict[Buffer, list[_StoreRun]] = {}
+    runs: dict[ir.Buffer, list[_StoreRun]] = {}
     for store in block:
-        if isinstance(store, Store):
+        if isinstance(store, ir.Store):
             own = runs.setdefault(store.window.buffer, [])
             if not (own and merger.extend(own[-1], store)):
                 own.append(_StoreRun([store]))
-    replacements: dict[Statement, list[Statement]] = {}
-    touched: set[Buffer] = set()
+    replacements: dict[ir.Statement, list[ir.Statement]] = {}
+    touched: set[ir.Buffer] = set()
     for buffer, own in runs.items():
         for run in own:
             # A run was checked against where the other stores stood, so it is skipped if it reads
             # a buffer whose stores have just been moved.
-            sources_read = {load.window.buffer for load in run.loads if isinstance(load, Load)}
+            sources_read = {load.window.buffer for load in run.loads if isinstance(load, ir.Load)}
             if len(run.stores) > 1 and not touched & (sources_read - {buffer}):
                 replacements |= {store: [] for store in run.stores}
                 replacements[run.stores[-1]] = merger.join(run)
@@ -67,29 +56,30 @@ def merge_stores(block: Block, outer: Mapping[Value, Statement]) -> Block:
 
 
 class _Merger:
-    def __init__(self, block: Block, outer: Mapping[Value, Statement]) -> None:
+    def __init__(self, block: ir.Block, outer: Mapping[Value, ir.Statement]) -> None:
         self.block = block
         self.positions = {statement: k for k, statement in enumerate(block)}
         self.definitions = {**outer, **{v: s for s in block for v in s.defines}}
-        self.readers: dict[Buffer, list[int]] = {}
-        self.writers: dict[Buffer, list[int]] = {}
+        self.readers: dict[ir.Buffer, list[int]] = {}
+        self.writers: dict[ir.Buffer, list[int]] = {}
         for position, statement in enumerate(block):
             for buffer in reads((statement,)):
                 self.readers.setdefault(buffer, []).append(position)
             for buffer in writes((statement,)):
                 self.writers.setdefault(buffer, []).append(position)
 
-    def _slice(self, store: Store, axis: int) -> dict[ValueAxis, Any]:
+    def _slice(self, store: ir.Store, axis: int) -> dict[ValueAxis, Any]:
         found = slice_along(
             stored_axes(store, axis), lambda value_axis: self.definitions.get(value_axis[0])
         )
         if any(
-            s is None or (isinstance(s, Load) and s not in self.positions) for s in found.values()
+            s is None or (isinstance(s, ir.Load) and s not in self.positions)
+            for s in found.values()
         ):
             raise CannotWiden
         return found
 
-    def extend(self, run: _StoreRun, store: Store) -> bool:
+    def extend(self, run: _StoreRun, store: ir.Store) -> bool:
         first = run.stores[0]
         for axis in [run.axis] if run.lanes else range(len(first.window.dims)):
             try:
@@ -103,7 +93,7 @@ class _Merger:
                     s
                     for x in (first, store)
                     for s in self._slice(x, axis).values()
-                    if isinstance(s, Load)
+                    if isinstance(s, ir.Load)
                 }
                 longer = _StoreRun([*run.stores, store], axis, lanes, run.loads | loads)
                 if not self._can_wait(longer, overlaps=not clears_itself(lanes, shift)):
@@ -115,19 +105,19 @@ class _Merger:
             return True
         return False
 
-    def _form(self, store: Store, axis: int, shift: int) -> list[Any]:
+    def _form(self, store: ir.Store, axis: int, shift: int) -> list[Any]:
         """What a store computes, whatever its length, with its windows moved back by `shift`."""
         lanes, numbers, form = _lanes(store.window, axis), dict[ValueAxis, int](), list[Any]()
         for value_axis, statement in self._slice(store, axis).items():
             along = value_axis[1]
-            if isinstance(statement, Load):
+            if isinstance(statement, ir.Load):
                 entry: Any = _placed(statement.window, along, shift)
             else:
                 pairs: Any = list(
                     zip(inputs(statement), sources(statement, value_axis), strict=True)
                 )
                 args = [operand_key(x) if k is None else ("lanes", numbers[x, k]) for x, k in pairs]
-                is_cut = has_role(statement, Role.PREFIX)
+                is_cut = ir.has_role(statement, ir.Role.PREFIX)
                 if is_cut and replaced(pairs[0][0].shape, along, 0) == replaced(
                     value_axis[0].shape, along, 0
                 ):
@@ -152,14 +142,14 @@ class _Merger:
             return False
         start = min(own)
         for load in run.loads:
-            assert isinstance(load, Load)
+            assert isinstance(load, ir.Load)
             since, buffer = self.positions[load], load.window.buffer
             if any(since < k < last and k not in own for k in self.writers.get(buffer, ())):
                 return False
         in_place = [
             s
             for s in self._slice(first, run.axis).items()
-            if isinstance(s[1], Load) and s[1].window.buffer is target
+            if isinstance(s[1], ir.Load) and s[1].window.buffer is target
         ]
         placed = _placed(first.window, run.axis, 0)
         if any(
@@ -170,20 +160,20 @@ class _Merger:
         others = (*self.readers.get(target, ()), *self.writers[target])
         return not any(start < k < last and k not in allowed for k in others)
 
-    def join(self, run: _StoreRun) -> list[Statement]:
+    def join(self, run: _StoreRun) -> list[ir.Statement]:
         first, widener = run.stores[0], Widener(run.lanes)
         widener.widen_all(first, run.axis, self._slice(first, run.axis), widener.window)
         return widener.statements
 
 
-def _lanes(window: Window, axis: int) -> int:
+def _lanes(window: ir.Window, axis: int) -> int:
     valid = window.dims[axis].valid
     if not isinstance(valid, int) or window.indices:
         raise CannotWiden
     return valid
 
 
-def _shift(a: Window, b: Window, axis: int) -> int:
+def _shift(a: ir.Window, b: ir.Window, axis: int) -> int:
     """How many lanes along a dim `b` starts after `a`."""
     dim = a.dims[axis]
     if (a.frame, len(a.dims)) != (b.frame, len(b.dims)) or not dim.stride:
@@ -195,7 +185,7 @@ def _shift(a: Window, b: Window, axis: int) -> int:
     return gap // dim.stride
 
 
-def _placed(window: Window, axis: int, shift: int) -> Window:
+def _placed(window: ir.Window, axis: int, shift: int) -> ir.Window:
     if window.indices:
         raise CannotWiden
     dim = window.dims[axis]
@@ -205,9 +195,9 @@ def _placed(window: Window, axis: int, shift: int) -> Window:
     )
 
 
-def _operation(statement: Mask | Compute, value_axis: ValueAxis, lanes: int) -> Any:
+def _operation(statement: ir.Mask | ir.Compute, value_axis: ValueAxis, lanes: int) -> Any:
     value, axis = value_axis
-    if isinstance(statement, Mask):
+    if isinstance(statement, ir.Mask):
         if not scalars.proves_le(lanes, statement.valid[axis]):
             raise CannotWiden
         return (

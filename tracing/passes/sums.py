@@ -13,21 +13,9 @@ import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr, Literal
 
+from ..ir import program as ir
 from ..ir import scalars
 from ..ir.effects import reads, writes
-from ..ir.program import (
-    Block,
-    Compute,
-    Declare,
-    For,
-    If,
-    Load,
-    Operand,
-    Statement,
-    Store,
-    values_read,
-    walk,
-)
 from ..ir.scalars import Value
 from ..ir.shapes import replaced
 from ..ir.windows import lanes_are_distinct
@@ -36,24 +24,24 @@ from ..jaxprs.dtypes import width_for
 from ..jaxprs.kinds import RESHAPES
 
 
-def as_sums(block: Block, index: Value) -> Block:
+def as_sums(block: ir.Block, index: Value) -> ir.Block:
     """Turn `acc = acc + x` into a store that adds, where `acc` stays put as `index` runs."""
     definitions = {value: statement for statement in block for value in statement.defines}
-    uses = [value for statement in walk(block) for value in values_read(statement)]
+    uses = [value for statement in ir.walk(block) for value in ir.values_read(statement)]
     rewritten = list(block)
     for position, store in enumerate(block):
         if not (
-            isinstance(store, Store) and store.mode == "set" and isinstance(store.value, Value)
+            isinstance(store, ir.Store) and store.mode == "set" and isinstance(store.value, Value)
         ):
             continue
         total = definitions.get(store.value)
         if index in scalars.values_in(*store.window.offsets):
             continue
-        if not (isinstance(total, Compute) and _is_add(total) and uses.count(store.value) == 1):
+        if not (isinstance(total, ir.Compute) and _is_add(total) and uses.count(store.value) == 1):
             continue
         for old, term in (total.args, total.args[::-1]):
             load = definitions.get(old) if isinstance(old, Value) else None
-            if not (isinstance(load, Load) and uses.count(load.result) == 1):
+            if not (isinstance(load, ir.Load) and uses.count(load.result) == 1):
                 continue
             dims = tuple(
                 a._replace(valid=b.valid)
@@ -71,7 +59,7 @@ def as_sums(block: Block, index: Value) -> Block:
     return tuple(statement for statement in rewritten if statement is not None)
 
 
-def _is_add(compute: Compute) -> bool:
+def _is_add(compute: ir.Compute) -> bool:
     jaxpr = compute.jaxpr.jaxpr
     if len(jaxpr.eqns) != 1 or jaxpr.eqns[0].primitive.name != "add" or len(jaxpr.invars) != 2:
         return False
@@ -79,33 +67,36 @@ def _is_add(compute: Compute) -> bool:
     return is_plain and set(map(id, jaxpr.eqns[0].invars)) == set(map(id, jaxpr.invars))
 
 
-def without_first_case(loop: For) -> Block | None:
+def without_first_case(loop: ir.For) -> ir.Block | None:
     """Rewrite `acc = x if first else acc + x` as a zeroed `acc` and a plain sum."""
     is_first = scalars.equal(scalars.symbol(loop.index), 0)
     for position, branch in enumerate(loop.body):
-        if not isinstance(branch, If) or branch.condition not in (is_first, 1 - is_first):
+        if not isinstance(branch, ir.If) or branch.condition not in (is_first, 1 - is_first):
             continue
         first, later = branch.blocks[:: 1 if branch.condition == is_first else -1]
         later = as_sums(later, loop.index)
-        stores = [s for s in first if isinstance(s, Store) and s.overwrites_buffer]
+        stores = [s for s in first if isinstance(s, ir.Store) and s.overwrites_buffer]
         others = loop.body[:position] + loop.body[position + 1 :]
         started = {store.window.buffer for store in stores}
         sums = tuple(replace(s, mode="add") if s in stores else s for s in first)
         is_used_early = started & (reads(loop.body[:position] + first) | set(writes(others)))
         if len(stores) == len(started) > 0 and not is_used_early and _is_same_code(sums, later):
             body = loop.body[:position] + later + loop.body[position + 1 :]
-            return (*(Declare(s.site, s.window.buffer) for s in stores), replace(loop, body=body))
+            return (
+                *(ir.Declare(s.site, s.window.buffer) for s in stores),
+                replace(loop, body=body),
+            )
     return None
 
 
-def _is_same_code(a: Block, b: Block) -> bool:
+def _is_same_code(a: ir.Block, b: ir.Block) -> bool:
     """Whether two blocks without control flow are equal but for the names of their Values."""
     names: dict[Value, Value] = {}
 
-    def renamed(operand: Operand) -> Operand:
+    def renamed(operand: ir.Operand) -> ir.Operand:
         return names.get(operand, operand) if isinstance(operand, Value) else operand
 
-    def essence(statement: Statement) -> Any:
+    def essence(statement: ir.Statement) -> Any:
         fields = vars(statement).items()
         return [(k, _plain(v)) for k, v in fields if k not in ("site", "result", "results")]
 

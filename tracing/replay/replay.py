@@ -11,24 +11,9 @@ import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr
 
+from ..ir import program as ir
 from ..ir import scalars
 from ..ir.effects import with_liveness, writes
-from ..ir.program import (
-    Block,
-    Buffer,
-    Compute,
-    Declare,
-    For,
-    If,
-    Load,
-    Mask,
-    Operand,
-    Print,
-    Program,
-    Statement,
-    Store,
-    walk,
-)
 from ..ir.scalars import INT32_MAX, Value
 from ..jaxprs.dtypes import is_float, width_for
 from . import hazards, memory
@@ -36,15 +21,15 @@ from .evaluate import evaluate, repeat
 from .exact import Ops
 from .refusals import no_derivative
 
-BufferArrays = dict[Buffer, Any]
+BufferArrays = dict[ir.Buffer, Any]
 
 # A loop of unknown length differentiates by running this many masked iterations at most.
 MAX_MASKED_TRIPS = 2**16
 
 
-def dtypes_in(program: Program) -> set[np.dtype]:
+def dtypes_in(program: ir.Program) -> set[np.dtype]:
     buffers = (*program.parameters, *program.outputs, *writes(program.body))
-    defined = (value for statement in walk(program.body) for value in statement.defines)
+    defined = (value for statement in ir.walk(program.body) for value in statement.defines)
     return {buffer.dtype for buffer in buffers} | {value.dtype for value in defined}
 
 
@@ -58,7 +43,7 @@ def _fence(array: Any) -> Any:
     return _apart(lax.optimization_barrier, lambda a: a, array)
 
 
-def _forward_only(array: Any, loop: For) -> Any:
+def _forward_only(array: Any, loop: ir.For) -> Any:
     return no_derivative(
         array,
         f"This loop's length is known only at run time, and may pass {MAX_MASKED_TRIPS}, so "
@@ -70,7 +55,7 @@ def _forward_only(array: Any, loop: For) -> Any:
     )
 
 
-def replay(program: Program, differentiable: bool = False) -> Callable[..., tuple[Any, ...]]:
+def replay(program: ir.Program, differentiable: bool = False) -> Callable[..., tuple[Any, ...]]:
     """The function from the arrays of `program.parameters` to those of `program.outputs`."""
 
     def run(*arrays: Any) -> tuple[Any, ...]:
@@ -80,7 +65,7 @@ def replay(program: Program, differentiable: bool = False) -> Callable[..., tupl
     return run
 
 
-def trace_program(function: Callable[..., Any], program: Program) -> ClosedJaxpr:
+def trace_program(function: Callable[..., Any], program: ir.Program) -> ClosedJaxpr:
     """The jaxpr of a function of the Program's parameters."""
     with width_for(*(buffer.dtype for buffer in program.parameters)):
         specs = [jax.ShapeDtypeStruct(b.shape, b.dtype) for b in program.parameters]
@@ -94,7 +79,7 @@ class Replay:
     transform it.
     """
 
-    def __init__(self, program: Program, differentiable: bool = False) -> None:
+    def __init__(self, program: ir.Program, differentiable: bool = False) -> None:
         self.program = program
         self.differentiable = differentiable
         self.values: dict[Value, Any] = {}
@@ -107,30 +92,30 @@ class Replay:
     def call(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
         program = self.program
         with width_for(*dtypes_in(program)), jax.numpy_dtype_promotion("standard"):
-            self.ops = Ops(s.jaxpr for s in walk(program.body) if isinstance(s, Compute))
+            self.ops = Ops(s.jaxpr for s in ir.walk(program.body) if isinstance(s, ir.Compute))
             for buffer, array in zip(program.parameters, arrays, strict=True):
                 held = self._fenced(buffer, jnp.asarray(array).reshape(self._frame(buffer)))
                 self.memory[buffer] = self._packed(buffer, held)
             self.block(program.body, program.outputs)
             return tuple(map(self._output, program.outputs))
 
-    def _frame(self, buffer: Buffer) -> tuple[int, ...]:
+    def _frame(self, buffer: ir.Buffer) -> tuple[int, ...]:
         return self.frames.get(buffer, buffer.shape)
 
-    def _fenced(self, buffer: Buffer, array: Any) -> Any:
+    def _fenced(self, buffer: ir.Buffer, array: Any) -> Any:
         return _fence(array) if buffer in self.frames else array
 
-    def _output(self, buffer: Buffer) -> Any:
+    def _output(self, buffer: ir.Buffer) -> Any:
         array = self._fenced(buffer, self.contents(buffer))
         return self._unpacked(buffer, array).reshape(buffer.shape)
 
-    def _packed(self, buffer: Buffer, x: Any) -> Any:
+    def _packed(self, buffer: ir.Buffer, x: Any) -> Any:
         return lax.bitcast_convert_type(x, np.uint16) if buffer in self.as_bits else x
 
-    def _unpacked(self, buffer: Buffer, x: Any) -> Any:
+    def _unpacked(self, buffer: ir.Buffer, x: Any) -> Any:
         return lax.bitcast_convert_type(x, buffer.dtype) if buffer in self.as_bits else x
 
-    def contents(self, buffer: Buffer) -> Any:
+    def contents(self, buffer: ir.Buffer) -> Any:
         if buffer in self.memory:
             return self.memory[buffer]
         return jnp.zeros(self._frame(buffer), np.uint16 if buffer in self.as_bits else buffer.dtype)
@@ -138,7 +123,7 @@ class Replay:
     def lookup(self, value: Value) -> Any:
         return self.values[value]
 
-    def operand(self, operand: Operand, dtype: Any = None) -> Any:
+    def operand(self, operand: ir.Operand, dtype: Any = None) -> Any:
         if isinstance(operand, Value):
             return self.lookup(operand)
         if not isinstance(operand, np.ndarray):
@@ -147,31 +132,31 @@ class Replay:
         array = jnp.asarray(operand)
         return lax.optimization_barrier(array) if is_float(operand.dtype) else array
 
-    def block(self, block: Block, live_after: Iterable[Buffer]) -> None:
+    def block(self, block: ir.Block, live_after: Iterable[ir.Buffer]) -> None:
         for statement, live in with_liveness(block, live_after):
             self.statement(statement, live)
 
-    def statement(self, statement: Statement, live: frozenset[Buffer]) -> None:
+    def statement(self, statement: ir.Statement, live: frozenset[ir.Buffer]) -> None:
         match statement:
-            case Load():
+            case ir.Load():
                 self.values[statement.result] = self.load(statement)
-            case Compute():
+            case ir.Compute():
                 self.values.update(zip(statement.results, self.compute(statement), strict=True))
-            case Mask():
+            case ir.Mask():
                 self.values[statement.result] = self.mask(statement)
-            case Store():
+            case ir.Store():
                 self.store(statement)
-            case Declare():
+            case ir.Declare():
                 self.memory.pop(statement.buffer, None)
-            case For():
+            case ir.For():
                 self.loop(statement, live)
-            case If():
+            case ir.If():
                 self.branch(statement, live)
-            case Print():
+            case ir.Print():
                 args = map(self.operand, statement.args)
                 jax.debug.callback(statement.show, *args, ordered=True)
 
-    def load(self, load: Load) -> Any:
+    def load(self, load: ir.Load) -> Any:
         window, buffer = load.window, load.window.buffer
         array = self.contents(buffer)
         if load in self.reshaping:
@@ -186,20 +171,20 @@ class Replay:
         )
         return self._unpacked(buffer, lanes)
 
-    def compute(self, compute: Compute) -> Sequence[Any]:
+    def compute(self, compute: ir.Compute) -> Sequence[Any]:
         pairs = zip(compute.args, compute.jaxpr.in_avals, strict=True)
         dtypes = [aval.dtype for aval in (*compute.jaxpr.in_avals, *compute.jaxpr.out_avals)]
         with width_for(*dtypes):
             return self.ops.run(compute.jaxpr, [self.operand(x, aval.dtype) for x, aval in pairs])
 
-    def mask(self, mask: Mask) -> Any:
+    def mask(self, mask: ir.Mask) -> Any:
         source = self.operand(mask.source)
         inside = memory.lanes_within(mask.result.shape, mask.valid, self.lookup)
         if inside is None or (mask.is_optional and not self.differentiable):
             return source
         return lax.select(inside, source, jnp.full_like(source, mask.fill))
 
-    def store(self, store: Store) -> None:
+    def store(self, store: ir.Store) -> None:
         window, buffer = store.window, store.window.buffer
         value = jnp.broadcast_to(self.operand(store.value, buffer.dtype), window.shape)
         value = self._packed(buffer, value)
@@ -211,7 +196,7 @@ class Replay:
         self.memory[buffer] = memory.store(array, window, value, self.lookup, mask, store.mode)
 
     def nested(
-        self, block: Block, carried: Sequence[Buffer], live: frozenset[Buffer]
+        self, block: ir.Block, carried: Sequence[ir.Buffer], live: frozenset[ir.Buffer]
     ) -> Callable[[list[Any]], list[Any]]:
         """A block as a function of the buffers that it changes and that outlive it."""
 
@@ -226,7 +211,7 @@ class Replay:
 
         return run
 
-    def loop(self, loop: For, live: frozenset[Buffer]) -> None:
+    def loop(self, loop: ir.For, live: frozenset[ir.Buffer]) -> None:
         carried = [buffer for buffer in writes(loop.body) if buffer in live]
         body = self.nested(loop.body, carried, live)
         count = scalars.clamp(loop.count, 0, INT32_MAX)
@@ -262,13 +247,13 @@ class Replay:
                 arrays = [_forward_only(x, loop) if is_float(x.dtype) else x for x in arrays]
         self.memory.update(zip(carried, arrays, strict=True))
 
-    def _recomputed(self, iteration: Callable[..., Any], loop: For) -> Callable[..., Any]:
+    def _recomputed(self, iteration: Callable[..., Any], loop: ir.For) -> Callable[..., Any]:
         """For a gradient, running an iteration again is quicker than keeping all its values."""
-        if not self.differentiable or any(isinstance(s, Print) for s in walk(loop.body)):
+        if not self.differentiable or any(isinstance(s, ir.Print) for s in ir.walk(loop.body)):
             return iteration
         return jax.checkpoint(iteration, prevent_cse=False)
 
-    def branch(self, branch: If, live: frozenset[Buffer]) -> None:
+    def branch(self, branch: ir.If, live: frozenset[ir.Buffer]) -> None:
         taken = evaluate(scalars.nonzero(branch.condition), self.lookup) != 0
         changed = live.intersection(writes(branch.otherwise))
         if not any(buffer.nbytes >= hazards.LARGE_BYTES for buffer in changed):
@@ -279,7 +264,9 @@ class Replay:
             self._cond(taken, branch.then, (), live)
         self._cond(~taken, branch.otherwise, (), live)
 
-    def _cond(self, taken: Any, then: Block, otherwise: Block, live: frozenset[Buffer]) -> None:
+    def _cond(
+        self, taken: Any, then: ir.Block, otherwise: ir.Block, live: frozenset[ir.Buffer]
+    ) -> None:
         carried = [buffer for buffer in writes(then + otherwise) if buffer in live]
         arms = [self.nested(block, carried, live) for block in (then, otherwise)]
         arrays = lax.cond(taken, arms[0], arms[1], [self.contents(buffer) for buffer in carried])

@@ -15,18 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ....tracing.ir import program as ir
 from ....tracing.ir import scalars
 from ....tracing.ir.effects import writes
-from ....tracing.ir.program import (
-    Block,
-    Buffer,
-    Load,
-    Mask,
-    Statement,
-    Store,
-    Window,
-    accesses,
-)
 from ....tracing.ir.scalars import Index, Value
 from ....tracing.ir.shapes import cdiv, dense_strides, round_up
 from ....tracing.ir.windows import lanes_are_distinct
@@ -53,22 +44,22 @@ class Choices:
     """
 
     shared_buffers: int
-    layouts: dict[Buffer, tuple[ThreadLayout, int]] = field(default_factory=dict)
-    better: dict[Buffer, tuple[ThreadLayout, int]] = field(default_factory=dict)
-    spaces: dict[Buffer, str] = field(default_factory=dict)
+    layouts: dict[ir.Buffer, tuple[ThreadLayout, int]] = field(default_factory=dict)
+    better: dict[ir.Buffer, tuple[ThreadLayout, int]] = field(default_factory=dict)
+    spaces: dict[ir.Buffer, str] = field(default_factory=dict)
 
 
-def indexed_buffers(grid: Grid) -> list[Buffer]:
-    moves = (m for m in accesses(grid.program.body) if m.window.buffer not in grid.operands)
+def indexed_buffers(grid: Grid) -> list[ir.Buffer]:
+    moves = (m for m in ir.accesses(grid.program.body) if m.window.buffer not in grid.operands)
     return list(dict.fromkeys(m.window.buffer for m in moves if not spans_buffer(m.window)))
 
 
-def strides_of(window: Window) -> list[int]:
+def strides_of(window: ir.Window) -> list[int]:
     pitches = dense_strides(window.frame)
     return [dim.stride * pitches[dim.axis] if dim.size > 1 else 0 for dim in window.dims]
 
 
-def alignment_of(window: Window) -> int:
+def alignment_of(window: ir.Window) -> int:
     """The longest runs that are aligned, and lie wholly inside or outside the window's limits."""
     strides, pitches = strides_of(window), dense_strides(window.frame)
     if 1 not in strides:
@@ -88,7 +79,7 @@ class MosaicBody(PallasBody):
     dialect: MosaicDialect
 
     def __init__(
-        self, grid: Grid, dialect: MosaicDialect, refs: dict[Buffer, Any], choices: Choices
+        self, grid: Grid, dialect: MosaicDialect, refs: dict[ir.Buffer, Any], choices: Choices
     ) -> None:
         self.scratch = indexed_buffers(grid)
         super().__init__(grid.program, dialect, (*refs, *self.scratch))
@@ -109,7 +100,7 @@ class MosaicBody(PallasBody):
             self.regions[buffer] = region, first_element(stack, region, buffer.dtype)
             choices.spaces[buffer] = stack.name
 
-    def statement(self, statement: Statement, live: frozenset[Buffer]) -> None:
+    def statement(self, statement: ir.Statement, live: frozenset[ir.Buffer]) -> None:
         self.dialect.site, block = statement.site, self.threads
         if isinstance(statement, Slots):
             size = staged_bytes(statement.window.shape, statement.window.buffer.dtype)
@@ -140,7 +131,7 @@ class MosaicBody(PallasBody):
         )
 
     def nested(
-        self, block: Block, carried: Sequence[Buffer], live: frozenset[Buffer]
+        self, block: ir.Block, carried: Sequence[ir.Buffer], live: frozenset[ir.Buffer]
     ) -> Callable[[list[Any]], list[Any]]:
         inner = super().nested(block, carried, live)
 
@@ -150,7 +141,7 @@ class MosaicBody(PallasBody):
 
         return run
 
-    def clear(self, buffer: Buffer) -> None:
+    def clear(self, buffer: ir.Buffer) -> None:
         block, (region, first) = self.threads, self.regions[buffer]
         run = WIDEST_ACCESS // buffer.dtype.itemsize
         size, each = region.size // buffer.dtype.itemsize, run << block.bits
@@ -168,10 +159,10 @@ class MosaicBody(PallasBody):
         block.touch(region, is_write=True)
         repeat(cdiv(size, each), trip, None)
 
-    def _layout(self, buffer: Buffer) -> tuple[ThreadLayout, int]:
+    def _layout(self, buffer: ir.Buffer) -> tuple[ThreadLayout, int]:
         return self.choices.layouts.get(buffer) or (self.threads.usual(buffer.shape), ARBITRARY)
 
-    def _held(self, buffer: Buffer) -> Any:
+    def _held(self, buffer: ir.Buffer) -> Any:
         """A buffer that is in registers, as a tile or a scalar."""
         x = self.memory.get(buffer, jnp.zeros((), register_dtype(buffer.dtype)))
         if isinstance(x, Distributed):
@@ -182,7 +173,7 @@ class MosaicBody(PallasBody):
         layout, priority = self._layout(buffer)
         return InRegisters(self.threads, buffer.shape, buffer.dtype, layout, x, priority)
 
-    def contents(self, buffer: Buffer) -> Any:
+    def contents(self, buffer: ir.Buffer) -> Any:
         if buffer.dtype == np.int64:
             return super().contents(buffer)
         x = self.memory.get(buffer)
@@ -202,14 +193,14 @@ class MosaicBody(PallasBody):
             self.number(scalars.clamp(n, 0, size)) for n, size in zip(valid, shape, strict=True)
         )
 
-    def mask(self, mask: Mask) -> Any:
+    def mask(self, mask: ir.Mask) -> Any:
         source, shape = self.operand(mask.source), mask.result.shape
         if mask.is_optional or all(map(scalars.proves_le, shape, mask.valid)):
             return source
         limits = self._limits(shape, mask.valid)
         return self.dialect.within(limits, source, self.operand(mask.fill), mask.result)
 
-    def _in_memory(self, window: Window, half: int | None = None) -> InMemory:
+    def _in_memory(self, window: ir.Window, half: int | None = None) -> InMemory:
         """`half` picks the low or high word of an int64. A scalar is a tile of one element."""
         (region, base), pitches = self.regions[window.buffer], dense_strides(window.frame)
         shape, strides = window.shape or (1,), strides_of(window) or [0]
@@ -241,7 +232,7 @@ class MosaicBody(PallasBody):
             self.threads, shape, dtype, region, base, strides, limits, alignment, gathers
         )
 
-    def load(self, load: Load) -> Any:
+    def load(self, load: ir.Load) -> Any:
         window, buffer = load.window, load.window.buffer
         if buffer.dtype == np.int64:
             if buffer not in self.in_refs:
@@ -253,7 +244,7 @@ class MosaicBody(PallasBody):
         is_fixed = tile.region.owner is None or math.prod(tile.shape) == 1
         return simplest(tile) if is_fixed else tile.materialised()
 
-    def store(self, store: Store) -> None:
+    def store(self, store: ir.Store) -> None:
         window, buffer, dialect = store.window, store.window.buffer, self.dialect
         if buffer.dtype == np.int64:
             super().store(store)
@@ -265,7 +256,7 @@ class MosaicBody(PallasBody):
         x, mask = (y.broadcast(kind.shape) if isinstance(y, Distributed) else y for y in (x, mask))
         if store.mode != "set":
             combine = lax.add if store.mode == "add" else dialect.product_of(buffer.dtype)
-            old = self.load(Load(store.site, kind, window))
+            old = self.load(ir.Load(store.site, kind, window))
             x = dialect.each(lambda a, b: dialect.settle(combine(a, b), kind.dtype), [old, x], kind)
         if buffer in self.in_refs:
             self._write(self._in_memory(window), x, mask)

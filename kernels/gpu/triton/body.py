@@ -13,16 +13,8 @@ import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
+from ....tracing.ir import program as ir
 from ....tracing.ir import scalars
-from ....tracing.ir.program import (
-    Buffer,
-    For,
-    Load,
-    Store,
-    Window,
-    accesses,
-    walk,
-)
 from ....tracing.ir.shapes import cdiv, round_up, without_units
 from ...grid.body import PallasBody, all_of, spans_buffer, widened
 from ...grid.dialect import Dialect
@@ -35,34 +27,36 @@ _CLEARED_AT_ONCE = 4096
 _ALIGNMENT = 128
 
 
-def spilled_buffers(grid: Grid) -> list[Buffer]:
-    moves = (m for m in accesses(grid.program.body) if m.window.buffer not in grid.operands)
+def spilled_buffers(grid: Grid) -> list[ir.Buffer]:
+    moves = (m for m in ir.accesses(grid.program.body) if m.window.buffer not in grid.operands)
     return list(dict.fromkeys(move.window.buffer for move in moves if not _suits_registers(move)))
 
 
-def _suits_registers(move: Load | Store) -> bool:
+def _suits_registers(move: ir.Load | ir.Store) -> bool:
     window, shape = move.window, without_units(move.window.buffer.shape)
     if spans_buffer(window):
         return without_units(window.shape) == shape
     is_fixed = not window.indices and not scalars.values_in(*window.offsets)
-    return isinstance(move, Load) and is_fixed and len(shape) > 1
+    return isinstance(move, ir.Load) and is_fixed and len(shape) > 1
 
 
-def pitch(buffer: Buffer) -> int:
+def pitch(buffer: ir.Buffer) -> int:
     """The distance between two steps' copies of a spilled buffer."""
     return round_up(buffer.size, _ALIGNMENT)
 
 
 class PointerBody(PallasBody):
-    def __init__(self, grid: Grid, dialect: Dialect, refs: dict[Buffer, Any], step: Any) -> None:
+    def __init__(self, grid: Grid, dialect: Dialect, refs: dict[ir.Buffer, Any], step: Any) -> None:
         super().__init__(grid.program, dialect, refs)
         self.refs, self.step = refs, step
         self.scratch = [buffer for buffer in refs if buffer not in grid.operands]
-        loops = (statement for statement in walk(grid.program.body) if isinstance(statement, For))
-        self.revisited = {move.window.buffer for loop in loops for move in accesses(loop.body)}
+        loops = (
+            statement for statement in ir.walk(grid.program.body) if isinstance(statement, ir.For)
+        )
+        self.revisited = {move.window.buffer for loop in loops for move in ir.accesses(loop.body)}
         self.revisited |= {*self.scratch, *(b for b in refs if len(grid.windows(b)) > 1)}
 
-    def clear(self, buffer: Buffer) -> None:
+    def clear(self, buffer: ir.Buffer) -> None:
         ref, size = self.refs[buffer], pitch(buffer)
         run = min(pl.next_power_of_2(size), _CLEARED_AT_ONCE)
         self._synchronise(buffer)
@@ -75,7 +69,7 @@ class PointerBody(PallasBody):
 
         self._synchronise(buffer)
 
-    def _places(self, window: Window) -> tuple[Any, Any]:
+    def _places(self, window: ir.Window) -> tuple[Any, Any]:
         """Each lane's place in the flat ref, and which lanes count."""
         dialect, shape = self.dialect, window.shape
         flat, tests = None, []
@@ -106,7 +100,7 @@ class PointerBody(PallasBody):
             flat += self.step * pitch(window.buffer)
         return flat, all_of(tests)
 
-    def read(self, window: Window) -> Any:
+    def read(self, window: ir.Window) -> Any:
         ref, (places, inside) = self.refs[window.buffer], self._places(window)
         zero = None if inside is None else jnp.zeros(places.shape, ref.dtype)
 
@@ -117,7 +111,7 @@ class PointerBody(PallasBody):
             return Wide(load(2 * places + 1), load(2 * places))
         return widened(load(places))
 
-    def write(self, window: Window, lanes: Any, mask: Any) -> None:
+    def write(self, window: ir.Window, lanes: Any, mask: Any) -> None:
         ref, (places, inside) = self.refs[window.buffer], self._places(window)
         self._synchronise(window.buffer)
         self._store(ref, places, lanes.astype(ref.dtype), all_of([mask, inside]))
@@ -129,7 +123,7 @@ class PointerBody(PallasBody):
             places = jnp.where(mask, places, I32.type(ref.shape[0]))
         pltriton.store(ref.at[places], lanes, mask=mask)
 
-    def _synchronise(self, buffer: Buffer) -> None:
+    def _synchronise(self, buffer: ir.Buffer) -> None:
         """Another thread of the block may be the one that reads or writes an element next."""
         if buffer in self.revisited and not self.dialect.interpret:
             pltriton.debug_barrier()

@@ -15,23 +15,9 @@ from typing import Any, NamedTuple
 
 from ...tracing.analysis.origins import Origin, Origins
 from ...tracing.analysis.sampling import Probe
+from ...tracing.ir import program as ir
 from ...tracing.ir import scalars
 from ...tracing.ir.errors import Location
-from ...tracing.ir.program import (
-    Block,
-    Buffer,
-    Compute,
-    Expect,
-    For,
-    Level,
-    Load,
-    Program,
-    Role,
-    Statement,
-    Store,
-    Window,
-    walk,
-)
 from ...tracing.ir.scalars import Index
 from ...tracing.ir.shapes import dense_strides
 from ...tracing.jaxprs.compat import equations
@@ -46,7 +32,7 @@ _Axes = tuple[int | None, ...] | None
 class Layout(NamedTuple):
     """A box of a buffer. `offset` and `strides` are in bytes."""
 
-    buffer: Buffer
+    buffer: ir.Buffer
     offset: Index
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -69,7 +55,7 @@ class Layout(NamedTuple):
         strides, valid = tuple(axis[1] for axis in axes), tuple(axis[2] for axis in axes)
         return self._replace(shape=shape, strides=strides, valid=valid)
 
-    def part(self, window: Window, valid: Sequence[Index]) -> Layout:
+    def part(self, window: ir.Window, valid: Sequence[Index]) -> Layout:
         whole = self.reshaped(window.frame)
         offset = whole.offset + sum(
             a * s for a, s in zip(window.offsets, whole.strides, strict=True)
@@ -90,7 +76,7 @@ def _dense(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
     return tuple(stride * itemsize for stride in dense_strides(shape))
 
 
-def _whole(buffer: Buffer) -> Layout:
+def _whole(buffer: ir.Buffer) -> Layout:
     shape, itemsize = buffer.shape, buffer.dtype.itemsize
     return Layout(buffer, 0, shape, _dense(shape, itemsize), shape, itemsize)
 
@@ -114,8 +100,8 @@ class TiledOp:
     """Tiles cut `domain`. That of a product is `(*batch, m, n, k)`."""
 
     name: str
-    store: Store
-    loops: tuple[For, ...]
+    store: ir.Store
+    loops: tuple[ir.For, ...]
     domain: tuple[int, ...]
     extents: tuple[Index, ...]
     inputs: list[Port]
@@ -173,35 +159,35 @@ def _least(
 class OpGraph:
     """`runs` are the stretches of ops that no loop begins or ends in."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: ir.Program) -> None:
         self.runs: list[list[TiledOp]] = [[]]
         self.uncached: set[str] = set()
         self.lasting = {*program.parameters, *program.outputs}
-        self.born_in: dict[Buffer, tuple[For, ...]] = {}
-        stores = (s for s in walk(program.body) if isinstance(s, Store))
+        self.born_in: dict[ir.Buffer, tuple[ir.For, ...]] = {}
+        stores = (s for s in ir.walk(program.body) if isinstance(s, ir.Store))
         self._stores = collections.Counter(store.window.buffer for store in stores)
-        self._origins = Origins(walk(program.body))
-        self._views: dict[Buffer, Layout] = {}
-        self._computed: dict[Compute, TiledOp] = {}
-        self._writers: dict[Buffer, list[tuple[TiledOp, Layout]]] = {}
+        self._origins = Origins(ir.walk(program.body))
+        self._views: dict[ir.Buffer, Layout] = {}
+        self._computed: dict[ir.Compute, TiledOp] = {}
+        self._writers: dict[ir.Buffer, list[tuple[TiledOp, Layout]]] = {}
         self._block(program.body, ())
         self.runs = [run for run in self.runs if run]
-        self.ops: dict[Statement, TiledOp] = {op.store: op for run in self.runs for op in run}
-        self.readers: dict[Buffer, list[tuple[TiledOp, Port]]] = collections.defaultdict(list)
+        self.ops: dict[ir.Statement, TiledOp] = {op.store: op for run in self.runs for op in run}
+        self.readers: dict[ir.Buffer, list[tuple[TiledOp, Port]]] = collections.defaultdict(list)
         for op in self.ops.values():
             for port in op.inputs:
                 self.readers[port.layout.buffer].append((op, port))
 
-    def _block(self, block: Block, loops: tuple[For, ...]) -> None:
+    def _block(self, block: ir.Block, loops: tuple[ir.For, ...]) -> None:
         for statement in block:
-            if isinstance(statement, For):
+            if isinstance(statement, ir.For):
                 self._end_run()
                 self._block(statement.body, (*loops, statement))
                 self._end_run()
-            elif isinstance(statement, Store):
-                if statement.window.buffer.scope.level is not Level.SCALAR:
+            elif isinstance(statement, ir.Store):
+                if statement.window.buffer.scope.level is not ir.Level.SCALAR:
                     self._store(statement, loops)
-            elif isinstance(statement, Expect) and isinstance(statement.describe, fits.Hint):
+            elif isinstance(statement, ir.Expect) and isinstance(statement.describe, fits.Hint):
                 self._hint(statement.describe)
             else:
                 for arm in statement.blocks:
@@ -218,14 +204,14 @@ class OpGraph:
         if hint.cube_tile and latest is not None and not latest.tile and latest.name != "conv":
             latest.tile = hint.cube_tile
 
-    def _layout(self, load: Load) -> Layout:
+    def _layout(self, load: ir.Load) -> Layout:
         buffer = load.window.buffer
         return (self._views.get(buffer) or _whole(buffer)).part(load.window, load.lanes_used)
 
-    def _store(self, store: Store, loops: tuple[For, ...]) -> None:
+    def _store(self, store: ir.Store, loops: tuple[ir.For, ...]) -> None:
         window, origin = store.window, self._origins.of(store.value)
         loads = origin.tiles
-        working = [s for s in origin.computes if s.role in (Role.OP, Role.FILL)]
+        working = [s for s in origin.computes if s.role in (ir.Role.OP, ir.Role.FILL)]
         if not math.prod(window.shape):
             return
         target = _whole(window.buffer).part(window, window.valid)
@@ -256,7 +242,7 @@ class OpGraph:
         self._writers[window.buffer] = [*earlier, (op, target)]
 
     @staticmethod
-    def _only_indexes(working: list[Compute]) -> bool:
+    def _only_indexes(working: list[ir.Compute]) -> bool:
         return all(compute.name == "view" for compute in working)
 
     def _producer_of_all(self, source: Layout) -> TiledOp | None:
@@ -277,10 +263,10 @@ class OpGraph:
 
     def _op(
         self,
-        store: Store,
-        loops: tuple[For, ...],
+        store: ir.Store,
+        loops: tuple[ir.For, ...],
         origin: Origin,
-        working: list[Compute],
+        working: list[ir.Compute],
         target: Layout,
     ) -> TiledOp:
         if (product := fits.cube_use(store, origin)) is not None:
@@ -317,9 +303,9 @@ class OpGraph:
 
     def _product(
         self,
-        store: Store,
-        loops: tuple[For, ...],
-        working: list[Compute],
+        store: ir.Store,
+        loops: tuple[ir.For, ...],
+        working: list[ir.Compute],
         target: Layout,
         use: fits.CubeUse,
     ) -> TiledOp:

@@ -12,21 +12,9 @@ import numpy as np
 from ...tracing.analysis.origins import Origins
 from ...tracing.analysis.sampling import Probe, SampledLoop, Trace, Visit, sample
 from ...tracing.analysis.traffic import multiply_adds
+from ...tracing.ir import program as ir
 from ...tracing.ir import scalars
 from ...tracing.ir.errors import Location
-from ...tracing.ir.program import (
-    Block,
-    Buffer,
-    Declare,
-    For,
-    Load,
-    Program,
-    Role,
-    Statement,
-    Store,
-    Window,
-    walk,
-)
 from ...tracing.ir.scalars import Index
 from .. import rates as figures
 from ..chips import BLOCK_BYTES, GM, L0A, L0B, L1, L1OUT, REPEAT_BYTES, UB
@@ -49,9 +37,9 @@ class _Issued(NamedTuple):
     """An instruction, or a scalar access. Its target, if it has one, is its first window."""
 
     name: str
-    windows: tuple[Window, ...]
+    windows: tuple[ir.Window, ...]
     has_target: bool
-    loops: tuple[For, ...]
+    loops: tuple[ir.For, ...]
     multiply_adds: int = 0
     is_second_result: bool = False
 
@@ -72,7 +60,7 @@ class _Issued(NamedTuple):
 class _Lanes(NamedTuple):
     """A window on one visit. Strides and `start` are in bytes."""
 
-    buffer: Buffer
+    buffer: ir.Buffer
     counts: tuple[int, ...]
     strides: tuple[int, ...]
     start: int
@@ -105,27 +93,27 @@ class _Lanes(NamedTuple):
         return rows.count * math.ceil(rows.nbytes / REPEAT_BYTES)
 
 
-def _is_piece(loop: For) -> bool:
+def _is_piece(loop: ir.For) -> bool:
     """Whether the loop is one instruction, which the Program runs a part at a time."""
     return loop.index.name == "repeat"
 
 
-def _in_bytes(window: Window) -> Index:
+def _in_bytes(window: ir.Window) -> Index:
     return sum(window.offsets) * window.buffer.dtype.itemsize
 
 
 def _issued(
-    block: Block, loops: tuple[For, ...], origins: Origins, read: set[Statement]
-) -> Iterator[tuple[Statement, _Issued]]:
+    block: ir.Block, loops: tuple[ir.For, ...], origins: Origins, read: set[ir.Statement]
+) -> Iterator[tuple[ir.Statement, _Issued]]:
     for statement in block:
-        inside = (*loops, statement) if isinstance(statement, For) else loops
+        inside = (*loops, statement) if isinstance(statement, ir.For) else loops
         for inner in statement.blocks:
             yield from _issued(inner, inside, origins, read)
-        if not isinstance(statement, Load | Store):
+        if not isinstance(statement, ir.Load | ir.Store):
             continue
         if statement.window.buffer.scope not in _MEMORIES:
             continue
-        if isinstance(statement, Load):
+        if isinstance(statement, ir.Load):
             if not statement.window.shape:
                 yield statement, _Issued("", (statement.window,), False, loops)
             continue
@@ -133,7 +121,7 @@ def _issued(
         if any(load.window.buffer.scope.name == "saved" for load in origin.tiles):
             continue
         loads = [load for load in origin.tiles if load.window.buffer.scope in _MEMORIES]
-        computes = [s for s in origin.computes if s.role is Role.OP]
+        computes = [s for s in origin.computes if s.role is ir.Role.OP]
         name = next((s.name for s in computes if s.name != "broadcast"), "copy")
         windows = statement.window, *(load.window for load in loads)
         is_second = bool(loads) and read.issuperset(loads)
@@ -147,14 +135,16 @@ class TikModel:
 
     def __init__(
         self,
-        program: Program,
-        data: Mapping[Buffer, np.ndarray],
+        program: ir.Program,
+        data: Mapping[ir.Buffer, np.ndarray],
         memories: Sequence[Occupancy],
         own_line: Location | None,
     ) -> None:
         self._issued = {
             statement: issued
-            for statement, issued in _issued(program.body, (), Origins(walk(program.body)), set())
+            for statement, issued in _issued(
+                program.body, (), Origins(ir.walk(program.body)), set()
+            )
             if statement.site.where != own_line
         }
         self.peaks = {memory.memory.replace("L1OUT", "L0C"): memory.peak for memory in memories}
@@ -176,9 +166,9 @@ class TikModel:
         self._has_work: dict[Trace, bool] = {}
         self.blocks = max(map(self._working_blocks, self._core_loops()), default=1)
 
-    def _single_buffers(self) -> dict[Statement, Declare]:
+    def _single_buffers(self) -> dict[ir.Statement, ir.Declare]:
         """The tensors that a loop's copies go through, and where each could take a second copy."""
-        copies: dict[Buffer, list[Statement]] = collections.defaultdict(list)
+        copies: dict[ir.Buffer, list[ir.Statement]] = collections.defaultdict(list)
         for statement, issued in self._issued.items():
             in_loop = any(loop.kind == "serial" and not _is_piece(loop) for loop in issued.loops)
             if issued.in_gm is not None and len(issued.windows) == 2 and in_loop:
@@ -192,7 +182,7 @@ class TikModel:
         }
 
     @staticmethod
-    def _probe(statement: Statement, issued: _Issued) -> Probe:
+    def _probe(statement: ir.Statement, issued: _Issued) -> Probe:
         lengths = tuple(count for window in issued.windows for count in window.valid)
         # A scalar access is taken to wait for all of its tensor, so its place does not matter.
         on_chip = [w.buffer.scope != GM.scope and not issued.is_scalar for w in issued.windows]
@@ -219,7 +209,7 @@ class TikModel:
             )
         return self._has_work[trace]
 
-    def loops_around(self, where: Location) -> tuple[For, ...]:
+    def loops_around(self, where: Location) -> tuple[ir.For, ...]:
         own = (
             self._issued[v.statement] for v, _ in self._visits if v.statement.site.where == where
         )
@@ -243,8 +233,8 @@ class TikModel:
             found.append(_Lanes(window.buffer, counts, strides, start))
         return found
 
-    def _localities(self, cores: int) -> dict[Statement, Locality]:
-        totals: dict[Statement, list[float]] = {}
+    def _localities(self, cores: int) -> dict[ir.Statement, Locality]:
+        totals: dict[ir.Statement, list[float]] = {}
         for visit, times in self._visits:
             if (k := self._issued[visit.statement].in_gm) is not None:
                 lanes, total = self._lanes(visit)[k], totals.setdefault(visit.statement, [0] * 3)
@@ -310,7 +300,7 @@ class TikModel:
     def _work(self, visit: Visit, pricer: Pricer, place: Locality) -> Work:
         statement = visit.statement
         single = self._single.get(statement) if jobs.SINGLE_BUFFER in pricer.fixed_flaws else None
-        if isinstance(statement, Declare):
+        if isinstance(statement, ir.Declare):
             return (Swap(statement.buffer, 2 if single else statement.copies),)
         issued, where, lanes = self._issued[statement], statement.site.where, self._lanes(visit)
         if not all(each.nbytes for each in lanes):
@@ -413,13 +403,13 @@ class TikModel:
         return (pricer.product(where, (sums / n, k, n), block, itemsize, sources, writes[0]),)
 
 
-def _declarations(block: Block, is_in_loop: bool) -> Iterator[tuple[Declare, bool]]:
+def _declarations(block: ir.Block, is_in_loop: bool) -> Iterator[tuple[ir.Declare, bool]]:
     """The on-chip tensors, and whether `thread_num` on a loop could give each a second copy."""
     for statement in block:
-        if isinstance(statement, Declare) and statement.buffer.scope in _MEMORIES.keys() - {
+        if isinstance(statement, ir.Declare) and statement.buffer.scope in _MEMORIES.keys() - {
             GM.scope
         }:
             yield statement, is_in_loop
-        is_serial = isinstance(statement, For) and statement.kind == "serial"
+        is_serial = isinstance(statement, ir.For) and statement.kind == "serial"
         for inner in statement.blocks:
             yield from _declarations(inner, is_in_loop or is_serial)
