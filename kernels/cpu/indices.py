@@ -41,7 +41,7 @@ def _without_a_remainder(total: Index) -> Index | None:
     terms = total.terms if isinstance(total, IndexExpr) else {}
     for atom, weight in terms.items():
         if isinstance(atom, Apply) and atom.op == "mod" and isinstance(atom.args[1], int):
-            whole, divisor = atom.args
+            whole, divisor = atom.args[0], atom.args[1]
             quotient = scalars.as_atom(whole // divisor)
             if quotient in terms and terms[quotient] // (weight * divisor) >= 1:
                 return total + (whole - whole // divisor * divisor - scalars.symbol(atom)) * weight
