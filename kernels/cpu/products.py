@@ -33,7 +33,7 @@ _ROWS = 6
 FEW_ROWS = 8
 # A matrix of this many elements lies beyond the second cache. It is read this many rows at once.
 LARGE_MATRIX, _ROW_STREAMS = 2**18, 8
-_SHORTEST_SLAB, _MOST_SLABS = 256, 32
+_SHORTEST_SLAB, _MOST_SLABS, _FEWEST_SUMS = 128, 16, 4096
 # A panel of the right operand stays in the first cache, and a block of the left in the second.
 _PANEL_BYTES = 16 * 1024
 _BLOCK_ROWS, _BLOCK_COLUMNS = 192, 512
@@ -199,7 +199,8 @@ class Multiplier:
         slab = _even_size(depth, max(cdiv(depth, _MOST_SLABS), _SHORTEST_SLAB * rows), _ROW_STREAMS)
         slabs, blocks = cdiv(depth, slab), cdiv(self._columns, width)
         # Where slabs are few, threads take parts of their rows too.
-        group = _even_size(blocks, max(cdiv(blocks * slabs, _MOST_SLABS), 1024 // width), 1)
+        most = max(cdiv(blocks * slabs, _MOST_SLABS), _FEWEST_SUMS // (rows * width))
+        group = _even_size(blocks, most, 1)
         shape = (slabs, blocks, rows, width)
         cells = list(itertools.product(range(rows), range(vectors)))
 
