@@ -15,13 +15,19 @@ from .runtime import ALIGNMENT
 
 # For each parameter that is not dense: its position, and its strides in elements.
 Strides = tuple[tuple[int, tuple[int, ...]], ...]
+_SHORT_STRIDE = 4
 
 
-def pattern_of(strides: Strides) -> Pattern:
-    """Code is made for a last stride and for strides of 1. The others come with each call."""
+def pattern_of(strides: Strides, has_free_sizes: bool) -> Pattern:
+    """Code is made for a last stride and for strides of 1. The others come with each call.
+
+    So does a long last stride beside free sizes: that of a transposed array is one of them.
+    """
 
     def known(steps: tuple[int, ...]) -> tuple[int | None, ...]:
         last = max((axis for axis, step in enumerate(steps) if step), default=0)
+        if has_free_sizes and (abs(steps[last]) > _SHORT_STRIDE or 1 in steps[:last]):
+            last = -1
         return tuple(n if n in (0, 1) or axis == last else None for axis, n in enumerate(steps))
 
     return tuple((k, known(steps)) for k, steps in strides)

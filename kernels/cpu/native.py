@@ -102,7 +102,7 @@ class NativeProgram:
             copies = dict.fromkeys(aliases(program), "a fault must leave it untouched")
         sparse = {k: x for k, x in enumerate(layouts) if x[1] is not None and k not in copies}
         strides: Strides = strides_of(program, sparse)
-        module = self._strided(pattern_of(strides)) if strides else None
+        module = self._strided(pattern_of(strides, bool(program.sizes))) if strides else None
         strides = strides if module else ()
         copies |= dict.fromkeys(
             sparse.keys() - dict(strides), "native code cannot take its strides"

@@ -72,7 +72,7 @@ class ArrayFunction(abc.ABC):
         self.active_outputs = cached(self._active_outputs)
         self.plan: Callable[..., Plan] = functools.cache(self._plan)
         self._plan_or_refusal = functools.cache(self._tried_plan)
-        self.wrappers: dict[Hashable, Run] = {}  # Its jitted and transformable forms.
+        self.wrappers: dict[Hashable, Any] = {}  # Its forms for JAX and for torch.
 
     @abc.abstractmethod
     def plain(self, *arrays: Any) -> tuple[Any, ...]:
@@ -152,7 +152,7 @@ class ArrayFunction(abc.ABC):
         """The Program was valid when it was recorded, so a failure to compile it is our own."""
         try:
             yield
-        except (KernelError, MemoryError, Warning):
+        except (KernelError, MemoryError, Warning, FloatingPointError):  # The last is debug_nans'.
             raise
         except Exception as error:
             if not is_ours(error):

@@ -173,7 +173,7 @@ class Source:
             raise KernelValueError(
                 f"`{name}` has the symbolic shape {list(self.shape)}, but the form that XLA "
                 "compiles needs a number for each size.",
-                "Export once for each size, or call the kernel on one item in `jax.lax.map`.",
+                "Export once for each size, or map the kernel over that axis with `jax.vmap`.",
             )
         if max(self.shape, default=0) > INT32_MAX:
             raise KernelValueError(

@@ -21,7 +21,7 @@ from ...tracing.ir.errors import KernelError
 from .. import running
 from ..functions import ArrayFunction
 from ..signatures import Slot
-from ..sources import is_torch, source_of, to_torch
+from ..sources import empty_tensor, is_torch, source_of, to_torch
 from ..torch_compat import below_autograd, has_dual_level
 from .abstract import AbstractCall, TensorType, abstract_call, names_of
 from .texts import named, put_together
@@ -132,7 +132,12 @@ def _copy(tensor: Tensor) -> Tensor:
 def _run_derived(function: ArrayFunction, tensors: list[Tensor]) -> list[Tensor]:
     # Autograd hands over gradients in many layouts, and each would be compiled for.
     own = [_copy(x) if k in function.updates else x.contiguous() for k, x in enumerate(tensors)]
+    warm: Any = function.wrappers.get(_run_derived)
+    if warm and all(x.is_cpu for x in own) and (outputs := warm(own, empty_tensor)) is not None:
+        return outputs
     sources = [source_of(b.name, x) for b, x in zip(function.inputs, own, strict=True)]
+    if not function.faults and (on_host := running.host_call(function, sources)):
+        function.wrappers[_run_derived] = on_host
     written = {id(sources[k].array): own[k] for k in function.updates}
 
     def as_tensor(output: Any) -> Tensor:

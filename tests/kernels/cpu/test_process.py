@@ -140,3 +140,24 @@ print(run(np.array, 1).mean())
 def test_any_size_of_pool_and_a_forked_child(pool):
     done = python("-W", "ignore", "-c", PRELUDE + FORK_AND_POOLS, PJRT_NPROC=pool, NPROC=pool)
     assert (done.returncode, done.stdout.split()) == (0, ["True", "True", "1.0"]), done.stderr
+
+
+FORK_AFTER_EAGER = """
+spin.eager(np.int32([1]), np.zeros((4, 256), np.float32))
+if not (child := os.fork()):
+    signal.alarm(20)
+    arrays = np.int32([1]), np.zeros((4, 256), np.float32)
+    for call in (spin, spin.eager, spin.check, lambda *_: pypto.ones(2)):
+        try:
+            call(*arrays)
+        except pypto.KernelError as error:
+            print("spawn" in str(error), flush=True)
+    os._exit(0)
+os.waitpid(child, 0)
+"""
+
+
+@pytest.mark.long
+def test_a_child_forked_after_an_eager_run_is_refused_and_does_not_hang():
+    done = python("-W", "ignore", "-c", PRELUDE + FORK_AFTER_EAGER)
+    assert done.stdout.split() == ["True"] * 4, done.stderr

@@ -120,3 +120,12 @@ def test_an_export_for_tpu_holds_the_pallas_kernel():
     types = [jax.ShapeDtypeStruct((256, 256), np.float32)] * 2
     exported = jax.export.export(jax.jit(library.axpy), platforms=["tpu"])(*types)
     assert "tpu_custom_call" in exported.mlir_module()
+
+
+def test_an_export_takes_a_symbolic_batch_under_vmap_and_refuses_a_symbolic_size():
+    twice = pypto.jit(lambda x: x * 2.0)
+    batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 4"), np.float32)
+    exported = jax.export.export(jax.jit(jax.vmap(twice)))(batch)
+    assert exported.call(np.ones((5, 4), np.float32)).tolist() == [[2] * 4] * 5
+    with pytest.raises(pypto.KernelError, match="(?s)symbolic shape.*jax.vmap"):
+        jax.export.export(jax.jit(twice))(batch)
