@@ -24,7 +24,7 @@ from .state import emitter, recorder, sizes, state
 from .symbolic import Scalar, SymbolicScalar, SymInt, as_python_int, index_of, static_int, symbolic
 
 if TYPE_CHECKING:
-    from .._ops.methods import TensorMethods
+    from .methods import TensorMethods
 else:
     TensorMethods = object
 
@@ -153,7 +153,7 @@ class Tensor(TensorMethods):
         if self._content is None and self._problem is None:
             return ShapeList(self._dims)
         return ShapeList(
-            symbolic(size) if axis in self._dynamic_axes else as_python_int(size)
+            symbolic(size, 0) if axis in self._dynamic_axes else as_python_int(size)
             for axis, size in enumerate(content_of(self).frame)
         )
 

@@ -207,7 +207,7 @@ def concat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return wrap(value, replaced(common_extents(*tiles.values()), axis, value.shape[axis]))
 
 
-Tensor.concat = staticmethod(concat)  # type: ignore[has-type]
+Tensor.concat = staticmethod(concat)  # type: ignore[method-assign]
 
 
 def _require_multiple(tile: Tile, step: int) -> None:

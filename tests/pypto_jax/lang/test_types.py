@@ -1,12 +1,14 @@
 """What editors and findings know of an author's program."""
 
+import inspect
 from typing import Annotated
 
 import pytest
 
 import pypto_jax as pypto
 from pypto_jax import _cli
-from pypto_jax._ops import declare, methods
+from pypto_jax._lang import methods
+from pypto_jax._ops import declare
 from tests.pypto_jax.lang import typed_kernels
 from tests.support import counting, python
 
@@ -25,6 +27,13 @@ def test_the_typed_file_passes_mypy():
 def test_type_checkers_know_every_method():
     ops = {name for name, op in declare.OPS.items() if op.is_method}
     assert {name for name in vars(methods.TensorMethods) if name[0] != "_"} == ops | {"concat"}
+
+    def parameters(function):
+        each = list(inspect.signature(function).parameters.values())[1:]
+        return [(x.name, x.kind, x.default is x.empty) for x in each]
+
+    for name in ops:
+        assert parameters(getattr(methods.TensorMethods, name)) == parameters(getattr(pypto, name))
 
 
 @pytest.mark.parametrize(
