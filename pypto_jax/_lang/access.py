@@ -178,7 +178,8 @@ def borrowed(tensor: Tensor, shape: Sequence[int], valid: Sequence[Index]) -> Te
 
 def is_wholly_valid(tensor: Tensor) -> bool:
     content = content_of(tensor)
-    return content.valid() == content.frame
+    axes = zip(content.valid(), content.frame, strict=True)
+    return all(sizes().known(scalars.equal(count, size)) == 1 for count, size in axes)
 
 
 def move(self: Tensor, src: Tensor | Scalar) -> None:

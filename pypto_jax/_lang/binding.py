@@ -8,6 +8,7 @@ import typing
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from .._call.sources import Source, source_of
@@ -16,7 +17,7 @@ from ..tracing.ir.scalars import Index
 from . import hooks, interop, rules
 from .arguments import Flattener
 from .enums import DataType, Size, TileOpFormat
-from .state import sizes
+from .symbolic import SizeFloat, plain
 from .tensor import Tensor, content_of
 
 
@@ -90,8 +91,7 @@ class Binding:
         if isinstance(given, Tensor):
             tensor.format = given.format
         if annotation is not None:
-            with sizes().peeking():
-                rules.expect_as_annotated(tensor, annotation)
+            rules.expect_as_annotated(tensor, annotation)
             if annotation.format != TileOpFormat.TILEOP_ND:
                 tensor.format = annotation.format
         return tensor
@@ -104,7 +104,8 @@ class Binding:
             for name, (_, rebuild) in self.parts.items()
         }
         bound = inspect.BoundArguments(self.bound.signature, arguments)
-        return hooks.callee(function)(*bound.args, **bound.kwargs)
+        result = hooks.callee(function)(*bound.args, **bound.kwargs)
+        return jax.tree.map(lambda x: plain(x) if isinstance(x, SizeFloat) else x, result)
 
 
 def tensor_annotations(signature: inspect.Signature, function: Any) -> dict[str, Tensor]:

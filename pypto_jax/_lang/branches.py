@@ -12,7 +12,6 @@ from ..tracing.ir import scalars
 from ..tracing.ir.errors import KernelError, Location, user_location, warn
 from ..tracing.ir.program import Role
 from ..tracing.ir.scalars import Index
-from ..tracing.record.sizes import Freedom, SizeNeeded
 from .contents import Content, choice
 from .signatures import public
 from .snapshot import Snapshot, Watch, describe, is_log
@@ -20,6 +19,7 @@ from .state import emitter, recorder, sizes, state
 from .symbolic import (
     Element,
     FloatScalar,
+    SizeFloat,
     SymbolicScalar,
     SymInt,
     index_of,
@@ -62,21 +62,16 @@ def conflicted(name: str, reason: str) -> Tensor:
 
 def truth(test: Any) -> Index:
     """A Python condition as 0, 1 or a run-time condition."""
-    if isinstance(test, FloatScalar):
+    if isinstance(test, SizeFloat | FloatScalar):
         test = test != 0
     if not isinstance(test, SymbolicScalar):
         return int(bool(test))
-    condition = scalars.nonzero(test._index)
-    return condition if sizes().freedom is Freedom.FULL else sizes().known(condition)
+    # Where sizes decide, only one arm runs in Python, as it would with fixed sizes.
+    return sizes().known(scalars.nonzero(test._index))
 
 
-def merge(
-    condition: Index, a: Any, b: Any, name: str, where: Location, may_fix: bool = True
-) -> Any:
-    """The value that is `a` where the condition holds, and `b` elsewhere.
-
-    If there is none and sizes decide the condition, `may_fix` lets this call's sizes choose.
-    """
+def merge(condition: Index, a: Any, b: Any, name: str, where: Location) -> Any:
+    """The value that is `a` where the condition holds, and `b` elsewhere."""
     if a is b or b is NO_RESULT:
         return a
     if a is NO_RESULT:
@@ -92,17 +87,15 @@ def merge(
         # Programs set a flag to a valueless symbol to mean "this may have happened".
         flags = [x for x in (a, b) if isinstance(x, SymbolicScalar) and x._is_valueless]
         picked = scalars.select(condition, index_of(a, name), index_of(b, name))
-        return flags[0] if flags else symbolic(picked, *(a, b) * sizes().decide(condition))
+        return flags[0] if flags else symbolic(picked)
     elif all(isinstance(x, numbers.Real | SymbolicScalar | FloatScalar) for x in (a, b)):
         pair = (scalar_operand(x, np.dtype(np.float32)) for x in (a, b))
         return FloatScalar(emitter().compute(Role.MERGE, jnp.where, condition, *pair))
     elif type(a) is type(b) and isinstance(a, list | tuple) and len(a) == len(b):
-        items = [merge(condition, x, y, name, where, may_fix) for x, y in zip(a, b, strict=True)]
+        items = [merge(condition, x, y, name, where) for x, y in zip(a, b, strict=True)]
         return getattr(type(a), "_make", type(a))(items)
     elif type(a) is type(b) is dict and a.keys() == b.keys():
-        return {key: merge(condition, a[key], b[key], name, where, may_fix) for key in a}
-    if may_fix and sizes().decide(condition) and not {type(a), type(b)} <= {Tensor}:
-        return a if sizes().known(condition) else b
+        return {key: merge(condition, a[key], b[key], name, where) for key in a}
     return conflicted(name, f"is {_describe(a)} or {_describe(b)} after the branch at {where}")
 
 
@@ -171,8 +164,6 @@ class BranchScope:
         for watch in changed:
             if watch.write is None:
                 if watch.is_opaque or not is_log(watch.before, watch.read()):
-                    if sizes().decide(self.condition):
-                        raise SizeNeeded
                     warn(
                         f"This run-time branch changes {describe(watch)} while it is recorded, so "
                         "the change holds whichever arm runs. Keep the value in a local variable, "

@@ -12,23 +12,29 @@ from ..tracing.ir.errors import Location, warn
 from .branches import merge
 from .loops import LoopScope
 from .snapshot import Snapshot, Watch, by_key, describe, is_log, is_same_constant
-from .state import recorder
+from .state import recorder, sizes
 from .symbolic import SymbolicScalar
 from .tensor import Tensor
 
 
-def after_loop(loop: LoopScope, name: str, before: Any, now: Any, is_tested: bool = True) -> Any:
+def after_loop(
+    loop: LoopScope, name: str, before: Any, now: Any, is_kept: bool = True, is_tested: bool = True
+) -> Any:
     """What a name or an item holds after the loop: its old value, if the loop does not run.
 
-    `is_tested` says that later code may compare it with something.
+    `is_kept` says that other code may read it, and `is_tested` that later code may compare it.
     """
     ran = scalars.less(0, loop.count)
-    if ran == 1 or _is_reshape_of(now, before):
+    if now is before or _is_reshape_of(now, before):
+        return now
+    if is_kept:
+        ran = sizes().known(ran)
+    if ran == 1 or sizes().decide(ran):
         return now
     if ran == 0:
         return before
     is_flag = is_tested and (before is None or isinstance(before, str))
-    merged = merge(ran, now, before, f"`{name}`", loop.where, may_fix=is_flag)
+    merged = merge(ran, now, before, f"`{name}`", loop.where)
     # With no common type, the old value was a dead temporary of the same name.
     is_lost = isinstance(merged, Tensor) and merged._problem
     if is_lost and is_flag:
@@ -42,11 +48,11 @@ def after_loop(loop: LoopScope, name: str, before: Any, now: Any, is_tested: boo
 
 def settle_objects(loop: LoopScope, snapshot: Snapshot) -> None:
     """Give items and attributes their meaning after the loop, and report what has none."""
-    ran = scalars.less(0, loop.count)
     for watch in snapshot.changed():
         now = watch.read()
         if is_log(watch.before, now) and not watch.is_opaque:
             continue
+        ran = sizes().known(scalars.less(0, loop.count))
         if ran == 0 and watch.write is not None:
             watch.restore(watch.before)
             continue

@@ -32,6 +32,7 @@ class Backing:
     born_in: tuple[Any, ...] = ()  # The loops and branches that were open at its creation.
     is_parameter: bool = False
     is_shared: bool = False
+    is_returned: bool = False
     # The loops and branches that were open at the last load; None before the first.
     read_in: tuple[Any, ...] | None = None
     was_written: bool = False

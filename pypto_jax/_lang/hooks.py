@@ -18,8 +18,16 @@ from . import carried, rewrite
 from .branches import NO_RESULT, BranchScope, conflicted, truth
 from .loops import LoopScope
 from .snapshot import Snapshot, reachable_from
-from .state import emitter, recorder, sizes, state
-from .symbolic import FloatScalar, SymbolicScalar, index_of, is_integer, symbolic
+from .state import emitter, recorder, state
+from .symbolic import (
+    FloatScalar,
+    SizeFloat,
+    SymbolicScalar,
+    index_of,
+    is_integer,
+    is_python_int,
+    symbolic,
+)
 from .tensor import Tensor
 
 __all__ = ["NO_RESULT"]
@@ -42,11 +50,10 @@ class IfHook:
     """One execution of an `if` statement that may assign to `names`.
 
     With `then_exits`, the first arm stands for "the function has already returned".
-    `leaves` says that an arm may raise, break or continue, so sizes should choose it now.
     """
 
-    def __init__(self, test: Any, names: Sequence[str], then_exits: bool, leaves: bool) -> None:
-        condition = sizes().known(truth(test)) if leaves else truth(test)
+    def __init__(self, test: Any, names: Sequence[str], then_exits: bool) -> None:
+        condition = truth(test)
         self.then, self.otherwise = condition != 0, condition != 1
         self._scope = None
         if not isinstance(condition, int):
@@ -100,12 +107,18 @@ class IfHook:
 class ForHook:
     """One execution of a `for` statement, which matters only if it is over a pypto.loop.
 
-    `reads` maps the names that the body reads before it assigns them to that line. `tested` are
-    those that a later comparison reads.
+    `reads` maps the names that the body reads before it assigns them to that line. `kept` are
+    those that other code may read, and `tested` those that a later comparison reads.
     """
 
-    def __init__(self, names: Sequence[str], reads: dict[str, int], tested: Sequence[str]) -> None:
-        self._names, self._reads, self._tested = names, reads, tested
+    def __init__(
+        self,
+        names: Sequence[str],
+        reads: dict[str, int],
+        kept: Sequence[str],
+        tested: Sequence[str],
+    ) -> None:
+        self._names, self._reads, self._kept, self._tested = names, reads, kept, tested
         self._depth = len(state.body.scopes)
         self._scope: LoopScope | None = None
         self._before: list[Any] = []
@@ -160,7 +173,8 @@ class ForHook:
             if before is not _UNBOUND and after is not _UNBOUND:
                 if loop.repeats and name in self._reads and carried.is_carried(before, after):
                     carried.warn_of_state(name, before, Location(file, self._reads.pop(name)))
-                after = carried.after_loop(loop, name, before, after, name in self._tested)
+                uses = name in self._kept, name in self._tested
+                after = carried.after_loop(loop, name, before, after, *uses)
             settled.append(after)
         return settled
 
@@ -212,7 +226,8 @@ def contains(item: object, container: Any) -> Any:
         is_inside = scalars.minimum(
             scalars.less_equal(0, at), scalars.less(item._index, steps.stop)
         )
-        return symbolic(scalars.minimum(is_inside, scalars.equal(at % steps.step, 0)))
+        is_member = symbolic(scalars.minimum(is_inside, scalars.equal(at % steps.step, 0)))
+        return bool(is_member) if is_python_int(item) else is_member
     found: Index = 0
     for member in container:
         found = emitter().shallow(scalars.maximum(found, truth(item == member)))
@@ -293,10 +308,27 @@ def _extreme(builtin: Callable[..., Any], beats: Callable[[Any, Any], Any]) -> C
 _MIN, _MAX = _extreme(builtins.min, operator.lt), _extreme(builtins.max, operator.gt)
 
 
+def _example(value: object) -> object:
+    """A value of the type that this one would have, were no axis DYNAMIC."""
+    if isinstance(value, SymbolicScalar) and is_python_int(value):
+        return 0
+    return 0.0 if isinstance(value, SizeFloat) else value
+
+
+def _isinstance(value: object, kinds: Any, /) -> bool:
+    return isinstance(value, kinds) or isinstance(_example(value), kinds)
+
+
+def _type(value: Any, /, *rest: Any, **keywords: Any) -> type:
+    return type(_example(value), *rest, **keywords)
+
+
 def callee(function: Any) -> Any:
     """What to call in place of `function`: its rewritten form, if it is the user's."""
     if function is builtins.min or function is builtins.max:
         return _MIN if function is builtins.min else _MAX
+    if function is builtins.isinstance or function is builtins.type:
+        return _isinstance if function is builtins.isinstance else _type
     if function is builtins.getattr or function is builtins.hasattr:
         return _keyed(function, is_attribute=True)
     if isinstance(function, types.BuiltinMethodType) and function.__name__ in _KEYED_METHODS:

@@ -10,7 +10,15 @@ from ..tracing.ir.scalars import Index
 from . import access
 from .access import Tile
 from .state import sizes
-from .symbolic import index_of, is_float_scalar, is_integer, is_python_int, is_scalar, symbolic
+from .symbolic import (
+    SizeFloat,
+    index_of,
+    is_float_scalar,
+    is_integer,
+    is_python_int,
+    is_scalar,
+    symbolic,
+)
 from .tensor import Tensor, content_of, window_of
 
 
@@ -39,13 +47,13 @@ def _parse(shape: tuple[int, ...], key: Any) -> list[_Subscript]:
 
 def _parse_axis(size: Index, key: Any) -> _Subscript:
     def position(value: Any) -> Index:
-        if isinstance(value, bool) or not is_integer(value):
+        if isinstance(value, bool) or not (is_integer(value) or isinstance(value, SizeFloat)):
             raise KernelTypeError(
                 f"A key is made of integers, slices and `...`, not {type(value).__name__}.",
                 "Use pypto.gather, index_select or where to pick by a tensor.",
             )
         index = index_of(value, "key")
-        # Only a plain number counts from the end: a SymbolicScalar means the same in every mode.
+        # Only a plain number counts from the end: a size is one, and a loop's index is not.
         is_from_end = is_python_int(value) and sizes().known(scalars.less(index, 0)) == 1
         return index + size if is_from_end else index
 

@@ -174,9 +174,10 @@ def _is_collecting(frame: FrameType) -> bool:
 
 def _settle_retyped(scope: LoopScope) -> None:
     for tensor, old in scope.retyped.items():
-        if scope.count == 0:
+        ran = sizes().known(scalars.less(0, scope.count))
+        if ran == 0:
             tensor._content = old
-        elif scalars.bounds(scope.count)[0] < 1:
+        elif ran != 1:
             lost = conflicted("A tensor", f"gets another type in the loop at {scope.where}")
             tensor._content, tensor._problem = None, lost._problem
 

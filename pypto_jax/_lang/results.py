@@ -13,7 +13,7 @@ from ..tracing.ir.program import Role, has_free_size
 from ..tracing.ir.scalars import IndexExpr, fits_int32
 from . import access
 from .arguments import Flattener
-from .state import emitter, sizes
+from .state import emitter, recorder, sizes
 from .symbolic import FloatScalar, SymbolicScalar
 from .tensor import Tensor, content_of
 
@@ -32,8 +32,12 @@ def scalar_tensor(scalar: SymbolicScalar | FloatScalar) -> Tensor:
 def valid_part(tensor: Tensor) -> Tensor:
     """Padding is never handed out: it is cut off, or zeroed if its extent is not constant."""
     content = content_of(tensor)
-    is_local = not any(memory.is_parameter for memory in content.memories)
-    if is_local and has_free_size(content.frame) and access.is_wholly_valid(tensor):
+    memory, *others = content.memories
+    # What the body declared is the result itself: a copy of it would have to fix its sizes.
+    is_declared = bool(tensor._dims) or has_free_size(content.frame)
+    is_taken = memory.is_parameter or memory.is_returned or bool(others)
+    if is_declared and not is_taken and recorder() is not None and access.is_wholly_valid(tensor):
+        memory.is_returned = True
         return tensor
     tile = access.read(tensor)
     valid = zip(map(sizes().known, tile.valid), tile.shape, strict=True)

@@ -103,6 +103,17 @@ def _read_before_assigned(block: Sequence[ast.stmt], assigned: set[str]) -> set[
     return early
 
 
+def _read_outside(loop: ast.For, node: ast.AST) -> set[str]:
+    """What `node` reads outside `loop`, less the names that other loops set for themselves."""
+    if isinstance(node, ast.Name):
+        return {node.id} if isinstance(node.ctx, ast.Load) else set()
+    children = (child for child in ast.iter_child_nodes(node) if child is not loop)
+    names = {name for child in children for name in _read_outside(loop, child)}
+    if isinstance(node, ast.For) and not node.lineno <= loop.lineno <= (node.end_lineno or 0):
+        names &= _read_before_assigned([node, *node.orelse], set())
+    return names
+
+
 def _template(text: str, at: ast.AST, **holes: Any) -> list[Any]:
     """Statements at the line of `at`, where each name in `holes` stands for given nodes."""
 
@@ -180,6 +191,7 @@ class _Rewriter(ast.NodeTransformer):
         self._parameters: set[str] = set()
         self._nonlocals: list[str] = []
         self._compared: dict[str, int] = {}  # The last line on which each name is compared.
+        self._kept: dict[ast.For, set[str]] = {}  # What code outside each loop may read.
         self._updated: set[ast.AST] = set()  # The targets of `+=` and the like.
 
     def _block(self, block: Sequence[ast.stmt]) -> list[ast.stmt]:
@@ -195,6 +207,9 @@ class _Rewriter(ast.NodeTransformer):
         for test in ast.walk(node):
             if isinstance(test, ast.Compare) and isinstance(test.left, ast.Name):
                 self._compared[test.left.id] = max(test.lineno, self._compared.get(test.left.id, 0))
+        for loop in _own_nodes(node.body):
+            if isinstance(loop, ast.For):
+                self._kept[loop] = _read_outside(loop, node) | shared
         # Hoisted, since our own assignments may come before the user's declaration.
         declarations = [
             n for n in _own_nodes(node.body) if isinstance(n, ast.Global | ast.Nonlocal)
@@ -227,9 +242,8 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_If(self, node: ast.If) -> list[ast.stmt]:
         it, names, rebind = self._names(node.body + node.orelse)
-        leaves = any(isinstance(x, ast.Raise | ast.Break | ast.Continue) for x in ast.walk(node))
         text = (
-            f"{it} = {HOOKS}.IfHook(TEST, {names}, {isinstance(node, _Guard)}, {leaves})\n"
+            f"{it} = {HOOKS}.IfHook(TEST, {names}, {isinstance(node, _Guard)})\n"
             f"if {it}.then: THEN\n"
             f"if {it}.switch(): {rebind}\n"
             f"if {it}.otherwise: ELSE\n"
@@ -249,6 +263,7 @@ class _Rewriter(ast.NodeTransformer):
         # An inner function may read and assign its nonlocals in any order.
         carried = dict.fromkeys(self._nonlocals, node.lineno)
         carried |= {name: line for name, line in lines if name in early}
+        kept = [name for name in names if name in self._kept[node] or name in carried]
         tested = [name for name in names if self._compared.get(name, 0) > (node.end_lineno or 0)]
         self.generic_visit(node)
         variable = next(iter(_assignments([node.target])), "")
@@ -257,7 +272,8 @@ class _Rewriter(ast.NodeTransformer):
         step = f"if {it}.step({{}}): [{', '.join(names)}] = {it}.bindings"
         node.body = _template(step.format(True), node) + node.body
         node.orelse = _template(step.format(False), node) + node.orelse
-        return [*_template(f"{it} = {HOOKS}.ForHook({names}, {carried}, {tested})", node), node]
+        start = f"{it} = {HOOKS}.ForHook({names}, {carried}, {kept}, {tested})"
+        return [*_template(start, node), node]
 
     def visit_Assign(self, node: ast.Assign | ast.AugAssign) -> list[ast.stmt]:
         names = sorted(self._parameters.intersection(_assignments([node])))

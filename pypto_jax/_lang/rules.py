@@ -71,13 +71,18 @@ Tensor.set_cache_policy = public(set_cache_policy)  # type: ignore[method-assign
 
 
 def expect_as_annotated(tensor: Tensor, annotation: Tensor) -> None:
-    shape, dims = content_of(tensor).shape, annotation._dims
+    shape, dims = content_of(tensor).frame, annotation._dims
     fixed = dims[:-1] if dims and dims[-1] is ... else dims
     has_rank = not dims or (len(shape) == len(dims) if fixed is dims else len(shape) >= len(fixed))
     has_sizes = all(isinstance(n, Size) or n == size for n, size in zip(fixed, shape, strict=False))
     fix = "Correct the annotation or the argument: the Ascend compiler trusts the annotation."
-    if not (has_rank and has_sizes):
-        _warn(f"`{tensor.name}` has shape {list(shape)}, but is annotated {list(dims)}.", fix)
+    name = tensor.name
+
+    def describe(*lengths: int) -> tuple[str, str]:
+        return f"`{name}` has shape {list(lengths)}, but is annotated {list(dims)}.", fix
+
+    if not (has_rank and has_sizes) and recorder() is not None:
+        emitter().expect(0, describe, *shape, is_error=False)
     if annotation._dtype not in (None, tensor.dtype):
         _warn(
             f"`{tensor.name}` is {tensor.dtype.name}, but is annotated {annotation.dtype.name}.",

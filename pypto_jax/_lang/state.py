@@ -39,6 +39,8 @@ class BodyState:
     loop_variable: str = ""
     # Buffers that a second tensor reads, in place of the copy that it should hold.
     borrowed: set[Buffer] = field(default_factory=set)
+    # How `/` of sizes has been read so far: see SizeFloat.
+    quotient_readings: set[str] = field(default_factory=set)
     # An error met where it could not be raised, such as in a generator's clean-up.
     failure: KernelError | None = None
 

@@ -1,7 +1,15 @@
-"""Scalars: run-time integers, run-time floats and typed constants."""
+"""Scalars: run-time integers, run-time floats and typed constants.
+
+A DYNAMIC size is a SymbolicScalar that means what the Python int would. With `n` at 12:
+
+    n * 2 + 1      stays an expression of the size, and serves every call
+    n > 4          is True, under the size guard "n > 4"
+    n * 0.3        is Python's 3.5999999999999996, under the size guard "n == 12"
+"""
 
 from __future__ import annotations
 
+import math
 import numbers
 import operator
 from collections.abc import Callable
@@ -20,9 +28,11 @@ from ..tracing.record.sizes import Freedom
 from ..tracing.replay.rounding import round_to
 from .enums import DataType, data_type
 from .signatures import public, public_methods
-from .state import emitter, sizes
+from .state import emitter, sizes, state
 
 _UNKNOWN = "This value is known only when the kernel runs"
+# fp32 holds every integer up to this one.
+_MAX_EXACT = 2**24
 
 
 class _RunTimeScalar:
@@ -39,6 +49,8 @@ class _RunTimeScalar:
         def __getattr__(self, name: str) -> NoReturn:
             if name.startswith("_"):
                 raise AttributeError(name)
+            if hasattr(int, name) and (number := plain(self)) is not self:
+                return getattr(number, name)
             raise MissingName(
                 f"A scalar has no `{name}`. An array of rank 0 counts as a scalar, not a tensor.",
                 "Give a tensor 1 to 4 dimensions, as in `reshape(1)`.",
@@ -53,14 +65,14 @@ class SymbolicScalar(_RunTimeScalar):
     _name = ""
     # A name that was never given a value reads as 0; see `branches.merge`.
     _is_valueless = False
-    # With fixed sizes this would be a Python int, for which `/` gives a float.
+    # Were no axis DYNAMIC, this would be a Python int.
     _is_python_int = False
     # For a loop's own index: the conditions for its first and last iteration.
     _loop_ends: tuple[Index, Index] | None = None
 
     def __init__(self, arg0: Any = None, arg1: Any = None) -> None:
         if isinstance(arg0, SymbolicScalar):
-            vars(self).update(vars(arg0))
+            vars(self).update(vars(arg0), _is_python_int=False)
         elif isinstance(arg0, str):
             self._name, self._is_valueless = arg0, arg1 is None
             self._index = 0 if arg1 is None else index_of(arg1, "arg1")
@@ -85,7 +97,8 @@ class SymbolicScalar(_RunTimeScalar):
         return self.is_concrete() and not self._name
 
     def is_symbol(self) -> bool:
-        return bool(self._name) or isinstance(scalars.as_atom(self._index), Value)
+        is_bare = isinstance(scalars.as_atom(self._index), Value) and not self.is_concrete()
+        return bool(self._name) or is_bare
 
     def is_expression(self) -> bool:
         return not (self.is_immediate() or self.is_symbol())
@@ -115,6 +128,13 @@ class SymbolicScalar(_RunTimeScalar):
     def __float__(self) -> float:
         return float(self.__index__())
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if isinstance(number := self._known, int):
+            return np.array(number, dtype)
+        held = np.empty((), object)
+        held[()] = self
+        return held
+
     def __hash__(self) -> int:
         return hash(self._known) if isinstance(self._known, int) else super().__hash__()
 
@@ -127,11 +147,19 @@ class SymbolicScalar(_RunTimeScalar):
     def __abs__(self) -> SymbolicScalar:
         return self.max(-self)
 
-    def __pow__(self, exponent: Any) -> Any:
-        is_fraction = isinstance(exponent, float) and sizes().freedom is Freedom.FULL
-        if isinstance(self._index, int) or not is_fraction and isinstance(self._known, int):
-            return self.__index__() ** exponent
-        return _float_operation(operator.pow, self, exponent)
+    def __invert__(self) -> int:
+        return ~self.__index__()
+
+    def __round__(self, digits: int | None = None) -> SymInt:
+        return self if digits is None else round(self.__index__(), digits)
+
+    __ceil__ = __floor__ = __trunc__ = __pos__
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
 
     def __repr__(self) -> str:
         return self._name or repr(self._known)
@@ -153,6 +181,7 @@ class SymbolicScalar(_RunTimeScalar):
         def __rtruediv__(self, other: SymInt | float) -> Any: ...
         def __mod__(self, other: SymInt | float) -> Any: ...
         def __rmod__(self, other: SymInt | float) -> Any: ...
+        def __pow__(self, other: SymInt | float) -> Any: ...
         def __lt__(self, other: SymInt | float) -> SymbolicScalar: ...
         def __le__(self, other: SymInt | float) -> SymbolicScalar: ...
         def __gt__(self, other: SymInt | float) -> SymbolicScalar: ...
@@ -200,6 +229,9 @@ def index_of(value: Any, what: str) -> Index:
     """The Index behind an int or a SymbolicScalar that the user gave as `what`."""
     if isinstance(value, SymbolicScalar):
         return value._index
+    if isinstance(value, SizeFloat) and value._floored is not None:
+        _note_reading("floored")
+        return value._floored
     if not is_integer(value):
         raise KernelTypeError(
             f"`{what}` must be an int or a SymbolicScalar, not {value!r}.",
@@ -244,6 +276,104 @@ class FloatScalar(_RunTimeScalar):
         return "<run-time float>"
 
 
+class SizeFloat:
+    """The Python float `function(a, b)` of sizes, which fixes them only when it is looked at.
+
+    On the chip, `/` of sizes is `//`, and programs count trips with it. `floored` is that reading.
+    It holds where only an integer will do, and where Python's float would be an error.
+    """
+
+    __array_priority__ = 100
+
+    def __init__(self, function: Callable[..., Any], a: Any, b: Any, floored: Index | None) -> None:
+        self._function, self._operands, self._floored = function, (a, b), floored
+
+    def _exact(self) -> Any:
+        operands = (x._exact() if isinstance(x, SizeFloat) else plain(x) for x in self._operands)
+        return self._function(*operands)
+
+    def _quotient(self) -> tuple[Any, ...]:
+        """The two sizes of which this is the quotient, if a float holds them exactly."""
+        is_quotient = self._function is operator.truediv and all(map(is_python_int, self._operands))
+        return self._operands * (is_quotient and all(_fits(x, 2**53) for x in self._operands))
+
+    def __ceil__(self) -> Any:
+        return -(-pair[0] // pair[1]) if (pair := self._quotient()) else math.ceil(self._exact())
+
+    def __floor__(self) -> Any:
+        return pair[0] // pair[1] if (pair := self._quotient()) else math.floor(self._exact())
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self._exact(), digits)
+
+    def __int__(self) -> int:
+        return int(self._exact())
+
+    __trunc__ = __int__
+
+    def __index__(self) -> int:
+        return static_int(self, "This number")
+
+    def __neg__(self) -> Any:
+        return _applied("mul", self, -1)
+
+    def __repr__(self) -> str:
+        return repr(self._exact())
+
+    def __format__(self, spec: str) -> str:
+        return format(self._exact(), spec)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(plain(self), dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(
+            plain(self) if hasattr(float, name) else symbolic(index_of(self, name)), name
+        )
+
+
+numbers.Real.register(SizeFloat)
+
+
+def plain(value: Any) -> Any:
+    """The Python number that `value` stands for, which fixes its sizes. Else `value` itself."""
+    if isinstance(value, SymbolicScalar) and isinstance(number := value._known, int):
+        return number
+    if not isinstance(value, SizeFloat):
+        return value
+    exact = value._exact()
+    if value._floored is not None and (
+        isinstance(exact, FloatScalar) or exact != sizes().known(value._floored)
+    ):
+        _note_reading("exact")
+    return exact
+
+
+def _note_reading(reading: str) -> None:
+    if state.in_kernel:
+        state.body.quotient_readings.add(reading)
+    if len(state.body.quotient_readings) > 1:
+        raise KernelValueError(
+            "This kernel uses `/` of sizes both as a whole number, as the chip does, and as a "
+            "fraction, as Python does. At these sizes the two differ.",
+            "Write `n // 8` for a whole number, and `n / 8.0` for a fraction.",
+        )
+
+
+def _fits(value: Any, limit: int) -> bool:
+    """Whether an integer that sizes decide lies within `limit` of zero."""
+    index = index_of(value, "value")
+    return sizes().at_most(-limit, index) and sizes().at_most(index, limit)
+
+
+def _is_exact_in_fp32(value: Any) -> bool:
+    if type(value) is float:
+        return 2**-60 < abs(value) < 2**60 and float(np.float32(value)) == value
+    return is_integer(value) and _fits(value, _MAX_EXACT)
+
+
 def _float_operation(function: Callable[..., Any], a: Any, b: Any) -> Any:
     if not (is_scalar(a) and is_scalar(b)):
         return NotImplemented
@@ -268,6 +398,8 @@ _INTEGER_OPERATIONS: dict[str, Callable[[Index, Index], Index]] = {
     "floordiv": _nonzero_divisor(scalars.floordiv),
     "truediv": _nonzero_divisor(scalars.floordiv),
     "mod": _nonzero_divisor(scalars.mod),
+}
+_COMPARISONS: dict[str, Callable[[Index, Index], Index]] = {
     "lt": scalars.less,
     "le": scalars.less_equal,
     "gt": lambda a, b: scalars.less(b, a),
@@ -275,35 +407,91 @@ _INTEGER_OPERATIONS: dict[str, Callable[[Index, Index], Index]] = {
     "eq": scalars.equal,
     "ne": lambda a, b: 1 - scalars.equal(a, b),
 }
+_BITWISE = ("and", "or", "xor", "lshift", "rshift")
 
 
-def _operator(name: str, is_reflected: bool) -> Callable[[Any, Any], Any]:
-    def method(self: Any, other: Any) -> Any:
-        a, b = (other, self) if is_reflected else (self, other)
-        if name == "truediv" and is_python_int(a) and is_python_int(b):
-            return int(a) / int(b)
-        if is_integer(a) and is_integer(b):
-            return symbolic(_INTEGER_OPERATIONS[name](index_of(a, name), index_of(b, name)), a, b)
-        if all(isinstance(x, numbers.Real) or _is_known(x) for x in (a, b)):
-            return getattr(operator, name)(float(a), float(b))
-        return _float_operation(getattr(operator, name), a, b)
-
-    return method
+def _floored(value: Any) -> Index | None:
+    """What the chip would have for this value, if that is an integer."""
+    if isinstance(value, SizeFloat):
+        return value._floored
+    return index_of(value, "value") if is_integer(value) else None
 
 
-def _is_known(value: Any) -> bool:
-    if not isinstance(value, SymbolicScalar):
-        return False
-    return isinstance(value._index if sizes().freedom is Freedom.FULL else value._known, int)
+def _compared(name: str, a: Any, b: Any) -> Any:
+    """An integer against a number, exactly as Python compares them."""
+    if not is_integer(b):
+        if not math.isfinite(b) or (name in ("eq", "ne") and b != int(b)):
+            holds = getattr(operator, name)(0.0 if math.isinf(b) else math.nan, b)
+            return holds if is_python_int(a) else symbolic(int(holds))
+        b = math.ceil(b) if name in ("lt", "ge") else math.floor(b)
+    result = symbolic(_COMPARISONS[name](index_of(a, name), index_of(b, name)))
+    return bool(result) if is_python_int(a) and is_python_int(b) else result
+
+
+def _applied(name: str, a: Any, b: Any) -> Any:
+    """The operator `name` on two operands, of which one at least is a scalar of ours."""
+    function = getattr(operator, f"__{name}__")
+    if not all(is_scalar(x) or isinstance(x, numbers.Number | np.ndarray) for x in (a, b)):
+        return NotImplemented
+    if isinstance(a, FloatScalar) or isinstance(b, FloatScalar):
+        return NotImplemented if name in _BITWISE else _float_operation(function, a, b)
+    has_own_rules = any(map(_has_own_rules, (a, b)))
+    if name in _INTEGER_OPERATIONS and not has_own_rules:
+        if (result := _free_arithmetic(name, a, b)) is not None:
+            return result
+    elif name in _COMPARISONS and not has_own_rules:
+        b = plain(b) if isinstance(b, SizeFloat) else b
+        if isinstance(a, SymbolicScalar) and (is_integer(b) or isinstance(b, float)):
+            return _compared(name, a, b)
+    # Python or NumPy gives the result, wherever sizes decide an operand.
+    fixed = plain(a), plain(b)
+    if fixed[0] is not a or fixed[1] is not b:
+        return function(*fixed)
+    if name in _COMPARISONS and is_integer(a) and isinstance(b, numbers.Real | np.bool_):
+        return _compared(name, a, b)
+    if name in _INTEGER_OPERATIONS and is_integer(a) and is_integer(b):
+        return _free_arithmetic(name, a, b)
+    return NotImplemented if name in _BITWISE else _float_operation(function, a, b)
+
+
+def _has_own_rules(value: Any) -> bool:
+    """Whether this is an array or a number of NumPy's that wraps or rounds as Python's do not."""
+    is_numpy = isinstance(value, np.generic | np.ndarray)
+    return is_numpy and not isinstance(value, np.int32 | np.int64 | np.float64)
+
+
+def _free_arithmetic(name: str, a: Any, b: Any) -> Any:
+    """The result, if it can be had without fixing a size. Else None."""
+    function, x, y = getattr(operator, name), _floored(a), _floored(b)
+    is_quotient = name == "truediv" and is_python_int(a) and is_python_int(b)
+    if is_integer(a) and is_integer(b) and not is_quotient:
+        return symbolic(_INTEGER_OPERATIONS[name](index_of(a, name), index_of(b, name)), a, b)
+    is_division = name in ("truediv", "floordiv", "mod")
+    if is_division and y is not None and sizes().known(scalars.equal(y, 0)) == 1:
+        return None
+    if x is not None and y is not None:
+        return SizeFloat(function, a, b, _INTEGER_OPERATIONS[name](x, y))
+    # One correctly rounded step in fp32 gives what Python's result rounds to.
+    is_free = any(index is not None and sizes().decide(index) for index in (x, y))
+    if is_free and sizes().freedom is Freedom.FULL and name not in ("floordiv", "mod"):
+        return SizeFloat(function, a, b, None) if all(map(_is_exact_in_fp32, (a, b))) else None
+    return None
 
 
 def _add_operators() -> None:
-    for name in _INTEGER_OPERATIONS:
-        for kind in (SymbolicScalar, FloatScalar):
-            setattr(kind, f"__{name}__", _operator(name, False))
-            if len(name) > 2:  # Python reflects comparisons by itself.
-                setattr(kind, f"__r{name}__", _operator(name, True))
-    setattr(FloatScalar, "__pow__", _operator("pow", False))  # noqa: B010
+    def method(name: str, is_reflected: bool) -> Callable[[Any, Any], Any]:
+        if is_reflected:
+            return lambda self, other: _applied(name, other, self)
+        return lambda self, other: _applied(name, self, other)
+
+    for kind in (SymbolicScalar, FloatScalar, SizeFloat):
+        for name in (*_INTEGER_OPERATIONS, *_COMPARISONS, *_BITWISE, "pow"):
+            setattr(kind, f"__{name}__", method(name, False))
+            if name not in _COMPARISONS:  # Python reflects those by itself.
+                setattr(kind, f"__r{name}__", method(name, True))
+    for function in (bool, float, hash, abs, operator.pos):
+        forced = lambda self, function=function: function(plain(self))  # noqa: E731
+        setattr(SizeFloat, f"__{function.__name__}__", forced)
 
 
 _add_operators()
@@ -346,6 +534,13 @@ def scalar_operand(value: Any, dtype: np.dtype) -> Operand:
     operand: Operand
     if isinstance(value, Element):
         value = value.value
+    if isinstance(value, SizeFloat) and value._floored is None and dtype == np.float32:
+        pair = (scalar_operand(x, dtype) for x in value._operands)
+        return emitter().compute(Role.SCALAR, value._function, *pair)
+    is_size = isinstance(value, SymbolicScalar) and sizes().decide(value._index)
+    # A conversion at run time may round twice, by way of fp32.
+    if isinstance(value, SizeFloat) or (is_size and not _fits(value, _MAX_EXACT)):
+        value = plain(value)
     if isinstance(value, FloatScalar):
         operand = value._value
     elif isinstance(value, jax.core.Tracer):
@@ -362,7 +557,7 @@ def scalar_operand(value: Any, dtype: np.dtype) -> Operand:
 
 def _on_integers(function: Callable[[Index, Index], Index], a: SymInt, b: SymInt) -> Any:
     index = function(index_of(a, "a"), index_of(b, "b"))
-    is_plain = not isinstance(a, SymbolicScalar) and not isinstance(b, SymbolicScalar)
+    is_plain = not any(isinstance(x, SymbolicScalar | SizeFloat) for x in (a, b))
     return index if is_plain else symbolic(index, a, b)
 
 

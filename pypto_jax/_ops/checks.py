@@ -178,9 +178,9 @@ def scalar_of(value: object, dtype: np.dtype, what: str) -> Operand:
         f"`{what}` must be a number, not a {type(value).__name__}.",
         "Pass an int, a float or an Element.",
     )
-    number = known_number(value) if is_float_scalar(value) else None
+    number = known_number(value) if is_int(dtype) and is_float_scalar(value) else None
     require(
-        not (is_int(dtype) and isinstance(number, float) and not math.isfinite(number)),
+        number is None or math.isfinite(number),
         f"`{what}` is {number}, which {name_of(dtype)} cannot hold.",
         "Use a finite number, or a floating-point tensor.",
     )

@@ -1,4 +1,10 @@
-"""Put numbers in place of some or all of a Program's free sizes."""
+"""Partial evaluation: put numbers in place of some or all of a Program's free sizes.
+
+What the numbers decide is folded, so that the result is the Program that a recording at those sizes
+gives. With `n` at 16, the loop gets its count, and its tile loses its mask:
+
+    for i in (n + 7) // 8: mask(x[8 * i], min(n - 8 * i, 8))    becomes    for i in 2: x[8 * i]
+"""
 
 from __future__ import annotations
 
@@ -23,6 +29,7 @@ from ..ir.program import (
     Load,
     Mask,
     Program,
+    Role,
     Statement,
     Store,
 )
@@ -69,9 +76,10 @@ class Specialiser:
         return self._values.get(operand, operand) if isinstance(operand, Value) else operand
 
     def _block(self, block: Block) -> Block:
-        return tuple(new for old in block for new in self._statements(old.map(self._operand)))
+        return tuple(new for old in block for new in self._statements(old))
 
-    def _statements(self, statement: Statement) -> Iterator[Statement]:
+    def _statements(self, original: Statement) -> Iterator[Statement]:
+        statement = original.map(self._operand)
         match statement:
             case Load(window=window) | Store(window=window):
                 buffer, frame = self.buffer(window.buffer), self.shape(window.frame)
@@ -80,8 +88,14 @@ class Specialiser:
                 yield replace(statement, buffer=self.buffer(statement.buffer))
             case Mask() if statement.valid == statement.result.shape:
                 self._values[statement.result] = statement.source
-            case Expect(condition=1):
+            # One that held from the start is a hint for the estimate.
+            case Expect(condition=1) if original.operands != statement.operands:
                 pass
+            case Compute(role=Role.MERGE, args=(int() as condition, then, otherwise)):
+                self._values[statement.results[0]] = then if condition else otherwise
+            case Compute(role=Role.SCALAR, args=(int() as number,)) if not statement.jaxpr.eqns:
+                self._atoms[statement.results[0]] = number  # `shallow` made this copy.
+                yield statement
             case Compute():
                 yield _narrowed(statement)
             case If(condition=int() as condition):

@@ -153,7 +153,14 @@ class Emitter(abc.ABC):
 
     def shallow(self, index: Index, max_depth: int = MAX_EXPR_DEPTH) -> Index:
         """The same number, in a form that further arithmetic can safely build on."""
-        if scalars.depth(index) <= max_depth:
+        is_shallow = scalars.depth(index) <= max_depth
+        if is_shallow and max(map(abs, scalars.bounds(index))) < 2**63:
+            return index
+        if self.sizes.decide(index):
+            # Python's integers do not wrap, and a computed Value would hide that sizes decide it.
+            fits = self.sizes.at_most(-(2**62), index) and self.sizes.at_most(index, 2**62)
+            return index if is_shallow and fits else self.sizes.known(index)
+        if is_shallow:
             return index
         value = self.compute(Role.SCALAR, _same, index)
         value.lo, value.hi = scalars.bounds(index)

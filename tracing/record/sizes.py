@@ -1,4 +1,12 @@
-"""The sizes of one recording: free until the body needs a number, and what it then assumed."""
+"""Symbolic shapes with guards: a size is free until the body needs a number.
+
+The body then gets the number of the call at hand, and the recording serves only the calls that
+would give it the same one. With `n` at 12:
+
+    pypto.loop(n)     no guard
+    if n > 4: ...     the guard "n > 4 is 1", so the recording also serves 5 and 100
+    range(n)          the guard "n is 12"
+"""
 
 from __future__ import annotations
 
@@ -22,7 +30,7 @@ class Freedom(enum.IntEnum):
     """A recording that fails is tried again with the next of these."""
 
     FULL = 0
-    # Branches on sizes are taken while recording, and floats made from them are Python's.
+    # Whether a loop runs is a guard, floats made from sizes are Python's, and reshapes copy.
     LOOPS_ONLY = 1
     NONE = 2
 

@@ -201,13 +201,13 @@ class Machine:
         if storage in self.on_declaration:
             self.on_declaration[storage](size)
             return
+        if storage.memory is GM and storage not in self.views:
+            return
         # Nothing else bounds GM scratch.
         most = scalars.bounds(self.recorder.sizes.known(wanted) if node.room is None else wanted)[1]
         if node.room is not None:
             most = min(most, self._require_room(node, wanted))
         if storage.memory is GM:
-            if storage not in self.views:
-                return
             most = self.sizes.get(storage, 0) * itemsize or most
             is_placeholder = storage.size == 1 and (storage.furthest or (0,))[0] > BLOCK_BYTES
             if storage not in self.sizes and (is_placeholder or most >= UNSIZED * itemsize):

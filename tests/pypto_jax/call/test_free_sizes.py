@@ -1,8 +1,8 @@
 """DYNAMIC axes and TIK's InputScalars are recorded and compiled once."""
 
+import functools
 import math
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -35,9 +35,17 @@ def compilations(monkeypatch):
     return texts
 
 
-def once(function):
-    chex.clear_trace_counter()
-    return pypto.jit(chex.assert_max_traces(function, n=1))
+def once(function, times=1):
+    """A kernel that fails if its body runs more often."""
+    runs = []
+
+    @functools.wraps(function)
+    def counted(*args):
+        runs.append(None)
+        assert len(runs) <= times
+        return function(*args)
+
+    return pypto.jit(counted)
 
 
 def mean_of_rows(x: Rows, out):
@@ -97,12 +105,14 @@ CASES = {
 
 @pytest.mark.parametrize("body", CASES, ids=lambda body: body.__name__)
 def test_one_recording_serves_every_size_and_kind_of_call(body):
-    kernel, (shapes, expected) = once(body), CASES[body]
+    # Each arm of a branch on sizes is a recording.
+    times = 2 if body is branched else 1
+    kernel, (shapes, expected) = once(body, times), CASES[body]
     for n in SIZES:
         x = normal(n, 5)
         got = kernel(x, *(np.ones(shape, np.float32) for shape in shapes(n)))
         np.testing.assert_allclose(got, expected(x), atol=1e-5)
-    kernel = once(body)
+    kernel = once(body, times)
     for n, call in ((3, kernel), (9, kernel), (10, jax.jit(kernel))):
         x = normal(n, 5)
         got = call(jnp.array(x), *map(jnp.ones, shapes(n)))
@@ -169,6 +179,100 @@ def test_python_on_a_size_gives_what_it_does_on_a_number(formula):
 
     for n in (3, 4, 5, 12):
         assert kernel(normal(n, 2))[0] == formula(n)
+
+
+def numbers_of(formula, *lengths, times=9):
+    def body(x: Rows):
+        return pypto.full([1], formula(x.shape[0]), pypto.DT_FP32)
+
+    kernel = once(body, times)
+    return [kernel(normal(n, 2))[0] for n in lengths]
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda n: math.ceil(n / 8),
+        lambda n: math.floor((n + 1) / 3),
+        lambda n: sum(divmod(n, 5)),
+        lambda n: 1.0 / n,
+        lambda n: n * 0.5,
+        lambda n: n * n * n * n % 7,
+        lambda n: isinstance(n, int) + isinstance(n / 2, float),
+    ],
+)
+def test_common_arithmetic_leaves_a_size_free(formula):
+    lengths = 12, 16, 3, 49
+    assert numbers_of(formula, *lengths, times=1) == [np.float32(formula(n)) for n in lengths]
+
+
+@pytest.mark.parametrize("n, share, trips", [(50, 0.3, 15), (30, 0.1, 3), (100, 0.07, 8)])
+def test_a_loops_index_is_compared_with_a_float_as_python_does(n, share, trips):
+    @pypto.jit
+    def marked(x: Rows):
+        for i in pypto.loop(x.shape[0]):
+            if i < x.shape[0] * share:
+                x[i] = 1
+
+    assert marked(np.zeros(n, np.int32)).sum() == trips
+
+
+def test_only_the_arm_that_sizes_choose_runs():
+    steps = []
+
+    @pypto.jit
+    def logged(x: Rows):
+        steps.append("double" if x.shape[0] > 100 else "plain")
+        if x.shape[0] > 100:
+            steps.append("long")
+
+    for n in (3, 4, 101, 200):
+        logged(normal(n, 2))
+    assert steps == ["plain", "double", "long"]
+
+
+def test_a_quotient_of_sizes_counts_trips_as_on_the_chip():
+    @once
+    def marked(x: Rows):
+        for i in pypto.loop((x.shape[0] + 3) / 4 - 1):
+            x[i * (8 * x.shape[0] / x.shape[0] / 2)] = 1
+
+    for n in (12, 14):
+        assert np.flatnonzero(marked(np.zeros(n, np.int32))).tolist() == [*range(0, n - 4, 4)]
+
+
+def test_a_quotient_cannot_be_both_whole_and_a_fraction():
+    @pypto.jit
+    def last(x: Rows):
+        trips = x.shape[0] / 8
+        for i in pypto.loop(trips):
+            if i == trips - 1:
+                x[i] = 1
+
+    assert last(np.zeros(16, np.int32)).argmax() == 1
+    with pytest.raises(KernelError, match="both as a whole number.*\n.*\n.*i == trips - 1"):
+        last(np.zeros(12, np.int32))
+
+
+def test_a_negative_size_counts_from_the_end_and_a_loop_that_does_not_run_sets_nothing():
+    @pypto.jit
+    def kernel(x: Rows):
+        tile = x[x.shape[0] - 4]
+        for _ in pypto.loop(x.shape[0] - 3):
+            tile = x[0:2]
+        return tile
+
+    for n, expected in ((5, slice(2)), (3, -1)):
+        np.testing.assert_array_equal(kernel(x := normal(n, 2)), x[expected])
+
+
+def test_a_wrong_annotation_is_reported_with_this_calls_shape():
+    @once
+    def kernel(x: pypto.Tensor([pypto.DYNAMIC, 3])):
+        pass
+
+    for n in (4, 5):
+        assert f"has shape [{n}, 2]" in kernel.findings(normal(n, 2))[0].cause
 
 
 def test_whole_tensors_and_written_reshapes_keep_their_meaning():
