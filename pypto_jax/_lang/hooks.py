@@ -18,17 +18,19 @@ from . import carried, rewrite
 from .branches import NO_RESULT, BranchScope, conflicted, truth
 from .loops import LoopScope
 from .snapshot import Snapshot, reachable_from
-from .state import emitter, recorder, state
+from .state import emitter, recorder, sizes, state
 from .symbolic import (
     FloatScalar,
     SizeFloat,
     SymbolicScalar,
+    floored,
     index_of,
     is_integer,
     is_python_int,
+    plain,
     symbolic,
 )
-from .tensor import Tensor
+from .tensor import ShapeList, Tensor
 
 __all__ = ["NO_RESULT"]
 
@@ -50,10 +52,13 @@ class IfHook:
     """One execution of an `if` statement that may assign to `names`.
 
     With `then_exits`, the first arm stands for "the function has already returned".
+    `appends` says that an arm adds to a list, so it must not run where fixed sizes rule it out.
     """
 
-    def __init__(self, test: Any, names: Sequence[str], then_exits: bool) -> None:
+    def __init__(self, test: Any, names: Sequence[str], then_exits: bool, appends: bool) -> None:
         condition = truth(test)
+        if appends and isinstance(outcome := sizes().at_fixed_sizes(condition), int):
+            condition = outcome
         self.then, self.otherwise = condition != 0, condition != 1
         self._scope = None
         if not isinstance(condition, int):
@@ -291,14 +296,18 @@ def chain(left: Any, *links: tuple[str, Callable[[], Any]]) -> Any:
 
 def _extreme(builtin: Callable[..., Any], beats: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     def pick(a: Any, b: Any) -> Any:
+        x, y = floored(a), floored(b)
+        if x is None or y is None:
+            return choose(beats(b, a), lambda: b, lambda: a)
+        index = scalars.minimum(x, y) if builtin is builtins.min else scalars.maximum(x, y)
         if is_integer(a) and is_integer(b):
-            combine = scalars.minimum if builtin is builtins.min else scalars.maximum
-            return symbolic(combine(index_of(a, "a"), index_of(b, "b")), a, b)
-        return choose(beats(b, a), lambda: b, lambda: a)
+            return symbolic(index, a, b)
+        return SizeFloat(builtin, a, b, index)
 
     def extreme(*args: Any, **keywords: Any) -> Any:
         items = list(args[0]) if len(args) == 1 else args
-        if "key" in keywords or not any(isinstance(x, SymbolicScalar | FloatScalar) for x in items):
+        ours = SymbolicScalar | FloatScalar | SizeFloat
+        if "key" in keywords or not any(isinstance(x, ours) for x in items):
             return builtin(items, **keywords)
         return functools.reduce(pick, items)
 
@@ -313,6 +322,13 @@ def _example(value: object) -> object:
     if isinstance(value, SymbolicScalar) and is_python_int(value):
         return 0
     return 0.0 if isinstance(value, SizeFloat) else value
+
+
+def subject(value: Any) -> Any:
+    """What a `match` with a pattern such as `int()` should see."""
+    if type(value) in (tuple, list, ShapeList):
+        return type(value)(map(subject, value))
+    return value if _example(value) is value else plain(value)
 
 
 def _isinstance(value: object, kinds: Any, /) -> bool:

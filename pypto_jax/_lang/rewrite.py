@@ -242,8 +242,9 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_If(self, node: ast.If) -> list[ast.stmt]:
         it, names, rebind = self._names(node.body + node.orelse)
+        appends = any(getattr(x, "attr", "") in ("append", "extend") for x in ast.walk(node))
         text = (
-            f"{it} = {HOOKS}.IfHook(TEST, {names}, {isinstance(node, _Guard)})\n"
+            f"{it} = {HOOKS}.IfHook(TEST, {names}, {isinstance(node, _Guard)}, {appends})\n"
             f"if {it}.then: THEN\n"
             f"if {it}.switch(): {rebind}\n"
             f"if {it}.otherwise: ELSE\n"
@@ -300,6 +301,13 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     visit_Subscript = visit_Attribute
+
+    def visit_Match(self, node: ast.Match) -> ast.Match:
+        self.generic_visit(node)
+        patterns = (part for case in node.cases for part in ast.walk(case.pattern))
+        if any(isinstance(pattern, ast.MatchClass) for pattern in patterns):
+            node.subject = _expression("subject(VALUE)", node, VALUE=node.subject)
+        return node
 
     def visit_match_case(self, node: ast.match_case) -> ast.match_case:
         node.guard = node.guard and self.visit(node.guard)

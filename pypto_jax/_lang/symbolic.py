@@ -229,9 +229,9 @@ def index_of(value: Any, what: str) -> Index:
     """The Index behind an int or a SymbolicScalar that the user gave as `what`."""
     if isinstance(value, SymbolicScalar):
         return value._index
-    if isinstance(value, SizeFloat) and value._floored is not None:
+    if isinstance(value, SizeFloat) and value._whole is not None:
         _note_reading("floored")
-        return value._floored
+        return value._whole
     if not is_integer(value):
         raise KernelTypeError(
             f"`{what}` must be an int or a SymbolicScalar, not {value!r}.",
@@ -279,14 +279,14 @@ class FloatScalar(_RunTimeScalar):
 class SizeFloat:
     """The Python float `function(a, b)` of sizes, which fixes them only when it is looked at.
 
-    On the chip, `/` of sizes is `//`, and programs count trips with it. `floored` is that reading.
+    On the chip, `/` of sizes is `//`, and programs count trips with it. `whole` is that reading.
     It holds where only an integer will do, and where Python's float would be an error.
     """
 
     __array_priority__ = 100
 
-    def __init__(self, function: Callable[..., Any], a: Any, b: Any, floored: Index | None) -> None:
-        self._function, self._operands, self._floored = function, (a, b), floored
+    def __init__(self, function: Callable[..., Any], a: Any, b: Any, whole: Index | None) -> None:
+        self._function, self._operands, self._whole = function, (a, b), whole
 
     def _exact(self) -> Any:
         operands = (x._exact() if isinstance(x, SizeFloat) else plain(x) for x in self._operands)
@@ -334,6 +334,7 @@ class SizeFloat:
         )
 
 
+numbers.Number.register(SymbolicScalar)
 numbers.Real.register(SizeFloat)
 
 
@@ -344,8 +345,8 @@ def plain(value: Any) -> Any:
     if not isinstance(value, SizeFloat):
         return value
     exact = value._exact()
-    if value._floored is not None and (
-        isinstance(exact, FloatScalar) or exact != sizes().known(value._floored)
+    if value._whole is not None and (
+        isinstance(exact, FloatScalar) or exact != sizes().known(value._whole)
     ):
         _note_reading("exact")
     return exact
@@ -410,10 +411,10 @@ _COMPARISONS: dict[str, Callable[[Index, Index], Index]] = {
 _BITWISE = ("and", "or", "xor", "lshift", "rshift")
 
 
-def _floored(value: Any) -> Index | None:
+def floored(value: Any) -> Index | None:
     """What the chip would have for this value, if that is an integer."""
     if isinstance(value, SizeFloat):
-        return value._floored
+        return value._whole
     return index_of(value, "value") if is_integer(value) else None
 
 
@@ -462,7 +463,7 @@ def _has_own_rules(value: Any) -> bool:
 
 def _free_arithmetic(name: str, a: Any, b: Any) -> Any:
     """The result, if it can be had without fixing a size. Else None."""
-    function, x, y = getattr(operator, name), _floored(a), _floored(b)
+    function, x, y = getattr(operator, name), floored(a), floored(b)
     is_quotient = name == "truediv" and is_python_int(a) and is_python_int(b)
     if is_integer(a) and is_integer(b) and not is_quotient:
         return symbolic(_INTEGER_OPERATIONS[name](index_of(a, name), index_of(b, name)), a, b)
@@ -534,7 +535,7 @@ def scalar_operand(value: Any, dtype: np.dtype) -> Operand:
     operand: Operand
     if isinstance(value, Element):
         value = value.value
-    if isinstance(value, SizeFloat) and value._floored is None and dtype == np.float32:
+    if isinstance(value, SizeFloat) and value._whole is None and dtype == np.float32:
         pair = (scalar_operand(x, dtype) for x in value._operands)
         return emitter().compute(Role.SCALAR, value._function, *pair)
     is_size = isinstance(value, SymbolicScalar) and sizes().decide(value._index)

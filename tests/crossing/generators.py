@@ -36,7 +36,7 @@ GRAMMAR = {
         *("(I > 100)", "(I <= F)", "(F < I)", "(I == I)", "(I != F)", "(K < I <= 40)", "(not I)"),
         *("(B and B)", "(B or B)", "(B & B)", "(I in (3, 12))", "(I in range(2, 40, 5))"),
         *("bool(I % 2)", "(B is True)", "isinstance(I, int)", "isinstance(F, float)"),
-        *("(type(I) is int)", "(n / K).is_integer()", "(x.shape == (12, 16))"),
+        *("(type(I) is int)", "(n / K).is_integer()", "(x.shape == (12, 16))", "np.isscalar(I)"),
     ],
 }
 RULES = [rule for rules in GRAMMAR.values() for rule in rules]
@@ -52,6 +52,8 @@ STATEMENTS = [
     "if B:\n        seen.add(K)",
     "factor = (B and next(draws)) + next(draws)",
     "for _ in loop(n - K):\n        factor = R",
+    "for i in loop(n):\n        if i >= 50 + K:\n            steps.append('double')",
+    "match n:\n        case 3:\n            factor = F\n        case int():\n            count = I",
     "while count > K:\n        count //= 2",
 ]
 ON_SIZES = """

@@ -162,6 +162,7 @@ class Recorder(Emitter):
         count = scalars.maximum(count, 0)
         last = min(max(scalars.bounds(count)[1], 1), INT32_MAX) - 1
         index = Value((), np.int32, (0, last), name)
+        self.sizes.counts[index] = count
         body = OpenBlock(self.region, counter=scalars.symbol(index))
         body.loop = self._homes[index] = body
         head = For(self.site(), index, count, (), kind, until, start, step)

@@ -51,6 +51,7 @@ class Sizes:
         self.freedom, self.is_retry = freedom, is_retry
         self.given: dict[Value, int] = {}  # In the call that is being recorded.
         self.guards: dict[IndexExpr, SizeGuard] = {}
+        self.counts: dict[Value, Index] = {}  # Of the loop that each index belongs to.
         self.where: Callable[[], Location] = user_location
         self._is_peeking = False
 
@@ -84,6 +85,17 @@ class Sizes:
         if not isinstance(known, int):
             raise SizeNeeded
         return known
+
+    def at_fixed_sizes(self, index: Index) -> Index:
+        """`index` as fixed sizes would bound it, also through its loops' counts. Fixes them."""
+        known: dict[Value, Index] = {}
+        for value in scalars.values_in(index):
+            if value in self.counts:
+                most = scalars.bounds(self.at_fixed_sizes(self.counts[value]))[1]
+                known[value] = scalars.symbol(Value((), value.dtype, (0, max(most, 1) - 1)))
+            elif value in self.given:
+                known[value] = self.known(scalars.symbol(value))
+        return scalars.substitute(index, known)
 
     def at_most(self, a: Index, b: Index) -> bool:
         return bool(self.number(scalars.less_equal(a, b)))

@@ -234,7 +234,7 @@ def test_only_the_arm_that_sizes_choose_runs():
 def test_a_quotient_of_sizes_counts_trips_as_on_the_chip():
     @once
     def marked(x: Rows):
-        for i in pypto.loop((x.shape[0] + 3) / 4 - 1):
+        for i in pypto.loop(min((x.shape[0] + 3) / 4 - 1, 99)):
             x[i * (8 * x.shape[0] / x.shape[0] / 2)] = 1
 
     for n in (12, 14):
