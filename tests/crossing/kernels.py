@@ -118,7 +118,7 @@ def _layer_norm(x, w):
 def _tik_rows(seed, results, rows):
     """Doubles as many rows as a random formula of their number says, and copies the rest."""
     t = tik.Tik()
-    given = t.InputScalar("int32", "rows")
+    given = t.InputScalar(("int32", "int64", "uint32", "uint64")[seed % 4], "rows")
     n = rows or given
     x, y, z = (t.Tensor("float32", (n, WIDTH), tik.scope_gm, name) for name in "xyz")
     outputs = [y, z] if results.startswith("two") else [y]

@@ -77,3 +77,8 @@ def test_python_on_a_free_size_gives_what_it_does_on_an_int(seed):
 @pytest.mark.parametrize("seed", seeds(3, 30, 200))
 def test_a_free_size_changes_no_estimate(seed):
     estimate(Trial("on_tiles", RESULTS[seed % 4], "numpy", True, seed))
+
+
+@pytest.mark.parametrize("seed", seeds(4, 24, 200))
+def test_tik_computes_with_a_free_scalar_as_python_does(seed):
+    plain(Trial("tik_rows", "one written", "numpy", True, seed))

@@ -179,9 +179,10 @@ class Arithmetic:
             sizes, limits = self._recorder.sizes, np.iinfo(dtype)
             if fits(value, dtype):
                 return value
-            is_size = sizes.decide(value)
-            if is_size and sizes.at_most(limits.min, value) and sizes.at_most(value, limits.max):
-                return scalars.clamp(value, limits.min, limits.max)
+            if sizes.decide(value):
+                lo, hi = limits.min, min(limits.max, INT64_MAX)  # An Index is signed.
+                if sizes.at_most(lo, value) and sizes.at_most(value, hi):
+                    return scalars.clamp(value, lo, hi)
         return self.number(self._converted(value, dtype))
 
     def _converted(self, value: IndexExpr | Value, dtype: str) -> Value:

@@ -356,6 +356,18 @@ def test_tik_scalars_size_an_output_and_scale_it(compilations):
         kernel(normal(2, 8), 3, 1.0)
 
 
+@pytest.mark.parametrize("dtype", ["int32", "int64", "uint32", "uint64"])
+def test_the_square_of_a_tik_scalar_is_pythons_in_every_dtype(dtype):
+    t = tik.Tik()
+    n, y = t.InputScalar(dtype, "n"), t.Tensor("int64", (4,), tik.scope_gm, "y")
+    ub = t.Tensor("int64", (4,), tik.scope_ubuf, "ub")
+    ub[0].set_as(t.Scalar("int64", init_value=n * n))
+    t.data_move(y, ub, 0, 1, 1, 0, 0)
+    kernel = t.BuildCCE("square", [], [y], flowtable=[n])
+    for number in (50, 7):
+        assert kernel(number, out=np.zeros(4, np.int64))[0] == number**2
+
+
 def _calls(n):
     f, i = (lambda *s: normal(*s)), (lambda *s: np.zeros(s, np.int32))
     cache = n, 1, 4, 8
