@@ -7,11 +7,15 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
+from ...tracing.jaxprs import elementary
+from ...tracing.jaxprs.compat import callee, interpret, without_mesh
 from ...tracing.jaxprs.expansions import power
 from . import formats, transcendental
 from .llvm import Reg
@@ -51,9 +55,17 @@ def _extreme(name: str) -> Rule:
 def _divided(name: str, dtype: np.dtype, a: Reg, b: Reg) -> Reg:
     """XLA's quotient or remainder: by zero they are -1 and `a`."""
     if a.is_float:
-        return a / b if name == "div" else _from_libm("fmod", a, b)
+        return a / b if name == "div" else _function("fmod", a, b)
     by_zero, by_minus_one = b.compare("eq", 0), b.compare("eq", -1)
-    if not formats.is_signed(dtype):
+    if dtype.itemsize <= 4 and max(a.lanes, b.lanes) > 1:
+        # No CPU divides vectors of integers. A float with enough bits truncates to the same.
+        wide = np.dtype(np.float64 if dtype.itemsize == 4 else np.float32)
+        x, y = (formats.convert(reg, dtype, wide) for reg in (a, by_zero.select(1, b)))
+        cast = "fptosi" if formats.is_signed(dtype) else "fptoui"
+        result = (x / y).cast(cast, a.kind)
+        result = by_minus_one.select(-a, result) if formats.is_signed(dtype) else result
+        result = result if name == "div" else a - result * b
+    elif not formats.is_signed(dtype):
         result = a.binary(f"u{name}", by_zero.select(1, b))
     else:
         result = a.binary(f"s{name}", (by_zero | by_minus_one).select(1, b))
@@ -100,35 +112,51 @@ def _clz(x: Reg) -> Reg:
     return x.ir.call(f"llvm.ctlz.{x.suffix}", x.kind, x.lanes, (x, zero_is_poison), pure=True)
 
 
-def _from_libm(name: str, *args: Reg) -> Reg:
-    """A function of the C library, lane by lane."""
-    first = args[0]
-    ir, lanes = first.ir, max(arg.lanes for arg in args)
-    name += "f" * (first.kind == "float")
-    results = [ir.call(name, first.kind, 1, [arg.lane(k) for arg in args]) for k in range(lanes)]
-    vector = results[0].spread(lanes)
-    for k, result in enumerate(results[1:], 1):
-        vector = vector.with_lane(k, result)
-    return vector
+@functools.cache
+def _scalar_jaxpr(function: Callable[..., Any], count: int) -> ClosedJaxpr:
+    with without_mesh():
+        return jax.make_jaxpr(function)(*[jax.ShapeDtypeStruct((), np.float32)] * count)
 
 
-def _tuned(name: str, x: Reg) -> Reg:
-    return getattr(transcendental, name)(x) if x.kind == "float" else _from_libm(name, x)
+def _in_registers(jaxpr: ClosedJaxpr, args: Sequence[Reg]) -> list[Reg]:
+    """A jaxpr of scalars, on every lane."""
+
+    def equation(eqn: JaxprEqn, regs: list[Reg]) -> list[Reg]:
+        avals: list[Any] = [atom.aval for atom in (eqn.invars[-1], eqn.outvars[0])]
+        (source, target), name = (aval.dtype for aval in avals), eqn.primitive.name
+        if eqn.params.get("name") == elementary.multiply_add.__name__:
+            return [regs[0].intrinsic("fma", *regs[1:])]
+        if called := callee(eqn):
+            return _in_registers(called, regs)
+        if name == "bitcast_convert_type":
+            return [regs[0].bitcast(formats.register_kind(target))]
+        if name == "convert_element_type":
+            return [formats.convert(regs[0], source, target)]
+        return [RULES[name].emit(source, *regs)]
+
+    def number(value: Any, dtype: np.dtype) -> Reg:
+        return args[0].ir.constant(value, formats.register_kind(dtype))
+
+    return interpret(jaxpr, args, equation, number, calls=())
 
 
-LIBM_COST = 60
-_LIBM = "acos acosh asin asinh atan atan2 atanh cbrt cos cosh erfc exp2 expm1 log1p nextafter pow"
+def _function(name: str, *args: Reg) -> Reg:
+    """In vectors, for fp32. The chip has no fp64, so that is left to the C library."""
+    if args[0].kind == "float" and name in transcendental.FUNCTIONS:
+        return transcendental.FUNCTIONS[name](*args)
+    if args[0].kind == "float" and name in elementary.FUNCTIONS:
+        return _in_registers(_scalar_jaxpr(elementary.FUNCTIONS[name], len(args)), args)[0]
+    return transcendental.from_libm(name, *args)
+
+
+_FUNCTIONS = (*elementary.FUNCTIONS, *"exp log sin cos tan pow exp2 nextafter".split())  # noqa: SIM905
 
 RULES: dict[str, Rule] = {
     **{name: _plain(getattr(operator, name)) for name in ("add", "sub", "mul", "neg", "xor")},
     **{name: _ordering(name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
     **{name: _extreme(name) for name in ("max", "min")},
     **{name: Rule(functools.partial(_divided, name), 8) for name in ("div", "rem")},
-    **{
-        name: _plain(functools.partial(_from_libm, name), LIBM_COST)
-        for name in (*_LIBM.split(), "sin", "sinh", "tan")
-    },
-    **{name: _plain(functools.partial(_tuned, name), 20) for name in ("exp", "log", "erf", "tanh")},
+    **{name: _plain(functools.partial(_function, name), 20) for name in _FUNCTIONS},
     "add_any": _plain(operator.add),
     "one_minus_square": _plain(lambda x: (x + 1) * (-x + 1), 3),
     "and": _plain(operator.and_),
@@ -149,7 +177,7 @@ RULES: dict[str, Rule] = {
     "integer_pow": Rule(lambda _, x, y: power(x, y, x.ir.constant(1, x.kind)), 2),
     "sqrt": _plain(lambda x: x.intrinsic("sqrt"), 8),
     "rsqrt": _plain(lambda x: 1 / x.intrinsic("sqrt"), 16),
-    "logistic": _plain(lambda x: 1 / (_tuned("exp", -x) + 1), 28),
+    "logistic": _plain(lambda x: 1 / (_function("exp", -x) + 1), 28),
     "reduce_precision": Rule(lambda _, x, **bits: formats.reduce_precision(x, **bits), 6),
     "select_n": Rule(_select),
 }

@@ -169,6 +169,13 @@ class Reg:
     def is_nan(self) -> Reg:
         return self.compare("uno", self)
 
+    def as_bits(self) -> Reg:
+        """Booleans as one integer, with a bit for each lane."""
+        return self.ir.pure(f"i{self.lanes}", 1, f"bitcast {self} to i{self.lanes}")
+
+    def any(self) -> Reg:
+        return self.as_bits().compare("ne", 0)
+
 
 RegOrNumber = Reg | int | float
 

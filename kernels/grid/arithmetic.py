@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...tracing.jaxprs.expansions import ERF, ERF_REACH
 from ...tracing.replay.exact import refine_quotient
 from .registers import F32, I32, bits_of, float_of
 
@@ -46,19 +45,6 @@ INTEGER: dict[str, Callable[..., Any]] = {
 
 def _with_sign_of(x: Any, magnitude: Any) -> Any:
     return float_of(bits_of(lax.abs(magnitude)) | (bits_of(x) & SIGN_BIT))
-
-
-def _polynomial(x: Any, coefficients: Sequence[float]) -> Any:
-    total = np.float32(coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        total = x * total + np.float32(coefficient)
-    return total
-
-
-def erf(x: Any) -> Any:
-    near = jnp.clip(x, -ERF_REACH, ERF_REACH)
-    above, below = (_polynomial(near * near, coefficients) for coefficients in ERF)
-    return jnp.where(x != x, x, jnp.clip(near * above / below, -1, 1))
 
 
 def sqrt(x: Any) -> Any:

@@ -20,6 +20,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.typing import ArrayLike
 
 from ...tracing.ir.shapes import replaced, without_units
+from ...tracing.jaxprs import elementary
 from ...tracing.jaxprs.compat import interpret as interpret_jaxpr
 from ...tracing.jaxprs.dtypes import is_float
 from ...tracing.jaxprs.expansions import identity_of, power
@@ -140,6 +141,8 @@ class Dialect:
             rule = functools.partial(self._reduction, name)
         elif rule is None and name in expansions.EXPANSIONS:
             rule = functools.partial(self.expanded, expansions.EXPANSIONS[name])
+        elif self.lacks(name):
+            rule = functools.partial(self._elementary, elementary.FUNCTIONS[name])
         elif rule is None and name in ELEMENTWISE:
             rule = functools.partial(self._elementwise, name)
         if rule is None:
@@ -157,6 +160,18 @@ class Dialect:
                 raise Unsupported("Pallas takes no empty array")
         results = rule(types, *args, **eqn.params)
         return results if eqn.primitive.multiple_results else [results]
+
+    def lacks(self, name: str) -> bool:
+        """Whether an elementary function must be written out."""
+        return name in elementary.FUNCTIONS and name not in self.floats
+
+    def _elementary(
+        self, function: Callable[..., Array], types: Types, *args: Array, **_: object
+    ) -> Array:
+        def in_fp32(*xs: Array) -> Array:
+            return function(*(x.astype(F32) for x in xs)).astype(types[-1].dtype)
+
+        return self.expanded(in_fp32, types, *args)
 
     def _elementwise(self, name: str, types: Types, *args: Array, **_: object) -> Array:
         dtype, result = types[0].dtype, types[-1]

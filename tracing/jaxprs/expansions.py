@@ -19,14 +19,6 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from .compat import without_mesh
 from .dtypes import is_float, width_for
 
-# From ERF_REACH on, erf is 1 in fp32. Below it, erf(x) / x is the ratio of these polynomials in
-# x squared, lowest power first, which are a minimax fit.
-ERF_REACH = 3.92
-ERF = (
-    (1.1283791, 0.19040675, 0.052748766, 0.0037656305, 0.00028488322, 2.0500875e-06),
-    (1, 0.5020763, 0.11410923, 0.014969244, 0.0011625391, 3.809174e-05),
-)
-
 
 def _place_of_extreme(extreme: Callable[..., Any], x: Any, axes: Any, index_dtype: Any) -> Any:
     """The first place of the extreme, or of a NaN."""

@@ -69,7 +69,8 @@ class MosaicDialect(Dialect):
 
     def _apply(self, eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
         name, apply = eqn.primitive.name, super()._apply
-        if name in ELEMENTWISE and name not in (*BARRIERS, "copy", "stop_gradient"):
+        is_copy = name in (*BARRIERS, "copy", "stop_gradient")
+        if name in ELEMENTWISE and not is_copy and not self.lacks(name):
             operand, *_, result = types_of(eqn)
             if name != "bitcast_convert_type" or operand.shape == result.shape:
                 return [self.each(lambda *xs: apply(eqn, list(xs))[0], args, result)]

@@ -44,7 +44,6 @@ class TritonDialect(Dialect):
         FLOAT
         | native("acos", "asin", "atan", "atan2", "ceil", "cosh", "expm1", "floor", "log1p", "pow")
         | native("sinh", "sqrt", "tan")
-        | {"erf": arithmetic.erf}
         # Triton's own maximum and minimum drop a NaN.
         | {"max": arithmetic.keeping_nan(lax.max), "min": arithmetic.keeping_nan(lax.min)}
     )

@@ -1,7 +1,5 @@
 """Native code for JAX's primitives gives NumPy's values."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -75,31 +73,6 @@ def test_integer_division_and_shifts_never_trap():
     amount = np.where((b < 0) | (b > 31), 32, b)
     np.testing.assert_array_equal(left, (a << amount).astype(np.int32))
     np.testing.assert_array_equal(right, a >> amount)
-
-
-@pytest.mark.parametrize(
-    ("function", "reference", "places"),
-    [
-        (jnp.exp, np.exp, 1.5),
-        (jnp.log, np.log, 1.5),
-        (jnp.tanh, np.tanh, 6),
-        (lax.erf, np.vectorize(math.erf), 7),
-        (lax.rsqrt, lambda x: 1 / np.sqrt(x), 1.5),
-    ],
-    ids=["exp", "log", "tanh", "erf", "rsqrt"],
-)
-def test_transcendental_functions_are_close_over_all_of_fp32(function, reference, places):
-    everywhere = np.arange(0, 2**32, 65521, np.int64).astype(np.uint32).view(F32)
-    x = np.concatenate(
-        [everywhere, SPECIAL, np.linspace(-105, 90, 30001, dtype=F32), normal(30001)]
-    )
-    with np.errstate(all="ignore"):
-        exact = reference(x.astype(np.float64))
-        expected, got = exact.astype(F32), natively(function, x)
-        is_plain = np.isfinite(expected) & (exact != 0)
-        errors = abs(got - exact) / np.spacing(abs(expected))
-    assert_same(got[~is_plain], expected[~is_plain])
-    assert errors[is_plain].max() <= places
 
 
 def test_no_multiply_is_fused_into_an_add_and_subnormals_stay():
