@@ -21,7 +21,7 @@ RIVALS = ("xla", "jax.numpy", "torch", "torch.compile", "copy")
 HAS_TORCH = importlib.util.find_spec("torch") is not None
 
 
-def _as_tuple(results: Any) -> tuple[Any, ...]:
+def as_tuple(results: Any) -> tuple[Any, ...]:
     return results if isinstance(results, tuple) else (results,)
 
 
@@ -34,14 +34,13 @@ def _to_torch(array: np.ndarray) -> Any:
     return torch.tensor(array, device=device)
 
 
-def _to_numpy(array: Any) -> np.ndarray:
+def to_numpy(array: Any) -> np.ndarray:
     if not hasattr(array, "cpu"):
         return np.asarray(array)
     import torch
 
-    if array.dtype == torch.bfloat16:
-        return array.cpu().view(torch.int16).numpy().view(jnp.bfloat16)
-    return array.cpu().numpy()
+    bits = array.cpu().view(getattr(torch, f"int{8 * array.itemsize}"))
+    return bits.numpy().view(jnp.dtype(str(array.dtype).removeprefix("torch.")))
 
 
 def _is_close(got: np.ndarray, wanted: np.ndarray, is_half: bool) -> bool:
@@ -69,13 +68,13 @@ class Contest:
     def __init__(self, case: Case) -> None:
         self.case, self.inputs = case, case.arrays()
         copies = (x.copy() if k in case.updates else x for k, x in enumerate(self.inputs))
-        self.expected = tuple(map(np.asarray, _as_tuple(case.formula(np, *copies))))
+        self.expected = tuple(map(np.asarray, as_tuple(case.formula(np, *copies))))
         self.blanks = [np.zeros(x.shape, x.dtype) for x in self.expected[len(case.updates) :]]
         self.read = [None if k in case.updates else jnp.array(x) for k, x in enumerate(self.inputs)]
 
     def require_right(self, name: str, results: Any) -> None:
-        for got, wanted in zip(_as_tuple(results), self.expected, strict=True):
-            if not _is_close(_to_numpy(got), wanted, "16" in self.case.dtype):
+        for got, wanted in zip(as_tuple(results), self.expected, strict=True):
+            if not _is_close(to_numpy(got), wanted, "16" in self.case.dtype):
                 raise SystemExit(f"{name} differs from NumPy on {self.case.label}")
 
     def checked(self, name: str, call: Call) -> Call:
@@ -89,7 +88,7 @@ class Contest:
         def step(state: tuple[Any, ...], read: list[Any]) -> tuple[Any, ...]:
             updated = dict(zip(updates, state, strict=False))
             inputs = [updated.get(k, x) for k, x in enumerate(read)]
-            return _as_tuple(function(inputs, state[len(updates) :]))
+            return as_tuple(function(inputs, state[len(updates) :]))
 
         run: Function = jax.jit(step, donate_argnums=0, keep_unused=True) if jit else step
         state = tuple(map(jnp.array, [*(self.inputs[k] for k in updates), *self.blanks]))

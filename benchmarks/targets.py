@@ -45,6 +45,7 @@ MEAN_SPEEDS = {"torch": 1.5, "torch.compile": 1.25}
 FIRST_CALL_SECONDS = 1.0
 LARGE_CACHE_SLOWDOWN = 2.0
 TWO_THREAD_SPEED = 1.8
+SLOWEST_OP, MEAN_OP_SPEED, SMALL_CALL_SECONDS = 1.1, 2, 30e-6
 
 H100_STREAMING = Target("Element-wise, on an H100", {"copy": 1 / 0.9})
 H100_REDUCING = Target("Softmax and norms, on an H100", {"jax.numpy": 1})

@@ -43,16 +43,18 @@ def _wait_for_idle_threads() -> None:
             return
 
 
-def _turn(function: Call) -> list[float]:
+def _turn(function: Call, length: float) -> list[float]:
     """Calls in a row, so that all but the first find the rival's own threads awake."""
     _wait_for_idle_threads()
     times = [seconds(function)]
-    while sum(times) < TURN_SECONDS or (len(times) < 2 and times[0] < MOST_SECONDS / 3):
+    while sum(times) < length or (len(times) < 2 and times[0] < MOST_SECONDS / 3):
         times.append(seconds(function))
     return times
 
 
-def best_of(rivals: Mapping[str, Call], rounds: int = 7) -> dict[str, float]:
+def best_of(
+    rivals: Mapping[str, Call], rounds: int = 7, turn: float = TURN_SECONDS
+) -> dict[str, float]:
     """Each rival's best time. They take turns in changing order, to meet the same noise.
 
     One that has run for `MOST_SECONDS` sits out the remaining rounds.
@@ -62,7 +64,7 @@ def best_of(rivals: Mapping[str, Call], rounds: int = 7) -> dict[str, float]:
     for _ in range(rounds):
         for name in order.sample(list(rivals), len(rivals)):
             if spent[name] < MOST_SECONDS:
-                times = _turn(rivals[name])
+                times = _turn(rivals[name], turn)
                 best[name], spent[name] = min(best[name], *times), spent[name] + sum(times)
     return best
 
