@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from ._call import checking, running
+from ._call import checking, running, trapping
 from ._call.checking import Outcome
 from ._call.kernel import interceptor
 from ._call.signatures import Call, Signature
@@ -144,7 +144,7 @@ class Kernel(Tunable):
         options = {"sharded": True} if any(map(offline.spread_of, arrays)) else {}
         if platform == "cpu" and running.is_on_host(function, supplied):
             options["on_host"] = True
-        plan = function.plan(platform, **options).with_facts(*signature.facts)
+        plan = trapping.plan_of(function, platform, **options).with_facts(*signature.facts)
         if platform == "cpu":
             hosts = (k for k, source in enumerate(supplied) if isinstance(source, Host))
             on_host = running.host_call(function, supplied)

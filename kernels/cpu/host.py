@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ...tracing.ir.errors import KernelError
-from ...tracing.ir.program import Buffer, Program
+from ...tracing.ir.program import STATUS, Buffer, Program
 from ...tracing.ir.windows import strides_nest
 from ..report import Allocate, Sizes, aliases
 from .module import NativeModule, Strides
@@ -68,7 +68,7 @@ class HostCall:
         # A call's arrays are the parameters, and then the outputs that it makes.
         pairs = zip(program.outputs, outputs, strict=True)
         made = {free: fixed for free, fixed in pairs if free not in program.parameters}
-        self._made = [(buffer.shape, buffer.dtype) for buffer in made.values()]
+        self._made = [(b.shape, b.dtype, b.scope == STATUS) for b in made.values()]
         self._outputs = list(map((*program.parameters, *made).index, program.outputs))
 
     def __call__(self, given: Sequence[Any], empty: Allocate) -> list[Any] | None:
@@ -92,8 +92,8 @@ class HostCall:
             if least < at[k] - at[j] < most and not _interleave(arrays[k], arrays[j]):
                 return None
         addresses = at + self._table
-        for shape, dtype in self._made:
-            arrays.append(array := empty(shape, dtype))
+        for shape, dtype, is_status in self._made:
+            arrays.append(array := np.empty(shape, dtype) if is_status else empty(shape, dtype))
             at.append(array.ctypes.data if type(array) is np.ndarray else array.data_ptr())
         addresses += [at[k] for k in self._outputs]
         if not self._module.machine_code.run(addresses, self._scratch_bytes):

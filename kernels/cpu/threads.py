@@ -30,6 +30,7 @@ from ...tracing.analysis.slices import Live
 from ...tracing.ir import scalars
 from ...tracing.ir.effects import live_into, with_liveness, writes
 from ...tracing.ir.program import (
+    STATUS,
     Block,
     Buffer,
     Compute,
@@ -129,7 +130,7 @@ class Threading:
     def _loop(self, loop: For, after: Live) -> Block:
         own = _with_private_scratch(loop, after)
         live = after | live_into(own.body, ())
-        boxes = footprints(own, live)
+        boxes = footprints(own, _ordered(live))
         if isinstance(boxes, Obstacle):
             if tested := self._tested(own, live):
                 return tested
@@ -168,7 +169,7 @@ class Threading:
 
     def _tested(self, loop: For, live: Live) -> Block:
         """The loop in batches. Threads share those whose iterations' ranges do not meet."""
-        dependence = dependence_test_of(loop, live)
+        dependence = dependence_test_of(loop, _ordered(live))
         if dependence is None or _most_trips(loop) < 2:
             return ()
         if scalars.bounds(work_of((loop,)))[1] < _WORTH_A_TEST * WORTH_A_THREAD:
@@ -204,6 +205,11 @@ class Threading:
         tested = frozenset([loop.until] if loop.until else [])
         live = after | live_into(loop.body, ()) | tested
         return (replace(loop, body=self.rewrite(loop.body, live)),)
+
+
+def _ordered(live: Live) -> Live:
+    """The buffers in which the order of iterations matters."""
+    return frozenset(buffer for buffer in live if buffer.scope != STATUS)
 
 
 def _test_of(
@@ -243,7 +249,7 @@ def _independent_nest(loop: For, live: Live) -> list[For]:
         if varies or math.prod(map(_most_trips, (*nest, inner))) >= 2**62:
             break
         live |= live_into(inner.body, ())
-        boxes = footprints(inner, live)
+        boxes = footprints(inner, _ordered(live))
         if isinstance(boxes, Obstacle) or _summed(boxes):
             break
         nest.append(inner)
@@ -279,7 +285,7 @@ def _in_groups(loop: For, live: Live) -> For | None:
     atoms = (atom for at in offsets if isinstance(at, IndexExpr) for atom in at.terms)
     pairs = (a.args for a in atoms if isinstance(a, Apply) and a.op == "floordiv")
     for n in sorted({n for x, n in pairs if x == scalars.symbol(loop.index) and type(n) is int}):
-        boxes = footprints(grouped := _strip_mined(loop, n), live)
+        boxes = footprints(grouped := _strip_mined(loop, n), _ordered(live))
         if not isinstance(boxes, Obstacle) and not _summed(boxes):
             return grouped
     return None

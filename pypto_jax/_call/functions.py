@@ -19,9 +19,10 @@ from typing import Any
 import jax
 
 from ..kernels.plan import plain_xla, plan, prints
-from ..kernels.report import NOT_NATIVE, Plan, Run, Sizes, Unsupported, aliases
+from ..kernels.report import NATIVE, NOT_NATIVE, Plan, Run, Sizes, Unsupported, aliases
 from ..kernels.sharding import partitionable
 from ..tracing.analysis.tiling import is_overwritten
+from ..tracing.checks.traps import raise_first, status_alone, traps_in, with_status
 from ..tracing.ir import scalars
 from ..tracing.ir.errors import KernelError
 from ..tracing.ir.fingerprint import fingerprint
@@ -31,6 +32,7 @@ from ..tracing.ir.program import (
     For,
     Program,
     Statement,
+    Trap,
     accesses,
     walk,
 )
@@ -106,6 +108,22 @@ class ArrayFunction(abc.ABC):
         """If there are any, the last output is a status, as a Program's is."""
         return () if self.order else self.root.source.faults
 
+    @property
+    def trapping(self) -> ArrayFunction:
+        """The same function, with the status of the root's traps as one more output."""
+        raise NotImplementedError
+
+    @property
+    @abc.abstractmethod
+    def inspector(self) -> tuple[ArrayFunction, Positions]:
+        """A function that gives that status alone, and which of the inputs it takes."""
+
+    def tests_itself(self, **options: Any) -> bool:
+        """Whether `trapping` runs in its place on CPU. XLA could batch no loop that has a trap."""
+        if self.order or not self.root.traps or self.root.cpu == "xla":
+            return False
+        return self.trapping.plan("cpu", **options).backend == NATIVE
+
     def width(self) -> contextlib.AbstractContextManager[Any]:
         """The context in which JAX keeps its 64-bit integers."""
         return width_for(*(buffer.dtype for buffer in (*self.inputs, *self.outputs)))
@@ -118,7 +136,8 @@ class ArrayFunction(abc.ABC):
             return "only the CPU has a back end for derivatives and batches"
         if options.get("on_host") and self.root.cpu != "xla":
             return None
-        return self.root.plan(platform, **options).why_not_native
+        root = self.root.trapping if self.root.tests_itself(**options) else self.root
+        return root.plan(platform, **options).why_not_native
 
     def _plan(self, platform: str, **options: Any) -> Plan:
         with self.own_faults():
@@ -239,6 +258,42 @@ class Recorded(ArrayFunction):
             functools.partial(Recorded, source, steps, cpu, uses_pallas, self)
         )
         self.reordered = functools.cache(self._reordered)
+        self._trapping_for = functools.cache(self._new_trapping)
+
+    @functools.cached_property
+    def _safe_if(self) -> dict[Trap, scalars.Index]:
+        return self.template._safe_if if self.template else traps_in(self.source)
+
+    @functools.cached_property
+    def traps(self) -> tuple[Trap, ...]:
+        """Those that may fail at these sizes."""
+        known = {c: scalars.substitute(c, self._numbers) for c in set(self._safe_if.values())}
+        return tuple(trap for trap, safe in self._safe_if.items() if known[safe] != 1)
+
+    def raise_trap(self, status: Any, aftermath: str = "") -> None:
+        raise_first(self.traps, self._numbers, status, aftermath)
+
+    def _new_trapping(self, traps: tuple[Trap, ...]) -> Recorded:
+        return Recorded(with_status(self.source, traps), self.steps, self.cpu, self._uses_pallas)
+
+    @functools.cached_property
+    def trapping(self) -> Recorded:
+        if self.template:
+            return self.template._trapping_for(self.traps).at(self.sizes)
+        return self._trapping_for(self.traps)
+
+    @functools.cached_property
+    def _last_output(self) -> tuple[Recorded, Positions]:
+        if self.template:
+            function, argnums = self.template._last_output
+            return function.at(self.sizes), argnums
+        program = status_alone(self.source)
+        argnums = tuple(map(self.source.parameters.index, program.parameters))
+        return Recorded(program, self.steps, self.cpu, uses_pallas=False), argnums
+
+    @property
+    def inspector(self) -> tuple[ArrayFunction, Positions]:
+        return self.trapping._last_output
 
     @functools.cached_property
     def program(self) -> Program:
@@ -346,6 +401,16 @@ class Vmap(ArrayFunction):
         self._each, self._size, self._flags = each, size, flags
         self.updates = {k: output for k, output in each.updates.items() if flags[k]}
 
+    @property
+    def trapping(self) -> ArrayFunction:
+        return self._each.trapping.vmap(self._size, self._flags)
+
+    @property
+    def inspector(self) -> tuple[ArrayFunction, Positions]:
+        each, argnums = self._each.inspector
+        flags = tuple(self._flags[k] for k in argnums)
+        return each.vmap(self._size, flags) if any(flags) else each, argnums
+
     def _mapped(self, function: Run) -> Run:
         axes = [0 if flag else None for flag in self._flags]
         return jax.vmap(function, axes, axis_size=self._size)
@@ -381,6 +446,10 @@ class Vjp(ArrayFunction):
         # The cotangent of what is updated in place is updated in place too.
         updated = ((k, of.updates.get(argnum)) for k, argnum in enumerate(argnums))
         self.updates = {len(of.inputs) + outnums.index(j): k for k, j in updated if j in outnums}
+
+    @property
+    def inspector(self) -> tuple[ArrayFunction, Positions]:
+        return self._of.inspector
 
     def _by_jax(self, *arrays: Any) -> tuple[Any, ...]:
         primals, cotangents = arrays[: len(self._of.inputs)], arrays[len(self._of.inputs) :]
@@ -427,6 +496,10 @@ class Jvp(ArrayFunction):
         return tuple(results[k] for k in self.outnums)
 
     plain = differentiable
+
+    @property
+    def inspector(self) -> tuple[ArrayFunction, Positions]:
+        return self.of.inspector
 
     @property
     def has_program(self) -> bool:

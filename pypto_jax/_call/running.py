@@ -16,6 +16,7 @@ from ..kernels.deferred import on_any_mesh
 from ..kernels.report import Allocate, OnHost
 from ..tracing.ir.errors import KernelError
 from ..tracing.jaxprs.compat import has_mesh
+from . import trapping
 from .functions import ArrayFunction
 from .sources import Fresh, Host, Mutable, Source, empty_tensor, is_traced, returns_tensors
 from .transforms import is_tracing, is_transformed, traceable
@@ -67,9 +68,20 @@ def host_call(
     function: ArrayFunction, sources: Sequence[Source], keeps: bool = False
 ) -> OnHost | None:
     """What runs on the arrays where they lie, if anything can."""
-    on_host = is_on_host(function, sources) and function.plan("cpu", on_host=True).on_host
+    if not is_on_host(function, sources):
+        return None
+    is_tested = _is_tested(function, "cpu")
+    if is_tested and not function.tests_itself(on_host=True):
+        return None
+    on_host = (function.trapping if is_tested else function).plan("cpu", on_host=True).on_host
     with function.own_faults():
-        return on_host([np.asarray(s.array) for s in sources], keeps) if on_host else None
+        call = on_host([np.asarray(s.array) for s in sources], keeps) if on_host else None
+    return trapping.RaisingOnHost(function, call) if call and is_tested else call
+
+
+def _is_tested(function: ArrayFunction, platform: str | None) -> bool:
+    """Whether a call on concrete arrays has a status. A derivative follows a call that had one."""
+    return platform == "cpu" and not function.order and bool(function.root.traps)
 
 
 def allocator(sources: Sequence[Source]) -> Allocate:
@@ -97,22 +109,28 @@ def jitted(
     """The function for concrete arrays on `platform`, or for tracers if that is None."""
     if known := function.wrappers.get(key := (platform, donated, refs)):
         return known
+    is_tested = _is_tested(function, platform)
 
     def kernel(*arrays: Any) -> tuple[Any, ...]:
         values = [a[...] if k in refs else a for k, a in enumerate(arrays)]
         is_placed = platform is not None and not has_mesh(values)
         with function.own_faults():
-            form = function.plan(platform).run if is_placed else on_any_mesh(traceable(function))
-            results = list(form(*values))
+            if not is_placed:
+                results = [*on_any_mesh(traceable(function))(*values), *[None] * is_tested]
+            elif is_tested and function.tests_itself():
+                results = list(function.trapping.plan("cpu").run(*values))
+            else:
+                status = [trapping.status_of(function, values)] if is_tested else []
+                results = [*function.plan(platform).run(*values), *status]
         for k in (k for k in refs if k in function.updates):
             new, results[function.updates[k]] = results[function.updates[k]], None
             arrays[k][...] = jnp.where(results[-1], arrays[k][...], new) if function.faults else new
         return tuple(results)
 
     kernel.__name__ = function.root.source.name
-    return function.wrappers.setdefault(
-        key, jax.jit(kernel, donate_argnums=donated, keep_unused=True)
-    )
+    call: Any = jax.jit(kernel, donate_argnums=donated, keep_unused=True)
+    call = trapping.raising(function, call, donated, refs) if is_tested else call
+    return function.wrappers.setdefault(key, call)
 
 
 def run(
@@ -150,7 +168,8 @@ def _outputs(function: ArrayFunction, sources: Sequence[Source], use: Use) -> Se
                 return outputs
     donated = {*donatable(function, use is Use.DONATE and not is_transformed())} - {*refs, *hosts}
     # What a callback raises comes back as an internal error too, and is not ours.
-    with function.own_faults(lambda error: _is_internal(error) and not function.root.prints):
+    calls_back = function.root.prints or (function.root.traps and has_mesh(arrays))
+    with function.own_faults(lambda error: _is_internal(error) and not calls_back):
         outputs = jitted(function, platform_of(arrays), tuple(sorted(donated)), refs)(*arrays)
     if hosts:
         # The run reads the caller's memory, so it must end before they can change it.

@@ -19,6 +19,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ..tracing.ir.errors import KernelError
 from . import running
 from .signatures import Signature, Slot
 from .sources import Host, Immutable, Source, is_traced, result_converter, source_of
@@ -134,6 +135,8 @@ def _under_jit(
         inputs = pick(values)
         try:
             outputs = jitted(*inputs)
+        except KernelError:
+            raise
         except (RuntimeError, ValueError):
             for name, array in zip(names, inputs, strict=True):
                 source_of(name, array)  # Names an array that was already donated.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from ..kernels.plan import dispatch
 from ..kernels.report import Run
 from ..tracing.jaxprs.compat import typed_like
 from .functions import ArrayFunction, Jvp, partial_in
+from .trapping import guarded, traced_plan
 
 with jax.core.eval_context():
     _UNTRANSFORMED = get_opaque_trace_state()
@@ -40,12 +42,13 @@ def traceable(function: ArrayFunction) -> Run:
     """The function for any platform, on which `vmap`, `jvp` and `grad` run its derived ones."""
     if known := function.wrappers.get(traceable):
         return known
-    is_kernel = function is function.root
+    is_kernel, tests_itself = function is function.root, function.tests_itself()
+    planned = functools.partial(traced_plan, function) if tests_itself else function.plan
     if is_kernel and function.root.prints:  # A call that stays closed would hide its effects.
-        run = function.plan("cpu").run
+        run = planned("cpu").run
     else:
-        run = dispatch(function.plan, function.inputs, function.outputs, is_shown=is_kernel)
-    ruled = _with_rules(run, function)
+        run = dispatch(planned, function.inputs, function.outputs, is_shown=is_kernel)
+    ruled = _with_rules(run if tests_itself else lambda *xs: run(*guarded(function, xs)), function)
 
     def in_full_width(*arrays: Any) -> tuple[Any, ...]:
         with function.width():
@@ -63,9 +66,10 @@ def _with_rules(run: Run, function: ArrayFunction) -> Run:
     def batched(size: int, is_batched: list[bool], *arrays: Any) -> tuple[Any, Any]:
         is_symbolic = jax.export.is_symbolic_dim(size)
         batch = function.vmap(size, tuple(is_batched))
-        results = (batch.plain if is_symbolic or batch.why_left_to_jax() else traceable(batch))(
-            *arrays
-        )
+        if is_symbolic or batch.why_left_to_jax():
+            results = batch.plain(*(arrays if is_symbolic else guarded(batch, arrays)))
+        else:
+            results = traceable(batch)(*arrays)
         return results, (True,) * len(results)
 
     def derivative(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, ...]:
@@ -73,6 +77,7 @@ def _with_rules(run: Run, function: ArrayFunction) -> Run:
         argnums = tuple(k for k, x in enumerate(tangents) if not isinstance(x, SymbolicZero))
         given = [tangents[k] for k in argnums]
         if (function.order or function.why_left_to_jax()) and not function.needs_program:
+            primals = guarded(function, primals)
             partial = partial_in(function.differentiable, primals, argnums)
             return jax.jvp(partial, [primals[k] for k in argnums], given)
         jvp = function.jvp(argnums, function.active_outputs(argnums))
@@ -100,12 +105,12 @@ def _types(*avals: Any, jvp: Jvp) -> list[Any]:
 @_jvp_p.def_impl
 def _run(*arrays: Any, jvp: Jvp) -> Any:
     with jvp.width():
-        return jvp.plain(*arrays)
+        return jvp.plain(*guarded(jvp, arrays))
 
 
 def _lower(ctx: Any, *operands: Any, jvp: Jvp) -> Any:
     with jvp.width():
-        return mlir.lower_fun(jvp.plain, multiple_results=True)(ctx, *operands)
+        return mlir.lower_fun(_run, multiple_results=True)(ctx, *operands, jvp=jvp)
 
 
 def _transpose(cotangents: Sequence[Any], *arrays: Any, jvp: Jvp) -> list[Any]:
@@ -142,7 +147,8 @@ def _batch(arrays: Sequence[Any], axes: Sequence[int | None], jvp: Jvp) -> tuple
     with jvp.width():
         # Many directions from one point, as in a Jacobian, share the work at that point.
         if not jvp.of.needs_program and any(flags[k] and not flags[at] for k, at in pairs):
-            return jax.vmap(jvp.differentiable, tuple(axes))(*arrays), leading
+            each = jax.vmap(lambda *xs: jvp.differentiable(*guarded(jvp, xs)), tuple(axes))
+            return each(*arrays), leading
         for k, at in pairs:
             flags[k] = flags[at] = flags[k] or flags[at]
         batch = jvp.of.vmap(size, tuple(flags[:count])).jvp(jvp.argnums, jvp.outnums)

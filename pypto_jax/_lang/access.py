@@ -14,7 +14,7 @@ from ..tracing.ir.errors import KernelError, KernelTypeError, KernelValueError
 from ..tracing.ir.program import Operand, Role, StoreMode, Window, has_free_size
 from ..tracing.ir.scalars import Index, Value
 from ..tracing.record.sizes import Freedom
-from .bounds import expect_inside
+from .bounds import require_start_inside
 from .contents import Backing, Content, Storage
 from .enums import data_type
 from .signatures import public
@@ -113,11 +113,11 @@ def view(
     """A copy of a box, which may overhang. By default it is as valid as its source."""
     content = content_of(tensor)
     if valid is None:
-        expect_inside(tensor, "reads", offsets, shape, may_overhang=True)
+        require_start_inside(tensor, "reads", offsets, shape, may_overhang=True)
         axes = zip(content.valid(), offsets, shape, strict=True)
         valid = [scalars.clamp(count - at, 0, size) for count, at, size in axes]
     else:
-        expect_inside(tensor, "reads", offsets, valid, may_overhang=False)
+        require_start_inside(tensor, "reads", offsets, valid, may_overhang=False)
     result = wrap(content.load(window_of(tensor, offsets, shape), valid), valid)
     result.format, result._parent = tensor.format, (tensor, tuple(offsets))
     return result
@@ -133,7 +133,7 @@ def assemble(tile: Tile, offsets: Sequence[Index], out: Tensor, mode: StoreMode 
             "Reshape it first.",
         )
     _require_same_dtype(tile.dtype, content.dtype)
-    expect_inside(out, "writes", offsets, tile.valid, may_overhang=mode == "set")
+    require_start_inside(out, "writes", offsets, tile.valid, may_overhang=mode == "set")
     store(out, window_of(out, offsets, tile.shape, tile.valid), tile.value, mode=mode)
 
 

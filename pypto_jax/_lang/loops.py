@@ -20,7 +20,7 @@ from .contents import Content
 from .options import restore_loop_options
 from .signatures import public
 from .snapshot import Snapshot
-from .state import recorder, sizes, state
+from .state import emitter, recorder, sizes, state
 from .symbolic import SymbolicScalar, SymInt, index_of, static_int, symbolic
 from .tensor import Tensor
 
@@ -77,7 +77,9 @@ class _LoopBounds:
             raise KernelValueError("A loop takes `stop`, or `start, stop, step`.", "As range does.")
         start, stop, step = (index_of(given[name], name) for name in ("start", "stop", "step"))
         if sizes().known(scalars.equal(step, 0)) == 1:
-            raise KernelValueError("A loop's step must not be zero.", "Use 1, for example.")
+            raise KernelValueError(*_zero_step(0))
+        if not sizes().decide(step):
+            emitter().trap(scalars.nonzero(step), _zero_step, step)
         trips = scalars.maximum(scalars.ceildiv(stop - start, step), 0)
         if scalars.bounds(trips)[0] > INT32_MAX:
             raise KernelValueError(
@@ -201,3 +203,7 @@ def is_loop_begin(scalar: SymbolicScalar) -> SymbolicScalar:
 def is_loop_end(scalar: SymbolicScalar) -> SymbolicScalar:
     """Whether this is the last iteration of the loop that gave this index."""
     return _loop_end(scalar, 1, "is_loop_end")
+
+
+def _zero_step(_: int) -> tuple[str, str]:
+    return "A loop's step must not be zero.", "Use 1, for example."

@@ -383,10 +383,16 @@ def _float_operation(function: Callable[..., Any], a: Any, b: Any) -> Any:
     return symbolic(emitter().as_index(value)) if value.dtype == bool else FloatScalar(value)
 
 
+def _divides_by_zero(dividend: int) -> tuple[str, str]:
+    return f"This divides {dividend} by zero.", "Put it under an `if` that tests the divisor."
+
+
 def _nonzero_divisor(divide: Callable[[Index, Index], Index]) -> Callable[[Index, Index], Index]:
     def checked(a: Index, b: Index) -> Index:
         if sizes().known(scalars.equal(b, 0)) == 1:
             raise KernelValueError("Division of a scalar by zero.", "Check the divisor first.")
+        if not sizes().decide(b):
+            emitter().trap(scalars.nonzero(b), _divides_by_zero, a)
         return divide(a, b)
 
     return checked

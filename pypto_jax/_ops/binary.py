@@ -14,9 +14,12 @@ import numpy as np
 from jax import lax
 
 from .._lang.access import Tile
+from .._lang.bounds import none_among
 from .._lang.enums import PrecisionType
+from .._lang.state import emitter
 from .._lang.symbolic import Scalar, is_float_scalar, is_scalar
-from .._lang.tensor import Tensor
+from .._lang.tensor import Tensor, content_of
+from ..tracing.ir import scalars
 from ..tracing.ir.program import Operand
 from ..tracing.jaxprs.dtypes import is_float
 from .checks import (
@@ -28,7 +31,7 @@ from .checks import (
     same_dtype,
     scalar_of,
 )
-from .declare import FLOATS, I8, I16, I32, INTS, U8, op
+from .declare import FLOATS, I8, I16, I32, INTS, U8, compute, op
 from .pointwise import FLOAT32, dtype_of, float_for, operands_of, pointwise
 
 _PRECISE = PrecisionType.HIGH_PRECISION
@@ -119,6 +122,27 @@ def div(
     return _real(jnp.divide, _strict(input, other, fractional=True))
 
 
+def _has_zero(divisor: jax.Array) -> jax.Array:
+    return (divisor == 0).any()
+
+
+def _zero_divisor(_: int) -> tuple[str, str]:
+    return "This divides an integer by zero.", "Replace the divisor's zeros with pypto.where."
+
+
+def _divided(formula: Callable[..., Any], operands: list[Tile | Operand]) -> Tensor:
+    result, divisor = pointwise(formula, *operands), operands[1]
+    if is_float(dtype_of(operands)) or (isinstance(divisor, np.ndarray) and divisor):
+        return result
+    valid = content_of(result).valid()
+    if isinstance(divisor, Tile):
+        used = map(scalars.minimum, divisor.shape, valid[-len(divisor.shape) :])
+        divisor = emitter().mask(divisor.value, tuple(used), 1)
+    has_zero = emitter().as_index(compute(_has_zero, divisor))
+    emitter().trap(scalars.maximum(1 - has_zero, none_among(valid)), _zero_divisor, 0)
+    return result
+
+
 def _changes_sign(rest: jax.Array, b: jax.Array) -> jax.Array:
     return (rest != 0) & ((rest < 0) != (b < 0))
 
@@ -147,7 +171,7 @@ def _floor_div(a: jax.Array, b: jax.Array) -> jax.Array:
 @op(FLOATS + I8 + U8 + I32, operator="floordiv")
 def floor_div(input: Tensor | Scalar, other: Tensor | Scalar) -> Tensor:
     """The floor of the exact quotient, in the operands' dtype, as Python's `//`."""
-    return pointwise(_floor_div, *_numbers(input, other))
+    return _divided(_floor_div, _numbers(input, other))
 
 
 def _ceil_div(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -157,7 +181,7 @@ def _ceil_div(a: jax.Array, b: jax.Array) -> jax.Array:
 @op(I32)
 def ceil_div(self: Tensor | Scalar, other: Tensor | Scalar) -> Tensor:
     """`ceil(self / other)`, in the operands' dtype. For scalars there is `ceildiv`."""
-    return pointwise(_ceil_div, *_strict(self, other))
+    return _divided(_ceil_div, _strict(self, other))
 
 
 @op(FLOATS + I16 + I32, method=True, operator="mod")
@@ -165,7 +189,7 @@ def remainder(
     input: Tensor | Scalar, other: Tensor | Scalar, precision_type: PrecisionType = _PRECISE
 ) -> Tensor:
     """The remainder with the sign of the divisor, as Python's `%`."""
-    return pointwise(_remainder, *_strict(input, other))
+    return _divided(_remainder, _strict(input, other))
 
 
 @op(FLOATS, method=True)
@@ -173,7 +197,7 @@ def fmod(
     input: Tensor | Scalar, other: Tensor | Scalar, precision_type: PrecisionType = _PRECISE
 ) -> Tensor:
     """The remainder with the sign of the dividend."""
-    return pointwise(jnp.fmod, *_numbers(input, other))
+    return _divided(jnp.fmod, _numbers(input, other))
 
 
 def _integer_power(base: jax.Array, exponent: jax.Array) -> jax.Array:

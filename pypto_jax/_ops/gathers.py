@@ -1,6 +1,6 @@
 """Gathers: reading by an index tensor.
 
-An index that is out of range is clamped, so padding in an index never traps.
+On CPU, a valid index that is out of range is an error. Elsewhere it is clamped, as padding is.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from jax import lax
 
 from .._lang import access
 from .._lang.access import Tile, wrap
-from .._lang.bounds import expect_inside
+from .._lang.bounds import Outside, axis_named, expect_inside, is_within, none_among
 from .._lang.state import emitter, recorder, sizes
 from .._lang.tensor import Tensor, content_of, window_of
 from ..tracing.ir import scalars
@@ -38,6 +38,8 @@ from .declare import BOOL, E8M0, FLOATS, FP8, I8, I16, I32, INTS, U16, U32, Unit
 from .extents import replaced
 from .pointwise import INT32
 from .sorting import take_along
+
+_FIX = "Correct the index, limit it with pypto.clip, or leave it out of the valid shape."
 
 
 def slices_at(
@@ -64,8 +66,24 @@ def require_index_fits(index: Tile, shape: Sequence[int], what: str, free: int |
     )
 
 
+def _farthest(index: jax.Array) -> jax.Array:
+    """A negative index if there is one, and else the largest: read as unsigned, it is one pass."""
+    index = index.astype(INT32) if index.dtype.itemsize < 4 else index
+    unsigned = lax.bitcast_convert_type(index, f"uint{8 * index.dtype.itemsize}")
+    return lax.bitcast_convert_type(unsigned.max(), index.dtype)
+
+
+def trap_outside(places: Tile, length: Length, describe: Outside, is_error: bool = False) -> None:
+    index = emitter().as_index(compute(_farthest, emitter().mask(places.value, places.valid, 0)))
+    holds = scalars.maximum(is_within(index, length), none_among(places.valid))
+    emitter().trap(holds, describe, index, length, is_error=is_error)
+
+
 def expect_in_range(places: Tile, tensor: Tensor, axis: int, is_write: bool = False) -> None:
-    """For a checked run: every valid index lies inside the axis."""
+    """Every valid index lies inside the axis."""
+    doing = "writes index" if is_write else "reads index"
+    describe = Outside(doing, axis_named(tensor, axis), _FIX)
+    trap_outside(places, content_of(tensor).frame[axis], describe)
     if recorder() is not None:
         valid = emitter().mask(places.value, places.valid, 0)
         # A store past the end is found from its window, where a negative index means "skip".
@@ -131,10 +149,13 @@ def _paged_rows(
     tokens: jax.Array, table: jax.Array, first: jax.Array, size: int | jax.Array, block_size: int
 ) -> jax.Array:
     token = _clamp(tokens[0], min(table.size * block_size, scalars.INT32_MAX))
-    page = _clamp(
-        table[0].at[token // block_size].get(mode="promise_in_bounds"), cdiv(size, block_size)
-    )
+    page = _clamp(_pages_of(tokens, table, block_size), cdiv(size, block_size))
     return _clamp(first + page * block_size + token % block_size, size)
+
+
+def _pages_of(tokens: jax.Array, table: jax.Array, block_size: int) -> jax.Array:
+    token = _clamp(tokens[0], min(table.size * block_size, scalars.INT32_MAX))
+    return table[0].at[token // block_size].get(mode="promise_in_bounds")
 
 
 def _paged(
@@ -147,6 +168,11 @@ def _paged(
     # Programs pass a short view of the cache, and rows that range over the whole of it.
     source, (row, column) = cache._parent or (cache, (0, 0))
     rows, columns = fixed_but(_sliceable_shape(source, "the cache"), 0)
+    listed = Outside("looks up token", "in `block_table`, whose pages hold", _FIX)
+    trap_outside(tokens, table.shape[1] * size, listed, is_error=True)
+    pages = Tile(compute(_pages_of, tokens.value, table.value, block_size=size), tokens.valid[1:])
+    held = Outside("reads page", "of a cache whose count of pages is", "Correct `block_table`.")
+    trap_outside(pages, cdiv(rows, size), held, is_error=True)
     places = _up_to(_paged_rows, tokens.value, table.value, row, size=rows, block_size=size)
     # Rows move whole, and so quickly, only while they stay inside the cache.
     inside = min(max(columns - column, 1), width) if isinstance(column, int) else width

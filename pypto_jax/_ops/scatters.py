@@ -1,7 +1,8 @@
 """Scatters: writing by an index tensor.
 
-Only valid index entries write, and one that is out of range is dropped. Duplicates accumulate
-under a reduction; otherwise the last wins. The in-place forms touch only what they write.
+Only valid index entries write. One that is out of range is an error on CPU, and is dropped
+elsewhere. Duplicates accumulate under a reduction; otherwise the last wins. The in-place forms
+touch only what they write.
 """
 
 from __future__ import annotations
@@ -12,10 +13,12 @@ from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from .._lang import access
 from .._lang.access import Tile, reshape_value, wrap
+from .._lang.bounds import Outside
 from .._lang.enums import ScatterMode
 from .._lang.state import sizes
 from .._lang.symbolic import Scalar, is_scalar
@@ -41,7 +44,7 @@ from .checks import (
 )
 from .declare import FLOATS, I8, I16, I32, INTS, LONGS, U8, compute, op
 from .extents import limited, replaced
-from .gathers import expect_in_range, require_index_fits, slices_at
+from .gathers import expect_in_range, require_index_fits, slices_at, trap_outside
 from .pointwise import common_extents, pointwise
 
 _REDUCTIONS: dict[Any, StoreMode] = {
@@ -144,6 +147,10 @@ def scatter_update(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tenso
         dims=(Dim(count, 0, 0, filled), Dim(width, 1, 1, source.valid[-1])),
         indices=(rows, None),
     )
+    kept = Tile(compute(jnp.maximum, rows, np.zeros((), rows.dtype)), window.valid[:1] + (1,))
+    fix = "Correct the index, or make it negative to skip the row."
+    describe = Outside("writes row", "of a cache whose count of rows is", fix)
+    trap_outside(kept, window.frame[0], describe)
     access.store(input, window, reshape_value(source.value, (count, width)))
     return input
 

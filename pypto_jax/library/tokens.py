@@ -33,7 +33,9 @@ def embed(
     set_row_tiles(*shape)
     for row in pypto.loop(0, size["tokens"], shape[0], parallel=True):
         vectors = pypto.index_select(table, 0, pypto.view(tokens, shape[:1], [row]))
-        placed = pypto.cast(vectors, pypto.DT_FP32) + load(positions, shape, [start + row, 0])
+        left = [size["length"] - start - row, shape[1]]
+        places = pypto.view(positions, shape, [start + row, 0], valid_shape=left)
+        placed = pypto.cast(vectors, pypto.DT_FP32) + pypto.cast(places, pypto.DT_FP32)
         store(placed, [row, 0], out)
 
 

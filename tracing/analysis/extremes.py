@@ -47,6 +47,8 @@ class Extremes:
                 return self.counts[atom] - 1
         elif atom.op == "floordiv" and isinstance(atom.args[1], int):
             return extreme(atom.args[0]) // atom.args[1]
+        elif atom.op == "ge0":
+            return scalars.less_equal(0, extreme(atom.args[0]))
         elif atom.op == "mul" and all(scalars.bounds(arg)[0] >= 0 for arg in atom.args):
             a, b = (scalars.maximum(extreme(arg), 0) for arg in atom.args)
             return a * b

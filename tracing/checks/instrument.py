@@ -28,6 +28,7 @@ from ..ir.program import (
     Site,
     Statement,
     Store,
+    Trap,
     has_role,
 )
 from ..ir.scalars import Value
@@ -94,7 +95,8 @@ class _Walker:
             ledger.at = statement.site
             has_bit_mask = is_masked or statement.site in masked
             if isinstance(statement, Expect):
-                self._expect(statement)
+                if statement.is_error or not isinstance(statement, Trap):
+                    self._expect(statement)
             elif statement.blocks:
                 self.unwritten.follow(statement)
                 self._control(statement, live, has_bit_mask and isinstance(statement, For))

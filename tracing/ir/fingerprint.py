@@ -7,7 +7,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from .program import Buffer, Expect, Print, Program, Site, Statement, Window, walk
+from .program import Buffer, Expect, Print, Program, Site, Statement, Trap, Window, walk
 from .scalars import Apply, IndexExpr, Value
 
 
@@ -33,8 +33,8 @@ def fingerprint(program: Program, with_tiles: bool = True) -> Hashable | None:
                 return "sum", item.const, *((key(atom), n) for atom, n in item.terms.items())
             case np.ndarray():
                 return item.dtype, item.shape, item.tobytes()
-            case Expect():  # Only a checked run, which is another Program, reads these.
-                return None
+            case Expect() if not isinstance(item, Trap):
+                return None  # Only a checked run, which is another Program, reads these.
             case Statement() | Window():
                 return type(item).__name__, *(
                     key(getattr(item, f.name)) for f in dataclasses.fields(item)

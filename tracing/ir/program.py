@@ -38,6 +38,8 @@ class Scope(NamedTuple):
 
 REGISTER = Scope("scalar", Level.SCALAR)
 TEMPORARY = Scope("tile", Level.LOCAL)
+# Of what traps report. It is never read, and any iteration's store may win.
+STATUS = Scope("status", Level.GLOBAL)
 
 
 # The length of a buffer's axis. Until `specialise`, a free one is an IndexExpr of the call's sizes,
@@ -370,6 +372,15 @@ class Expect(Statement):
     def map(self, change: Callable[[Any], Any]) -> Expect:
         witnesses = tuple(map(change, self.witnesses))
         return replace(self, condition=change(self.condition), witnesses=witnesses)
+
+
+@dataclass(frozen=True, eq=False)
+class Trap(Expect):
+    """A rule that a plain run on CPU tests too. See `checks/traps.py`.
+
+    `describe` is compared by value, and gives the cause and the fix. Only the first witness may
+    depend on more than the free sizes. Without `is_error`, a checked run has a finer rule for this.
+    """
 
 
 # "parallel" and "cores" are the author's claims of independence, never relied upon.

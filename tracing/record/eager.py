@@ -28,6 +28,7 @@ from ..ir.program import (
     Statement,
     Store,
     StoreMode,
+    Trap,
     Window,
 )
 from ..ir.scalars import Index, Value
@@ -88,6 +89,8 @@ class Eager(Emitter):
                 with width_for(result.dtype):
                     valid = [_operand(count, np.int32) for count in statement.valid]
                     result.data = _masked(_operand(statement.source), valid, statement.fill)
+            case Trap(condition=0) if all(isinstance(n, int) for n in statement.witnesses):
+                raise KernelError(*statement.describe(*statement.witnesses), statement.site.where)
             case Print():
                 args = [_operand(arg) for arg in statement.args]
                 if any(isinstance(arg, jax.core.Tracer) for arg in args):

@@ -28,6 +28,7 @@ from ..ir.program import (
     Statement,
     Store,
     StoreMode,
+    Trap,
     Window,
 )
 from ..ir.scalars import Index, IndexExpr, Value
@@ -179,3 +180,14 @@ class Emitter(abc.ABC):
         """State a rule for checked runs. See `Expect`."""
         if condition != 1:
             self.emit(Expect(self.site(), condition, describe, witnesses, is_error))
+
+    def trap(
+        self,
+        condition: Index,
+        describe: Callable[..., tuple[str, str]],
+        *witnesses: Index,
+        is_error: bool = True,
+    ) -> None:
+        """State a rule for every run on CPU. See `Trap`."""
+        if condition != 1:
+            self.emit(Trap(self.site(), condition, describe, witnesses, is_error))

@@ -88,8 +88,8 @@ def columns(x: Rows, out: Rows):
 
 def outside(x: Rows, out: Rows):
     for row in pypto.loop(x.shape[0]):
-        out[row + 2 :] = pypto.view(x, [1, 5], [row, 0])
-        out[row:] = pypto.view(out, [1, 5], [row + 2, 0], valid_shape=[1, 5])
+        out[row:] = pypto.concat([pypto.zeros(2, 5), pypto.view(x, [1, 5], [row, 0])], 0)
+        out[row:] = pypto.view(out, [3, 5], [row, 0], valid_shape=[3, 5])[2:3]
 
 
 CASES = {
@@ -323,9 +323,11 @@ def test_rows_of_a_free_table_are_gathered_and_scattered():
     for n in (4, 6, 9):
         table = normal(n, 3)
         expected = table.copy()
-        expected[0] = table[min(5, n - 1)]
-        expected[7:8] = table[1]
-        np.testing.assert_array_equal(moved(table, np.int32([5, 1]), np.int32([0, 7])), expected)
+        expected[[0, n - 2]] = table[[n - 1, 1]]
+        rows, slots = np.int32([n - 1, 1]), np.int32([0, n - 2])
+        np.testing.assert_array_equal(moved(table, rows, slots), expected)
+        with pytest.raises(pypto.KernelError, match=f"index {n} on axis 0 .* length is {n}"):
+            moved(table, rows + 1, slots)
 
 
 @pytest.mark.cpu_form

@@ -119,12 +119,16 @@ def test_padding_ranks_after_infinities_and_nans():
     assert_array_equal(pypto.topk(x, 3, largest=False).indices, [0, 2, 1])
 
 
-def test_indices_out_of_range_are_clamped_on_reads_and_dropped_on_writes():
-    x, index = tensor([1, 2, 3]), tensor([-1, 1, 2**32], "int64")
-    assert_array_equal([x.gather(0, index), pypto.index_select(x, 0, index)], [[1, 2, 3]] * 2)
-    assert_array_equal(x.scatter(0, index, 9.0), [1, 9, 3])
-    assert_array_equal(x.index_add(0, index, x), [1, 4, 3])
-    assert_array_equal(x, [1, 2, 3])
+def test_an_export_clamps_indices_on_reads_and_drops_them_on_writes():
+    @pypto.jit
+    def kernel(x, index):
+        reads = x.gather(0, index), pypto.index_select(x, 0, index)
+        return *reads, x.scatter(0, index, 9.0), x.index_add(0, index, x)
+
+    arrays = np.float32([1, 2, 3]), np.int64([-1, 1, 2**32])
+    with jax.enable_x64(True):
+        results = jax.export.export(jax.jit(kernel))(*arrays).call(*arrays)
+    assert_array_equal(results, [[1, 2, 3], [1, 2, 3], [1, 9, 3], [1, 4, 3]])
 
 
 def test_a_paged_gather_reads_past_a_short_and_wide_view():
