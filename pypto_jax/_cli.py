@@ -76,8 +76,9 @@ def _run(script: pathlib.Path, args: Sequence[str], log: report.Log | None) -> i
         runpy.run_path(str(script.absolute()), run_name="__main__")
     except KernelError as error:
         shown = traceback.TracebackException.from_exception(error)
-        ours = (_PACKAGE, "<frozen")
-        shown.stack[:] = [frame for frame in shown.stack if not frame.filename.startswith(ours)]
+        shown.stack[:] = [
+            x for x in shown.stack if not x.filename.startswith((_PACKAGE, "<frozen"))
+        ]
         print("".join(shown.format()), end="", file=sys.stderr)
         return 1
     finally:

@@ -22,7 +22,7 @@ from .kernels.plan import CPU_FORMS, PLATFORMS
 from .kernels.report import Plan
 from .tracing.checks.findings import Finding
 from .tracing.checks.instrument import Checks
-from .tracing.ir.errors import KernelValueError, Location, warn
+from .tracing.ir.errors import KernelValueError, Location, api_boundary, warn
 from .tracing.passes.optimise import STEPS
 from .tracing.passes.reverse.operations import floats_among
 
@@ -74,6 +74,7 @@ class Kernel(Tunable):
             log.add_call(self._subject(signature, sources), estimate)
         return signature, sources
 
+    @api_boundary
     def check(self, *args: Any, **kwargs: Any) -> Any:
         """The same call, with every check on. Nothing is donated.
 
@@ -81,6 +82,7 @@ class Kernel(Tunable):
         """
         return self._run_checked(*self._prepare(self._bind(args, kwargs), to_read=True))
 
+    @api_boundary
     def findings(self, *args: Any, **kwargs: Any) -> tuple[Finding, ...]:
         """What `check` would raise and warn of. The arguments are left as they are."""
         signature, sources = self._prepare(self._bind(args, kwargs), to_read=True)
@@ -129,6 +131,7 @@ class Kernel(Tunable):
             integers_of(signature, sources),
         )
 
+    @api_boundary
     def explain(self, *args: Any, platform: str | None = None, **kwargs: Any) -> Plan:
         """The plan for this call on "cpu", "gpu" or "tpu". Runs nothing and donates nothing."""
         if platform not in (None, *PLATFORMS):
@@ -155,6 +158,7 @@ class Kernel(Tunable):
             )
         return display.DrawnPlan.of(plan, self._subject(drawn, sources))
 
+    @api_boundary
     def explain_backward(self, *args: Any, **kwargs: Any) -> Plan:
         """How this CPU would compute the gradients of this call's float arguments."""
         signature, sources = self._prepare(self._bind(args, kwargs), abstract=True)
@@ -167,6 +171,7 @@ class Kernel(Tunable):
         options = {"on_host": True} if any(isinstance(s, Host) for s in sources) else {}
         return function.vjp(argnums, outnums).plan("cpu", **options)
 
+    @api_boundary
     def compile_for(self, target: str, /, *args: Any, **kwargs: Any) -> offline.Compilation:
         """Compile this call for a chip such as "tpu:v5e" or "gpu:h100", with none at hand.
 
@@ -183,6 +188,7 @@ class Kernel(Tunable):
 
         return TorchKernel(self)
 
+    @api_boundary
     def with_settings(
         self,
         *,

@@ -12,32 +12,45 @@ from .signatures import Arguments, Settings, Signature, record
 from .templates import Templates
 
 MAX_CACHED_SIGNATURES = 128
+# Recordings of one signature for different states of the globals, as when a flag goes to and fro.
+_MAX_VARIANTS = 8
 
 
 class Recordings:
     def __init__(self, name: str, settings: Settings, on_eviction: Callable[[], None]) -> None:
         self._name, self._settings = name, settings
-        self._signatures = LruCache[Signature](MAX_CACHED_SIGNATURES, on_eviction)
+        self._signatures = LruCache[list[Signature]](MAX_CACHED_SIGNATURES, on_eviction)
         self._templates = LruCache[Templates](MAX_CACHED_SIGNATURES)
 
     def find(self, arguments: Arguments, fixes_sizes: bool) -> Signature:
         """With `fixes_sizes`, the body is given every size as a number."""
         is_free = arguments.has_sizes and not fixes_sizes
-        make = self._from_template if is_free else self._recorded
-        return self._signatures.get((arguments.key, is_free), lambda: make(arguments))
-
-    def _recorded(self, arguments: Arguments, is_retry: bool = False) -> Signature:
+        variants = self._signatures.get((arguments.key, is_free), list)
+        for signature in variants:
+            if signature.guards.hold():
+                return signature
+        variants[:] = [old for old in variants if not old.guards.holds_arrays][: _MAX_VARIANTS - 1]
         with without_mesh():
-            return record(self._name, arguments, Sizes(is_retry=is_retry), self._settings)
+            signature = self._from_template(arguments) if is_free else self._recorded(arguments)
+        variants.insert(0, signature)
+        return signature
+
+    def _recorded(self, arguments: Arguments) -> Signature:
+        arguments.call.on_recording()
+        return record(self._name, arguments, Sizes(), self._settings)
 
     def _from_template(self, arguments: Arguments) -> Signature:
         key = arguments.template_key
         templates = self._templates.get(key, lambda: Templates(self._name, self._settings))
-        tries = not templates.is_hopeless
-        with without_mesh():
-            if tries and (signature := templates.find(arguments)):
-                return signature
-        signature, where = self._recorded(arguments, is_retry=tries), templates.obstacle
+        if signature := templates.find(arguments):
+            return signature
+        arguments.call.on_recording()
+        if not templates.is_hopeless and (signature := templates.record(arguments)):
+            return signature
+        signature, where = (
+            record(self._name, arguments, Sizes(), self._settings),
+            templates.obstacle,
+        )
         templates.note_fixed()
         cause = f"{where}  {where.text}".rstrip() if where else "how the arrays are used"
         return replace(signature, facts=(("sizes", f"all fixed by {cause}"),))

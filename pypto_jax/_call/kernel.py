@@ -11,14 +11,18 @@ from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from typing import Any, Self
 
+from ..tracing.ir.errors import KernelError, hide_our_frames
 from ..tracing.record.forks import require_working_jax
 from . import running
 from .cache import MAX_CACHED_SIGNATURES, Recordings
+from .discarded import is_result_discarded
+from .guards import NO_GUARDS, Guards
 from .import_paths import found_at, import_path_of, running_module
 from .shortcuts import Shortcuts, shortcut_for, shortcut_key
 from .signatures import Arguments, Call, Settings, Signature
-from .sources import Source, note_donation, require_writable, source_of
+from .sources import Immutable, Source, note_donation, require_writable, source_of
 from .torch_compat import is_in_torch_compile
+from .transforms import is_transformed
 
 # Takes over kernel calls while torch captures a graph.
 interceptor: ContextVar[Callable[..., Any] | None] = ContextVar("interceptor", default=None)
@@ -84,6 +88,10 @@ class Dispatcher(abc.ABC):
     def _call_in_graph(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The call as `torch.compile` reads it."""
 
+    def _guards_for(self, arguments: list[Any]) -> Guards:
+        """Those of a recording that is given these objects, as far as they are known before it."""
+        return NO_GUARDS
+
     def _context(self) -> Hashable:
         """Whatever a call depends on beside its arguments."""
         return None
@@ -95,26 +103,42 @@ class Dispatcher(abc.ABC):
         values = (*args, *kwargs.values()) if kwargs else args
         key = None if interceptor.get() else shortcut_key(values, self._context(), kwargs)
         shortcut = self._shortcuts.get(key)
-        if shortcut and (result := shortcut(values)) is not NotImplemented:
-            return result
-        return self._call(args, kwargs, key if self._takes_shortcuts else None)
+        try:
+            if shortcut and (result := shortcut(values)) is not NotImplemented:
+                return result
+            return self._call(args, kwargs, key if self._takes_shortcuts else None)
+        except Exception as error:
+            hide_our_frames(error)
+            raise
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], key: Hashable = None) -> Any:
         """The long way. With a `key`, it leaves a shortcut for the next call."""
         signature, sources = self._prepare(self._bind(args, kwargs))
-        require_writable([sources[k] for k in signature.updated], sources)
+        result = self._run(signature, sources)
+        values, donate = (*args, *kwargs.values()), self._settings.donate
+        if key is not None and (shortcut := shortcut_for(signature, sources, values, donate)):
+            if len(self._shortcuts) >= MAX_CACHED_SIGNATURES:
+                self._shortcuts.clear()
+            self._shortcuts[key] = shortcut
+        return result
+
+    def _run(self, signature: Signature, sources: list[Source]) -> Any:
+        written = [sources[k] for k in signature.updated]
+        require_writable(written, sources)
+        immutable = [source.name for source in written if type(source) is Immutable]
+        if immutable and is_transformed() and is_result_discarded():
+            raise KernelError(
+                f"The result of {self.name} is not used, so what it writes to `{immutable[0]}` is "
+                "lost: a JAX array cannot change in place.",
+                f"Use what it returns, as in `{immutable[0]} = {self.name}(...)`.",
+            )
         result = running.run(
             signature.function,
             signature.supplied(sources),
             functools.partial(signature.deliver, sources),
             running.Use.DONATE if self._settings.donate else running.Use.WRITE,
         )
-        note_donation([sources[k].array for k in signature.updated], self.name)
-        values, donate = (*args, *kwargs.values()), self._settings.donate
-        if key is not None and (shortcut := shortcut_for(signature, sources, values, donate)):
-            if len(self._shortcuts) >= MAX_CACHED_SIGNATURES:
-                self._shortcuts.clear()
-            self._shortcuts[key] = shortcut
+        note_donation([source.array for source in written], self.name)
         return result
 
     def _prepare(
@@ -130,7 +154,8 @@ class Dispatcher(abc.ABC):
         fixes_sizes = self._records_again and (
             to_read or self._settings.cpu == "xla" or not running.is_plain_on_cpu(sources)
         )
-        return self._recordings.find(Arguments(call, sources, abstract), fixes_sizes), sources
+        signature = self._recordings.find(Arguments(call, sources, abstract), fixes_sizes)
+        return signature, [*sources, *signature.captured]
 
 
 def _imported(path: str) -> Any:

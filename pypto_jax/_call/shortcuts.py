@@ -91,17 +91,29 @@ def shortcut_for(
     signature: Signature, sources: Sequence[Source], values: tuple[Any, ...], donate: bool
 ) -> Shortcut | None:
     """For distinct arrays of one kind among the values, and results in their own shapes."""
-    positions = {id(value): k for k, value in enumerate(values)}
-    picks = [positions.get(id(source.original), -1) for source in sources]
-    kinds, slots = set(map(type, sources)), [x for x in signature.leaves if isinstance(x, Slot)]
+    positions = {id(value): k for k, value in enumerate((*values, *signature.captured))}
+    picks = [positions.get(id(s if s.is_captured else s.original), -1) for s in sources]
+    slots = (leaf for leaf in signature.leaves if isinstance(leaf, Slot))
     is_plain = -1 not in picks and len(signature.parameters) == len(sources)
     if not is_plain or signature.function.faults or any(x.shape != x.buffer.shape for x in slots):
+        return None
+    kinds = {type(source) for source in sources if not source.is_captured}
+    written = [sources[k] for k in signature.updated if sources[k].is_captured]
+    if not set(map(type, signature.captured)) <= {Host, Immutable} or any(
+        is_torch(source.original) or kinds != {Host} for source in written
+    ):
+        return None
+    if any(is_traced(source.array) for source in signature.captured):
         return None
     if kinds == {Host}:
         return _on_host(signature, sources, picks)
     is_wide = any(b.dtype.itemsize == 8 for b in (*signature.inputs, *signature.outputs))
     is_jax = kinds <= {Immutable} and not is_wide
     return _under_jit(signature, sources, picks, donate) if is_jax else None
+
+
+def _test_of(signature: Signature) -> Callable[[], bool] | None:
+    return signature.guards.hold if signature.guards.all else None
 
 
 def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
@@ -129,10 +141,14 @@ def _under_jit(
     function, names = signature.function, [source.name for source in sources]
     donated, kernel = running.donatable(function, donate), function.source.name
     jitted = running.jitted(function, running.platform_of([s.array for s in sources]), donated)
-    pick, returned = _picker(picks), _returner(signature)
+    pick, returned, hold = _picker(picks), _returner(signature), _test_of(signature)
+    captured = tuple(source.array for source in signature.captured)
+    reads_host = any(isinstance(source, Host) for source in sources)
 
     def shortcut(values: tuple[Any, ...]) -> Any:
-        inputs = pick(values)
+        if hold and not hold():
+            return NotImplemented
+        inputs = pick(values + captured)
         try:
             outputs = jitted(*inputs)
         except KernelError:
@@ -143,7 +159,7 @@ def _under_jit(
             raise
         for k in donated:
             inputs[k].donated_to = kernel
-        return returned(outputs, inputs)
+        return returned(jax.block_until_ready(outputs) if reads_host else outputs, inputs)
 
     return shortcut
 
@@ -154,15 +170,16 @@ def _on_host(
     call = running.host_call(signature.function, sources)
     if call is None or call.copies:
         return None
-    pick, returned = _picker(picks), _returner(signature)
+    pick, returned, hold = _picker(picks), _returner(signature), _test_of(signature)
+    captured = tuple(np.asarray(source.array) for source in signature.captured)
     empty, convert = running.allocator(sources), result_converter(sources)
     made = [k for k, buffer in enumerate(signature.outputs) if buffer not in signature.inputs]
     versioned = [k for k in signature.updated if is_torch(sources[k].original)]
     bump = sys.modules["torch"].autograd.graph.increment_version if versioned else None
 
     def shortcut(values: tuple[Any, ...]) -> Any:
-        inputs = pick(values)
-        if (outputs := call(inputs, empty)) is None:
+        inputs = pick(values + captured)
+        if (hold and not hold()) or (outputs := call(inputs, empty)) is None:
             return NotImplemented
         for k in versioned:
             if bump and not inputs[k].is_inference():

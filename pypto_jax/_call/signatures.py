@@ -21,6 +21,7 @@ from ..tracing.record.recorder import Recorder
 from ..tracing.record.sizes import Sizes
 from .checking import Checked
 from .functions import Recorded, function_of
+from .guards import NO_GUARDS, Guards
 from .sources import Fresh, Immutable, Source, lost_write, result_converter
 
 GM = Scope("gm", Level.GLOBAL)
@@ -45,11 +46,16 @@ class Slot:
 
 
 class Recording(NamedTuple):
-    """`returned` is what a call gives back: any pytree, with Slots where arrays go."""
+    """`returned` is what a call gives back: any pytree, with Slots where arrays go.
+
+    `captured` are the arrays that the body reached by itself, and `guards` all else that it read.
+    """
 
     recorder: Recorder
     returned: Any
     runs: bool = True
+    guards: Guards = NO_GUARDS
+    captured: Mapping[Buffer, Argument] = {}
 
 
 class Call(NamedTuple):
@@ -62,6 +68,7 @@ class Call(NamedTuple):
     key: Hashable
     record: Callable[[Sequence[Slot], Sizes], Recording]
     numbers: tuple[int, ...] = ()
+    on_recording: Callable[[], Any] = lambda: None  # Once, however many attempts it takes.
 
 
 @dataclass(frozen=True)
@@ -71,6 +78,7 @@ class Settings:
     fp32: bool = False
     find_nans: bool = False
     cpu: str = "auto"
+    embeds_captures: bool = False  # Whether captured arrays are constants, and no operands.
 
 
 class Arguments:
@@ -134,6 +142,8 @@ class Signature:
     updated: dict[int, int]  # For each argument that changes, the output that it gets.
     leaves: list[Any]
     tree: Any
+    guards: Guards
+    captured: tuple[Source, ...]  # They count as further arguments.
     facts: tuple[tuple[str, str], ...] = ()  # What `explain` says of its sizes.
     assumed: Sizes | None = None  # The guards of a recording with free sizes.
     template: Signature | None = None
@@ -222,7 +232,11 @@ def record(name: str, arguments: Arguments, sizes: Sizes, settings: Settings) ->
         Slot(buffers[k], buffers[k].shape if buffers[k].is_free else source.shape)
         for k, source in zip(arguments.owners, sources, strict=True)
     )
-    recorder, returned, runs = call.record(slots, sizes)
+    recorder, returned, runs, guards, captured = call.record(slots, sizes)
+    buffers |= dict(enumerate(captured, len(slots)))
+    slots += tuple(Slot(buffer, buffer.shape) for buffer in captured)
+    hidden = tuple(argument.value for argument in captured.values())
+    sources, kinds = [*sources, *hidden], (*kinds, *map(type, hidden))
     leaves, tree = jax.tree.flatten(returned)
     supplied = tuple(k for k in buffers if kinds[k] is not Fresh)
     parameters = [buffers[k] for k in supplied]
@@ -230,7 +244,11 @@ def record(name: str, arguments: Arguments, sizes: Sizes, settings: Settings) ->
     program = recorder.finish(name, parameters, ())
 
     written = set(writes(program.body)) & set(parameters)
-    public = [k for k, argument in enumerate(call.arguments) if not argument.private]
+    public = [
+        k
+        for k, argument in enumerate((*call.arguments, *captured.values()))
+        if not argument.private
+    ]
     changed = [k for k in public if slots[k].buffer in written]
     for k in changed:
         if kinds[k] is Immutable and slots[k].buffer not in handed_back:
@@ -241,4 +259,4 @@ def record(name: str, arguments: Arguments, sizes: Sizes, settings: Settings) ->
     body = zeroed + program.body if runs else ()
     program = replace(program, body=body, outputs=outputs + program.outputs)
     updated = {k: outputs.index(slots[k].buffer) for k in changed}
-    return Signature(program, settings, slots, supplied, updated, leaves, tree)
+    return Signature(program, settings, slots, supplied, updated, leaves, tree, guards, hidden)

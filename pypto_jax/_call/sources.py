@@ -137,7 +137,7 @@ def to_torch(array: jax.Array | np.ndarray) -> Any:
 
 def returns_tensors(sources: Sequence[Source]) -> bool:
     """Whether the arrays that a call makes are torch's. Otherwise they are JAX's."""
-    given = [source.original for source in sources]
+    given = [source.original for source in sources if not source.is_captured]
     return any(map(is_torch, given)) and not any(isinstance(x, jax.Array | jax.Ref) for x in given)
 
 
@@ -164,6 +164,8 @@ def require_supported(name: str, dtype: Any) -> None:
 
 class Source:
     """One array argument. `original` is the object that the user passed."""
+
+    is_captured = False  # Whether the body reached it by itself.
 
     def __init__(self, name: str, original: Any, array: Any) -> None:
         self.name, self.original, self.array = name, original, array
@@ -263,7 +265,15 @@ class Host(Source):
             )
 
     def require_apart_from(self, other: Host) -> None:
-        if np.shares_memory(self.memory, other.memory) and self.identity != other.identity:
+        if not np.shares_memory(self.memory, other.memory):
+            return
+        if self.is_captured != other.is_captured:
+            given = other if self.is_captured else self
+            raise KernelError(
+                f"`{given.name}` is also an array that the kernel captures, and one is written.",
+                "Pass that array as an argument both times.",
+            )
+        if self.identity != other.identity:
             raise KernelError(
                 f"The kernel writes `{self.name}`, which overlaps `{other.name}` in part.",
                 f"Pass a copy of `{other.name}`, or the very same array for both.",

@@ -72,12 +72,19 @@ class Templates:
         return self._failures > 1 and not self._recorded
 
     def find(self, arguments: Arguments) -> Signature | None:
-        """A recording that holds for these numbers, unless the body must be given them all."""
-        for template in self._recorded:
+        """A recording that holds for these numbers."""
+        for template in list(self._recorded):
             if (given := template.sizes.match(arguments.numbers)) is not None:
-                return template.signature.at(given)
+                if template.signature.guards.hold():
+                    return template.signature.at(given)
+                if template.signature.guards.holds_arrays:
+                    self._recorded = [other for other in self._recorded if other is not template]
+        return None
+
+    def record(self, arguments: Arguments) -> Signature | None:
+        """A new one, unless the body must be given all its sizes as numbers."""
         for freedom in (each for each in Freedom if self._freedom <= each < Freedom.NONE):
-            sizes = Sizes(freedom, is_retry=freedom > self._freedom)
+            sizes = Sizes(freedom)
             try:
                 template = Template(record(self._name, arguments, sizes, self._settings), sizes)
             except Exception as error:

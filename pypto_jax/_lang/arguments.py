@@ -6,14 +6,14 @@ import copy
 import enum
 import functools
 import inspect
-import sys
+import re
 import types
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import numpy as np
 
-from .._call.sources import host_view, is_array, is_torch
+from .._call.sources import is_array
 from ..tracing.ir.errors import KernelValueError
 from ..tracing.ir.libraries import is_library
 from .snapshot import attributes_of
@@ -30,6 +30,9 @@ _BY_VALUE = (int, str, bytes, type(None), enum.Enum, range, np.dtype)
 class Flattener:
     def __init__(self) -> None:
         self.arrays: list[tuple[str, Any]] = []
+        # What the key has by identity alone, so that guards must watch its contents.
+        self.opaque: list[tuple[str, Any]] = []
+        self.classes: set[type] = set()
         self._open: list[int] = []
 
     def flatten(self, value: Any, path: str) -> tuple[Any, Rebuild | None]:
@@ -61,31 +64,27 @@ class Flattener:
         if isinstance(value, list | tuple | dict):
             items = dict(value) if isinstance(value, dict) else dict(enumerate(value))
             parts = {k: self.flatten(item, f"{path}[{k!r}]") for k, item in items.items()}
+            self.classes.add(kind)
             attributes = self._constants(getattr(value, "__dict__", {}))
             return self._assembled(value, parts, attributes, _with_items)
         if isinstance(value, set | frozenset):
             return (kind, frozenset(map(self._constants, value))), None
-        if isinstance(value, types.ModuleType) and is_library(value.__name__):
-            return value, None
-        if isinstance(value, types.ModuleType | types.FunctionType):
-            settings = {name: x for name, x in vars(value).items() if _is_setting(name, x)}
-            members = [x for x in vars(value).values() if isinstance(x, types.FunctionType)]
-            return (value, self._constants(settings), *members), None
-        if _is_torch_module(value) and is_library(kind.__module__):
-            return (value, self._constants(vars(value))), None
         if isinstance(value, types.MethodType):
+            self.opaque.append(("", value.__func__))
             return (value.__func__, self._constants(value.__self__)), None
         if isinstance(value, functools.partial):
             return (kind, self._constants((value.func, value.args, value.keywords))), None
-        if isinstance(value, type):
-            return (value, self._class_settings(value)), None
-        if is_library(kind.__module__) and isinstance(value, Hashable) and not _is_ours(kind):
+        is_named = isinstance(value, type | types.ModuleType | types.FunctionType)
+        is_foreign = is_library(kind.__module__)
+        if is_named or (is_foreign and isinstance(value, Hashable) and not _is_ours(kind)):
+            self.opaque.append((re.split(r"\W", path)[0], value))
             return (kind, value), None
         fields = attributes_of(value)
-        if not fields and is_library(kind.__module__):
+        if not fields and is_foreign:
             return object(), None  # Its contents cannot be seen, so it never matches.
+        self.classes.add(kind)
         parts = {name: self.flatten(item, f"{path}.{name}") for name, item in fields.items()}
-        return self._assembled(value, parts, self._class_settings(kind), _with_attributes)
+        return self._assembled(value, parts, (), _with_attributes)
 
     def _assembled(
         self, value: Any, parts: dict[Any, Any], extra: Hashable, remake: Callable[..., Any]
@@ -103,24 +102,8 @@ class Flattener:
         start = len(self.arrays)
         key, _ = self.flatten(value, "")
         held, self.arrays[start:] = self.arrays[start:], []
-        return (key, *(_contents(a) for _, a in held))
-
-    def _class_settings(self, kind: type) -> Hashable:
-        """Class attributes, since a config class may keep its values there."""
-        settings = [
-            (name, item)
-            for base in kind.__mro__
-            if not is_library(base.__module__)
-            for name, item in vars(base).items()
-            if not (name.startswith(("__", "_abc_")) or hasattr(item, "__get__"))
-        ]
-        if not settings or id(kind) in self._open[:-1]:
-            return ()
-        self._open.append(id(kind))
-        try:
-            return self._constants(settings)
-        finally:
-            self._open.pop()
+        self.opaque += (("", array) for _, array in held)
+        return (key, *(id(array) for _, array in held))
 
 
 def is_constant(default: object) -> bool:
@@ -134,21 +117,6 @@ def is_constant(default: object) -> bool:
 
 def _is_ours(kind: type) -> bool:
     return kind.__name__ in ("Element", "SymbolicScalar")
-
-
-def _is_torch_module(value: object) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module)
-
-
-def _is_setting(name: str, value: object) -> bool:
-    return not (name.startswith("__") or callable(value) or isinstance(value, types.ModuleType))
-
-
-def _contents(array: Any) -> Hashable:
-    if is_torch(array) and not array.is_inference():
-        # A model's weights are too large to read at each call.
-        return id(array), array.data_ptr(), array._version
-    return (host_view("constant", array) if is_torch(array) else np.asarray(array)).tobytes()
 
 
 def _with_items(value: Any, changes: dict[Any, Any]) -> Any:

@@ -35,6 +35,7 @@ class Binding:
         self.bound.apply_defaults()
         flattener = Flattener()
         self.parts = {n: flattener.flatten(v, n) for n, v in self.bound.arguments.items()}
+        self.opaque, self.classes = flattener.opaque, flattener.classes
         self.names = [name for name, _ in flattener.arrays]
         self.values = [value for _, value in flattener.arrays]
         self.annotations = [kernel.annotations.get(name) for name in self.names]

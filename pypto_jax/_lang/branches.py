@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..tracing.ir import scalars
-from ..tracing.ir.errors import KernelError, Location, user_location, warn
+from ..tracing.ir.errors import KernelError, Location, user_location
 from ..tracing.ir.program import Role
 from ..tracing.ir.scalars import Index
 from .contents import Content, choice
 from .signatures import public
-from .snapshot import Snapshot, Watch, describe, is_log
+from .snapshot import Snapshot, Watch, by_key, describe
 from .state import emitter, recorder, sizes, state
 from .symbolic import (
     Element,
@@ -22,10 +22,10 @@ from .symbolic import (
     SizeFloat,
     SymbolicScalar,
     SymInt,
+    chosen_int,
     index_of,
     is_integer,
     scalar_operand,
-    symbolic,
     unknown_truth,
 )
 from .tensor import Tensor, tensor_of
@@ -87,7 +87,7 @@ def merge(condition: Index, a: Any, b: Any, name: str, where: Location) -> Any:
         # Programs set a flag to a valueless symbol to mean "this may have happened".
         flags = [x for x in (a, b) if isinstance(x, SymbolicScalar) and x._is_valueless]
         picked = scalars.select(condition, index_of(a, name), index_of(b, name))
-        return flags[0] if flags else symbolic(picked)
+        return flags[0] if flags else chosen_int(picked, a, b)
     elif all(isinstance(x, numbers.Real | SymbolicScalar | FloatScalar) for x in (a, b)):
         pair = (scalar_operand(x, np.dtype(np.float32)) for x in (a, b))
         return FloatScalar(emitter().compute(Role.MERGE, jnp.where, condition, *pair))
@@ -97,6 +97,11 @@ def merge(condition: Index, a: Any, b: Any, name: str, where: Location) -> Any:
     elif type(a) is type(b) is dict and a.keys() == b.keys():
         return {key: merge(condition, a[key], b[key], name, where) for key in a}
     return conflicted(name, f"is {_describe(a)} or {_describe(b)} after the branch at {where}")
+
+
+def origin_of(value: Any) -> tuple[Any, Index]:
+    """What a value was before the branches that may have replaced it, and when it still is."""
+    return state.body.merged.get(id(value), (value, value, 1))[1:]
 
 
 def _agree(a: Content, b: Content) -> bool:
@@ -115,13 +120,15 @@ class BranchScope:
 
     repeats = False
 
-    def __init__(self, condition: Index, snapshot: Snapshot | None = None) -> None:
+    def __init__(
+        self, condition: Index, snapshot: Snapshot | None = None, is_one_armed: bool = False
+    ) -> None:
         active = recorder()
         if active is None:
             raise unknown_truth()
         self.condition, self.where = condition, user_location()
         self.retyped: dict[Tensor, Content] = {}
-        self._snapshot = snapshot or Snapshot()
+        self._snapshot, self._is_one_armed = snapshot or Snapshot(), is_one_armed
         self._ambient = state.ambient
         self._arms = active.branch(condition)
         self._arms[0].__enter__()
@@ -156,41 +163,47 @@ class BranchScope:
             tensor._content, tensor._problem = merged._content, merged._problem
         for watch in dict.fromkeys([*self._then_items, *self._editable_changes()]):
             then = self._then_items.get(watch, watch.before)
-            watch.restore(self._merge_items(watch.before, then, watch.read()))
+            watch.restore(self._merge_items(watch, then, watch.read()))
 
     def _editable_changes(self) -> list[Watch]:
-        """What the arm changed and can be merged. It warns of the rest."""
-        changed = self._snapshot.changed()
-        for watch in changed:
-            if watch.write is None:
-                if watch.is_opaque or not is_log(watch.before, watch.read()):
-                    warn(
-                        f"This run-time branch changes {describe(watch)} while it is recorded, so "
-                        "the change holds whichever arm runs. Keep the value in a local variable, "
-                        "or in a list, dict or attribute that the kernel made.",
-                        self.where,
-                    )
-                watch.before = watch.read()
+        """What the arm changed and can be merged. The rest must not reach a result."""
+        changed = [watch for watch in self._snapshot.changed() if not watch.is_random]
+        for watch in (watch for watch in changed if watch.write is None):
+            self._suspect(watch)
+            watch.before = watch.read()
         return [watch for watch in changed if watch.write is not None]
 
-    def merge(self, a: Any, b: Any, name: str) -> Any:
-        return merge(self.condition, a, b, name, self.where)
+    def _suspect(self, watch: Watch) -> None:
+        error = KernelError(
+            f"This run-time branch changes {describe(watch)} while it is recorded, so the change "
+            "holds whichever arm runs.",
+            "Keep the value in a local variable, or in a tensor.",
+            self.where,
+        )
+        state.body.suspects.append((self._snapshot.names_of(watch), error))
 
-    def _merge_items(self, before: Any, a: Any, b: Any) -> Any:
+    def merge(self, a: Any, b: Any, name: str, old: Any = NO_RESULT) -> Any:
+        """`old` is what was there before the branch, if an arm may have left that."""
+        merged, origin = merge(self.condition, a, b, name, self.where), origin_of(old)[0]
+        then, otherwise = (is_old if x is origin else 0 for x, is_old in map(origin_of, (a, b)))
+        if old is not NO_RESULT and merged is not a and (then, otherwise) != (0, 0):
+            is_old = emitter().shallow(scalars.select(self.condition, then, otherwise))
+            state.body.merged[id(merged)] = merged, origin, is_old
+        return merged
+
+    def _merge_items(self, watch: Watch, a: Any, b: Any) -> Any:
+        before = watch.before
+        old = by_key(before) if self._is_one_armed else {}
         if isinstance(a, dict):
             return {
-                key: self.merge(a[key], b[key], f"`{key}`")
+                key: self.merge(a[key], b[key], f"`{key}`", old.get(key, NO_RESULT))
                 if key in a and key in b
                 else conflicted(f"`{key}`", f"is set in one arm only of the branch at {self.where}")
                 for key in a | b
             }
         added = a[len(before) :] + b[len(before) :]
         if len(a) == len(b) and not any(isinstance(item, str) for item in added):
-            return self.merge(a, b, "An item of a list")
-        if min(len(a), len(b)) >= len(before) and all(isinstance(x, str) for x in added):
-            return before + added  # A log of what was recorded.
-        raise KernelError(
-            "The arms of this run-time branch leave a list with different lengths.",
-            "Append in both arms, or after the branch.",
-            self.where,
-        )
+            pairs = enumerate(zip(a, b, strict=True))
+            return [self.merge(*xs, "An item of a list", old.get(k, NO_RESULT)) for k, xs in pairs]
+        self._suspect(watch)
+        return before + added  # A log of what was recorded.

@@ -1,18 +1,25 @@
-"""Python state in a pypto.loop, whose body runs once however often the loop does."""
+"""Python state in a pypto.loop, whose body runs once however often the loop does.
+
+State that one iteration would hand to the next is an error, if it can reach a result:
+
+    for i in pypto.loop(4): total = total + x[i:i+1]    each iteration would read the first total
+"""
 
 from __future__ import annotations
 
 import gc
 import itertools
 import types
+from collections.abc import Collection
 from typing import Any
 
 from ..tracing.ir import scalars
-from ..tracing.ir.errors import Location, warn
-from .branches import merge
-from .loops import LoopScope
-from .snapshot import Snapshot, Watch, by_key, describe, is_log, is_same_constant
-from .state import recorder, sizes
+from ..tracing.ir.errors import KernelError, Location
+from ..tracing.ir.scalars import Index
+from .branches import merge, origin_of
+from .scopes import LoopScope
+from .snapshot import Snapshot, Watch, by_key, changed_keys, describe, is_log, is_same_constant
+from .state import recorder, sizes, state
 from .symbolic import SymbolicScalar
 from .tensor import Tensor
 
@@ -37,20 +44,36 @@ def after_loop(
     merged = merge(ran, now, before, f"`{name}`", loop.where)
     # With no common type, the old value was a dead temporary of the same name.
     is_lost = isinstance(merged, Tensor) and merged._problem
-    if is_lost and is_flag:
-        warn(
-            f"After this loop `{name}` is what the body left, even if the loop does not run: it "
-            f"cannot be {before!r} only then. Test the loop's length instead.",
+    if is_lost and is_flag and (active := recorder()):
+        error = KernelError(
+            f"This loop did not run, but `{name}` is what its body leaves: it cannot be "
+            f"{before!r} for some calls only.",
+            f"Test the loop's length, and not `{name}`.",
             loop.where,
         )
+        active.fail_unless(ran, error)
     return now if is_lost else merged
 
 
+def keeps_old_value(loop: LoopScope, value: Any, before: Any, at_end: bool = False) -> bool:
+    """Whether branches leave `before` in some iterations, where Python would have a newer value.
+
+    With `at_end`, only the last iteration counts.
+    """
+    (origin, is_old), active = origin_of(value), recorder()
+    if value is before or origin is not origin_of(before)[0] or not (active and loop.body):
+        return False
+    index = scalars.as_atom(loop.body.counter)
+    last: Index = scalars.substitute(is_old, {index: loop.count - 1}) if at_end else is_old
+    return last != 0 and active.varies_in(is_old, loop.body)
+
+
 def settle_objects(loop: LoopScope, snapshot: Snapshot) -> None:
-    """Give items and attributes their meaning after the loop, and report what has none."""
+    """Give items and attributes their meaning after the loop, and note what has none."""
     for watch in snapshot.changed():
         now = watch.read()
         if is_log(watch.before, now) and not watch.is_opaque:
+            _suspect_once(loop, snapshot, watch)
             continue
         ran = sizes().known(scalars.less(0, loop.count))
         if ran == 0 and watch.write is not None:
@@ -59,16 +82,23 @@ def settle_objects(loop: LoopScope, snapshot: Snapshot) -> None:
         old, new = by_key(watch.before), by_key(now)
         is_resized = len(now) != len(old) if isinstance(now, list) else bool(old.keys() - new)
         if watch.is_opaque or is_resized or (ran != 1 and watch.write is None):
-            if loop.repeats or ran != 1:
-                warn_of_once(f"The change to {describe(watch)}", loop.where)
+            _suspect_once(loop, snapshot, watch)
             continue
-        for key, after in new.items():
-            before = old.get(key)
-            if loop.repeats and _was_read(loop, watch, key, before) and is_carried(before, after):
-                warn_of_state(key if isinstance(key, str) else f"item {key}", before, loop.where)
-            if key in old:
-                new[key] = after_loop(loop, key, before, after)
+        for key in changed_keys(watch) if loop.repeats else ():
+            before, after = old.get(key), new[key]
+            is_read = _was_read(loop, watch, key, before) and is_carried(before, after)
+            if is_read or keeps_old_value(loop, after, before):
+                name = key if isinstance(key, str) else f"item {key}"
+                error = state_error(name, before, loop.where)
+                state.body.suspects.append((snapshot.names_of(watch, [key]), error))
+        new |= {key: after_loop(loop, key, old[key], new[key]) for key in new if key in old}
         watch.restore(new if isinstance(now, dict) else list(new.values()))
+
+
+def _suspect_once(loop: LoopScope, snapshot: Snapshot, watch: Watch) -> None:
+    if scalars.bounds(loop.count) != (1, 1):
+        what = "A random draw" if watch.is_random else f"The change to {describe(watch)}"
+        state.body.suspects.append((snapshot.names_of(watch), once_error(what, loop.where)))
 
 
 def _was_read(loop: LoopScope, watch: Watch, key: Any, value: Any) -> bool:
@@ -104,26 +134,39 @@ def counts_in_python(iterator: object) -> bool:
     return not isinstance(iterator, itertools.chain)
 
 
-def _warn(message: str, where: Location) -> None:
-    if recorder() is None:
-        message += " Eager mode does accumulate here, so its result differs."
-    warn(message, where)
+def watch_unrewritten(loop: LoopScope, frame: types.FrameType, stale: Collection[str]) -> Any:
+    """For a function with no source: what to call after the body, to refuse any state.
+
+    `stale` are the variables that the body reads before it assigns them.
+    """
+    before = {name: x for name, x in frame.f_locals.items() if name in stale}
+    snapshot = Snapshot.of(frame, stale)
+    for watch in snapshot.watches:
+        watch.was_read.update(by_key(watch.before))
+
+    def refuse() -> None:
+        for name, after in ((name, frame.f_locals.get(name)) for name in before):
+            if is_carried(before[name], after):
+                raise state_error(name, before[name], loop.where)
+        settle_objects(loop, snapshot)
+
+    return refuse
 
 
-def warn_of_state(name: str, before: Any, where: Location) -> None:
+def state_error(name: str, before: Any, where: Location) -> KernelError:
     fix = f"`{name}[:] = ...`" if isinstance(before, Tensor) else "an INT32 tensor"
-    _warn(
+    return KernelError(
         f"`{name} = ...` in a pypto.loop carries nothing to the next iteration: the body is "
-        f"recorded once, so each iteration reads `{name}` from before the loop. To accumulate, "
-        f"use {fix}.",
+        f"recorded once, so each iteration starts with `{name}` from before the loop.",
+        f"To keep state, use {fix}. Or loop with `range`, which records each iteration.",
         where,
     )
 
 
-def warn_of_once(what: str, where: Location) -> None:
-    _warn(
+def once_error(what: str, where: Location) -> KernelError:
+    return KernelError(
         f"{what} in a pypto.loop carries nothing to the next iteration: the body is recorded "
-        "once, so it happens once, however often the loop runs. Use the loop's index, keep state "
-        "in a tensor, or loop with `range`.",
+        "once, so it happens once, however often the loop runs.",
+        "Use the loop's index, keep state in a tensor, or loop with `range`.",
         where,
     )

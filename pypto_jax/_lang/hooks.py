@@ -11,18 +11,21 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from typing import Any, TypeVar
 
 from ..tracing.ir import scalars
-from ..tracing.ir.errors import Location, user_location
+from ..tracing.ir.errors import KernelError, Location, user_location
 from ..tracing.ir.libraries import is_library
 from ..tracing.ir.scalars import Index
 from . import carried, rewrite
 from .branches import NO_RESULT, BranchScope, conflicted, truth
-from .loops import LoopScope
-from .snapshot import Snapshot, reachable_from
+from .bytecode import names_of
+from .flows import RESULT, call_of, sinks_of
+from .scopes import LoopScope
+from .snapshot import Snapshot
 from .state import emitter, recorder, sizes, state
 from .symbolic import (
     FloatScalar,
     SizeFloat,
     SymbolicScalar,
+    acts_as_int,
     floored,
     index_of,
     is_integer,
@@ -53,9 +56,17 @@ class IfHook:
 
     With `then_exits`, the first arm stands for "the function has already returned".
     `appends` says that an arm adds to a list, so it must not run where fixed sizes rule it out.
+    Every path assigns to the `certain` names, which are None if the statement has no `else`.
     """
 
-    def __init__(self, test: Any, names: Sequence[str], then_exits: bool, appends: bool) -> None:
+    def __init__(
+        self,
+        test: Any,
+        names: Sequence[str],
+        then_exits: bool,
+        appends: bool,
+        certain: Sequence[str] | None,
+    ) -> None:
         condition = truth(test)
         if appends and isinstance(outcome := sizes().at_fixed_sizes(condition), int):
             condition = outcome
@@ -65,7 +76,8 @@ class IfHook:
             frame = sys._getframe(1)
             self._names, self._then_exits = names, then_exits
             self._before = _bindings(frame, names)
-            self._scope = BranchScope(condition, Snapshot(reachable_from(frame), names))
+            self._certain = certain or ()
+            self._scope = BranchScope(condition, Snapshot.of(frame, names), certain is None)
 
     def switch(self) -> bool:
         """End the first arm. True if `bindings` must now be assigned to the names."""
@@ -103,7 +115,8 @@ class IfHook:
             return b
         if self._has_returned(_bindings(sys._getframe(2), self._names)):
             return a
-        return self._scope.merge(a, b, f"`{name}`")
+        old = NO_RESULT if name in self._certain else self._before[self._names.index(name)]
+        return self._scope.merge(a, b, f"`{name}`", old)
 
     def _has_returned(self, values: list[Any]) -> bool:
         return dict(zip(self._names, values, strict=True)).get(rewrite.RETURNED) is True
@@ -112,18 +125,22 @@ class IfHook:
 class ForHook:
     """One execution of a `for` statement, which matters only if it is over a pypto.loop.
 
-    `reads` maps the names that the body reads before it assigns them to that line. `kept` are
-    those that other code may read, and `tested` those that a later comparison reads.
+    `matter` has, for the names that flow anywhere, the line that assigns them and their sinks.
+    `early` are those that the body may read before that line, `kept` those that other code may
+    read, and `tested` those that a later comparison reads. `targets` has the statement's own.
     """
 
     def __init__(
         self,
         names: Sequence[str],
-        reads: dict[str, int],
+        matter: dict[str, tuple[int, list[str]]],
+        early: Sequence[str],
         kept: Sequence[str],
         tested: Sequence[str],
+        targets: dict[str, list[str]],
     ) -> None:
-        self._names, self._reads, self._kept, self._tested = names, reads, kept, tested
+        self._names, self._matter, self._early = names, matter, early
+        self._kept, self._tested, self._targets = kept, tested, targets
         self._depth = len(state.body.scopes)
         self._scope: LoopScope | None = None
         self._before: list[Any] = []
@@ -160,12 +177,15 @@ class ForHook:
         return True
 
     def _begin(self, loop: LoopScope, frame: types.FrameType) -> None:
-        if self._counter and loop.repeats:
-            carried.warn_of_once(f"The step of `{self._counter}`", loop.where)
-            self._counter = ""
+        targets = self._targets if self._counter and loop.repeats else {}
+        for sinks, value in zip(targets.values(), _bindings(frame, [*targets]), strict=True):
+            if not isinstance(value, SymbolicScalar):
+                _suspect(sinks, carried.once_error(f"The step of `{self._counter}`", loop.where))
+        pairs = zip(self._names, self._before, strict=True)
+        loop.before |= {name: x for name, x in pairs if name in self._matter and x is not _UNBOUND}
         # In eager mode, the first iteration shows all that there is to report.
         if recorder() is not None or self._is_first:
-            self._snapshot = Snapshot(reachable_from(frame), self._names)
+            self._snapshot = Snapshot.of(frame, self._names)
             loop.snapshots.append(self._snapshot)
         self._is_first = False
 
@@ -176,12 +196,51 @@ class ForHook:
         settled = []
         for name, before, after in zip(self._names, self._before, now, strict=True):
             if before is not _UNBOUND and after is not _UNBOUND:
-                if loop.repeats and name in self._reads and carried.is_carried(before, after):
-                    carried.warn_of_state(name, before, Location(file, self._reads.pop(name)))
-                uses = name in self._kept, name in self._tested
-                after = carried.after_loop(loop, name, before, after, *uses)
+                after = self._after(loop, file, name, before, after)
             settled.append(after)
         return settled
+
+    def _after(self, loop: LoopScope, file: str, name: str, before: Any, after: Any) -> Any:
+        uses = name in self._kept, name in self._tested
+        if not (loop.repeats and name in self._matter and carried.is_carried(before, after)):
+            return carried.after_loop(loop, name, before, after, *uses)
+        line, sinks = self._matter[name]
+        error = carried.state_error(name, before, Location(file, line))
+        if name in loop.read and name in self._early:
+            _suspect(sinks, error)
+        settled = carried.after_loop(loop, name, before, after, *uses)
+        if carried.keeps_old_value(loop, after, before, at_end=True):
+            state.body.stale[name] = settled, sinks, error
+        return settled
+
+
+def seen(name: str, value: T) -> T:
+    """Called when a variable that some loop assigns is read."""
+    if (stale := state.body.stale.get(name)) and stale[0] is value:
+        _suspect(*stale[1:])
+    for loop in (s for s in state.body.scopes if isinstance(s, LoopScope) and name in s.before):
+        if value is loop.before[name] or carried.keeps_old_value(loop, value, loop.before[name]):
+            loop.read.add(name)
+    return value
+
+
+def _suspect(sinks: Collection[str], error: KernelError) -> None:
+    if RESULT in sinks:
+        raise error
+    if sinks:
+        state.body.suspects.append((set(sinks), error))
+
+
+def refuse_suspects() -> None:
+    """Raise for a change that a loop or a branch made once, if it can reach a result."""
+    ran = [code for code, _ in state.body.ran.values()]
+    codes = [code for code in ran if rewrite.HOOKS not in code.co_freevars]
+    harmful = {RESULT, *(call_of(code.co_name) for code in ran)}
+    for names, error in state.body.suspects:
+        unknown = ({name: {RESULT} for name in names_of(code).looked_into} for code in codes)
+        graphs = [rewrite.flows_in(code) or rest for code, rest in zip(codes, unknown, strict=True)]
+        if not names or harmful & sinks_of(names, graphs):
+            raise error
 
 
 def reading(owner: T, key: object, is_attribute: bool) -> T:
@@ -215,7 +274,7 @@ def collecting(iterable: Iterable[T]) -> Iterator[T]:
     for item in iterable:
         for scope in state.body.scopes[depth:]:
             if scope.repeats and recorder() is not None:
-                carried.warn_of_once("Collecting items", scope.where)
+                raise carried.once_error("Collecting items", scope.where)
         yield item
 
 
@@ -251,7 +310,7 @@ def choose(test: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> 
     condition = truth(test)
     if isinstance(condition, int):
         return then() if condition else otherwise()
-    scope = BranchScope(condition, Snapshot([then, otherwise]))
+    scope = BranchScope(condition, Snapshot({"": (then, otherwise)}))
     a = then()
     scope.switch()
     b = otherwise()
@@ -267,7 +326,7 @@ def _short_circuit(left: Any, right: Callable[[], Any], is_and: bool) -> Any:
     condition = truth(left)
     if isinstance(condition, int):
         return right() if condition == is_and else left
-    scope = BranchScope(condition if is_and else 1 - condition, Snapshot([right]))
+    scope = BranchScope(condition if is_and else 1 - condition, Snapshot({"": right}), True)
     value = right()
     scope.switch()
     scope.join()
@@ -319,7 +378,7 @@ _MIN, _MAX = _extreme(builtins.min, operator.lt), _extreme(builtins.max, operato
 
 def _example(value: object) -> object:
     """A value of the type that this one would have, were no axis DYNAMIC."""
-    if isinstance(value, SymbolicScalar) and is_python_int(value):
+    if isinstance(value, SymbolicScalar) and acts_as_int(value):
         return 0
     return 0.0 if isinstance(value, SizeFloat) else value
 
@@ -354,6 +413,7 @@ def callee(function: Any) -> Any:
         inner = getattr(function, "__wrapped__", function)
         if is_library(function.__globals__.get("__name__")) and is_library(inner.__module__):
             return function
+        state.body.ran[id(function.__code__)] = function.__code__, function.__globals__
         return rewrite.rewritten(function, sys.modules[__name__])
     if isinstance(function, types.MethodType):
         return types.MethodType(callee(function.__func__), function.__self__)

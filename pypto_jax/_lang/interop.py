@@ -14,10 +14,10 @@ from ..tracing.ir.errors import KernelError, KernelTypeError, KernelValueError
 from ..tracing.jaxprs.dtypes import width_for
 from ..tracing.record.eager import Held
 from . import access
-from .contents import Storage
+from .contents import Backing, Storage
 from .enums import DataType, TileOpFormat, data_type
 from .signatures import public
-from .state import emitter, recorder
+from .state import emitter, recorder, state
 from .tensor import Tensor, content_of, new_storage, tensor_of
 
 
@@ -53,11 +53,12 @@ class Shared:
 
 def wrap_source(source: Source, name: str = "") -> Tensor:
     if recorder() is not None:
-        if not isinstance(source, Host):
-            raise KernelError(
-                "A kernel cannot capture a JAX array.", "Pass it to the kernel as an argument."
-            )
-        return access.wrap(emitter().compute("constant", jnp.asarray, source.array.copy()))
+        if (buffer := state.body.capture(source)) is None:
+            return access.wrap(emitter().compute("constant", jnp.asarray, np.array(source.array)))
+        memory = Backing(buffer, recorder(), is_parameter=True)
+        tensor = tensor_of(Storage(memory, source.shape, source.shape))
+        tensor.name = name
+        return tensor
     storage = new_storage(source.shape, data_type(source.dtype).dtype, name=name)
     storage.memory.buffer.data = Shared(source) if isinstance(source, Host) else Held(source.array)
     # The caller owns the memory, so its type and shape must not change.

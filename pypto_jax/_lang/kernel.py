@@ -6,8 +6,9 @@ import contextlib
 import copy
 import functools
 import inspect
+import sys
 import types
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, overload
 
 import jax
@@ -15,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._ascend.timing.groups import Tiling
+from .._call.guards import Guards, while_a_body_runs
 from .._call.import_paths import found_at, import_path_of
 from .._call.signatures import Argument, Call, Recording, Slot
 from .._call.sources import (
@@ -29,7 +31,7 @@ from .._call.sources import (
 from .._kernel import Kernel
 from .._tuning.candidates import Tuning
 from ..tracing.ir.effects import writes
-from ..tracing.ir.errors import KernelTypeError, warn
+from ..tracing.ir.errors import KernelTypeError, api_boundary, warn
 from ..tracing.ir.program import Buffer
 from ..tracing.jaxprs.dtypes import is_float, width_for
 from ..tracing.record.eager import Eager
@@ -40,8 +42,10 @@ from . import access, hooks, interop, options
 from .arguments import is_constant
 from .binding import Binding, tensor_annotations
 from .branches import unfinished
+from .captures import Captures
 from .contents import Backing, Storage
 from .enums import data_type
+from .reachable import Reachable
 from .results import as_slot, is_run_time, scalar_tensor, valid_part
 from .signatures import Function, public
 from .state import BodyState, emitter, kernel_body, state, vec_tile
@@ -80,6 +84,7 @@ class PyptoKernel(Kernel):
         defaults = [p.default for p in self.__signature__.parameters.values()]
         self._takes_shortcuts = all(map(is_constant, defaults))
         self.annotations = tensor_annotations(self.__signature__, function)
+        _join_autoreload()
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _BoundKernel(self, instance)
@@ -108,9 +113,7 @@ class PyptoKernel(Kernel):
         return super()._call(args, {})
 
     def _context(self) -> Hashable:
-        # The options dict may have changed since decoration.
-        host = self._groups.get("host_options")
-        return state.ambient, state.in_kernel, host and host.get("compile_stage") or None
+        return state.ambient, state.in_kernel
 
     def _parameters(self) -> tuple[list[str], list[str] | None]:
         kinds = {name: each.kind for name, each in self.__signature__.parameters.items()}
@@ -142,13 +145,16 @@ class PyptoKernel(Kernel):
         ]
         constants = tuple(key for key, _ in binding.parts.values())
         key = (constants, tuple(map(binding.traits, positions)), self._context())
-        return Call(arguments, key, functools.partial(self._record_body, binding))
+        return Call(
+            arguments, key, functools.partial(self._record_body, binding), (), self._count_trace
+        )
 
     def _record_body(self, binding: Binding, slots: Sequence[Slot], sizes: Sizes) -> Recording:
-        if not sizes.is_retry:
-            self._count_trace()
-        active = Recorder(vec_tile, sizes)
-        with kernel_body(active) as body, options.options(**self._groups):
+        active, reachable = Recorder(vec_tile, sizes), functools.partial(self._reachable, binding)
+        before = reachable()
+        captures, unchanged = Captures(before, self._settings.embeds_captures), before.guards()
+        with while_a_body_runs(), kernel_body(active) as body, options.options(**self._groups):
+            body.capture = captures
             tensors = []
             for k, slot in enumerate(slots):
                 shape, valid = binding.extents(k, slot.shape)
@@ -163,7 +169,17 @@ class PyptoKernel(Kernel):
             raise SizeNeeded
         if not runs:
             warn(f"`compile_stage` stops {self.name} before it runs, so it writes nothing.")
-        return Recording(active, returned, runs)
+        guards = reachable(body.ran.values()).guards(captures.memory)
+        guards.excuse_changes_since(unchanged)
+        return Recording(active, returned, runs, guards, captures.operands)
+
+    def _guards_for(self, arguments: list[Any]) -> Guards:
+        return Reachable([("self", value) for value in (self._function, *arguments)]).guards()
+
+    def _reachable(self, binding: Binding, ran: Iterable[Any] = ()) -> Reachable:
+        # The options may be changed after decoration.
+        roots = [("self", self._function), *binding.opaque, ("", (*self._groups.values(),))]
+        return Reachable(roots, binding.classes, ran)
 
     def _run_body(self, binding: Binding, tensors: list[Tensor], body: BodyState) -> Any:
         """What the body returns, or else the parameters that it wrote."""
@@ -174,6 +190,7 @@ class PyptoKernel(Kernel):
             raise unfinished(body.scopes[-1].where, "loop or run-time branch")
         if body.failure is not None:
             raise body.failure
+        hooks.refuse_suspects()
         written = [tensor for tensor in tensors if _was_written(tensor)]
         for tensor, name, where in dict.fromkeys(body.rebound):
             if tensor not in tensors or tensor in written or result is not None:
@@ -188,12 +205,17 @@ class PyptoKernel(Kernel):
             return result
         return written[0] if len(written) == 1 else tuple(written)
 
+    @api_boundary
     def eager(self, *args: Any, **kwargs: Any) -> Any:
         """Run the body op by op on real data, for `print` and `pdb`. Nothing is donated."""
         require_working_jax()
         binding = Binding(self, args, self._with_presets(args, kwargs))
         sources = [binding.source(k) for k in range(len(binding.values))]
-        with kernel_body(Eager(vec_tile)) as body, options.options(**self._groups):
+        with (
+            while_a_body_runs(),
+            kernel_body(Eager(vec_tile)) as body,
+            options.options(**self._groups),
+        ):
             tensors = _working_copies(binding, sources)
             result = self._run_body(binding, tensors, body)
         pairs = [(t, s) for t, s in zip(tensors, sources, strict=True) if _was_written(t)]
@@ -216,6 +238,21 @@ class PyptoKernel(Kernel):
             return convert(scalar_tensor(leaf).to_jax()) if is_run_time(leaf) else leaf
 
         return jax.tree.map(returned, result)
+
+
+def _are_kernels(old: object, new: object) -> bool:
+    return isinstance(old, PyptoKernel) and isinstance(new, PyptoKernel)
+
+
+def _reload(old: PyptoKernel, new: PyptoKernel) -> None:
+    old.__setstate__(new.__getstate__())
+
+
+def _join_autoreload() -> None:
+    """IPython's `%autoreload` updates what was imported by name only for types that it knows."""
+    rules = getattr(sys.modules.get("IPython.extensions.autoreload"), "UPDATE_RULES", None)
+    if rules is not None and (_are_kernels, _reload) not in rules:
+        rules.append((_are_kernels, _reload))
 
 
 def _working_copies(binding: Binding, sources: Sequence[Source]) -> list[Tensor]:

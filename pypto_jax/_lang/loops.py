@@ -5,38 +5,25 @@ from __future__ import annotations
 import dis
 import inspect
 import sys
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
 from ..tracing.ir import scalars
-from ..tracing.ir.errors import KernelError, KernelValueError, Location, user_location, warn
+from ..tracing.ir.errors import KernelError, KernelValueError, Location, user_location
 from ..tracing.ir.libraries import is_library
 from ..tracing.ir.scalars import INT32_MAX, Index
 from ..tracing.record.sizes import Freedom
+from . import carried
 from .branches import conflicted, unfinished
-from .contents import Content
+from .bytecode import stale_in_loop
 from .options import restore_loop_options
+from .rewrite import HOOKS
+from .scopes import LoopScope
 from .signatures import public
-from .snapshot import Snapshot
 from .state import emitter, recorder, sizes, state
 from .symbolic import SymbolicScalar, SymInt, index_of, static_int, symbolic
-from .tensor import Tensor
-
-
-@dataclass(eq=False)
-class LoopScope:
-    """One pass through a loop's body."""
-
-    where: Location
-    count: Index
-    retyped: dict[Tensor, Content] = field(default_factory=dict)
-    snapshots: list[Snapshot] = field(default_factory=list)
-
-    @property
-    def repeats(self) -> bool:
-        return scalars.bounds(self.count)[1] > 1
 
 
 def loop(*bounds: SymInt, **options: Any) -> Iterator[SymbolicScalar]:
@@ -106,7 +93,8 @@ def _iterate(
                 scalars.equal(position, 0),
                 scalars.less_equal(whole.trips, position + factor),
             )
-            scope, saved = LoopScope(whole.where, count), state.options
+            scope, saved = LoopScope(whole.where, count, active and active.region), state.options
+            refuse = active and _watch_without_source(sys._getframe(1), scope)
             body.scopes.append(scope)
             try:
                 yield (index, factor) if with_factor else index
@@ -121,6 +109,8 @@ def _iterate(
                 raise unfinished(innermost.where, "loop or run-time branch")
             if active is not None:
                 _require_for_statement(sys._getframe(1), active.region.items, scope)
+            if refuse:
+                refuse()
             restore_loop_options(saved)
             _settle_retyped(scope)
         done += count * factor
@@ -162,11 +152,18 @@ def _require_for_statement(consumer: FrameType, recorded: list[Any], scope: Loop
             scope.where,
         )
     if scope.repeats and not is_library(consumer.f_globals.get("__name__")):
-        warn(
-            "Collecting items in a pypto.loop carries nothing to the next iteration: the body is "
-            "recorded once, so there is one item. Accumulate in a tensor, or loop with `range`.",
-            scope.where,
-        )
+        raise carried.once_error("Collecting items", scope.where)
+
+
+def _watch_without_source(frame: FrameType, scope: LoopScope) -> Callable[[], None] | None:
+    """A rewritten function watches its own state. For any other, what to call after the body."""
+    is_users = not is_library(frame.f_globals.get("__name__"))
+    if not (is_users and scope.repeats) or HOOKS in frame.f_code.co_freevars:
+        return None
+    stale = stale_in_loop(frame)
+    for counter in {"enumerate", "zip", "for"}.intersection(stale):
+        raise carried.once_error(f"The step of `{counter}`", scope.where)
+    return carried.watch_unrewritten(scope, frame, stale)
 
 
 def _is_collecting(frame: FrameType) -> bool:

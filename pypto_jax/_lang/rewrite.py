@@ -1,8 +1,8 @@
 """Rewrite a function so that both arms of a branch on a run-time value can be recorded.
 
-Only `if`, `for`, `return`, calls, reads of items and attributes, `in` and the boolean operators
-change, each into calls of `hooks`, at the same line.
-On concrete values the result behaves as the original does.
+Only `if`, `for`, `return`, calls, reads of items, attributes and loops' variables, `in` and the
+boolean operators change, each into calls of `hooks`, at the same line. On concrete values
+ the result behaves as the original does.
 """
 
 from __future__ import annotations
@@ -16,6 +16,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from . import source
+from .flows import RESULT as SINK
+from .flows import WRITTEN, Flows, flows_of, sinks_of
 
 HOOKS, RETURNED, RESULT = "_pypto_hooks_", "_pypto_returned_", "_pypto_result_"
 
@@ -30,8 +32,13 @@ _COMPARISONS = {
     ast.NotEq: "ne",
 }
 
+_IDEMPOTENT = {
+    *("cast", "reshape", "clone", "fillpad", "abs", "relu", "clip", "maximum", "minimum"),
+    *("min", "max", "int", "float", "list", "tuple"),
+}
+
 # Keyed by identity: code objects from different files can compare equal.
-_cache: dict[int, types.CodeType | None] = {}
+_cache: dict[int, tuple[types.CodeType, Flows] | None] = {}
 
 
 def rewritten(function: types.FunctionType, hooks: types.ModuleType) -> types.FunctionType:
@@ -42,9 +49,9 @@ def rewritten(function: types.FunctionType, hooks: types.ModuleType) -> types.Fu
     if id(original) not in _cache:
         _cache[id(original)] = _rewritten_code(original, function.__globals__)
         weakref.finalize(original, _cache.pop, id(original), None)
-    code = _cache[id(original)]
-    if code is None:
+    if (found := _cache[id(original)]) is None:
         return function
+    code = found[0]
     cells = dict(zip(original.co_freevars, function.__closure__ or (), strict=True))
     cells[HOOKS] = types.CellType(hooks)
     closure = tuple(cells[name] for name in code.co_freevars)
@@ -53,12 +60,21 @@ def rewritten(function: types.FunctionType, hooks: types.ModuleType) -> types.Fu
     return new
 
 
-def _rewritten_code(code: types.CodeType, namespace: dict[str, Any]) -> types.CodeType | None:
+def flows_in(code: types.CodeType) -> Flows | None:
+    """Of a function that was rewritten."""
+    found = _cache.get(id(code))
+    return found[1] if found else None
+
+
+def _rewritten_code(
+    code: types.CodeType, namespace: dict[str, Any]
+) -> tuple[types.CodeType, Flows] | None:
     found = source.find(code, namespace)
     if found is None:
         return None
     node, owner = found
-    return source.compile_like(code, _Rewriter().visit(node), owner, (HOOKS,))
+    flows = flows_of(node)
+    return source.compile_like(code, _Rewriter(node, flows).visit(node), owner, (HOOKS,)), flows
 
 
 def _own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
@@ -101,6 +117,25 @@ def _read_before_assigned(block: Sequence[ast.stmt], assigned: set[str]) -> set[
         else:
             assigned |= set(_assignments([node]))
     return early
+
+
+def _settled_at_once(loop: ast.For) -> set[str]:
+    """Names that the body first uses in `w = cast(w, DT_FP32)`, which is the same done twice."""
+    changing, settled = set(_assignments([loop])), set()
+    for k, node in enumerate(loop.body):
+        match node:
+            case ast.Assign([ast.Name(name)], ast.Call(function, args) as call):
+                read = [n for n in ast.walk(call) if isinstance(n, ast.Name) and n.id in changing]
+                is_direct = len(read) == 1 and read[0] in (*args, getattr(function, "value", None))
+                verb = getattr(function, "attr", None) or getattr(function, "id", None)
+                others = [*loop.body[:k], *loop.body[k + 1 :]]
+                is_only = name not in {
+                    *_read_before_assigned(others[:k], set()),
+                    *_assignments(others),
+                }
+                if verb in _IDEMPOTENT and is_direct and read[0].id == name and is_only:
+                    settled.add(name)
+    return settled
 
 
 def _read_outside(loop: ast.For, node: ast.AST) -> set[str]:
@@ -186,8 +221,16 @@ def _without_returns(block: Sequence[ast.stmt]) -> list[ast.stmt]:
 
 
 class _Rewriter(ast.NodeTransformer):
-    def __init__(self) -> None:
-        self._numbers = itertools.count()
+    def __init__(self, function: ast.AST, flows: Flows) -> None:
+        self._numbers, self._flows = itertools.count(), flows
+        nodes = list(ast.walk(function))
+        loops = [node for node in nodes if isinstance(node, ast.For)]
+        shared = (name for node in nodes if isinstance(node, ast.Nonlocal) for name in node.names)
+        self._in_loops = {*shared, *(name for loop in loops for name in _assignments(loop.body))}
+        inner = [node for node in nodes[1:] if isinstance(node, ast.FunctionDef | ast.Lambda)]
+        # Where each name is read by an inner function, which may be called at any time.
+        self._enclosed = [(f, n.id) for f in inner for n in ast.walk(f) if isinstance(n, ast.Name)]
+        self._discarded = {node.value for node in nodes if isinstance(node, ast.Expr)}
         self._parameters: set[str] = set()
         self._nonlocals: list[str] = []
         self._compared: dict[str, int] = {}  # The last line on which each name is compared.
@@ -243,8 +286,10 @@ class _Rewriter(ast.NodeTransformer):
     def visit_If(self, node: ast.If) -> list[ast.stmt]:
         it, names, rebind = self._names(node.body + node.orelse)
         appends = any(getattr(x, "attr", "") in ("append", "extend") for x in ast.walk(node))
+        _read_before_assigned([node], assigned := set[str]())
+        given = names, isinstance(node, _Guard), appends, sorted(assigned) if node.orelse else None
         text = (
-            f"{it} = {HOOKS}.IfHook(TEST, {names}, {isinstance(node, _Guard)}, {appends})\n"
+            f"{it} = {HOOKS}.IfHook(TEST, *{given})\n"
             f"if {it}.then: THEN\n"
             f"if {it}.switch(): {rebind}\n"
             f"if {it}.otherwise: ELSE\n"
@@ -260,11 +305,14 @@ class _Rewriter(ast.NodeTransformer):
         targets = set(_assignments([node.target]))
         names = [name for name in names if name not in targets]
         early = _read_before_assigned(node.body, set(targets))
-        lines = _assignments(node.body).items()
         # An inner function may read and assign its nonlocals in any order.
-        carried = dict.fromkeys(self._nonlocals, node.lineno)
-        carried |= {name: line for name, line in lines if name in early}
-        kept = [name for name in names if name in self._kept[node] or name in carried]
+        lines = dict.fromkeys(self._nonlocals, node.lineno) | _assignments(node.body)
+        kept = [name for name in names if name in self._kept[node] | early | {*self._nonlocals}]
+        inside = set(ast.walk(node))
+        early |= {name for function, name in self._enclosed if function not in inside}
+        early = (early | {*self._nonlocals}) - _settled_at_once(node)
+        matter = {name: (lines[name], found) for name in names if (found := self._sinks(name))}
+        own = {name: self._sinks(name) for name in targets}
         tested = [name for name in names if self._compared.get(name, 0) > (node.end_lineno or 0)]
         self.generic_visit(node)
         variable = next(iter(_assignments([node.target])), "")
@@ -273,14 +321,25 @@ class _Rewriter(ast.NodeTransformer):
         step = f"if {it}.step({{}}): [{', '.join(names)}] = {it}.bindings"
         node.body = _template(step.format(True), node) + node.body
         node.orelse = _template(step.format(False), node) + node.orelse
-        start = f"{it} = {HOOKS}.ForHook({names}, {carried}, {kept}, {tested})"
-        return [*_template(start, node), node]
+        given = names, matter, sorted(early & matter.keys()), kept, tested, own
+        return [*_template(f"{it} = {HOOKS}.ForHook{given}", node), node]
+
+    def _sinks(self, name: str) -> list[str]:
+        """A store through a variable that is rebound goes to another object, perhaps a result."""
+        return sorted(SINK if x == WRITTEN else x for x in sinks_of([name], [self._flows]))
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        if not (isinstance(node.ctx, ast.Load) and node.id in self._in_loops):
+            return node
+        return _expression(f"seen({node.id!r}, VALUE)", node, VALUE=node)
 
     def visit_Assign(self, node: ast.Assign | ast.AugAssign) -> list[ast.stmt]:
         names = sorted(self._parameters.intersection(_assignments([node])))
         notices = "\n".join(f"{HOOKS}.rebinding({name!r})" for name in names)
         if isinstance(node, ast.AugAssign):
             self._updated.add(node.target)
+            if (name := getattr(node.target, "id", "")) in self._in_loops:
+                notices += f"\n{HOOKS}.seen({name!r}, {name})"
         self.generic_visit(node)
         return [*_template(notices, node), node]
 
@@ -292,10 +351,10 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def visit_Attribute(self, node: ast.Attribute | ast.Subscript) -> ast.expr:
+        key = ast.Constant(node.attr) if isinstance(node, ast.Attribute) else _plain(node.slice)
         self.generic_visit(node)
         if isinstance(node.ctx, ast.Load) or node in self._updated:
             is_attribute = isinstance(node, ast.Attribute)
-            key = ast.Constant(node.attr) if isinstance(node, ast.Attribute) else _plain(node.slice)
             text = f"reading(OWNER, KEY, {is_attribute})"
             node.value = _expression(text, node, OWNER=node.value, KEY=key)
         return node
@@ -316,7 +375,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_ListComp(self, node: ast.ListComp | ast.SetComp | ast.DictComp) -> ast.expr:
         self.generic_visit(node)
-        for clause in node.generators:
+        for clause in () if node in self._discarded else node.generators:
             clause.iter = _expression("collecting(ITERABLE)", node, ITERABLE=clause.iter)
         return node
 

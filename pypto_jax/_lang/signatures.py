@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from ..tracing.ir.errors import KernelError, KernelTypeError
+from ..tracing.ir.errors import KernelError, KernelTypeError, api_boundary
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Class = TypeVar("Class", bound=type)
@@ -44,7 +44,7 @@ def public(function: Function) -> Function:
         except TypeError as error:
             raise wrong_call(function, error) from error
 
-    return cast(Function, call)
+    return api_boundary(cast(Function, call))
 
 
 def public_methods(kind: Class) -> Class:

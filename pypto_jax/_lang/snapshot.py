@@ -11,9 +11,11 @@ import functools
 import gc
 import numbers
 import operator
+import pickle
+import random
 import sys
 import types
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,9 +28,11 @@ MAX_WATCHED_ARRAY_BYTES = 2**20
 
 Items = dict[Any, Any] | list[Any]
 
-_ATOMS = frozenset({int, float, bool, str, bytes, type(None), range, object})
+ATOMS = frozenset({int, float, bool, str, bytes, type(None), range, object})
 # The parts of the standard library whose objects hold a program's data, not their own.
-_HOLDERS = ("builtins", "collections", "types", "argparse", "itertools", "array", "queue", "_queue")
+HOLDERS = ("builtins", "collections", "types", "argparse", "itertools", "array", "queue", "_queue")
+# Names on the way to a draw from a module's own generator.
+_DRAWS = ("random", "rand", "randn", "randint", "randperm", "rand_like", "randn_like", "normal")
 _NEVER_DATA = (types.FrameType, types.CodeType, types.TracebackType, BaseException)
 
 
@@ -41,6 +45,7 @@ class Watch:
     write: Callable[[Any], None] | None = None
     is_opaque: bool = False  # Its items only show whether it changed.
     is_variable: bool = False  # Reads of it cannot be seen.
+    is_random: bool = False
     before: Items = field(init=False)
     # The keys whose old value, or absence, the body has seen.
     was_read: set[Hashable] = field(default_factory=set)
@@ -95,20 +100,15 @@ def is_same_constant(a: object, b: object) -> bool:
     )
 
 
-def reachable_from(frame: types.FrameType) -> list[object]:
-    """The values of a function's variables, and of the globals that it names."""
-    return [*frame.f_locals.values(), *map(frame.f_globals.get, _names_in(frame.f_code))]
-
-
 class Snapshot:
     """`handled` names the variables that the caller merges itself."""
 
-    def __init__(self, roots: Iterable[object] = (), handled: Collection[str] = ()) -> None:
+    def __init__(self, roots: Mapping[str, object] = {}, handled: Collection[str] = ()) -> None:
         self.watches: list[Watch] = []
         self.items: dict[int, Watch] = {}
         self.attributes: dict[int, Watch] = {}
-        self._handled, self._seen = handled, set[int]()
-        self._pending = collections.deque(roots)
+        self._roots, self._handled, self._seen = roots, handled, set[int]()
+        self._pending = collections.deque(roots.values())
         # What modules and classes hold outlives the kernel, so it never gets a run-time value.
         self._lasting: collections.deque[object] = collections.deque()
         self._is_lasting = False
@@ -116,13 +116,36 @@ class Snapshot:
         self._pending, self._is_lasting = self._lasting, True
         self._walk()
 
+    @classmethod
+    def of(cls, frame: types.FrameType, handled: Collection[str]) -> Snapshot:
+        """From a function's variables, and the globals that it names."""
+        names = _names_in(frame.f_code)
+        return cls(
+            {name: frame.f_globals.get(name) for name in names} | dict(frame.f_locals), handled
+        )
+
+    def names_of(self, watch: Watch, keys: Iterable[Any] | None = None) -> set[str]:
+        """The variables and attributes through which code can read these items, or what changed."""
+        if watch.is_variable or self.attributes.get(id(watch.owner)) is watch:
+            return set(changed_keys(watch) if keys is None else keys)
+        names, owners = set(_DRAWS if watch.is_random else ()), [watch.owner]
+        places = [(None, self._roots), *((w, by_key(w.before)) for w in self.watches)]
+        for owner in owners:  # It grows, up to the containers that have a name.
+            for holder, items in places:
+                found = [key for key, x in items.items() if x is owner or _receiver(x) is owner]
+                if holder is None or self.items.get(id(holder.owner)) is not holder:
+                    names.update(key for key in found if isinstance(key, str))
+                elif found and not any(holder.owner is known for known in owners):
+                    owners.append(holder.owner)
+        return names
+
     def changed(self) -> list[Watch]:
         return [watch for watch in self.watches if watch.has_changed()]
 
     def _walk(self) -> None:
         while self._pending and len(self._seen) < MAX_WATCHED_OBJECTS:
             value = self._pending.popleft()
-            if type(value) not in _ATOMS and id(value) not in self._seen:
+            if type(value) not in ATOMS and id(value) not in self._seen:
                 self._seen.add(id(value))
                 self._visit(value)
 
@@ -136,7 +159,9 @@ class Snapshot:
     def _visit(self, value: Any) -> None:
         kind = type(value)
         module = kind.__module__ or ""
-        if isinstance(value, types.FunctionType):
+        if (state := _random_state(value)) is not None:
+            self.watches.append(Watch(value, lambda: [state()], is_opaque=True, is_random=True))
+        elif isinstance(value, types.FunctionType):
             self._visit_function(value)
         elif isinstance(value, type | types.ModuleType):
             self._visit_namespace(value)
@@ -145,7 +170,7 @@ class Snapshot:
         elif isinstance(value, np.ndarray):
             if value.flags.writeable and value.nbytes <= MAX_WATCHED_ARRAY_BYTES:
                 self.watches.append(Watch(value, lambda: [value.tobytes()], is_opaque=True))
-        elif is_library(module) and module not in _HOLDERS:
+        elif is_library(module) and module not in HOLDERS:
             if callable(value):  # A kernel, or a decorated function.
                 self._pending.append(getattr(value, "__dict__", {}).get("__wrapped__"))
         elif not isinstance(value, _NEVER_DATA):
@@ -211,6 +236,31 @@ class Snapshot:
                 self.watches.append(Watch(value, lambda: _fingerprint(value), is_opaque=True))
             if not isinstance(value, types.GeneratorType):
                 self._pending += gc.get_referents(value)
+
+
+def _receiver(value: Any) -> object:
+    return value.__self__ if isinstance(value, types.MethodType | types.BuiltinMethodType) else None
+
+
+def _random_state(value: Any) -> Callable[[], Any] | None:
+    """What reads the state of a generator of random numbers, or that of a module's own."""
+    if (
+        value is random
+        or isinstance(value, random.Random)
+        and type(value) is not random.SystemRandom
+    ):
+        return value.getstate
+    if value is np or value is np.random or isinstance(value, np.random.RandomState):
+        return lambda: pickle.dumps((np.random if value is np else value).get_state(legacy=False))
+    if isinstance(value, np.random.Generator):
+        return lambda: pickle.dumps(value.bit_generator.state)
+    if (torch := sys.modules.get("torch")) and (
+        value is torch or type(value).__name__ == "Generator" and hasattr(value, "initial_seed")
+    ):
+        return lambda: (
+            (torch.get_rng_state() if value is torch else value.get_state()).numpy().tobytes()
+        )
+    return None
 
 
 def _is_running_loop(value: object) -> bool:
@@ -295,11 +345,12 @@ def _fill_cell(cell: types.CellType, items: dict[str, Any]) -> None:
         del cell.cell_contents
 
 
+def changed_keys(watch: Watch) -> list[Any]:
+    old, new = by_key(watch.before), by_key(watch.read())
+    return [key for key in old | new if key not in old or new.get(key) is not old[key]]
+
+
 def describe(watch: Watch) -> str:
     """What changed, in the program's words."""
-    now = watch.read()
-    if isinstance(now, dict) and isinstance(watch.before, dict):
-        key = next((k for k in watch.before | now if now.get(k) is not watch.before.get(k)), None)
-        if key is not None:
-            return f"`{key}`"
-    return f"a {type(watch.owner).__name__}"
+    keys = changed_keys(watch) if isinstance(watch.before, dict) else ()
+    return f"`{keys[0]}`" if keys else f"a {type(watch.owner).__name__}"

@@ -11,24 +11,25 @@ import inspect
 import linecache
 import types
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 Definition = ast.FunctionDef | ast.Lambda
 
 
 @functools.lru_cache(maxsize=32)
-def _functions_in(text: str) -> dict[tuple[str, int], list[tuple[Definition, str | None]]]:
-    """Each function by its name and first line, with the class that it is written in."""
-    found: dict[tuple[str, int], list[tuple[Definition, str | None]]] = {}
+def _functions_in(text: str) -> dict[str, list[tuple[int, Definition, str | None]]]:
+    """The functions of each name, with their first lines and the classes that they are in."""
+    found: dict[str, list[tuple[int, Definition, str | None]]] = {}
     with warnings.catch_warnings(action="ignore"):
         pending: list[tuple[ast.AST, str | None]] = [(ast.parse(text), None)]
     while pending:
         node, owner = pending.pop()
         if isinstance(node, ast.FunctionDef):
             first = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
-            found.setdefault((node.name, first), []).append((node, owner))
+            found.setdefault(node.name, []).append((first, node, owner))
         elif isinstance(node, ast.Lambda):
-            found.setdefault(("<lambda>", node.lineno), []).append((node, owner))
+            found.setdefault("<lambda>", []).append((node.lineno, node, owner))
         owner = node.name if isinstance(node, ast.ClassDef) else owner
         pending += [(child, owner) for child in ast.iter_child_nodes(node)]
     return found
@@ -36,19 +37,32 @@ def _functions_in(text: str) -> dict[tuple[str, int], list[tuple[Definition, str
 
 def find(code: types.CodeType, namespace: dict[str, Any]) -> tuple[Definition, str | None] | None:
     """A private copy of the tree that `code` was compiled from, and its class, if readable."""
-    linecache.checkcache(code.co_filename)
-    try:
-        functions = _functions_in("".join(linecache.getlines(code.co_filename, namespace)))
-    except SyntaxError:
-        return None
-    for node, owner in functions.get((code.co_name, code.co_firstlineno), []):
-        # pytest compiles its own version of each assert.
-        asserts = [n for n in ast.walk(node) if isinstance(n, ast.Assert)]
-        skipped = {k for n in asserts for k in range(n.lineno, (n.end_lineno or 0) + 1)}
-        # The file may have been edited since it was imported.
-        if _gist(compile_like(code, copy.deepcopy(node), owner), skipped) == _gist(code, skipped):
-            return copy.deepcopy(node), owner
+    for text in _texts_of(code, namespace):
+        try:
+            functions = _functions_in(text).get(code.co_name, [])
+        except SyntaxError:
+            continue
+        # It may have moved, as when the file was edited since or `%autoreload` patched it.
+        for first, node, owner in sorted(functions, key=lambda x: x[0] != code.co_firstlineno):
+            # pytest compiles its own version of each assert.
+            asserts = [n for n in ast.walk(node) if isinstance(n, ast.Assert)]
+            skipped = {k for n in asserts for k in range(n.lineno, (n.end_lineno or 0) + 1)}
+            skipped = skipped if first == code.co_firstlineno else set()
+            compiled = compile_like(code, copy.deepcopy(node), owner)
+            if _gist(compiled, skipped) == _gist(code, skipped):
+                return copy.deepcopy(node), owner
     return None
+
+
+def _texts_of(code: types.CodeType, namespace: dict[str, Any]) -> Iterator[str]:
+    linecache.checkcache(code.co_filename)
+    yield "".join(linecache.getlines(code.co_filename, namespace))
+    # A cell magic such as `%%time` compiles the rest of its cell under a name that has no text.
+    if code.co_filename.startswith("<") and "get_ipython" in namespace:
+        shell = namespace["get_ipython"]()
+        for cell in reversed(shell.history_manager.input_hist_raw):
+            if cell.lstrip().startswith("%%") and code.co_name.strip("<>") in cell:
+                yield shell.transform_cell(cell.lstrip().partition("\n")[2])
 
 
 def compile_like(
@@ -82,7 +96,7 @@ _OPERATORS = ("BINARY_OP", "UNARY_", "IS_OP", "CONTAINS_OP", "LOAD_SMALL_INT", "
 
 
 def _gist(code: types.CodeType, skipped_lines: set[int]) -> list[Any]:
-    """The names, constants and operators of compiled code, line by line."""
+    """The names, constants and operators of compiled code, in their order."""
     gist: list[Any] = []
     for instruction in dis.get_instructions(code):
         position, value = instruction.positions, instruction.argval
@@ -95,7 +109,7 @@ def _gist(code: types.CodeType, skipped_lines: set[int]) -> list[Any]:
             )
         elif instruction.opname.startswith(_OPERATORS):
             is_jump = "JUMP" in instruction.opname
-            gist.append((line, instruction.opname.rpartition("IF")[2], None if is_jump else value))
+            gist.append((instruction.opname.rpartition("IF")[2], None if is_jump else value))
         elif instruction.opcode in _MEANINGFUL and value is not None:
-            gist.append((line, value))
+            gist.append(value)
     return gist

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -41,6 +41,17 @@ class BodyState:
     borrowed: set[Buffer] = field(default_factory=set)
     # How `/` of sizes has been read so far: see SizeFloat.
     quotient_readings: set[str] = field(default_factory=set)
+    # The code and the globals of each of the user's functions that has been called.
+    ran: dict[int, tuple[Any, dict[str, Any]]] = field(default_factory=dict)
+    # Makes an operand of an array that the body wraps, or gives None if it should be a constant.
+    capture: Callable[[Any], Buffer | None] = lambda _: None
+    # Changes to Python objects that a loop or branch made once. Each has the names by which the
+    # object is known, and the error to raise if one of those can reach a result.
+    suspects: list[tuple[set[str], KernelError]] = field(default_factory=list)
+    # By id: what branches merged, with the value from before them, and when it is still that.
+    merged: dict[int, tuple[Any, Any, Any]] = field(default_factory=dict)
+    # By name: what a loop left in a variable, with its sinks and the error if it is read.
+    stale: dict[str, tuple[Any, list[str], KernelError]] = field(default_factory=dict)
     # An error met where it could not be raised, such as in a generator's clean-up.
     failure: KernelError | None = None
 

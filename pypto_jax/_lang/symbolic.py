@@ -67,12 +67,14 @@ class SymbolicScalar(_RunTimeScalar):
     _is_valueless = False
     # Were no axis DYNAMIC, this would be a Python int.
     _is_python_int = False
+    # In Python this would be an int, but which one is known only when the kernel runs.
+    _is_chosen_int = False
     # For a loop's own index: the conditions for its first and last iteration.
     _loop_ends: tuple[Index, Index] | None = None
 
     def __init__(self, arg0: Any = None, arg1: Any = None) -> None:
         if isinstance(arg0, SymbolicScalar):
-            vars(self).update(vars(arg0), _is_python_int=False)
+            vars(self).update(vars(arg0), _is_python_int=False, _is_chosen_int=False)
         elif isinstance(arg0, str):
             self._name, self._is_valueless = arg0, arg1 is None
             self._index = 0 if arg1 is None else index_of(arg1, "arg1")
@@ -195,9 +197,9 @@ Scalar: TypeAlias = "float | SymbolicScalar | FloatScalar | Element | np.generic
 def unknown_truth() -> KernelError:
     return KernelError(
         f"{_UNKNOWN}, so Python cannot branch on it here.",
-        "Use `if`, `and`, `or`, `min` or `max` in a function whose source file is readable and "
-        "unchanged since import (not exec or the plain REPL). In place of `while`, use "
-        "pypto.loop. Under jax.jit, put the code in a @pypto.jit kernel.",
+        "Use `if`, `and`, `or`, `min` or `max`, and pypto.loop in place of `while`. The function's "
+        "source must be readable, and unchanged since import. So not exec or the plain REPL: save "
+        "it in a file and import it, or use IPython. Under jax.jit, use a @pypto.jit kernel.",
     )
 
 
@@ -209,7 +211,21 @@ def symbolic(index: Index, *sources: object) -> SymbolicScalar:
         scalar._is_valueless = True
     if sources and all(map(is_python_int, sources)):
         scalar._is_python_int = True
+    elif sources and all(map(acts_as_int, sources)):
+        scalar._is_chosen_int = True
     return scalar
+
+
+def chosen_int(index: Index, a: object, b: object) -> SymbolicScalar:
+    """One of two integers, as a run-time condition decides."""
+    scalar = symbolic(index)
+    scalar._is_chosen_int = acts_as_int(a) and acts_as_int(b)
+    return scalar
+
+
+def acts_as_int(value: object) -> bool:
+    """Whether the program wrote it as a Python int, so that `/` does not floor it."""
+    return is_python_int(value) or (isinstance(value, SymbolicScalar) and value._is_chosen_int)
 
 
 def as_python_int(index: Index) -> Any:
@@ -290,7 +306,9 @@ class SizeFloat:
 
     def _exact(self) -> Any:
         operands = (x._exact() if isinstance(x, SizeFloat) else plain(x) for x in self._operands)
-        return self._function(*operands)
+        a, b = operands
+        is_run_time = isinstance(a, SymbolicScalar) or isinstance(b, SymbolicScalar)
+        return _float_operation(self._function, a, b) if is_run_time else self._function(a, b)
 
     def _quotient(self) -> tuple[Any, ...]:
         """The two sizes of which this is the quotient, if a float holds them exactly."""
@@ -470,7 +488,7 @@ def _has_own_rules(value: Any) -> bool:
 def _free_arithmetic(name: str, a: Any, b: Any) -> Any:
     """The result, if it can be had without fixing a size. Else None."""
     function, x, y = getattr(operator, name), floored(a), floored(b)
-    is_quotient = name == "truediv" and is_python_int(a) and is_python_int(b)
+    is_quotient = name == "truediv" and acts_as_int(a) and acts_as_int(b)
     if is_integer(a) and is_integer(b) and not is_quotient:
         return symbolic(_INTEGER_OPERATIONS[name](index_of(a, name), index_of(b, name)), a, b)
     is_division = name in ("truediv", "floordiv", "mod")

@@ -14,7 +14,7 @@ from .._lang import rules
 from .._lang.signatures import wrong_call
 from .._lang.state import emitter, recorder, sizes
 from .._lang.tensor import Tensor
-from ..tracing.ir.errors import KernelError
+from ..tracing.ir.errors import KernelError, api_boundary
 from ..tracing.ir.program import Operand
 from ..tracing.ir.scalars import Value
 from .chip_dtypes import DataTypes, expect_dtypes, named_types
@@ -116,7 +116,7 @@ def named(function: Function) -> Function:
         finally:
             _running.reset(token)
 
-    return cast(Function, call)
+    return api_boundary(cast(Function, call))
 
 
 def _expect_chip_limits(declared: Op, args: tuple[Any, ...], result: Any) -> None:

@@ -24,7 +24,7 @@ from .._call.signatures import Signature
 from .._call.sources import Fresh, Mutable, Source, is_traced, source_of
 from .._pictures.display import DrawnEstimate
 from ..tracing.analysis.integers import is_readable
-from ..tracing.ir.errors import KernelError, KernelTypeError, KernelValueError
+from ..tracing.ir.errors import KernelError, KernelTypeError, KernelValueError, api_boundary
 from ..tracing.ir.program import Buffer, Program
 from .candidates import Candidate, Tuning
 from .trials import ROUNDS, Described, Runner, computation, require_concrete
@@ -82,6 +82,7 @@ class Tunable(Dispatcher):
         model = self._model(program, integers_of(signature, sources))
         return DrawnEstimate(program.name, model, rates, misfits)
 
+    @api_boundary
     def estimate(self, *args: Any, chip: str = DEFAULT_CHIP, **kwargs: Any) -> Estimate:
         """How long this call would take on an Atlas A2 or A3, what bounds it, and what to change.
 
@@ -90,6 +91,7 @@ class Tunable(Dispatcher):
         rates_of(chip)
         return self._estimate(*self._described(args, kwargs), chip)
 
+    @api_boundary
     def tune(
         self,
         *args: Any,

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from ..tracing.ir.errors import KernelError, KernelTypeError
+from ..tracing.ir.errors import KernelError, KernelTypeError, api_boundary
 from ._instructions import INSTRUCTIONS, UNIMPLEMENTED
 from ._instructions.declare import Instruction
 from ._record.builder import Builder
@@ -53,7 +53,7 @@ def _method(declared: Instruction) -> Callable[..., Any]:
     own = first.replace(name="self", annotation=first.empty)
     method.__signature__ = signature.replace(parameters=[own, *others])
     method.__name__, method.__qualname__, method.__doc__ = name, f"Tik.{name}", declared.summary
-    return method
+    return api_boundary(method)
 
 
 for _declared in INSTRUCTIONS.values():

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import linecache
 import os
 import sys
 import warnings
+from collections.abc import Callable
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
+
+import jax
 
 from .libraries import is_library
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Location(NamedTuple):
@@ -95,3 +101,39 @@ def warn(message: str, where: Location | None = None) -> None:
     """Issue a KernelWarning at the user's line."""
     file, line = where or user_location()
     warnings.warn_explicit(message, KernelWarning, file, line)
+
+
+def hide_our_frames(error: Exception) -> None:
+    """Leave the user's frames in the traceback, unless JAX's setting asks for all of them.
+
+    Any other error that is raised in our own code is our fault, and keeps its frames.
+    """
+    steps, step = [], error.__traceback__
+    while step is not None:
+        steps.append(step)
+        step = step.tb_next
+    config: Any = jax.config
+    is_expected = isinstance(error, KernelError) or not _is_ours(steps[-1].tb_frame)
+    if is_expected and config.jax_traceback_filtering != "off":
+        error.__traceback__ = None
+        for step in (step for step in reversed(steps) if not _is_ours(step.tb_frame)):
+            step.tb_next, error.__traceback__ = error.__traceback__, step
+
+
+def _is_ours(frame: FrameType) -> bool:
+    module = frame.f_globals.get("__name__") or ""
+    return module.partition(".")[0] in ("pypto_jax", "contextlib") and is_library(module)
+
+
+def api_boundary(function: Function) -> Function:
+    """For a function that users call: its errors show none of our frames."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            hide_our_frames(error)
+            raise
+
+    return cast(Function, call)

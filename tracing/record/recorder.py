@@ -93,6 +93,13 @@ class Recorder(Emitter):
         """Whether what was recorded in `region` has surely run, with no loop entered since."""
         return region.is_open and region.loop is self.region.loop
 
+    def varies_in(self, index: Index, body: OpenBlock) -> bool:
+        """Whether it may differ from one iteration of this loop's body to the next."""
+        regions: list[OpenBlock | None] = list(map(self._home, scalars.values_in(index)))
+        while regions and body not in regions:
+            regions = [region.parent for region in regions if region]
+        return bool(regions)
+
     def _reachable(self, statement: Statement) -> Statement:
         """The statement, with Values of closed regions replaced by loads."""
         lost = [value for value in values_read(statement) if not self._home(value).is_open]

@@ -47,8 +47,8 @@ class SizeGuard(NamedTuple):
 
 
 class Sizes:
-    def __init__(self, freedom: Freedom = Freedom.NONE, is_retry: bool = False) -> None:
-        self.freedom, self.is_retry = freedom, is_retry
+    def __init__(self, freedom: Freedom = Freedom.NONE) -> None:
+        self.freedom = freedom
         self.given: dict[Value, int] = {}  # In the call that is being recorded.
         self.guards: dict[IndexExpr, SizeGuard] = {}
         self.counts: dict[Value, Index] = {}  # Of the loop that each index belongs to.

@@ -10,12 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ...tracing.ir.errors import KernelTypeError
 from ..functions import Recorded
 from ..kernel import Dispatcher
+from ..lru import LruCache
 from ..signatures import Call, Slot
-from ..sources import Fresh, numpy_dtype, require_supported, source_of
+from ..sources import Fresh, numpy_dtype, require_supported, source_of, to_torch
+from ..torch_compat import is_torch
 from .symbolic import Shapes
 from .texts import named, names_in, put_together
 
@@ -67,11 +70,14 @@ class AbstractCall:
         self.kernel, self.form = kernel, json.loads(text)
         call, positions = bound(kernel, self.form, types, numbers)
         self.signature = signature = kernel._prepare(call)[0]
-        pairs = zip(positions, call.arguments, signature.slots, strict=True)
+        pairs = zip(positions, call.arguments, signature.slots, strict=False)
         given = {k: (argument, slot) for k, argument, slot in pairs if k is not None}
         self.names = [given[k][0].name for k in range(len(types))]
         self.parameters = tuple(given[k][1].buffer for k in range(len(types)))
-        self.outputs = signature.outputs[: len(signature.outputs) - bool(signature.recorded.faults)]
+        self._hidden = tuple(slot.buffer for slot in signature.slots[len(positions) :])
+        outputs = signature.outputs[: len(signature.outputs) - bool(signature.recorded.faults)]
+        self.outputs = tuple(buffer for buffer in outputs if buffer not in self._hidden)
+        self.writes_captured = len(self.outputs) < len(outputs)
         self.gives: list[Any] = [
             self.parameters.index(b) if b in self.parameters else [b.dtype.name, *b.shape]
             for b in self.outputs
@@ -90,7 +96,7 @@ class AbstractCall:
         self, tensors: Sequence[Any], outputs: Sequence[Any], shapes: Shapes, copies: bool
     ) -> Any:
         """What the call gives back. With `copies`, that is none of the tensors themselves."""
-        wanted = iter(shapes[len(self.signature.outputs) :])
+        wanted = iter(shapes[len(self.outputs) + bool(self.signature.recorded.faults) :])
 
         def leaf_of(leaf: Any) -> Any:
             if not isinstance(leaf, Slot):
@@ -105,10 +111,20 @@ class AbstractCall:
 
         return self.signature.tree.unflatten(map(leaf_of, self.signature.leaves))
 
+    def captured(self) -> list[Tensor]:
+        """Tensors themselves, whose changes autograd notices, and copies of other arrays."""
+        pairs = ((source.original, source) for source in self.signature.captured)
+        return [
+            x
+            if is_torch(x) and numpy_dtype("", x.dtype) == source.dtype
+            else to_torch(source.array)
+            for x, source in pairs
+        ]
+
     @functools.cached_property
     def function(self) -> Recorded:
-        """Its inputs are the tensors, in their order."""
-        order = tuple(map(self.signature.inputs.index, self.parameters))
+        """Its inputs are the tensors in their order, and then the captured arrays."""
+        order = tuple(map(self.signature.inputs.index, (*self.parameters, *self._hidden)))
         return self.signature.function.reordered(order)
 
     @functools.cached_property
@@ -118,7 +134,7 @@ class AbstractCall:
         return self.function.overwritten if is_large else frozenset()
 
 
-_recent = functools.lru_cache(MAX_ABSTRACT_CALLS)(AbstractCall)
+_recent = LruCache[list[AbstractCall]](MAX_ABSTRACT_CALLS)
 
 
 @functools.lru_cache(MAX_ABSTRACT_CALLS)
@@ -129,8 +145,13 @@ def names_of(text: str) -> list[str]:
 def abstract_call(
     kernel: str, text: str, types: Sequence[TensorType], numbers: Sequence[int]
 ) -> AbstractCall:
-    # Only the kernel can tell whether a class or a function has changed since the last call.
-    is_constant = all(isinstance(named(name), enum.Enum) for name in names_of(text))
-    return (_recent if is_constant else AbstractCall)(
-        named(kernel), text, tuple(types), tuple(numbers)
-    )
+    if isinstance(found := named(kernel), AbstractCall):
+        return found
+    key = found, text, tuple(types), tuple(numbers)
+    # Only the kernel can tell whether an object of another kind has changed since the last call.
+    if not all(isinstance(named(name), enum.Enum) for name in names_of(text)):
+        return AbstractCall(*key)
+    latest = _recent.get(key, list)
+    if not (latest and latest[0].signature.guards.hold()):
+        latest[:] = [AbstractCall(*key)]
+    return latest[0]

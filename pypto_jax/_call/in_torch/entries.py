@@ -13,8 +13,17 @@ from torch import Tensor
 from ...tracing.ir.errors import KernelError
 from ..kernel import Dispatcher
 from ..signatures import Arguments, Signature
-from ..sources import require_unseen_by_autograd, source_of
-from ..torch_compat import hint_of, is_watched_by_torch, is_wrapped_by_torch_func
+from ..sources import is_followed_by_autograd, require_unseen_by_autograd, source_of
+from ..torch_compat import (
+    has_dispatch_mode,
+    hint_of,
+    is_torch,
+    is_watched_by_torch,
+    is_wrapped_by_torch_func,
+    makes_a_graph,
+    may_outlive_its_state,
+    pending_writes,
+)
 from . import operators, texts
 from .abstract import AbstractCall, TensorType, abstract_call, bound, names_of
 from .operators import as_text
@@ -37,7 +46,10 @@ class TorchKernel:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         opaque: list[Any] = []
         form = taken_apart(((*self._leading, *args), kwargs), opaque)
-        return _run(name_of(self._kernel), form, [name_of(x) for x in opaque], False)
+        kernel, others = name_of(self._kernel), [name_of(x) for x in opaque]
+        if torch.compiler.is_dynamo_compiling() and _reads_pending_write(kernel, *others):
+            return torch.compiler.disable(self.__call__)(*args, **kwargs)
+        return _run(kernel, form, others, False)
 
     def operator(self, *args: Any, **kwargs: Any) -> tuple[Any, tuple[Any, ...]]:
         """The operator that this call makes, and its operands, as `opcheck` takes them."""
@@ -58,7 +70,18 @@ def call_in_place(kernel: Dispatcher, args: tuple[Any, ...], kwargs: dict[str, A
     form = taken_apart((args, kwargs), opaque)
     if opaque or not _has_tensors(form):
         return NotImplemented
+    if torch.compiler.is_dynamo_compiling() and _reads_pending_write(name_of(kernel)):
+        return NotImplemented
     return _run(name_of(kernel), form, [], True)
+
+
+@torch.compiler.assume_constant_result
+def _reads_pending_write(kernel: str, *others: str) -> bool:
+    """torch.compile assigns to globals and attributes only after its graph has run."""
+    if not (pending := pending_writes()):
+        return False
+    guards = texts.named(kernel)._guards_for(list(map(texts.named, others))).all
+    return any((id(g.owner), key) in pending for g in guards for key in (g.key, None))
 
 
 def _run(kernel: str, form: Form, opaque: list[str], in_place: bool) -> Any:
@@ -203,7 +226,29 @@ class _Pending:
 def _call(pending: _Pending) -> Any:
     abstract = pending.autocast() if torch.is_autocast_enabled("cpu") else pending.abstract()
     shapes = pending.shapes(abstract)
-    outputs = operators.call(pending.tensors, *pending.request(abstract, shapes))
+    kernel, *request = pending.request(abstract, shapes)
+    tensors, name = pending.tensors, abstract.kernel.name
+    if abstract.writes_captured:
+        raise KernelError(
+            f"{name} writes an array that it captures, but `as_torch` changes nothing.",
+            "Pass that array as an argument.",
+        )
+    captured = (source.original for source in abstract.signature.captured)
+    is_trained = any(is_torch(x) and is_followed_by_autograd(x) for x in captured)
+    is_followed = is_trained or any(map(is_followed_by_autograd, tensors))
+    if not makes_a_graph():
+        if is_followed or is_watched_by_torch():
+            kernel, tensors = name_of(abstract), [*tensors, *abstract.captured()]
+            texts.keep([kernel] * has_dispatch_mode())
+    elif is_trained:
+        raise KernelError(
+            f"{name} captures a tensor that requires grad, which torch's graph cannot follow.",
+            "Pass that tensor as an argument.",
+        )
+    elif is_followed and may_outlive_its_state():
+        token = operators.pin([x.detach() for x in tensors], kernel, *request[:2])
+        tensors = [*tensors, token]
+    outputs = operators.call(tensors, kernel, *request)
     return abstract.returned(pending.tensors, outputs, shapes, copies=True)
 
 

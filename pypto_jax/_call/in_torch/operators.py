@@ -1,4 +1,4 @@
-"""The two operators that every kernel shares, and their rules.
+"""The operators that every kernel shares, and their rules.
 
 `call` is pure. Its `steps` start with what the kernel gives, and go on with the transformations
 that were applied to it, so each rule is the same operator with one more step. `call_` is a plain
@@ -23,14 +23,19 @@ from ..functions import ArrayFunction
 from ..signatures import Slot
 from ..sources import empty_tensor, is_torch, source_of, to_torch
 from ..torch_compat import below_autograd, has_dual_level
+from . import pins
 from .abstract import AbstractCall, TensorType, abstract_call, names_of
-from .texts import named, put_together
+from .texts import named, put_together, tensor_count
 
 _REQUEST = "str kernel, str arguments, SymInt[] numbers, str steps"
 _library = torch.library.Library("pypto_jax", "DEF")
 _TAGS = (torch.Tag.pt2_compliant_tag,)
 _library.define(f"call(Tensor[] tensors, {_REQUEST}) -> Tensor[]", tags=_TAGS)
 _library.define(f"call_(Tensor(a!)[] written, Tensor[] read, {_REQUEST}) -> ()", tags=_TAGS)
+_library.define(
+    "pin(Tensor[] tensors, str kernel, str arguments, SymInt[] numbers) -> Tensor", tags=_TAGS
+)
+pin = torch.ops.pypto_jax.pin.default
 call, call_ = torch.ops.pypto_jax.call.default, torch.ops.pypto_jax.call_.default
 
 _parsed = functools.lru_cache(1024)(json.loads)
@@ -98,13 +103,13 @@ def _abstract(
 
 
 def _derived(
-    kernel: str, arguments: str, numbers: list[int], steps: list[Any], types: list[TensorType]
+    root: ArrayFunction, numbers: list[int], steps: list[Any], types: list[TensorType]
 ) -> ArrayFunction:
     *earlier, step = steps
     if not earlier:
-        return _abstract(kernel, arguments, numbers, step, types).function
+        return root
     inner = _inner(step, types)
-    function = _derived(kernel, arguments, numbers, earlier, inner)
+    function = _derived(root, numbers, earlier, inner)
     if step[0] == "vmap":
         return function.vmap(_batch_size(step, types), tuple(map(bool, step[1])))
     if step[0] == "grad":
@@ -152,10 +157,20 @@ def _run_derived(function: ArrayFunction, tensors: list[Tensor]) -> list[Tensor]
 def _call(
     tensors: list[Tensor], kernel: str, arguments: str, numbers: list[int], steps: str
 ) -> list[Tensor]:
-    chain, types = _parsed(steps), _types(tensors)
-    if len(chain) > 1:
-        return _run_derived(_derived(kernel, arguments, numbers, chain, types), tensors)
-    abstract, own = _abstract(kernel, arguments, numbers, chain[0], types), list(tensors)
+    chain, count = _parsed(steps), tensor_count(arguments)
+    types = functools.reduce(lambda outer, step: _inner(step, outer), chain[:0:-1], _types(tensors))
+    has_token = len(types) > count and not isinstance(named(kernel), AbstractCall)
+    if has_token and len(chain) > 1:
+        abstract, captured = pins.pinned_by(tensors[count])
+    else:
+        abstract, captured = _abstract(kernel, arguments, numbers, chain[0], types[:count]), None
+    if len(chain) > 1 or not abstract.signature.guards.hold():
+        if has_token or len(types) == count:
+            hidden = abstract.captured() if captured is None else captured
+            chain = pins.with_hidden(chain, count, has_token, len(hidden))
+            tensors = [*tensors[:count], *hidden, *tensors[count + has_token :]]
+        return _run_derived(_derived(abstract.function, numbers, chain, _types(tensors)), tensors)
+    own = tensors[:count]
     for k in abstract.written:
         own[k] = own[k].new_empty(own[k].shape) if k in abstract.overwritten else _copy(own[k])
     made = iter(_run_kernel(abstract, own, numbers))
@@ -179,6 +194,11 @@ def _call_in_place(
     targets = (tensor for k, tensor in zip(gives, written, strict=True) if not isinstance(k, int))
     for target, made in zip(targets, _run_kernel(abstract, tensors, numbers), strict=True):
         target.copy_(made)
+
+
+@torch.compiler.disable
+def _pin(tensors: list[Tensor], kernel: str, arguments: str, numbers: list[int]) -> Tensor:
+    return pins.token_for(abstract_call(kernel, arguments, _types(tensors), numbers))
 
 
 def _shapes(
@@ -256,6 +276,8 @@ def _with_autograd(tensors: list[Tensor], *request: Any) -> list[Tensor]:
 
 
 _library.impl("call", _call, "CompositeExplicitAutograd")
+_library.impl("pin", _pin, "CompositeExplicitAutograd")
+torch.library.register_fake(pin, lambda *_: torch.empty(1, dtype=torch.int64), lib=_library)
 _library.impl("call_", _call_in_place, "CompositeExplicitAutograd")
 torch.library.register_fake(call, _shapes, lib=_library)
 torch.library.register_fake(call_, lambda *_: None, lib=_library)

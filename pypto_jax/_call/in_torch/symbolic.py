@@ -50,8 +50,11 @@ class _InTorch(Arithmetic):
 
 def shapes_of(signature: Signature) -> Shapes:
     """Those of the outputs, and then those in which results are returned."""
-    slots = (leaf for leaf in signature.leaves if isinstance(leaf, Slot))
-    return [each.shape for each in (*signature.outputs, *slots)]
+    slots = [leaf for leaf in signature.leaves if isinstance(leaf, Slot)]
+    hidden = {
+        slot.buffer for slot in signature.slots[len(signature.slots) - len(signature.captured) :]
+    }
+    return [b.shape for b in signature.outputs if b not in hidden] + [slot.shape for slot in slots]
 
 
 def symbolic_shapes(

@@ -7,7 +7,8 @@ kernel again in any process that has imported its module.
 from __future__ import annotations
 
 import enum
-import sys
+import functools
+import json
 import types
 import uuid
 import weakref
@@ -19,6 +20,7 @@ import numpy as np
 import torch
 
 from ...tracing.ir.errors import KernelError
+from ...tracing.ir.libraries import is_library
 from ..import_paths import found_at, import_path_of
 
 # A tensor, a plain constant, or a tuple that starts with the kind of thing that it stands for.
@@ -75,6 +77,16 @@ def names_in(form: Form) -> list[str]:
     return own + [name for part in form[1:] for name in names_in(part)]
 
 
+@functools.lru_cache(1024)
+def tensor_count(arguments: str) -> int:
+    def positions(form: Form) -> set[int]:
+        if not isinstance(form, list):
+            return set()
+        return {form[1]} if form[0] == "tensor" else set().union(*map(positions, form[1:]))
+
+    return len(positions(json.loads(arguments)))
+
+
 def keep(names: Sequence[str]) -> None:
     """For a graph, which may outlive everything else that refers to these."""
     _kept.update({name: named(name) for name in names})
@@ -113,11 +125,9 @@ def taken_apart(value: Any, opaque: list[Any], depth: int = 0) -> Form:
 def _is_plain_class(kind: type) -> bool:
     """Whether an instance is no more than its `__dict__`."""
     own = [base for base in kind.__mro__ if base is not object]
-    tops = {base.__module__.partition(".")[0] for base in own}
-    is_ours = kind.__module__.startswith(("pypto_jax._", "pypto_jax.tik"))
-    foreign = {"jax", "jaxlib", "numpy", "torch", *sys.stdlib_module_names} - {"abc", "typing"}
+    modules = {base.__module__ for base in own} - {"abc", "typing"}
     has_slots = any(vars(base).get("__slots__") for base in own)
-    return bool(own) and not (is_ours or has_slots or tops & foreign)
+    return bool(own) and not (has_slots or any(map(is_library, modules)))
 
 
 def without_operands(

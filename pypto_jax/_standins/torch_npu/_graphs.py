@@ -12,13 +12,20 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from ..._call.kernel import interceptor
-from ..._call.sources import Host, source_of
+from ..._call.signatures import Signature
+from ..._call.sources import Host, Source
 from ..._kernel import Kernel
 from ...tracing.ir.errors import KernelError
 
 
 def _tensors_in(tree: object) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def _replayed(kernel: Kernel, signature: Signature, sources: list[Source]) -> Any:
+    for source in (source for source in sources if isinstance(source, Host) and source.has_moved):
+        raise KernelError(f"`{source.name}` was resized after its capture.", "Capture it again.")
+    return kernel._run(signature, sources)
 
 
 class _Capture(TorchDispatchMode):
@@ -64,8 +71,8 @@ class _Capture(TorchDispatchMode):
         token = interceptor.set(None)
         try:
             with _disable_current_modes():
-                for argument in kernel._bind(args, kwargs).arguments:
-                    source = source_of(argument.name, argument.value)
+                signature, sources = kernel._prepare(kernel._bind(args, kwargs))
+                for source in (sources[k] for k in signature.updated):
                     if isinstance(source, Host) and source.array.flags.writeable:
                         array = source.array
                         self.undo.append(functools.partial(array.__setitem__, ..., array.copy()))
@@ -73,7 +80,8 @@ class _Capture(TorchDispatchMode):
         finally:
             interceptor.reset(token)
         if not self._is_in_operator:
-            self._add(lambda: kernel(*args, **kwargs), result)
+            # This very recording, whatever becomes of the arguments' containers and the globals.
+            self._add(functools.partial(_replayed, kernel, signature, sources), result)
         return result
 
     def _add(self, call: Callable[[], object], result: object) -> None:

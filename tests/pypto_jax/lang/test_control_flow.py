@@ -60,21 +60,19 @@ def test_a_scalar_outlives_its_loop(run):
     assert int(run(kernel, np.int32([10, 20, 30]))) == 32
 
 
-def test_plain_assignment_does_not_accumulate_and_warns():
+def test_plain_assignment_cannot_accumulate(run):
     def kernel(x):
         total = pypto.zeros(1)
         for i in pypto.loop(4):
             total = total + x[i : i + 1]
         return total
 
-    with pytest.warns(pypto.KernelWarning, match=r"`total\[:\] = \.\.\.`") as caught:
-        assert pypto.jit(kernel)(counting(4))[0] == 3
-    assert [warning.lineno for warning in caught] == [line_of(kernel, "total = total")]
-    with pytest.warns(pypto.KernelWarning, match="its result differs"):
-        assert pypto.jit(kernel).eager(counting(4))[0] == 6
+    with pytest.raises(pypto.KernelError, match=r"`total\[:\] = \.\.\.`") as caught:
+        run(kernel, counting(4))
+    assert caught.value.where.line == line_of(kernel, "total = total")
 
 
-def test_rebinding_an_attribute_in_a_loop_warns_too(run):
+def test_rebinding_an_attribute_in_a_loop_is_refused_too(run):
     class Sum:
         def __init__(self):
             self.total = pypto.zeros(1)
@@ -86,10 +84,10 @@ def test_rebinding_an_attribute_in_a_loop_warns_too(run):
         running = Sum()
         for i in pypto.loop(4):
             running.add(x[i : i + 1])
+        return running.total
 
-    with pytest.warns(pypto.KernelWarning, match=r"`total\[:\] = ") as caught:
+    with pytest.raises(pypto.KernelError, match=r"`total\[:\] = "):
         run(kernel, counting(4))
-    assert len(caught) == 1
 
 
 def test_a_scalar_does_not_count_iterations():
@@ -99,8 +97,8 @@ def test_a_scalar_does_not_count_iterations():
             n += 1
             out[i] = n
 
-    with pytest.warns(pypto.KernelWarning, match="carries nothing"):
-        assert_array_equal(pypto.jit(kernel)(integers(3)), [1, 1, 1])
+    with pytest.raises(pypto.KernelError, match="carries nothing"):
+        pypto.jit(kernel)(integers(3))
 
 
 @pytest.mark.filterwarnings("error")

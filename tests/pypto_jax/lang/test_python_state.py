@@ -1,10 +1,11 @@
-"""Python that cannot be recorded is right, or is reported."""
+"""Python that cannot be recorded is right, or is an error."""
 
 import argparse
 import array
 import collections
 import dataclasses
 import functools
+import inspect
 import itertools
 import random
 import sys
@@ -15,7 +16,7 @@ import numpy as np
 import pytest
 
 import pypto_jax as pypto
-from pypto_jax import KernelError, KernelWarning, tik
+from pypto_jax import KernelError, tik
 from tests.support import counting
 
 pytestmark = pytest.mark.filterwarnings("error::pypto_jax.KernelWarning")
@@ -151,7 +152,7 @@ def test_a_place_keeps_its_value_through_a_loop_that_does_not_run(place):
 
 
 @pytest.mark.parametrize("place", sorted(PLACES.keys() - {"user dict"}))
-def test_counting_in_a_place_warns(place):
+def test_counting_in_a_place_is_refused(place):
     @pypto.jit
     def kernel(out):
         read, write = PLACES[place](0)
@@ -159,7 +160,7 @@ def test_counting_in_a_place_warns(place):
             write(read() + 1)
             out[i] = read()
 
-    with pytest.warns(KernelWarning, match="carries nothing"):
+    with pytest.raises(KernelError, match="carries nothing"):
         kernel(zeros())
 
 
@@ -200,6 +201,10 @@ class Tally:
         cls.n += 1
 
 
+def tallies():
+    return TOTAL + TABLE["n"] + Tally.n
+
+
 def numbers():
     yield from range(9)
 
@@ -219,19 +224,21 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("kind", CHANGES)
-def test_a_change_that_cannot_be_recorded_warns(kind):
+def test_a_change_that_cannot_be_recorded_is_refused(kind):
     def in_branch(out):
         change = CHANGES[kind]()
         if out[0] > 0:
             change()
+        out[0] = tallies()
 
     def in_loop(out):
         change = CHANGES[kind]()
         for _ in pypto.loop(4):
             change()
+        out[0] = tallies()
 
     for kernel, text in ((in_branch, "whichever arm runs"), (in_loop, "carries nothing")):
-        with pytest.warns(KernelWarning, match=text):
+        with pytest.raises(KernelError, match=text):
             pypto.jit(kernel).explain(zeros())
 
 
@@ -249,24 +256,28 @@ def updates_an_attribute(out):
     state = Slotted(0)
     for _ in pypto.loop(4):
         state.n += 1
+    out[0] = state.n
 
 
 def updates_an_item(out):
     counts = {"n": 0}
     for _ in pypto.loop(4):
         counts["n"] = counts.get("n") + 1
+    out[0] = counts["n"]
 
 
 def starts_a_count(out):
     counts = {}
     for _ in pypto.loop(4):
         counts["n"] = counts.get("n", 0) + 1
+    out[0] = counts["n"]
 
 
 def starts_an_attribute(out):
     state = Plain(0)
     for _ in pypto.loop(4):
         state.total = getattr(state, "total", 0) + 1
+    out[0] = state.total
 
 
 def updates_a_nonlocal(out):
@@ -278,6 +289,7 @@ def updates_a_nonlocal(out):
 
     for _ in pypto.loop(4):
         bump()
+    out[0] = n
 
 
 def remembers_the_last_tile(out):
@@ -291,12 +303,14 @@ def carries_a_tuple(out):
     pair = (0, 1)
     for _ in pypto.loop(4):
         pair = (pair[1], pair[0] + pair[1])
+    out[0] = pair[0]
 
 
 def appends(out):
     parts = []
     for i in pypto.loop(4):
         parts.append(out[i : i + 1])
+    return pypto.concat(parts)
 
 
 def collects(out):
@@ -307,45 +321,202 @@ def sums(out):
     return sum(out[i] for i in pypto.loop(4))
 
 
-@pytest.mark.parametrize(
-    "kernel",
-    [
-        enumerates,
-        zips,
-        updates_an_attribute,
-        updates_an_item,
-        starts_a_count,
-        starts_an_attribute,
-        updates_a_nonlocal,
-        remembers_the_last_tile,
-        carries_a_tuple,
-        appends,
-        collects,
-        sums,
-    ],
-)
-def test_state_that_a_loop_cannot_carry_warns_once(kernel):
-    with pytest.warns(KernelWarning, match="carries nothing") as caught:
+def remembers_a_position(out):
+    best = -1
+    for i in pypto.loop(4):
+        if out[i] > 0:
+            best = i
+    out[0] = best
+
+
+def remembers_in_an_attribute(out):
+    state = Slotted(-1)
+    for i in pypto.loop(4):
+        if out[i] > 0:
+            state.n = i
+    out[0] = state.n
+
+
+def keeps_the_first(out):
+    first = 0
+    for i in pypto.loop(4):
+        if pypto.is_loop_begin(i):
+            first = out[i]
+        out[i] = first
+
+
+def swaps_its_targets(out):
+    target, other = out, pypto.zeros(4, dtype=pypto.DT_INT32)
+    for _ in pypto.loop(4):
+        target[:] = target + 1
+        target, other = other, target
+
+
+def counts_through_a_closure(out):
+    def store(i):
+        out[i] = n
+
+    n = 0
+    for i in pypto.loop(4):
+        store(i)
+        n = i + 1
+
+
+def counts_a_log(out):
+    log = []
+    for _ in pypto.loop(4):
+        log.append("step")
+    out[0] = len(log)
+
+
+def logs_to_a_tensor(out):
+    class Log:
+        def write(self, i, n):
+            out[i] = n
+
+    n, log = 0, Log()
+    for i in pypto.loop(4):
+        log.write(i, n)
+        n = n + 1
+
+
+def draws(out):
+    for i in pypto.loop(4):
+        out[i] = random.randrange(9)
+
+
+def draws_from_numpy(out):
+    for i in pypto.loop(4):
+        out[i] = np.random.randint(9)
+
+
+def draws_from_a_generator(out):
+    rng = np.random.default_rng(0)
+    for i in pypto.loop(4):
+        number = rng.integers(9)
+        out[i] = number
+
+
+def accumulates(out):
+    total = out[:1]
+    for i in pypto.loop(4):
+        total = total + out[i : i + 1]
+    return total
+
+
+WITHOUT_BRANCHES = [
+    enumerates,
+    zips,
+    updates_an_attribute,
+    updates_an_item,
+    carries_a_tuple,
+    appends,
+]
+WITHOUT_BRANCHES += [
+    swaps_its_targets,
+    counts_a_log,
+    draws,
+    draws_from_numpy,
+    draws_from_a_generator,
+]
+WITHOUT_BRANCHES += [accumulates, remembers_the_last_tile, collects, sums, updates_a_nonlocal]
+OTHERS = [starts_a_count, starts_an_attribute, remembers_a_position, remembers_in_an_attribute]
+OTHERS += [logs_to_a_tensor, keeps_the_first, counts_through_a_closure]
+
+
+def without_source(function):
+    namespace = dict(globals())
+    exec(inspect.getsource(function), namespace)
+    return namespace[function.__name__]
+
+
+@pytest.mark.parametrize("kernel", WITHOUT_BRANCHES + OTHERS)
+def test_state_that_a_loop_cannot_carry_is_refused(kernel):
+    with pytest.raises(KernelError, match="carries nothing") as caught:
         pypto.jit(kernel).explain(zeros())
-    assert [warning.filename for warning in caught] == [__file__]
+    assert caught.value.where.file == __file__
 
 
-def test_none_cannot_outlast_a_loop_that_may_not_run():
-    def ignores(out):
-        tile = None
-        for i in pypto.loop(out[0]):
-            tile = out[i : i + 1]
-        return tile
+@pytest.mark.parametrize("kernel", WITHOUT_BRANCHES)
+def test_it_is_refused_where_there_is_no_source_too(kernel):
+    with pytest.raises(KernelError, match="carries nothing"):
+        pypto.jit(without_source(kernel)).explain(zeros())
 
+
+def test_a_numpy_element_that_a_branch_sets_is_refused():
+    @pypto.jit
+    def kernel(x):
+        table = np.zeros(4, np.int32)
+        if x[0] > 0:
+            table[0] = 5
+        return x + pypto.from_numpy(table)
+
+    with pytest.raises(KernelError, match="whichever arm runs"):
+        kernel(zeros())
+
+
+def test_state_that_reaches_no_result_is_harmless(run, capsys):
+    def kernel(x, out):
+        trips, stats, seen, marks, unused = 0, {"trips": 0}, set(), np.zeros(1), x[:1]
+        for n, i in enumerate(pypto.loop(4)):
+            trips, unused = trips + 1, unused + x[i : i + 1]
+            stats["trips"] += 1
+            seen.add(n)
+            bump_global()
+            if trips % 2 == 0:
+                print(f"trip {trips}", random.random())
+            x = pypto.cast(x, pypto.DT_FP32)
+            if i > 1:
+                marks[0] = 1
+                Tally.bump()
+            out[i:] = x[i : i + 1] * 0.5
+        print(stats["trips"], len(seen), marks)
+
+    assert run(kernel, counting(4, dtype=np.int32), counting(4)).tolist() == [0, 0.5, 1, 1.5]
+
+
+def test_a_name_that_is_used_again_carries_nothing(run):
+    def kernel(x, out, has_bias=True):
+        last, scale, is_large = x[:1], 1, x[3] > 2
+        for _ in range(2):
+            for i in pypto.loop(4):
+                if has_bias:
+                    bias = x[i : i + 1]
+                if i > 1:
+                    doubled = x[i : i + 1] * 2
+                    out[i:] = doubled
+                if is_large:
+                    scale = 3
+                if has_bias:
+                    out[i:] = out[i : i + 1] + bias * scale
+                if pypto.is_loop_end(i):
+                    last = x[i : i + 1]
+        out[:1] = last
+
+    assert run(kernel, counting(4, dtype=np.int32), zeros()).tolist() == [3, 6, 10, 15]
+
+
+@pytest.mark.parametrize(("flag", "step"), [(1, 2), (0, 1)])
+def test_an_int_that_a_branch_chose_divides_as_in_python(run, flag, step):
+    def kernel(flags, x):
+        step = 2 if flags[0] > 0 else 1
+        return x * (step / 4), x * (3 / (step + 1)), x * (step // 2), x * isinstance(step, int)
+
+    got = run(kernel, np.int32([flag]), np.ones(1, np.float32))
+    assert [x[0] for x in got] == [step / 4, 3 / (step + 1), step // 2, 1]
+
+
+def test_none_cannot_outlast_a_loop_that_does_not_run():
+    @pypto.jit
     def asks(out):
         tile = None
         for i in pypto.loop(out[0]):
             tile = out[i : i + 1]
         out[0] = tile is None
 
-    pypto.jit(ignores).explain(zeros())
-    with pytest.warns(KernelWarning, match="even if the loop does not run"):
-        pypto.jit(asks).explain(zeros())
+    assert asks(np.int32([2, 7])).tolist() == [0, 7]
+    with pytest.raises(KernelError, match="This loop did not run"):
+        asks(np.int32([0, 7]))
 
 
 def torch_module():

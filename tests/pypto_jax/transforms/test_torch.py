@@ -440,3 +440,67 @@ def test_a_warm_call_refuses_a_view_whose_storage_has_shrunk():
         base.untyped_storage().resize_(size)
         with pytest.raises(pypto.KernelError, match="no memory"):
             double(view)
+
+
+class Scaling(torch.nn.Module):
+    factor = 1.0
+
+    @pypto.jit
+    def scale(self, x):
+        return x * self.factor
+
+    def forward(self, x):
+        for factor in (2.0, 5.0):
+            self.factor = factor
+            x = self.scale.as_torch()(x)
+        return x
+
+
+FACTOR = 1.0
+
+
+@pypto.jit
+def by_the_global(x):
+    return x * FACTOR
+
+
+def through_a_global(x):
+    global FACTOR
+    FACTOR = 2.0
+    y = by_the_global.as_torch()(x)
+    FACTOR = 5.0
+    return by_the_global.as_torch()(y)
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize("make", [Scaling, lambda: through_a_global])
+def test_a_gradient_is_that_of_the_call_that_ran(make, compiles):
+    function = torch.compile(make(), backend="aot_eager") if compiles else make()
+    for _ in range(2):
+        x = torch.ones(1, requires_grad=True)
+        (y := function(x)).backward()
+        assert (y.item(), x.grad.item()) == (10, 10)
+    if not compiles:
+        assert func.grad(lambda x: function(x).sum())(x) == 10
+
+
+@pytest.mark.parametrize("backend", [None, *BACKENDS])
+def test_state_and_captured_arrays_may_change_before_the_backward_pass(backend):
+    factor, table = 2.0, np.float32([1, 2])
+    call = pypto.jit(lambda x: x * pypto.from_numpy(table) * factor).as_torch()
+    run = torch.compile(lambda x: call(x), fullgraph=True, backend=backend) if backend else call
+    x = torch.ones(2, requires_grad=True)
+    first, factor, table[:] = run(x), 3.0, 10
+    second, factor, table[:] = run(x), 0.0, 0
+    (first + second).sum().backward()
+    assert (first.tolist(), x.grad.tolist()) == ([2, 4], [32, 34])
+
+
+def test_a_captured_parameter_has_a_gradient():
+    w, x = torch.nn.Parameter(torch.tensor([2.0, 3.0])), torch.tensor([5.0, 7.0])
+    call = pypto.jit(lambda x: x * pypto.from_torch(w)).as_torch()
+    call(x).sum().backward()
+    assert w.grad.tolist() == [5, 7]
+    assert func.vmap(call)(torch.stack([x, -x])).tolist() == [[10, 21], [-10, -21]]
+    with pytest.raises(RuntimeError, match="Pass that tensor as an argument"):
+        torch.compile(lambda x: call(x), fullgraph=True, backend="aot_eager")(x)
