@@ -140,14 +140,11 @@ def _attribute(name: str) -> _Any:
     )
 
 
-if _typing.TYPE_CHECKING:
+if _typing.TYPE_CHECKING:  # The others are built on this package, so are imported by name.
     from . import (
         experimental as experimental,
-        library as library,
-        models as models,
         operation as operation,
         pypto_impl as pypto_impl,
-        testing as testing,
         tik as tik,
     )
 else:

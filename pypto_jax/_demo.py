@@ -1,22 +1,24 @@
-"""`pypto-jax demo`: y += 2 * x in each language, checked against NumPy."""
+"""`pypto-jax demo`: y += 2 * x in each language under jax.jit, checked with chex."""
 
 from __future__ import annotations
 
 from typing import Any
 
+import chex
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 import pypto_jax as pypto
 from pypto_jax import tik
 
-ROWS, COLUMNS = 256, 1024
+ROWS, COLUMNS = 512, 1024
 LANES = 64  # fp32 lanes in one repeat of a vector instruction.
 
 
 @pypto.jit
 def saxpy(y: pypto.Tensor, x: pypto.Tensor, alpha: float) -> None:
-    pypto.set_vec_tile_shapes(32, 32)
+    pypto.set_vec_tile_shapes(8, COLUMNS)
     y.axpy_(x, alpha)
 
 
@@ -35,13 +37,20 @@ def build_tik_saxpy(alpha: float) -> Any:
 
 def demo() -> int:
     y, x = np.random.default_rng(0).standard_normal((2, ROWS, COLUMNS), np.float32)
-    failures = 0
-    for language, kernel, extra in (("PyPTO", saxpy, (2.0,)), ("TIK", build_tik_saxpy(2.0), ())):
-        args = (jnp.array(y), jnp.array(x), *extra)
-        print(kernel.explain(*args))
-        error = np.abs(np.asarray(kernel(*args)) - (y + 2 * x)).max()
-        matches = bool(error <= 1e-6)
-        failures += not matches
-        verdict = "matches" if matches else "DIFFERS FROM"
-        print(f"{language}: {verdict} NumPy on {y.size} elements (largest error {error:.1g})\n")
-    return failures
+    expected, tik_saxpy = y + 2 * x, build_tik_saxpy(2.0)
+    print("No GPU or TPU has run pypto_jax yet. The plans for a TPU below are shown, not run.\n")
+
+    print("PyPTO's `y.axpy_(x, 2.0)`. On a TPU, its TileShape gives the Pallas block spec:")
+    print(saxpy.explain(y, x, 2.0, platform="tpu"))
+    donated = jnp.array(y)
+    address, path = donated.unsafe_buffer_pointer(), saxpy.explain(donated, donated + 1, 2.0).path
+    result = jax.jit(saxpy, donate_argnums=0)(donated, x, 2.0)
+    chex.assert_trees_all_close(result, expected, atol=1e-6)
+    chex.assert_equal(result.unsafe_buffer_pointer(), address)
+    print(f"PyPTO: matches NumPy under jax.jit here ({path}), in the donated buffer of y.\n")
+
+    print("The same in TIK. Each Tensor in scope_ubuf lies in a Pallas memory space, VMEM:")
+    print(tik_saxpy.explain(y, x, platform="tpu"))
+    chex.assert_trees_all_close(jax.jit(tik_saxpy)(y, x), expected, atol=1e-6)
+    print(f"TIK: matches NumPy under jax.jit here ({tik_saxpy.explain(y, x).path}).")
+    return 0

@@ -1,6 +1,7 @@
 """Every Python block of the manual runs, and every notebook."""
 
 import re
+import runpy
 
 import pytest
 
@@ -31,6 +32,14 @@ def test_scripts_for_the_chip_run(page, tmp_path):
         (tmp_path / name).write_text(text, "utf-8")
         result = python("-m", "pypto_jax", "run", "--check", tmp_path / name)
         assert result.returncode == 0 and "KernelWarning" not in result.stderr, result.stderr
+
+
+def test_the_readme_shows_what_its_first_sample_prints(tmp_path, capsys):
+    text, script = PAGES[0].read_text("utf-8"), tmp_path / "readme.py"
+    script.write_text(BLOCK.findall(text)[0], "utf-8")
+    runpy.run_path(str(script))
+    shown = re.findall(r"^```text\n(.*?)^```", text, re.DOTALL | re.MULTILINE)[0]
+    assert set(shown.splitlines()) <= set(capsys.readouterr().out.splitlines())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -94,7 +94,7 @@ class HostCall:
         addresses = at + self._table
         for shape, dtype, is_status in self._made:
             arrays.append(array := np.empty(shape, dtype) if is_status else empty(shape, dtype))
-            at.append(array.ctypes.data if type(array) is np.ndarray else array.data_ptr())
+            at.append(array.ctypes.data if isinstance(array, np.ndarray) else array.data_ptr())
         addresses += [at[k] for k in self._outputs]
         if not self._module.machine_code.run(addresses, self._scratch_bytes):
             raise KernelError(INTERRUPTED, "The arrays that it writes may be partly written.")

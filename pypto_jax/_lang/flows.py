@@ -88,7 +88,7 @@ class _Analysis:
         """What it writes, so that a condition around it flows there too."""
         written = set()
         for node in block:
-            self._calls = calls = set()
+            self._calls = calls = set[str]()
             written |= self._statement(node) | calls
         return written
 

@@ -93,7 +93,10 @@ def _iterate(
                 scalars.equal(position, 0),
                 scalars.less_equal(whole.trips, position + factor),
             )
-            scope, saved = LoopScope(whole.where, count, active and active.region), state.options
+            scope, saved = (
+                LoopScope(whole.where, count, active.region if active else None),
+                state.options,
+            )
             refuse = active and _watch_without_source(sys._getframe(1), scope)
             body.scopes.append(scope)
             try:

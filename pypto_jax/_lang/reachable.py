@@ -39,7 +39,7 @@ _WRAPPED = ("__wrapped__", "func", "fget", "__func__", "__self__", "_kernel", "_
 _CONTAINERS = (list, set, dict, collections.deque, bytearray, ArrayType)
 
 
-class _Use(enum.IntEnum):
+class _Exposure(enum.IntEnum):
     """How much of an array the body may depend on."""
 
     LAYOUT = 0
@@ -64,7 +64,7 @@ class Reachable:
         roots, ran, known = list(roots), list(ran), -1
         while known < (known := len(self._codes)):
             self._guards: dict[Hashable, Guard] = {}
-            self.arrays: dict[int, tuple[Any, _Use]] = {}
+            self.arrays: dict[int, tuple[Any, _Exposure]] = {}
             self._seen: set[Hashable] = set()
             self._pending = [(value, name, not name) for name, value in roots]
             for kind in classes:
@@ -82,7 +82,9 @@ class Reachable:
         guards = list(self._guards.values())
         for array, use in self.arrays.values():
             reader = functools.partial(_layout, array)
-            if use is _Use.READ or (use is _Use.WRAPPED and _is_constant(array, operands)):
+            if use is _Exposure.READ or (
+                use is _Exposure.WRAPPED and _is_constant(array, operands)
+            ):
                 reader = functools.partial(_layout_and_contents, array)
             guards.append(Guard(array, None, reader, reader()))
         return Guards(guards, bool(self.arrays))
@@ -116,8 +118,8 @@ class Reachable:
             return
         self._seen.add(mark)
         if isinstance(value, np.ndarray | jax.Ref) or is_torch(value):
-            known = self.arrays.get(id(value), (value, _Use.LAYOUT))[1]
-            self.arrays[id(value)] = value, max(known, _Use(is_used + is_read))
+            known = self.arrays.get(id(value), (value, _Exposure.LAYOUT))[1]
+            self.arrays[id(value)] = value, max(known, _Exposure(is_used + is_read))
         elif isinstance(value, types.FunctionType):
             self._function(value)
         elif isinstance(value, type):

@@ -196,7 +196,7 @@ def _returns_in_branch(node: ast.stmt) -> bool:
     return any(isinstance(s, ast.Return) or _returns_in_branch(s) for s in node.body + node.orelse)
 
 
-class _Guard(ast.If):
+class _AfterReturn(ast.If):
     """`if <already returned>: pass`, with the code that follows an early return as its else."""
 
 
@@ -208,7 +208,7 @@ def _without_returns(block: Sequence[ast.stmt]) -> list[ast.stmt]:
         if may_have_returned:
             test = _template(RETURNED, node)[0].value
             chunk = []
-            lowered.append(ast.copy_location(_Guard(test, [], chunk), node))
+            lowered.append(ast.copy_location(_AfterReturn(test, [], chunk), node))
         if isinstance(node, ast.Return):
             value = node.value or ast.Constant(None)
             chunk += _template(f"{RESULT} = VALUE; {RETURNED} = True", node, VALUE=value)
@@ -287,7 +287,12 @@ class _Rewriter(ast.NodeTransformer):
         it, names, rebind = self._names(node.body + node.orelse)
         appends = any(getattr(x, "attr", "") in ("append", "extend") for x in ast.walk(node))
         _read_before_assigned([node], assigned := set[str]())
-        given = names, isinstance(node, _Guard), appends, sorted(assigned) if node.orelse else None
+        given = (
+            names,
+            isinstance(node, _AfterReturn),
+            appends,
+            sorted(assigned) if node.orelse else None,
+        )
         text = (
             f"{it} = {HOOKS}.IfHook(TEST, *{given})\n"
             f"if {it}.then: THEN\n"
@@ -298,7 +303,7 @@ class _Rewriter(ast.NodeTransformer):
         arms = {"THEN": self._block(node.body), "ELSE": self._block(node.orelse)}
         return _template(text, node, TEST=self.visit(node.test), **arms)
 
-    visit__Guard = visit_If
+    visit__AfterReturn = visit_If
 
     def visit_For(self, node: ast.For) -> list[ast.stmt]:
         it, names, _ = self._names(node.body)

@@ -33,6 +33,7 @@ def test_demo_checks_both_languages(capsys):
     assert _cli.main(["demo"]) == 0
     output = capsys.readouterr().out
     assert "PyPTO: matches NumPy" in output and "TIK: matches NumPy" in output
+    assert all(words in output for words in ("TileShape", "donated", "ubuf  VMEM", "No GPU or TPU"))
 
 
 def test_run_executes_an_unchanged_program_with_its_arguments(script):

@@ -210,7 +210,7 @@ def _shapes(
 
 
 @dataclass(frozen=True)
-class _Request:
+class _Invocation:
     kernel: str
     arguments: str
     numbers: list[int]
@@ -227,7 +227,7 @@ def _present(values: Sequence[Tensor | None]) -> dict[int, Tensor]:
 
 class _Rules(torch.autograd.Function):
     @staticmethod
-    def forward(request: _Request, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(request: _Invocation, *tensors: Tensor) -> tuple[Tensor, ...]:
         with below_autograd():
             return tuple(request.run(tensors))
 
@@ -256,7 +256,7 @@ class _Rules(torch.autograd.Function):
         return tuple(map(dict(zip(ctx.floats, results, strict=True)).get, range(ctx.count)))
 
     @staticmethod
-    def vmap(_: Any, axes: tuple[int | None, ...], request: _Request, *tensors: Tensor) -> Any:
+    def vmap(_: Any, axes: tuple[int | None, ...], request: _Invocation, *tensors: Tensor) -> Any:
         pairs = list(zip(tensors, axes[1:], strict=True))
         fronted = [tensor if axis is None else tensor.movedim(axis, 0) for tensor, axis in pairs]
         results = request.run(fronted, "vmap", [int(axis is not None) for _, axis in pairs])
@@ -264,7 +264,7 @@ class _Rules(torch.autograd.Function):
 
 
 def _with_rules(tensors: list[Tensor], *request: Any) -> list[Tensor]:
-    return list(_Rules.apply(_Request(*request), *tensors))
+    return list(_Rules.apply(_Invocation(*request), *tensors))
 
 
 def _with_autograd(tensors: list[Tensor], *request: Any) -> list[Tensor]:

@@ -159,7 +159,7 @@ def fits(index: Index, dtype: str) -> bool:
     return limits.min <= lo and hi <= limits.max
 
 
-class Arithmetic:
+class ScalarArithmetic:
     """Signed intermediate results have 64 bits; unsigned ones wrap at their own width."""
 
     def __init__(self, recorder: Recorder) -> None:

@@ -22,7 +22,7 @@ from .. import _tree as tree
 from .._record.allocation import out_of_space
 from .._record.builder import end_of, misaligned
 from .._tree import Commands, Const, TensorStorage, Variable
-from .arithmetic import Arithmetic, ScalarValue, fits
+from .arithmetic import ScalarArithmetic, ScalarValue, fits
 from .memory import Axis, Buffers, Region, storage_dtype
 from .variables import Variables
 
@@ -75,7 +75,7 @@ class Machine:
         self.recorder = Recorder(sizes=sizes)
         sizes.where = lambda: self.recorder.site().where
         self.memory = Buffers(self.recorder)
-        self.scalars = Arithmetic(self.recorder)
+        self.scalars = ScalarArithmetic(self.recorder)
         self.variables = Variables(self.recorder, self.scalars)
         self.name = ""
         self.views = views

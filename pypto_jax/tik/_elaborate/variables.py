@@ -11,7 +11,7 @@ from ...tracing.ir.program import REGISTER, Buffer, Load, Statement, Store, Wind
 from ...tracing.ir.scalars import Index, IndexExpr, Value
 from ...tracing.record.recorder import Recorder
 from .._tree import Variable
-from .arithmetic import Arithmetic, ScalarValue
+from .arithmetic import ScalarArithmetic, ScalarValue
 
 
 class InRegister(NamedTuple):
@@ -26,7 +26,7 @@ Known = dict[Variable, ScalarValue | InRegister]
 
 
 class Variables:
-    def __init__(self, recorder: Recorder, arithmetic: Arithmetic) -> None:
+    def __init__(self, recorder: Recorder, arithmetic: ScalarArithmetic) -> None:
         self._recorder, self._arithmetic = recorder, arithmetic
         self.known: Known = {}
         self._registers: dict[Variable, Buffer] = {}

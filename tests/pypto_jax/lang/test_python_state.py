@@ -457,15 +457,15 @@ def test_a_numpy_element_that_a_branch_sets_is_refused():
 
 def test_state_that_reaches_no_result_is_harmless(run, capsys):
     def kernel(x, out):
-        trips, stats, seen, marks, unused = 0, {"trips": 0}, set(), np.zeros(1), x[:1]
+        trips, stats, seen, marks, unused = 0, {"trips": 0}, set(), np.zeros(1), out[:1]
         for n, i in enumerate(pypto.loop(4)):
+            x = pypto.cast(x, pypto.DT_FP32)
             trips, unused = trips + 1, unused + x[i : i + 1]
             stats["trips"] += 1
             seen.add(n)
             bump_global()
             if trips % 2 == 0:
                 print(f"trip {trips}", random.random())
-            x = pypto.cast(x, pypto.DT_FP32)
             if i > 1:
                 marks[0] = 1
                 Tally.bump()

@@ -1,6 +1,9 @@
 import ast
 import collections
+import graphlib
 import pathlib
+
+import pytest
 
 ROOT = pathlib.Path(__file__).parent.parent
 # Each language has its own, under the name that its manual gives it.
@@ -16,3 +19,10 @@ def test_each_class_name_has_one_meaning():
             if isinstance(node, ast.ClassDef):
                 homes[node.name.lstrip("_")].append(path.name)
     assert {name for name, found in homes.items() if len(found) > 1} == OF_BOTH_LANGUAGES
+
+
+def test_no_modules_import_one_another_in_a_circle():
+    """Late imports and those for type checkers count too."""
+    graph = pytest.importorskip("grimp").build_graph("pypto_jax", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(imports) > 100
