@@ -187,52 +187,56 @@ class Reachable:
 
     def _class(self, kind: type, is_called: bool) -> None:
         for base in (b for b in kind.__mro__ if not is_library(b.__module__)):
-            space = vars(base)
-            special = (key for key, x in space.items() if key[:2] == "__" and _is_written(x))
-            keys = [key for key in special if is_called or key not in _CONSTRUCTORS]
-            self._items(base, space, (*keys, *self._named(space, False)), False)
-            # An attribute that a class gains would hide that of its base.
-            inherited = (k for k in self._names.attributes if k not in space and hasattr(base, k))
-            self._items(base, space, inherited, False)
+            space, keys = vars(base), self._named(vars(base), False)
+            if not _is_installed_class(base):
+                special = (key for key, x in space.items() if key[:2] == "__" and _is_written(x))
+                keys += (key for key in special if is_called or key not in _CONSTRUCTORS)
+                # An attribute that a class gains would hide that of its base.
+                keys += (k for k in self._names.attributes if k not in space and hasattr(base, k))
+            self._items(base, space, keys, False)
 
     def _object(self, value: Any, name: str, whole: bool) -> None:
-        kind = type(value)
-        module = (kind.__module__ or "").partition(".")[0]
-        is_foreign = is_library(kind.__module__) or _is_installed_class(kind)
+        kind, names = type(value), self._names
         if callable(value) or isinstance(value, property | classmethod | functools.cached_property):
             held = (getattr(value, key, None) for key in _WRAPPED if _has(value, key))
             self._pending += ((x, "self", isinstance(value, types.BuiltinMethodType)) for x in held)
         if isinstance(value, functools.partial):
             self._pending += (value.args, "", True), (value.keywords, "", True)
-        if is_library(kind.__module__) and module not in (*HOLDERS, "torch"):
+        if not is_library(kind.__module__):
+            self._guard(value, "__class__", functools.partial(type, value))
+            self._class(kind, is_called=False)
+        elif kind.__module__.partition(".")[0] not in (*HOLDERS, "torch"):
             return
-        is_handed_on = name in self._names.handed_on and name not in ("self", "cls")
+        is_foreign = is_library(kind.__module__) or _is_installed_class(kind)
+        is_handed_on = name in names.handed_on and name not in ("self", "cls")
         if is_handed_on and not is_foreign and hasattr(kind, "forward"):
             self._pending.append((kind.forward, "", False))  # What calling a torch module runs.
-        # A library's methods read attributes that we see no name for.
-        whole |= is_foreign and (is_handed_on or hasattr(kind, "__getitem__"))
-        is_record = is_handed_on and hasattr(kind, "__dataclass_fields__")
-        shows_all = whole or is_record or _is_installed_class(kind)
-        if not is_library(kind.__module__):
-            self._attribute(value, "__class__", "")
-            self._pending.pop()
-            self._class(kind, is_called=False)
+        # A library's code reads attributes that we see no name for.
+        whole |= is_foreign and is_handed_on
+        shows_all = whole or (is_handed_on and hasattr(kind, "__dataclass_fields__"))
+        shows_all |= _is_installed_class(kind) and _computes_attributes(kind, names.attributes)
         spaces = namespaces_of(value)
-        for space in spaces:
-            self._items(
-                value if space is spaces[0] else space, space, self._named(space, shows_all), whole
-            )
-        if spaces and (shows_all or self._names.is_reflective):
-            self._guard(spaces[0], None, functools.partial(tuple, spaces[0]))
+        for k, space in enumerate(spaces):
+            owner = space if k else value
+            self._items(owner, space, self._named(space, shows_all), whole)
+            if is_foreign and hasattr(kind, "__getitem__") and bool(k) == (len(spaces) > 1):
+                self._container(space, name, whole)  # Its items go by its own name.
+            elif shows_all or names.is_reflective:
+                self._guard(space, None, functools.partial(tuple, space))
         if spaces:  # An attribute that the instance gains would hide that of its class.
-            shadowed = (
-                k for k in self._names.attributes if k not in spaces[0] and hasattr(kind, k)
-            )
+            shadowed = (k for k in names.attributes if k not in spaces[0] and hasattr(kind, k))
             self._items(value, spaces[0], shadowed, False)
             self._guard(value, "__dict__", functools.partial(getattr, value, "__dict__"))
         slots = dict.fromkeys(slots_of(kind))
         for key in filter(slots.__contains__, self._named(slots, shows_all)):
             self._attribute(value, key, key, whole)
+
+
+def _computes_attributes(kind: type, names: Iterable[str]) -> bool:
+    """Whether code of the class stands behind one of these attributes."""
+    own = [vars(base) for base in kind.__mro__ if not is_library(base.__module__)]
+    keys = (*names, "__getattr__", "__getattribute__")
+    return any(hasattr(space.get(key), "__get__") for space in own for key in keys)
 
 
 def _has(value: Any, key: str) -> bool:

@@ -182,6 +182,18 @@ def test_a_captured_array_is_an_operand(array):
     assert len(recordings) == 1 and peak < table.nbytes / 2
 
 
+def test_a_call_reads_no_more_of_a_model_than_the_body_does():
+    torch = pytest.importorskip("torch")
+    model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(3)))
+    kernel = pypto.jit(lambda x: x + pypto.from_torch(model[1].bias) * model[0].in_features)
+    kernel(x := torch.ones(1024))
+    tracemalloc.start()
+    got = kernel(x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**20 and torch.equal(got, x + model[1].bias * 1024)
+
+
 def test_a_write_reaches_a_captured_array_but_not_one_that_the_body_made():
     total = np.zeros(2, np.float32)
 
