@@ -5,6 +5,7 @@ sum(x[0:64]) with 16 lanes    is    t = x[0:16] + ... + x[48:64], then t[0:8] + 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -20,9 +21,11 @@ from .indices import Place, flattened
 from .lanes import Pointer
 from .llvm import Reg, StackSlot
 from .nests import Nests, vector_axis
+from .threads import WORTH_A_THREAD
 
 # A float sum starts a fresh subtotal after this many steps, so that its error grows slowly.
 _STEPS_PER_SUBTOTAL = 128
+_FEWEST_TASKS = 32
 
 
 class Combiner:
@@ -51,20 +54,18 @@ class Combiner:
             vector = self(vector.shuffled(range(half)), vector.shuffled(range(half, 2 * half)))
         return vector
 
-    def over(self, count: int, width: int, term: Callable[[Index], Reg]) -> Reg:
+    def over(self, count: Index, width: int, term: Callable[[Index], Reg]) -> Reg:
         """`term(0)`, `term(1)`... combined."""
-        is_long = (
-            self._name == "add" and self._dtype.kind == "f" and count > 2 * _STEPS_PER_SUBTOTAL
-        )
-        if not is_long:
-            return self._from_to(0, count, count, width, term)
+        most, is_sum = scalars.bounds(count)[1], self._name == "add" and self._dtype.kind == "f"
+        if not is_sum or most <= 2 * _STEPS_PER_SUBTOTAL:
+            return self._from_to(0, count, most, width, term)
 
         def subtotal(part: Index) -> Reg:
             start = part * _STEPS_PER_SUBTOTAL
             stop = scalars.minimum(start + _STEPS_PER_SUBTOTAL, count)
-            return self._from_to(start, stop, count, width, term)
+            return self._from_to(start, stop, most, width, term)
 
-        return self.over(cdiv(count, _STEPS_PER_SUBTOTAL), width, subtotal)
+        return self.over(scalars.ceildiv(count, _STEPS_PER_SUBTOTAL), width, subtotal)
 
     def _from_to(
         self, start: Index, stop: Index, most: int, width: int, term: Callable[[Index], Reg]
@@ -76,6 +77,15 @@ class Combiner:
             x = term(k)
             total.set(self(total.get(), x))
         return total.get()
+
+    def prefixes(self, x: Reg) -> Reg:
+        """Sklansky's scan of the lanes. Like a plain loop's, its sums of positives never fall."""
+        nothing, lanes = self.identity.spread(x.lanes), range(x.lanes)
+        for gap in (1 << level for level in range(x.lanes.bit_length() - 1)):
+            x = self(
+                x.shuffled([(k & -gap) - 1 if k & gap else x.lanes for k in lanes], nothing), x
+            )
+        return x
 
 
 def _counts(shape: Sequence[int], axis: int | None, width: int) -> list[int]:
@@ -101,10 +111,7 @@ def fold(nests: Nests, node: Fold, target: Pointer) -> None:
             return is_new.select(x, combine.identity)
         return x
 
-    kept = [1 if k in node.axes else count for k, count in enumerate(counts)]
-    work = 2 * source.size // node.size * (1 if axis in node.axes else width)
-    with nests.loops(kept, work) as place:
-        result = total(place, sorted(node.axes))
+    def finish(place: Place, result: Reg) -> None:
         if axis in node.axes:
             result = combine.across_lanes(result)
         else:
@@ -112,19 +119,71 @@ def fold(nests: Nests, node: Fold, target: Pointer) -> None:
         offset = flattened(place, dense_strides(node.shape))
         nests.store(target, offset, combine.finished(result), node.dtype)
 
+    kept = [1 if k in node.axes else count for k, count in enumerate(counts)]
+    work = 2 * source.size // node.size * (1 if axis in node.axes else width)
+    first, *others = sorted(node.axes, key=lambda k: (counts[k] == 1, k))
+    parts = min(_FEWEST_TASKS // math.prod(kept), counts[first], work // WORTH_A_THREAD)
+    if parts < 2:
+        with nests.loops(kept, work) as place:
+            finish(place, total(place, [first, *others]))
+        return
+    # Too few results to share among threads, so each is split. The parts are joined in order.
+    length = cdiv(counts[first], parts)
+    shape = (cdiv(counts[first], length), *kept, width)
+
+    def slot(part: Index, place: Sequence[Index]) -> Index:
+        return flattened((part, *place, nests.indices.lane(width)), dense_strides(shape))
+
+    with nests.temporary(shape, node.dtype) as partial:
+        with nests.loops(shape[:-1], work // parts) as (part, *at):
+            start = part * length
+            count = scalars.minimum(counts[first] - start, length)
+            result = combine.over(
+                count, width, lambda k: total(replaced(at, first, start + k), others)
+            )
+            nests.store(partial, slot(part, at), result, node.dtype)
+        with nests.loops(kept) as place:
+            joined = combine.over(
+                shape[0], width, lambda k: nests.load(partial, slot(k, place), node.dtype)
+            )
+            finish(place, joined)
+
 
 def running(nests: Nests, node: Running, target: Pointer) -> None:
-    (source,), combine = node.operands, Combiner(nests, node.combine, node.dtype)
-    axis = vector_axis(node.shape)
-    axis = None if axis == node.axis else axis
-    width = 1 if axis is None else nests.width([source], axis)
-    counts = replaced(_counts(node.shape, axis, width), node.axis, 1)
-    with nests.loops(counts, 32 * node.shape[node.axis]) as place:
-        if axis is not None:
+    (source,), axis = node.operands, vector_axis(node.shape)
+    size, is_along = node.shape[node.axis], axis in (None, node.axis)
+    # Out of their order, products could overflow where they should not. Eight fit in fp64.
+    is_widened = is_along and node.combine == "mul" and node.dtype == np.float32
+    dtype = np.dtype(np.float64) if is_widened else node.dtype
+    combine = Combiner(nests, node.combine, dtype)
+
+    def value(place: Place) -> Reg:
+        return formats.convert(nests.value(source, place), node.dtype, dtype)
+
+    def put(place: Place, totals: Reg) -> None:
+        result = formats.convert(combine.finished(totals), dtype, node.dtype)
+        nests.store(target, flattened(place, dense_strides(node.shape)), result, node.dtype)
+
+    def one_by_one(place: Place, start: int, total: StackSlot) -> None:
+        with nests.loop(start, size) as k:
+            total.set(combine(total.get(), value(place := replaced(place, node.axis, k))))
+            put(place, total.get())
+
+    if axis is not None and not is_along:
+        width = nests.width([source], axis)
+        counts = replaced(_counts(node.shape, axis, width), node.axis, 1)
+        with nests.loops(counts, 4 * width * size) as place:
             place = replaced(place, axis, nests.vector(place[axis], width, node.shape[axis]))
-        total = StackSlot(combine.identity.spread(width))
-        with nests.loop(0, node.shape[node.axis]) as k:
-            place = replaced(place, node.axis, k)
-            total.set(combine(total.get(), nests.value(source, place)))
-            offset = flattened(place, dense_strides(node.shape))
-            nests.store(target, offset, combine.finished(total.get()), node.dtype)
+            one_by_one(place, 0, StackSlot(combine.identity.spread(width)))
+        return
+    width = min(nests.processor.lanes, 64 // dtype.itemsize, 1 << size.bit_length() - 1)
+    width = 1 if node.combine == "mul" and node.dtype == np.float64 else width
+    with nests.loops(replaced(node.shape, node.axis, 1), 8 * size) as row:
+        total = StackSlot(combine.identity)
+        with nests.loop(0, size // width) as block:
+            place = replaced(row, node.axis, block * width + nests.indices.lane(width))
+            prefixes = combine.prefixes(value(place).spread(width))
+            put(place, combine(total.get(), prefixes))
+            total.set(combine(total.get(), prefixes.lane(width - 1)))
+        if size % width:
+            one_by_one(row, size - size % width, total)

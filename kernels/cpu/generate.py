@@ -163,10 +163,12 @@ class _CodeGenerator:
         kept = {x: self._take(x, math.prod(self._frame(x))) for x in nodes if x not in ending}
         axis, size = fused.chunk()
         count, rest = divmod(fused.rows[axis], size)
+        had_passes, nests.has_passes = nests.has_passes, True
         for first, chunks, length in ((0, count, size), (count * size, 1, rest))[: 1 + bool(rest)]:
             work = 8 * fused.size // math.prod(fused.rows[: axis + 1]) * length
             with nests.loops([*fused.rows[:axis], chunks], work) as (*outer, chunk):
                 self._chunk(fused, (*outer, first + chunk * length), (*[1] * axis, length), kept)
+        nests.has_passes = had_passes
         nests.views.update({x: View.dense(block, self._frame(x)) for x, block in kept.items()})
 
     def _chunk(
@@ -227,12 +229,20 @@ class _CodeGenerator:
             case Clear():
                 self._clear(step.buffer)
             case Repeat():
-                outer, nests.innermost = nests.innermost, step.loops[-1][0]
+                outer = nests.innermost, nests.has_passes
+                nests.innermost, nests.has_passes = step.loops[-1][0], self._passes(step.body) > 1
                 self._repeat(step)
-                nests.innermost = outer
+                nests.innermost, nests.has_passes = outer
             case Conditional():
                 arms = (functools.partial(self.block, arm) for arm in (step.then, step.otherwise))
                 nests.ir.branch(nests.indices.holds(step.condition), *arms)
+
+    def _passes(self, steps: list[Step]) -> int:
+        """About how many loops over tiles these steps are."""
+        nodes = [step.node for step in steps if isinstance(step, Define)]
+        stored = [x for x in nodes if x in self._schedule.stored and x in self._schedule.live]
+        loops = sum(isinstance(step, Write | Repeat | Conditional) for step in steps)
+        return loops + sum(x.size > 1 or isinstance(x, Stored) for x in stored)
 
     def _define(self, node: Node) -> None:
         nests, is_stored = self._nests, node in self._schedule.stored

@@ -111,9 +111,16 @@ class Reinterpret(Stored):
 
 @dataclass(eq=False)
 class Joined(Stored):
-    """The operands, end to end along an axis."""
+    """The operands side by side, each from its corner on."""
 
-    axis: int
+    corners: tuple[tuple[int, ...], ...]
+
+    @property
+    def is_woven(self) -> bool:
+        """Whether a few operands take turns, element by element."""
+        thin, count = (*self.shape[:-1], 1), len(self.operands)
+        is_few = count in (2, 4) and count == self.shape[-1] < self.size
+        return is_few and all(part.shape == thin for part in self.operands)
 
 
 @dataclass(eq=False)
@@ -230,7 +237,8 @@ def window_part(window: Window, axis: int, start: Index, size: int) -> Window:
 
 
 def joined_parts(window: Window, node: Joined) -> Iterator[tuple[Window, Node]]:
-    start = 0
-    for part in node.operands:
-        yield window_part(window, node.axis, start, part.shape[node.axis]), part
-        start += part.shape[node.axis]
+    for part, corner in zip(node.operands, node.corners, strict=True):
+        box = window
+        for axis, (start, size) in enumerate(zip(corner, part.shape, strict=True)):
+            box = box if size == node.shape[axis] else window_part(box, axis, start, size)
+        yield box, part

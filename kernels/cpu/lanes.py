@@ -64,6 +64,9 @@ class TileEvaluator:
         self.blocks: dict[Buffer, Pointer] = {}
         self.layouts: dict[Buffer, tuple[Index, ...]] = {}  # The strides of what is not dense.
         self.scattered = 0  # Counts the loads that take their lanes one by one.
+        # Whether a tile is gone over several times. A single pass is a stream, which the hardware
+        # prefetches better by itself.
+        self.has_passes = False
 
     def value(self, node: Node, place: Place) -> Reg:
         return self.values(place, node)[0]
@@ -193,7 +196,7 @@ class TileEvaluator:
             first, step, width = run
             start = block.at(self.indices.evaluate(first), dtype)
             if width == 1 or step == 1:
-                block.prefetch(start, width * dtype.itemsize)
+                block.prefetch(start, width * dtype.itemsize * self.has_passes)
                 return formats.from_memory(start.load(kind, width), dtype)
             if step == 2:
                 # The second load steps back by one, so that it ends at the last lane.
@@ -217,7 +220,7 @@ class TileEvaluator:
         first, step, width = run
         start = block.at(self.indices.evaluate(first), dtype)
         if width == 1 or step == 1:
-            block.prefetch(start, width * dtype.itemsize)
+            block.prefetch(start, width * dtype.itemsize * self.has_passes)
             start.store(value.spread(width))
             return
         for k in range(width):

@@ -6,8 +6,9 @@ Bounds are tested once for a tile or a row, and not for each lane. Of `x[96:128]
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,10 +17,10 @@ from ...tracing.ir import scalars
 from ...tracing.ir.program import Dim, StoreMode, Window
 from ...tracing.ir.scalars import Index
 from ...tracing.ir.shapes import cdiv, dense_strides, replaced
-from ...tracing.ir.windows import lanes_are_distinct
+from ...tracing.ir.windows import lanes_are_distinct, moving_dims
 from . import formats
 from .arithmetic import RULES
-from .graph import Joined, Node, Read, joined_parts
+from .graph import Joined, Node, Read, Reshape, joined_parts
 from .indices import Place, flattened
 from .lanes import Pointer, View
 from .llvm import Reg
@@ -28,6 +29,8 @@ from .tiles import arithmetic_dtype, scratch
 
 # Threads take a long row in pieces of this many elements.
 _PIECE = 2**14
+# And the columns of a scatter in strips of this many.
+_STRIP = 64
 _BEYOND_CACHE, _MOST_AHEAD, _MOST_WRITTEN_AHEAD = 2**22, 2**16, 2**12
 _PAGE = 4096
 _SQUARE = 8
@@ -192,11 +195,43 @@ def fill(nests: Nests, block: Pointer, node: Node, frame: Sequence[int] | None =
     buffer = scratch(node.shape if frame is None else frame, node.dtype)
     nests.blocks[buffer] = block
     window = Window.box(buffer, (0,) * len(node.shape), node.shape)
-    if isinstance(node, Joined) and node not in nests.views:
+    if not isinstance(node, Joined) or node in nests.views:
+        write(nests, window, node)
+    elif node.is_woven and buffer.shape == node.shape:
+        _weave(nests, block, node)
+    else:
         for part in joined_parts(window, node):
             write(nests, *part)
-    else:
-        write(nests, window, node)
+
+
+def _weave(nests: Nests, block: Pointer, node: Joined) -> None:
+    parts, shape = node.operands, node.operands[0].shape
+    axis = vector_axis(shape)
+    assert axis is not None
+    width = min(nests.width(parts, axis), 2 * nests.processor.lanes)
+    with nests.loops(replaced(shape, axis, cdiv(shape[axis], width)), 8 * width) as blocks:
+        first = nests.first_lane(blocks[axis], width, shape[axis])
+        place = replaced(blocks, axis, first + nests.indices.lane(width))
+        regs = [reg.spread(width) for reg in nests.values(place, *parts)]
+        while half := len(regs) // 2:
+            lanes = regs[0].lanes
+            picks = [k // 2 + k % 2 * lanes for k in range(2 * lanes)]
+            regs = [a.shuffled(picks, b) for a, b in zip(regs[:half], regs[half:], strict=True)]
+        start = flattened(replaced(blocks, axis, first), dense_strides(node.shape))
+        nests.store(block, start + nests.indices.lane(regs[0].lanes), regs[0], node.dtype)
+
+
+def _as_one_row(nests: Nests, window: Window, value: Node) -> Node | None:
+    """The value of a whole buffer without the ends of its rows, if nothing in it needs them."""
+    axis, lanes = vector_axis(window.shape), nests.processor.lanes
+    if axis is None or not window.is_whole or window.buffer in nests.layouts:
+        return None
+    size = window.shape[axis]
+    if value.size < _PAGE or size == value.size or not size % (4 * lanes):
+        return None
+    row = Reshape((value.size,), value.dtype, (value,))
+    lines, scattered = nests.probe([row], 0, width := min(lanes, 1 << size.bit_length() - 1))
+    return row if not scattered and lines <= nests.probe([value], axis, width)[0] else None
 
 
 def write(
@@ -210,6 +245,8 @@ def write(
 ) -> None:
     if 0 in (value.size, window.buffer.size):
         return
+    if mask is None and (row_of_all := _as_one_row(nests, window, value)):
+        window, value = Window.whole(window.buffer, row_of_all.shape), row_of_all
     is_repeatable = mode == "set" and mask is None and not is_in_place
     axis = vector_axis(window.shape)
     if axis is not None and (
@@ -222,8 +259,13 @@ def write(
     dim, nodes = None if axis is None else window.dims[axis], [value, *filter(None, [mask])]
     size, width = (1, 1) if axis is None else (window.shape[axis], nests.width(nodes, axis))
     pieces = cdiv(size, _PIECE) if size > 2 * _PIECE else 1
-    work = size // pieces * 4 if is_distinct else 0
-    with nests.loops([*_row_counts(nests, window, axis), pieces], work) as (*outer, piece):
+    counts = [*_row_counts(nests, window, axis), pieces]
+    rows = (
+        nests.loops(counts, size // pieces * 4)
+        if is_distinct
+        else _in_order(nests, window, counts, size)
+    )
+    with rows as (*outer, piece):
         picks = list(nests.picks(indices, nests.values(tuple(outer), *indices)))
         row = _row(nests, window, nests.positions(window, tuple(outer), picks), dim)
         first, last = row.start // width, scalars.ceildiv(row.stop, width)
@@ -244,6 +286,34 @@ def write(
                 target.put(lanes, regs)
             else:
                 target.put_part(own, start, width, regs)
+
+
+@contextlib.contextmanager
+def _in_order(nests: Nests, window: Window, counts: Sequence[Index], work: int) -> Iterator[Place]:
+    """The rows of a scatter. Threads divide the dims along which no two lanes can meet."""
+    shared = [k for k in range(len(window.dims)) if _is_own_dim(window, k) and counts[k] != 1]
+    units = [1 if k < len(window.dims) - 1 else _STRIP for k in shared]
+    strips = [scalars.ceildiv(counts[k], unit) for k, unit in zip(shared, units, strict=True)]
+    rest = math.prod(n for k, n in enumerate(window.shape) if k not in shared) * math.prod(units)
+    with (
+        nests.loops(strips, rest * (32 if work == 1 else 4)) as chosen,
+        contextlib.ExitStack() as stack,
+    ):
+        spans: list[tuple[Index, Index]] = [(0, count) for count in counts]
+        for k, unit, at in zip(shared, units, chosen, strict=True):
+            spans[k] = at * unit, scalars.minimum((at + 1) * unit, counts[k])
+        fixed = {k: at for k, unit, at in zip(shared, units, chosen, strict=True) if unit == 1}
+        yield tuple(
+            fixed[k] if k in fixed else stack.enter_context(nests.loop(*span))
+            for k, span in enumerate(spans)
+        )
+
+
+def _is_own_dim(window: Window, k: int) -> bool:
+    """Whether lanes that differ along this dim differ along a frame axis that it alone moves."""
+    dim = window.dims[k]
+    is_indexed = window.indices and window.indices[dim.axis]
+    return bool(dim.stride and not is_indexed) and moving_dims(window, dim.axis) == [k]
 
 
 class _Destination(NamedTuple):

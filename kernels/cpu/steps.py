@@ -55,6 +55,8 @@ from .tiles import INT64, arithmetic_dtype, scratch
 
 # Proving that a smaller buffer needs no clearing takes longer than it can save.
 _WORTH_A_PROOF = 1024
+# Ranking a row of a scatter takes as long as widening and narrowing this many elements.
+_ELEMENTS_PER_RANK = 64
 
 
 def steps_of(
@@ -86,6 +88,7 @@ class _StepBuilder(Primitives):
             buffer for s in walk(body) if not s.blocks for buffer in writes((s,))
         )
         self._top = self.steps
+        self._private: Collection[Buffer] | None = None  # Those of the shared loop that is open.
         local = set(writes(body)) - {*program.parameters, *program.outputs}
         # What is written to a parameter that is no output must not reach the caller's array.
         local_copies = [b for b in writes(body) if b not in local and b not in program.outputs]
@@ -174,11 +177,13 @@ class _StepBuilder(Primitives):
         mask = None
         if store.mask is not None:
             mask = self.broadcast(self._operand(store.mask, np.dtype(bool)), window.shape)
+        is_in_parts = isinstance(value, Joined) and not value.is_woven
         if original := self._original(store, value):
             self._buffers[store.window.buffer] = original
         elif indices and value.size and store.mode != "set" and arithmetic_dtype(dtype) != dtype:
             self._accumulate_wide(Write(self.site, window, value, indices, mask, store.mode))
-        elif isinstance(value, Joined) and mask is None and lanes_are_distinct(window):
+        elif is_in_parts and mask is None and lanes_are_distinct(window):
+            assert isinstance(value, Joined)
             for part in joined_parts(window, value):
                 self.steps.append(Write(self.site, *part, mode=store.mode))
         else:
@@ -202,6 +207,11 @@ class _StepBuilder(Primitives):
         """Narrow floats that meet in one element accumulate in fp32, and round once."""
         narrow, shape = write.window, write.value.shape
         dtype, rank = arithmetic_dtype(narrow.buffer.dtype), _scattered_rank(narrow)
+        is_alone = self._private is None or narrow.buffer in self._private
+        is_whole = is_alone and not narrow.buffer.is_free and narrow.buffer not in self._strided
+        if is_whole and narrow.buffer.size <= _ELEMENTS_PER_RANK * math.prod(shape[:rank]):
+            self._accumulate_in_copy(write, dtype)
+            return
         slots = self._slots(write, rank)
         frame = (slots.size, *shape[rank:])
         dims = tuple(
@@ -220,6 +230,18 @@ class _StepBuilder(Primitives):
         move(write, totals)
         self.steps.append(replace(totals, value=self.convert(write.value, dtype)))
         move(totals, write)
+
+    def _accumulate_in_copy(self, write: Write, dtype: np.dtype) -> None:
+        """The same, in a wide copy of the whole buffer. What stays the same keeps its bits."""
+        buffer = write.window.buffer
+        totals = self.copy_of(self.convert(self.read(buffer), dtype))
+        window = replace(write.window, buffer=totals)
+        self.steps.append(replace(write, window=window, value=self.convert(write.value, dtype)))
+        old, new, bits = self.read(buffer), self.read(totals), f"u{dtype.itemsize}"
+        is_same = self.apply(
+            "eq", *(self.bitcast(self.convert(x, dtype), bits) for x in (old, new))
+        )
+        self.write(buffer, self.where(is_same, old, self.convert(new, buffer.dtype)))
 
     def _slots(self, write: Write, rank: int) -> Node:
         """For each row of a scatter, a number that it shares with the rows at the same place."""
@@ -255,9 +277,9 @@ class _StepBuilder(Primitives):
             _require_fixed(buffer, "is needed once for each thread")
         private = {buffer: replace(buffer) for buffer in sharing.private}
         outer, self._buffers = self._buffers, self._buffers | private
-        body, self._buffers = self._inner(nest[-1].body), outer
+        own = self._private = tuple(private.values())
+        body, self._buffers, self._private = self._inner(nest[-1].body), outer, None
         levels = tuple((level.index, level.count) for level in nest)
-        own = tuple(private.values())
         self.steps.append(Repeat(loop.site, levels, body, None, own, sharing.work))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ import numpy as np
 
 from ...tracing.ir.program import Buffer, Dim, Level, Scope, Site, Window
 from ...tracing.ir.scalars import Index
+from ...tracing.ir.shapes import replaced
 from ...tracing.jaxprs.dtypes import constant, is_float
 from ...tracing.jaxprs.expansions import identity_of
 from ..processor import Processor
@@ -142,7 +144,8 @@ class GraphBuilder:
             return x
         if isinstance(whole := self.reshape(x, x.shape), Joined):
             # The parts may then go straight to where they are stored.
-            return self.concatenate([self.convert(p, dtype) for p in whole.operands], whole.axis)
+            parts = tuple(self.convert(part, dtype) for part in whole.operands)
+            return self.define(Joined(whole.shape, np.dtype(dtype), parts, whole.corners))
         return self.define(Convert(x.shape, np.dtype(dtype), (x,)))
 
     def bitcast(self, x: Node, dtype: Any) -> Node:
@@ -212,11 +215,21 @@ class GraphBuilder:
         shape = [lo + hi + n + max(n - 1, 0) * gap for n, (lo, hi, gap) in sizes]
         if all(lo <= 0 and hi <= 0 and not gap for lo, hi, gap in widths):
             return self.slice(x, [-lo for lo, _, _ in widths], shape)
-        buffer = self.copy_of(self.broadcast(fill, shape))
-        self.write(buffer, x, [lo for lo, _, _ in widths], [gap + 1 for _, _, gap in widths])
-        return self.read(buffer)
+        if any(min(lo, hi) < 0 or gap for lo, hi, gap in widths):
+            buffer = self.copy_of(self.broadcast(fill, shape))
+            self.write(buffer, x, [lo for lo, _, _ in widths], [gap + 1 for _, _, gap in widths])
+            return self.read(buffer)
+        inner = tuple(lo for lo, _, _ in widths)
+        boxes = [(x, inner)]
+        for axis, (lo, hi, _) in enumerate(widths):
+            for start, size in ((0, lo), (lo + x.shape[axis], hi)):
+                if math.prod(margin := (*x.shape[:axis], size, *shape[axis + 1 :])):
+                    corner = (*inner[:axis], start, *[0] * len(shape[axis + 1 :]))
+                    boxes.append((self.broadcast(fill, margin), corner))
+        return self.define(Joined(tuple(shape), x.dtype, *zip(*boxes, strict=True)))
 
     def concatenate(self, parts: Sequence[Node], axis: int) -> Node:
-        shape = list(parts[0].shape)
-        shape[axis] = sum(part.shape[axis] for part in parts)
-        return self.define(Joined(tuple(shape), parts[0].dtype, tuple(parts), axis))
+        *starts, end = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
+        shape = replaced(parts[0].shape, axis, end)
+        corners = tuple(replaced((0,) * len(shape), axis, start) for start in starts)
+        return self.define(Joined(shape, parts[0].dtype, tuple(parts), corners))

@@ -1,5 +1,8 @@
 """Native code for JAX's primitives gives NumPy's values."""
 
+import functools
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -155,6 +158,77 @@ def test_top_k_takes_the_first_of_equals(k):
     np.testing.assert_array_equal(values, -np.sort(-x)[:, :k])
 
 
+@pytest.mark.parametrize(
+    ("length", "k"), [(2, 2), (13, 3), (16, 16), (17, 17), (64, 1), (333, 333), (2051, 50)]
+)
+def test_top_k_of_rows_in_any_order(length, k):
+    x = np.stack([*integers(2, length, reach=length), *[np.arange(length, dtype=F32)] * 5])
+    x[3], x[4], x[5], x[6] = -x[3], 0, x[5] % 16, x[6] % max(length // 4, 1)
+    _, places = natively(lambda x: lax.top_k(x, k), x, processor=some_width(length))
+    np.testing.assert_array_equal(places, np.argsort(-x, 1, stable=True)[:, :k])
+
+
+@pytest.mark.parametrize("shape", [(600_011,), (70_001, 9), (3, 400_003), (5, 9001, 21)])
+def test_a_long_reduction_is_split_the_same_for_any_number_of_threads(shape):
+    x, noise, axis = integers(*shape), normal(*shape), int(np.argmax(shape))
+
+    def totals(x, noise):
+        return x.sum(axis), x.sum(), x.argmax(axis), noise.sum(axis)
+
+    one, two = (natively(totals, x, noise, processor=replace(HOST, threads=n)) for n in (1, 2))
+    for alone, shared, expected in zip(one, two, totals(x, noise.astype(float)), strict=True):
+        np.testing.assert_array_equal(alone, shared)
+        np.testing.assert_allclose(shared, expected, atol=1e-2)
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_running_sums_never_fall_and_running_products_do_not_overflow_early(width):
+    x = np.maximum(normal(3, 1003), 0) ** 9
+    factors = np.tile(F32([1e-30, 1e-7, 1e30, 1e30, 1e-23]), 21)
+    sums, products = natively(
+        lambda x, y: (x.cumsum(1), y.cumprod()), x, factors, processor=WIDTHS[width]
+    )
+    steps = np.diff(sums)
+    assert (steps >= 0).all() and not steps[x[:, 1:] == 0].any()
+    np.testing.assert_allclose(sums, x.cumsum(1, float), 1e-5)
+    np.testing.assert_allclose(products, factors.cumprod(dtype=float), 1e-5)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_convolutions_of_any_geometry(seed):
+    rng = np.random.default_rng(seed)
+    rank, groups = seed % 3 + 1, int(rng.choice([1, 2, 6]))
+    taps, strides, gaps = rng.integers(1, 4, (3, rank)).tolist()
+    padding = rng.integers(0, 4, (rank, 2)).tolist()
+    x = integers(2, 6, *rng.integers(7, [90, 30, 12][rank - 1], rank))
+    weight = integers(int(rng.choice([6, 18])), 6 // groups, *taps, seed=1)
+    options = {"rhs_dilation": gaps, "feature_group_count": groups}
+    convolve = functools.partial(
+        lax.conv_general_dilated, window_strides=strides, padding=padding, **options
+    )
+    got = natively(convolve, x, weight, processor=some_width(seed // 3))
+    np.testing.assert_array_equal(got, convolve(x, weight))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("count", [3, 300])
+def test_a_scatter_adds_bf16_in_fp32_and_leaves_the_rest_alone(axis, count):
+    @pypto.jit
+    def kernel(x, index, ones):
+        pypto.scatter_(x, axis, index, ones, reduce="add")
+
+    x = np.full((300, 300), 256, jnp.bfloat16)
+    x.view(np.uint16)[-1, -1] = 0xFFC1  # A NaN that no arithmetic gives.
+    index = np.random.default_rng(0).integers(0, 2, (count, count), np.int32)
+    expected, places = np.full(x.shape, 256, F32), list(np.indices(index.shape))
+    places[axis] = index
+    np.add.at(expected, tuple(places), 1)
+    expected = expected.astype(x.dtype).view(np.uint16)
+    expected[-1, -1] = 0xFFC1
+    kernel(x, index, np.ones(index.shape, x.dtype))
+    np.testing.assert_array_equal(x.view(np.uint16), expected)
+
+
 MOVES = {
     "transpose": lambda xp, x: x.transpose(2, 0, 1),
     "transpose, then flatten": lambda xp, x: x.transpose(1, 2, 0).reshape(-1, 8)[::3],
@@ -162,6 +236,8 @@ MOVES = {
     "pad": lambda xp, x: xp.pad(x, ((0, 1), (2, 0), (3, 3)), constant_values=7),
     "tile": lambda xp, x: xp.tile(x[:2], (2, 1, 3)),
     "stack": lambda xp, x: xp.stack([x, -x], -1),
+    "stack of four": lambda xp, x: xp.stack([x, -x, x + 1, x * 2], -1) + 1,
+    "rows without their ends": lambda xp, x: xp.tile(x, (2, 1, 1)) * 2,
     "split": lambda xp, x: xp.concatenate(xp.split(x, [5, 16], 2)[::-1], 2),
     "take": lambda xp, x: xp.take_along_axis(x, xp.argsort(-x, 1, stable=True), 1),
     "rows": lambda xp, x: x[x[:, 0, 0].astype(np.int32) % 5],
