@@ -99,7 +99,9 @@ class NativeProgram:
     def _bound_to(self, layouts: Sequence[Any], keeps: bool, sizes: Sizes) -> HostCall:
         program, copies = self.program, {}
         if keeps or program.faults:
-            copies = dict.fromkeys(aliases(program), "a fault must leave it untouched")
+            copies = dict.fromkeys(
+                aliases(program), "it must stay as it is until the run has ended"
+            )
         sparse = {k: x for k, x in enumerate(layouts) if x[1] is not None and k not in copies}
         strides: Strides = strides_of(program, sparse)
         module = self._strided(pattern_of(strides, bool(program.sizes))) if strides else None

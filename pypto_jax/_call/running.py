@@ -23,6 +23,7 @@ from .transforms import is_tracing, is_transformed, traceable
 
 # What JAX asks of memory that it takes over without a copy.
 _ALIGNMENT = 64
+_CHEAP_TO_COPY = 2**20
 
 
 class Use(enum.Enum):
@@ -57,11 +58,18 @@ def is_plain_on_cpu(sources: Sequence[Source]) -> bool:
 
 
 def is_on_host(function: ArrayFunction, sources: Sequence[Source]) -> bool:
-    """Whether the call could run on NumPy's or torch's memory. It may read JAX arrays too."""
+    """Whether the call could run on NumPy's or torch's memory. It may have JAX arrays too."""
     others = [k for k, source in enumerate(sources) if not isinstance(source, Host)]
-    if len(others) == len(sources) or not function.updates.keys().isdisjoint(others):
+    if len(others) == len(sources) or not _are_in_one_piece([sources[k].array for k in others]):
         return False
-    return _are_in_one_piece([sources[k].array for k in others])
+    # Then a JAX array that it writes is copied. Under XLA the host's arrays would be.
+    written = [sources[k].array.nbytes for k in _written_in_jax(function, sources)]
+    hosts = sum(source.array.nbytes for source in sources if isinstance(source, Host))
+    return not written or hosts > max(4 * sum(written), _CHEAP_TO_COPY)
+
+
+def _written_in_jax(function: ArrayFunction, sources: Sequence[Source]) -> list[int]:
+    return [k for k in function.updates if not isinstance(sources[k], Host)]
 
 
 def host_call(
@@ -74,6 +82,7 @@ def host_call(
     if is_tested and not function.tests_itself(on_host=True):
         return None
     on_host = (function.trapping if is_tested else function).plan("cpu", on_host=True).on_host
+    keeps |= bool(_written_in_jax(function, sources))
     with function.own_faults():
         call = on_host([np.asarray(s.array) for s in sources], keeps) if on_host else None
     return trapping.RaisingOnHost(function, call) if call and is_tested else call
@@ -158,6 +167,7 @@ def _outputs(function: ArrayFunction, sources: Sequence[Source], use: Use) -> Se
                 "Pass a JAX array, and use the result.",
             )
         return jitted(function, None, (), refs)(*arrays)
+    donated = {*donatable(function, use is Use.DONATE and not is_transformed())} - {*refs, *hosts}
     # A JAX array may be a view of a NumPy array that is written. Then the run works on a copy.
     for keeps in (use is Use.READ, True):
         if (call := host_call(function, sources, keeps)) is None:
@@ -165,8 +175,11 @@ def _outputs(function: ArrayFunction, sources: Sequence[Source], use: Use) -> Se
         with function.own_faults():
             empty = _aligned if use is Use.READ else allocator(sources)
             if (outputs := call(list(map(np.asarray, arrays)), empty)) is not None:
+                for k in _written_in_jax(function, sources):
+                    outputs[function.updates[k]] = jnp.asarray(outputs[function.updates[k]])
+                for k in donated:
+                    arrays[k].delete()
                 return outputs
-    donated = {*donatable(function, use is Use.DONATE and not is_transformed())} - {*refs, *hosts}
     # What a callback raises comes back as an internal error too, and is not ours.
     calls_back = function.root.prints or (function.root.traps and has_mesh(arrays))
     with function.own_faults(lambda error: _is_internal(error) and not calls_back):

@@ -108,7 +108,9 @@ def shortcut_for(
     if kinds == {Host}:
         return _on_host(signature, sources, picks)
     is_wide = any(b.dtype.itemsize == 8 for b in (*signature.inputs, *signature.outputs))
-    is_jax = kinds <= {Immutable} and not is_wide
+    is_jax = kinds <= {Immutable} and not (
+        is_wide or running.is_on_host(signature.function, sources)
+    )
     return _under_jit(signature, sources, picks, donate) if is_jax else None
 
 

@@ -182,6 +182,21 @@ def test_a_captured_array_is_an_operand(array):
     assert len(recordings) == 1 and peak < table.nbytes / 2
 
 
+@pytest.mark.cpu_form
+def test_a_large_captured_array_is_not_copied_for_a_jax_array_that_is_written():
+    table = np.ones((2048, 1024), np.float32)
+
+    @pypto.jit
+    def kernel(x):
+        x[:] = x + pypto.from_numpy(table)[7:8, :4]
+
+    old = jnp.ones((1, 4))
+    facts = kernel.explain(old, platform="cpu").facts
+    assert [text[0] for name, text in facts if name == "copied"] == ["x"]
+    new = kernel(kernel(old))
+    assert isinstance(new, jax.Array) and new.tolist() == [[3] * 4] and old.is_deleted()
+
+
 def test_a_call_reads_no_more_of_a_model_than_the_body_does():
     torch = pytest.importorskip("torch")
     model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(3)))
