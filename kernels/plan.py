@@ -1,4 +1,7 @@
-"""Choose how a Program runs on a platform. Nothing else makes a Program runnable."""
+"""Choose how a Program runs on a platform. Nothing else makes a Program runnable.
+
+A back end is imported when it is first needed: Pallas and LLVM would add half to JAX's import time.
+"""
 
 from __future__ import annotations
 
@@ -17,11 +20,7 @@ from ..tracing.replay.replay import replay
 from . import devices
 from .accelerators import accelerated
 from .backend import Backend, Target
-from .cpu import choice, native
-from .cpu.one_block import OneBlock
 from .deferred import Lowering, when_lowered
-from .gpu.mosaic import MosaicGpu
-from .gpu.triton import Triton
 from .grid.stages import Stage, in_sequence
 from .processor import this_processor
 from .report import (
@@ -37,20 +36,9 @@ from .report import (
     aliases,
 )
 from .sharding import partitionable
-from .tpu.blocked import TpuBlocks
-from .tpu.copies import TpuCopies
-from .tpu.scopes import TpuScopes
 
 PLATFORMS = ("cpu", "gpu", "tpu", *devices.ACCELERATORS)
 CPU_FORMS = ("auto", "native", "xla")
-
-_ONE_BLOCK: Backend = OneBlock()
-# In the order in which they are tried.
-_GRIDDED: dict[str, tuple[Backend, ...]] = {
-    "gpu": (MosaicGpu(), Triton()),
-    "tpu": (TpuBlocks(), TpuCopies()),
-}
-_SCOPED: dict[str, tuple[Backend, ...]] = {"gpu": (), "tpu": (TpuScopes(),)}
 
 _PRINTS = "printing calls the host, which a Pallas kernel cannot do"
 _SHARDED = (
@@ -96,6 +84,8 @@ def plain_xla(name: str, platform: str, run: Run, *facts: tuple[str, str]) -> Pl
 
 
 def _on_cpu(optimised: Optimised, target: Target, form: str, fallback: Run | None) -> Plan:
+    from .cpu import choice, native
+
     reason = 'the setting is cpu="xla"' if form == "xla" else native.unavailable(target)
     if not reason and form == "auto":
         reason = choice.reason_for_xla(optimised)
@@ -110,28 +100,42 @@ def _on_cpu(optimised: Optimised, target: Target, form: str, fallback: Run | Non
         raise Unsupported(reason)
     if fallback:
         return plain_xla(optimised.recorded.name, "cpu", fallback, (NOT_NATIVE, reason))
+    from .cpu.one_block import one_block
+
     program = optimised.program
     try:
         if prints(program):
             raise Unsupported(_PRINTS)
-        stage = Stage(program, _ONE_BLOCK.launch(program, target))
+        stage = Stage(program, one_block(program))
     except Unsupported as refusal:
         stage = _as_xla(program, refusal)
     return _described(optimised, "cpu", [stage]).with_facts((NOT_NATIVE, reason))
 
 
+def _backends(platform: str) -> tuple[tuple[Backend, ...], tuple[Backend, ...]]:
+    """Those that take a grid and those that take scopes, in the order in which they are tried."""
+    if platform == "gpu":
+        from .gpu.mosaic import MosaicGpu
+        from .gpu.triton import Triton
+
+        return (MosaicGpu(), Triton()), ()
+    from .tpu.blocked import TpuBlocks
+    from .tpu.copies import TpuCopies
+    from .tpu.scopes import TpuScopes
+
+    return (TpuBlocks(), TpuCopies()), (TpuScopes(),)
+
+
 def _stages(optimised: Optimised, target: Target) -> list[Stage]:
-    gridded, scoped = (
-        [backend for backend in backends[target.platform] if not backend.unavailable(target)]
-        for backends in (_GRIDDED, _SCOPED)
-    )
+    backends = _backends(target.platform)
+    gridded, scoped = ([b for b in kind if not b.unavailable(target)] for kind in backends)
     try:
         if prints(optimised.tiled):
             raise Unsupported(_PRINTS)
         if target.is_sharded:
             raise Unsupported(_SHARDED)
         if not gridded:
-            reasons = (str(backend.unavailable(target)) for backend in _GRIDDED[target.platform])
+            reasons = (str(backend.unavailable(target)) for backend in backends[0])
             raise Unsupported(f"for {target.accelerator.kind}: {', and '.join(reasons)}")
         return accelerated(optimised, target, gridded, scoped)
     except Unsupported as refusal:

@@ -2,6 +2,8 @@ import ast
 import collections
 import graphlib
 import pathlib
+import subprocess
+import sys
 
 import pytest
 
@@ -26,3 +28,10 @@ def test_no_modules_import_one_another_in_a_circle():
     graph = pytest.importorskip("grimp").build_graph("pypto_jax", cache_dir=None)
     imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
     assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(imports) > 100
+
+
+def test_importing_the_package_loads_no_back_end():
+    code = "import sys, pypto_jax.tik; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout
+    assert b"pypto_jax.kernels.plan" in loaded.split()
+    assert not {b"llvmlite", b"jax.experimental.pallas", b"torch"} & set(loaded.split())

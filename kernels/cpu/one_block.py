@@ -7,28 +7,14 @@ from typing import Any
 import jax
 from jax.experimental import pallas as pl
 
-# Lowering any interpreted Pallas call imports these, which would triple a kernel's first call.
-from jax.experimental.pallas import mosaic_gpu, tpu  # noqa: F401
-
 from ...tracing.ir.program import Program
 from ...tracing.jaxprs.compat import output_type
 from ...tracing.jaxprs.dtypes import dtypes_of
 from ...tracing.replay.replay import replay, trace_program
-from ..backend import Target
 from ..report import Launch, Unsupported, aliases
 
 
-class OneBlock:
-    name = "compiled by XLA"
-
-    def unavailable(self, target: Target) -> None:
-        return None
-
-    def launch(self, program: Program, target: Target) -> Launch:
-        return _one_block(program)
-
-
-def _one_block(program: Program) -> Launch:
+def one_block(program: Program) -> Launch:
     if not program.outputs or not all(b.size for b in (*program.parameters, *program.outputs)):
         raise Unsupported("Pallas takes no empty array, and no kernel without an output")
     closed = trace_program(replay(program), program)
@@ -57,4 +43,4 @@ def _one_block(program: Program) -> Launch:
         return tuple(call(*arrays, *closed.consts))
 
     reason = "tiles merge into one block, since a grid on CPU copies whole arrays at each step"
-    return Launch(OneBlock.name, run, (), (), reason, (), "scratch")
+    return Launch("compiled by XLA", run, (), (), reason, (), "scratch")
