@@ -47,6 +47,10 @@ def _sign_letter(dtype: np.dtype) -> str:
 
 def _extreme(name: str) -> Rule:
     def emit(dtype: np.dtype, a: Reg, b: Reg) -> Reg:
+        for x, limit in ((a, b), (b, a)):
+            # Against a number that is no zero, only the other's NaN needs care.
+            if abs(limit.known_float or 0) > 0:
+                return (x < limit if name == "max" else x > limit).select(limit, x)
         return a.intrinsic(f"{name}imum" if a.is_float else _sign_letter(dtype) + name, b)
 
     return Rule(emit, 4)
@@ -94,6 +98,12 @@ def _abs(dtype: np.dtype, x: Reg) -> Reg:
     if x.is_float:
         return x.intrinsic("fabs")
     return x.intrinsic("smax", -x) if formats.is_signed(dtype) else x
+
+
+def _high_product(dtype: np.dtype, a: Reg, b: Reg) -> Reg:
+    width = 8 * dtype.itemsize
+    x, y = (reg.resized(f"i{2 * width}", formats.is_signed(dtype)) for reg in (a, b))
+    return (x * y >> width).resized(a.kind)
 
 
 def _round(_: np.dtype, x: Reg, rounding_method: Any) -> Reg:
@@ -165,6 +175,7 @@ RULES: dict[str, Rule] = {
     "shift_left": _shift("shl"),
     "shift_right_logical": _shift("lshr"),
     "shift_right_arithmetic": _shift("ashr"),
+    "mulhi": Rule(_high_product, 5),
     "clz": _plain(_clz, 8),
     "population_count": _plain(lambda x: x.intrinsic("ctpop"), 8),
     "abs": Rule(_abs),

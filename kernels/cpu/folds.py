@@ -180,10 +180,13 @@ def running(nests: Nests, node: Running, target: Pointer) -> None:
     width = 1 if node.combine == "mul" and node.dtype == np.float64 else width
     with nests.loops(replaced(node.shape, node.axis, 1), 8 * size) as row:
         total = StackSlot(combine.identity)
-        with nests.loop(0, size // width) as block:
-            place = replaced(row, node.axis, block * width + nests.indices.lane(width))
-            prefixes = combine.prefixes(value(place).spread(width))
-            put(place, combine(total.get(), prefixes))
-            total.set(combine(total.get(), prefixes.lane(width - 1)))
-        if size % width:
-            one_by_one(row, size - size % width, total)
+        start, rest = 0, size % width
+        for lanes in (width, 1 << max(rest.bit_length() - 1, 0)):
+            with nests.loop(0, count := (size - start) // lanes) as block:
+                place = replaced(row, node.axis, start + block * lanes + nests.indices.lane(lanes))
+                prefixes = combine.prefixes(value(place).spread(lanes))
+                put(place, combine(total.get(), prefixes))
+                total.set(combine(total.get(), prefixes.lane(lanes - 1)))
+            if (start := start + count * lanes) == size:
+                return
+        one_by_one(row, start, total)

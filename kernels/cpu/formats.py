@@ -56,6 +56,8 @@ def literal(ir: Writer, value: np.ndarray) -> Reg:
     bits = int(as_stored(value).view(f"u{value.itemsize}"))
     kind = register_kind(value.dtype)
     if kind in ("float", "double"):
+        if not np.isnan(value):
+            return ir.constant(float(value), kind)
         return ir.constant(bits, f"i{8 * value.itemsize}").bitcast(kind)
     return ir.constant(bits, kind)
 
@@ -94,7 +96,8 @@ def _saturated(x: Reg, dtype: np.dtype) -> Reg:
 
 def _widened(bits: Reg, dtype: np.dtype) -> Reg:
     if dtype == np.float16:
-        return bits.bitcast("half").cast("fpext", "float")
+        # Without the fence, LLVM moves some operations into fp16, and then does them lane by lane.
+        return bits.bitcast("half").cast("fpext", "float").intrinsic("arithmetic.fence")
     code = bits.resized("i32", is_signed=False)
     if dtype == jnp.bfloat16:
         return (code << 16).bitcast("float")
@@ -122,7 +125,7 @@ def _narrowed(x: Reg, dtype: np.dtype) -> Reg:
         return x.cast("fptrunc", "half").bitcast("i16")
     bits = x.bitcast("i32")
     if dtype == jnp.bfloat16:
-        # The CPUs' own bf16 instructions flush subnormals.
+        # The CPUs' own bf16 instructions flush subnormals, and testing for those costs more.
         return (x.is_nan().select(0x7FC00000, carried_to_even(bits, 16)) >> 16).resized("i16")
     if dtype == jnp.float8_e8m0fnu:
         code = (bits > 1 << 22).select(bits + (1 << 22) >> 23, 0)

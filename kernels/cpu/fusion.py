@@ -77,7 +77,10 @@ def rows_of(node: Node, corner: Place, sizes: Sequence[int], computes: bool) -> 
 
     if not computes:
         return cut(node)
-    return replace(node, shape=cut(node).shape, operands=tuple(map(cut, node.operands)))
+    assert isinstance(node, Stored)
+    return replace(
+        node, shape=cut(node).shape, operands=tuple(map(cut, node.operands)), output=None
+    )
 
 
 def _own_axes(step: Define | Write) -> int:

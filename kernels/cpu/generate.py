@@ -160,7 +160,8 @@ class _CodeGenerator:
         for step in fused.before:
             self._step(step)
         nodes = (step.node for step in fused.members if isinstance(step, Define))
-        kept = {x: self._take(x, math.prod(self._frame(x))) for x in nodes if x not in ending}
+        lasting = (x for x in nodes if x not in ending or (isinstance(x, Stored) and x.output))
+        kept = {x: self._take(x, math.prod(self._frame(x))) for x in lasting}
         axis, size = fused.chunk()
         count, rest = divmod(fused.rows[axis], size)
         had_passes, nests.has_passes = nests.has_passes, True
@@ -204,6 +205,8 @@ class _CodeGenerator:
 
     def _take(self, owner: Node | Buffer, size: int) -> Pointer:
         nests = self._nests
+        if isinstance(owner, Stored) and owner.output:
+            return nests.blocks[owner.output]
         if size == 1:
             return Pointer(nests.ir.stack(formats.memory_kind(owner.dtype)))
         self._held[owner] = nests.arena, nests.arena.take(size * owner.dtype.itemsize)

@@ -101,7 +101,9 @@ class Read(Node):
 
 @dataclass(eq=False)
 class Stored(Node):
-    """A tile that is computed whole, into scratch."""
+    """A tile that is computed whole: into scratch, or into the `output` that it fills."""
+
+    output: Buffer | None = field(default=None, kw_only=True)
 
 
 @dataclass(eq=False)

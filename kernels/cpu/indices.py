@@ -132,6 +132,11 @@ class Indices:
     def _varies(self, atom: Atom) -> bool:
         return any(self._registers[value].lanes > 1 for value in atom.values)
 
+    def uniform_part(self, index: Index) -> Index:
+        """The terms that all lanes share."""
+        terms = index.terms.items() if isinstance(index, IndexExpr) else ()
+        return index - sum(scalars.symbol(a) * weight for a, weight in terms if self._varies(a))
+
     def as_run(self, index: Index) -> tuple[Index, int, int] | None:
         """`(first, step, width)`, if the lanes of `index` are evenly spaced."""
         varying = (

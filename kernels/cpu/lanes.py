@@ -190,8 +190,13 @@ class TileEvaluator:
         kind, run = formats.memory_kind(dtype), self.indices.as_run(offset)
         if run is None:
             self.scattered += 1
-            pointers = block.at(self.indices.evaluate(offset), dtype)
-            places = [pointers.lane(k) for k in range(pointers.lanes)]
+            uniform = self.indices.uniform_part(offset)
+            start = block.at(self.indices.evaluate(uniform), dtype)
+            lo, hi = scalars.bounds(offset - uniform)
+            steps = self.indices.evaluate(
+                offset - uniform, "i32" if max(-lo, hi) < 2**31 else "i64"
+            )
+            places = [start.offset(steps.lane(k), kind) for k in range(steps.lanes)]
         else:
             first, step, width = run
             start = block.at(self.indices.evaluate(first), dtype)

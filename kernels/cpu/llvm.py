@@ -38,6 +38,11 @@ class Reg:
         return self.kind in _FLOATS
 
     @property
+    def known_float(self) -> float | None:
+        is_known = self.text.startswith("0x")
+        return struct.unpack(">d", bytes.fromhex(self.text[2:]))[0] if is_known else None
+
+    @property
     def suffix(self) -> str:
         """How the type is spelt in an intrinsic's name."""
         return f"v{self.lanes}" * (self.lanes > 1) + _SUFFIXES.get(self.kind, self.kind)

@@ -234,6 +234,27 @@ def _as_one_row(nests: Nests, window: Window, value: Node) -> Node | None:
     return row if not scattered and lines <= nests.probe([value], axis, width)[0] else None
 
 
+def _regrouped(
+    nests: Nests, window: Window, value: Node, indices: Sequence[Node], mode: StoreMode
+) -> bool:
+    """Write a reshaped tile in its old shape, if in the new one its lanes would come singly."""
+    axis = vector_axis(value.shape)
+    if not isinstance(value, Reshape) or value in nests.views or axis is None:
+        return False
+    if not value.regroups or not nests.is_scattered(value, axis, is_aligned=False):
+        return False
+    (source,) = value.operands
+    if window.is_whole and window.buffer not in nests.layouts:
+        write(nests, Window.whole(window.buffer, source.shape), source, mode=mode)
+        return True
+    with nests.temporary(source.shape, source.dtype) as block:
+        fill(nests, block, source)
+        copy = Node(value.shape, value.dtype, ())
+        nests.views[copy] = View.dense(block, value.shape)
+        write(nests, window, copy, indices, mode=mode)
+    return True
+
+
 def write(
     nests: Nests,
     window: Window,
@@ -244,6 +265,8 @@ def write(
     is_in_place: bool = False,
 ) -> None:
     if 0 in (value.size, window.buffer.size):
+        return
+    if mask is None and not is_in_place and _regrouped(nests, window, value, indices, mode):
         return
     if mask is None and (row_of_all := _as_one_row(nests, window, value)):
         window, value = Window.whole(window.buffer, row_of_all.shape), row_of_all

@@ -122,19 +122,23 @@ class Nests(TileEvaluator):
     def _counter(self, reg: Reg, count: Index) -> Index:
         return self.indices.named(reg, 0, scalars.bounds(count)[1] - 1)
 
-    def probe(self, nodes: Sequence[Node], axis: int, width: int) -> tuple[int, int]:
+    def probe(
+        self, nodes: Sequence[Node], axis: int, width: int, is_aligned: bool = True
+    ) -> tuple[int, int]:
         """For one vector along an axis: how many instructions, and how many scattered loads."""
         shape, before = nodes[0].shape, self.scattered
         with self.ir.discarded() as lines:
             unknown = Reg(self.ir, "undef", "i64")
             place = tuple(self.indices.named(unknown, 0, size - 1) for size in shape)
             block = self.indices.named(unknown, 0, (shape[axis] - 1) // width)
-            self.values(replaced(place, axis, self.vector(block, width, shape[axis])), *nodes)
+            first = self.first_lane(block, width, shape[axis])
+            first = first if is_aligned else self.indices.named(unknown, 0, shape[axis] - width)
+            self.values(replaced(place, axis, first + self.indices.lane(width)), *nodes)
         return len(lines), self.scattered - before
 
-    def is_scattered(self, node: Node, axis: int) -> bool:
+    def is_scattered(self, node: Node, axis: int, is_aligned: bool = True) -> bool:
         width = min(self.processor.lanes, _power_below(node.shape[axis]))
-        return width == 1 or self.probe([node], axis, width)[1] > 0
+        return width == 1 or self.probe([node], axis, width, is_aligned)[1] > 0
 
     def width(self, nodes: Sequence[Node], axis: int) -> int:
         """How many elements along an axis to take at a time."""

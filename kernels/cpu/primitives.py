@@ -17,7 +17,7 @@ from ...tracing.ir import scalars
 from ...tracing.ir.program import Dim, Window
 from ...tracing.ir.scalars import INT32_MAX, Index, Value
 from ...tracing.ir.shapes import dense_strides, replaced
-from ...tracing.jaxprs.compat import interpret, scan_counts
+from ...tracing.jaxprs.compat import equations, interpret, scan_counts
 from ...tracing.jaxprs.dtypes import is_float
 from ...tracing.jaxprs.expansions import EXPANSIONS, expansion_of
 from ..report import Unsupported
@@ -43,6 +43,7 @@ from .tiles import BOOL, INT32, INT64, GraphBuilder, arithmetic_dtype, scratch
 # What only tells XLA or a derivative something.
 _IDENTITIES = ("copy", "copy_p", "optimization_barrier", "stop_gradient", "pypto_no_derivative")
 _FOLDS = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "and": "and", "or": "or"}
+_MOST_UNROLLED = 512  # In equations.
 _KEPT_PARAMETERS = ("y", "rounding_method", "exponent_bits", "mantissa_bits")
 
 
@@ -412,6 +413,11 @@ class Primitives(GraphBuilder):
 
     def _on_scan(self, _: Any, *args: Node, jaxpr: Any, length: int, **params: Any) -> list[Node]:
         fixed, carried = scan_counts(params)
+        is_plain = len(args) == fixed + carried == fixed + len(jaxpr.out_avals)
+        if is_plain and length * sum(1 for _ in equations(jaxpr.jaxpr)) <= _MOST_UNROLLED:
+            for _ in range(length):  # The state then stays in registers.
+                args = (*args[:fixed], *self.call(jaxpr, args))
+            return list(args[fixed:])
         states = [self.copy_of(x) for x in args[fixed : fixed + carried]]
         stacks = [scratch((length, *a.shape), a.dtype) for a in jaxpr.out_avals[carried:]]
         index = Value((), np.int32, (0, max(length - 1, 0)))

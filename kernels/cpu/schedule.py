@@ -142,7 +142,12 @@ class Schedule:
                 uses[step.value].add(_Consumer(step))
                 for node in (*step.indices, *filter(None, [step.mask])):
                     uses[node].add(_Consumer(step, (node,)))
-            elif isinstance(step, Define) and (own := uses.pop(step.node, None)):
+            elif isinstance(step, Define):
+                own = uses.pop(step.node, set())
+                if isinstance(step.node, Stored) and step.node.output:
+                    own.add(_Consumer(step))
+                if not own:
+                    continue
                 self._settle(step, own)
                 for operand, passed in self._passed_on(step, own):
                     uses[operand] |= passed

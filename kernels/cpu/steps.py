@@ -39,11 +39,14 @@ from .graph import (
     Bind,
     Clear,
     Conditional,
+    Fold,
     Joined,
     Node,
     Read,
+    Reinterpret,
     Repeat,
     Reshape,
+    Running,
     Step,
     Write,
     joined_parts,
@@ -55,6 +58,8 @@ from .tiles import INT64, arithmetic_dtype, scratch
 
 # Proving that a smaller buffer needs no clearing takes longer than it can save.
 _WORTH_A_PROOF = 1024
+# These lie in memory just as an output does.
+_IN_ONE_PIECE = Fold, Joined, Reinterpret, Running
 # Ranking a row of a scatter takes as long as widening and narrowing this many elements.
 _ELEMENTS_PER_RANK = 64
 
@@ -90,6 +95,9 @@ class _StepBuilder(Primitives):
         self._top = self.steps
         self._private: Collection[Buffer] | None = None  # Those of the shared loop that is open.
         local = set(writes(body)) - {*program.parameters, *program.outputs}
+        self._outermost = set(body)
+        self._loaded = {s.window.buffer for s in walk(body) if isinstance(s, Load)}
+        self._copies = self._final_copies(local)
         # What is written to a parameter that is no output must not reach the caller's array.
         local_copies = [b for b in writes(body) if b not in local and b not in program.outputs]
         large = {
@@ -158,7 +166,7 @@ class _StepBuilder(Primitives):
                 else:
                     node = self.padded(source, valid, self.constant(statement.fill))
                 self._bind(result, node)
-            case Store():
+            case Store() if statement not in self._copies:
                 self._store(statement)
             case Declare():
                 self._clear(statement.buffer)
@@ -177,22 +185,46 @@ class _StepBuilder(Primitives):
         mask = None
         if store.mask is not None:
             mask = self.broadcast(self._operand(store.mask, np.dtype(bool)), window.shape)
-        is_in_parts = isinstance(value, Joined) and not value.is_woven
-        if original := self._original(store, value):
+        source = value.operands[0] if isinstance(value, Reshape) else value
+        is_in_parts = mask is None and lanes_are_distinct(window)
+        if original := self._original(store, source):
             self._buffers[store.window.buffer] = original
         elif indices and value.size and store.mode != "set" and arithmetic_dtype(dtype) != dtype:
             self._accumulate_wide(Write(self.site, window, value, indices, mask, store.mode))
-        elif is_in_parts and mask is None and lanes_are_distinct(window):
-            assert isinstance(value, Joined)
+        elif isinstance(value, Joined) and is_in_parts and not value.is_woven:
             for part in joined_parts(window, value):
                 self.steps.append(Write(self.site, *part, mode=store.mode))
+        elif isinstance(source, _IN_ONE_PIECE) and not source.output and self._fills_output(store):
+            source.output = window.buffer
         else:
             self.steps.append(Write(self.site, window, value, indices, mask, store.mode))
+
+    def _fills_output(self, store: Store) -> bool:
+        """Whether an output is there only to take this value, which may then be made in place."""
+        buffer = store.window.buffer
+        is_plain = buffer in self._program.outputs and buffer not in (*self._strided, *self._loaded)
+        is_only = self._writers[buffer] == 1 and store in self._outermost
+        return is_plain and is_only and store.overwrites_buffer
+
+    def _final_copies(self, local: Collection[Buffer]) -> set[Store]:
+        """Stores that only copy a finished local buffer to an output, which now takes its place."""
+        copies, later = set(), set[Buffer]()
+        stores: dict[Value, Store] = {}
+        for s in reversed(self._program.body):
+            if isinstance(s, Store) and isinstance(s.value, Value) and self._fills_output(s):
+                stores[s.value] = s
+            if isinstance(s, Load) and s.result in stores and s.window.is_whole:
+                buffer, output = s.window.buffer, stores[s.result].window.buffer
+                is_free = buffer in local and buffer not in (*later, *self._buffers)
+                if is_free and (buffer.size, buffer.dtype) == (output.size, output.dtype):
+                    self._buffers[buffer] = output
+                    copies.add(stores[s.result])
+            later.update(writes((s,)))
+        return copies
 
     def _original(self, store: Store, value: Node) -> Buffer | None:
         """The constant argument that a buffer only ever holds a copy of, as after `unsqueeze`."""
         buffer, program = store.window.buffer, self._program
-        value = value.operands[0] if isinstance(value, Reshape) else value
         if not (store.overwrites_buffer and isinstance(value, Read) and value.window.is_whole):
             return None
         source = value.window.buffer
@@ -200,7 +232,7 @@ class _StepBuilder(Primitives):
             return None
         is_constant = source in program.parameters and not self._writers[source]
         is_only_store = self.steps is self._top and self._writers[buffer] == 1
-        is_local = buffer not in (*program.parameters, *program.outputs)
+        is_local = buffer not in (*program.parameters, *program.outputs, *self._buffers)
         return source if is_constant and is_only_store and is_local else None
 
     def _accumulate_wide(self, write: Write) -> None:

@@ -36,12 +36,15 @@ from .graph import (
     Write,
 )
 from .indices import Place
+from .llvm import Reg
 
 Shape = Sequence[int]
 AnyNode = TypeVar("AnyNode", bound=Node)
 
 SCRATCH = Scope("scratch", Level.LOCAL)
 BOOL, INT32, INT64, FLOAT32 = map(np.dtype, (np.bool_, np.int32, np.int64, np.float32))
+# These give one of their operands, but perhaps for its sign.
+_CHOICES = ("abs", "neg", "max", "min", "select_n")
 _PREDICATES = ("eq", "ne", "lt", "le", "gt", "ge", "is_finite")
 
 
@@ -55,10 +58,15 @@ def scratch(shape: Shape, dtype: np.dtype) -> Buffer:
     return Buffer("", tuple(shape), dtype, SCRATCH)
 
 
+def _high_half(x: Reg) -> Reg:
+    return (x.bitcast("i32") >> 16).resized("i16")
+
+
 class GraphBuilder:
     def __init__(self, site: Site, processor: Processor) -> None:
         self.site, self.processor = site, processor
         self.steps: list[Step] = []
+        self._in_bfloat16: set[Node] = set()
 
     @contextlib.contextmanager
     def nested(self) -> Iterator[list[Step]]:
@@ -142,6 +150,10 @@ class GraphBuilder:
     def convert(self, x: Node, dtype: Any) -> Node:
         if x.dtype == dtype:
             return x
+        if isinstance(x, Constant) and x.size == 1 and dtype == FLOAT32 and x.dtype.itemsize <= 4:
+            return self.constant(x.array, dtype)
+        if dtype == jnp.bfloat16 and self.holds_bfloat16(x):
+            return self.define(Pointwise(x.shape, np.dtype(dtype), (x,), _high_half, 2))
         if isinstance(whole := self.reshape(x, x.shape), Joined):
             # The parts may then go straight to where they are stored.
             parts = tuple(self.convert(part, dtype) for part in whole.operands)
@@ -175,7 +187,19 @@ class GraphBuilder:
         emit = functools.partial(rule.emit, wide, **params)
         if name in _PREDICATES:
             return self.define(Pointwise(shape, BOOL, args, emit, rule.cost))
-        return self.convert(self.define(Pointwise(shape, wide, args, emit, rule.cost)), dtype)
+        node = self.define(Pointwise(shape, wide, args, emit, rule.cost))
+        if name in _CHOICES and all(map(self.holds_bfloat16, args[name == "select_n" :])):
+            self._in_bfloat16.add(node)
+        return self.convert(node, dtype)
+
+    def holds_bfloat16(self, x: Node) -> bool:
+        """Whether an fp32 tile is known to need no rounding on its way to bf16."""
+        while isinstance(x, Remap | Reshape):
+            x = x.operands[0]
+        if isinstance(x, Constant):
+            return x.dtype == FLOAT32 and x.size == 1 and not x.array.view(np.uint32) & 0xFFFF
+        is_widened = isinstance(x, Convert) and x.operands[0].dtype == jnp.bfloat16
+        return x.dtype == FLOAT32 and (is_widened or x in self._in_bfloat16)
 
     def where(self, condition: Node, a: Node | float, b: Node | float) -> Node:
         return self.apply("select_n", condition, b, a)

@@ -31,11 +31,8 @@ _ROUNDS = 10
 
 
 def _wide_product(x: jax.Array, factor: int) -> tuple[jax.Array, jax.Array]:
-    """The high and the low word, by 16-bit halves, since not every platform has 64 bits."""
-    x_high, x_low, high, low = x >> 16, x & 0xFFFF, factor >> 16, factor & 0xFFFF
-    middle = x_high * low + (x_low * low >> 16)
-    carry = (middle & 0xFFFF) + x_low * high
-    return x_high * high + (middle >> 16) + (carry >> 16), x * np.uint32(factor)
+    """The high and the low word."""
+    return lax.mulhi(x, jnp.full_like(x, factor)), x * np.uint32(factor)
 
 
 def _philox(seed: Sequence[jax.Array], blocks: int) -> list[jax.Array]:

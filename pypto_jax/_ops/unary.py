@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from .._lang.access import wrap
@@ -95,20 +96,22 @@ def exp(input: Tensor, precision_type: PrecisionType = _FAST) -> Tensor:
     return _real(jnp.exp, input)
 
 
-def _nearest_exponent(power: jax.Array) -> jax.Array:
-    limit = -jnp.finfo(power.dtype).minexp
-    return lax.stop_gradient(jnp.clip(jnp.rint(power), -limit, limit))
+def _normal_exponent(whole: jax.Array, dtype: np.dtype) -> jax.Array:
+    limit = -jnp.finfo(dtype).minexp
+    return jnp.clip(whole, -limit, limit)
 
 
 # XLA's exp2 and log2 go through base e, and miss the powers of two themselves.
 def _exp2(x: jax.Array) -> jax.Array:
-    whole = _nearest_exponent(x)
+    whole = _normal_exponent(jnp.rint(lax.stop_gradient(x)), x.dtype)
     return jnp.exp((x - whole) * math.log(2)) * power_of_two(whole, x.dtype)
 
 
 def _log2(x: jax.Array) -> jax.Array:
-    whole = _nearest_exponent(jnp.log(x) / math.log(2))
-    return whole + jnp.log(x * power_of_two(-whole, x.dtype)) / math.log(2)
+    info = jnp.finfo(x.dtype)
+    bits = lax.bitcast_convert_type(jnp.abs(lax.stop_gradient(x)) * math.sqrt(2), f"int{info.bits}")
+    whole = _normal_exponent((bits >> info.nmant) - (info.maxexp - 1), x.dtype)
+    return whole.astype(x.dtype) + jnp.log(x * power_of_two(-whole, x.dtype)) * (1 / math.log(2))
 
 
 @op(FLOATS + I8 + U8 + I16 + I32, method=True)

@@ -71,7 +71,11 @@ def bits_of(x: jax.Array) -> jax.Array:
 def power_of_two(exponent: jax.Array, dtype: DTypeLike = np.float32) -> jax.Array:
     """Exactly `2 ** exponent`, for whole exponents that give a normal number."""
     info = jnp.finfo(dtype)
-    biased = exponent.astype(f"int{info.bits}") + (info.maxexp - 1)
+    whole, bias = f"int{info.bits}", info.maxexp - 1
+    if exponent.dtype == dtype:  # This sum has the biased exponent in its low bits.
+        biased = lax.bitcast_convert_type(exponent + (2.0**info.nmant + bias), whole)
+    else:
+        biased = exponent.astype(whole) + bias
     return lax.bitcast_convert_type(biased << info.nmant, dtype)
 
 
@@ -137,7 +141,7 @@ def _integer_to_integer(x: jax.Array, dtype: np.dtype, saturate: bool) -> jax.Ar
 
 
 def _float_to_integer(x: jax.Array, dtype: np.dtype, mode: Rounding, saturate: bool) -> jax.Array:
-    whole = jnp.where(jnp.isnan(x), 0, TO_WHOLE[mode](x))
+    whole = jnp.where(jnp.isnan(x), 0, x if mode == Rounding.TRUNCATE else TO_WHOLE[mode](x))
     # XLA's own conversion saturates, so the low bits come by way of a wider, signed type.
     signed = whole.astype(f"int{max(32, 8 * dtype.itemsize)}")
     result = _integer_to_integer(signed, dtype, saturate)

@@ -229,6 +229,22 @@ def test_a_scatter_adds_bf16_in_fp32_and_leaves_the_rest_alone(axis, count):
     np.testing.assert_array_equal(x.view(np.uint16), expected)
 
 
+def test_results_are_made_in_their_outputs_and_may_be_used_again():
+    @pypto.jit
+    def kernel(x, index, sums, twin, shifted, added, before):
+        running = pypto.cumsum(x, 1)
+        sums[:], twin[:], shifted[:] = running, running, running + 1
+        copy = pypto.index_add(x, 0, index, x)
+        before[:] = copy
+        added[:] = pypto.index_add_(copy, 0, index, x)
+
+    x, index = integers(300, 501), np.arange(300, dtype=np.int32)[::-1].copy()
+    outputs = [np.ones_like(x) for _ in range(5)]
+    kernel(x, index, *outputs)
+    expected = x.cumsum(1), x.cumsum(1), x.cumsum(1) + 1, x + 2 * x[::-1], x + x[::-1]
+    np.testing.assert_array_equal(outputs, expected)
+
+
 MOVES = {
     "transpose": lambda xp, x: x.transpose(2, 0, 1),
     "transpose, then flatten": lambda xp, x: x.transpose(1, 2, 0).reshape(-1, 8)[::3],
