@@ -38,6 +38,7 @@ from ..tracing.ir.program import (
 )
 from ..tracing.jaxprs.compat import equations, without_mesh
 from ..tracing.jaxprs.dtypes import width_for
+from ..tracing.jaxprs.float_mode import keeping_subnormals
 from ..tracing.jaxprs.kinds import ELEMENTWISE, RESHAPES
 from ..tracing.passes.bitcasts import without_lost_derivatives
 from ..tracing.passes.optimise import Optimised, optimise
@@ -48,6 +49,7 @@ from ..tracing.passes.rows import for_each, stacked
 from ..tracing.passes.specialise import Specialiser
 from ..tracing.record.sizes import SizeNeeded
 from ..tracing.replay.replay import replay
+from ..tracing.replay.wide_gradients import with_wide_repeats
 from .lru import LruCache
 
 Positions = tuple[int, ...]
@@ -170,7 +172,8 @@ class ArrayFunction(abc.ABC):
     def own_faults(self, is_ours: Callable[[Exception], bool] = bool) -> Iterator[None]:
         """The Program was valid when it was recorded, so a failure to compile it is our own."""
         try:
-            yield
+            with keeping_subnormals():
+                yield
         except (KernelError, MemoryError, Warning, FloatingPointError):  # The last is debug_nans'.
             raise
         except Exception as error:
@@ -348,7 +351,7 @@ class Recorded(ArrayFunction):
 
     @functools.cached_property
     def _with_derivatives(self) -> Program:
-        program = without_lost_derivatives(self.program)
+        program = with_wide_repeats(without_lost_derivatives(self.program))
         return silent(program) if self.is_beyond_jax else program
 
     @functools.cached_property

@@ -14,6 +14,7 @@ from ..tracing.checks.instrument import Checks
 from ..tracing.ir.effects import writes
 from ..tracing.ir.program import Buffer, Declare, Level, Program, Scope
 from ..tracing.ir.scalars import Value
+from ..tracing.jaxprs.float_mode import keeping_subnormals
 from ..tracing.passes.fp32 import in_fp32
 from ..tracing.passes.optimise import STEPS
 from ..tracing.passes.specialise import Specialiser
@@ -218,6 +219,7 @@ class Signature:
         return self.specialised(specialiser, template=self, sizes=sizes, specialiser=specialiser)
 
 
+@keeping_subnormals()
 def record(name: str, arguments: Arguments, sizes: Sizes, settings: Settings) -> Signature:
     call, sources, kinds = arguments.call, arguments.sources, arguments.kinds
     shapes = {k: list(sources[k].shape) for k in arguments.owners}

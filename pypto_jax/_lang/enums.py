@@ -47,6 +47,14 @@ class DataType(_Named):
     DT_HF4 = "undescribed hf4"
     DT_FP4_E1M2X2 = "undescribed e1m2"
 
+    def __eq__(self, other: object) -> bool:
+        """As NumPy's dtypes do, it also equals the scalar type that it stands for."""
+        if isinstance(other, np.dtype | type):
+            return self.value == (getattr(other, "name", None) or getattr(other, "__name__", None))
+        return self is other
+
+    __hash__ = enum.Enum.__hash__
+
     @property
     def dtype(self) -> np.dtype:
         if self.value.startswith("undescribed"):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from .._ascend import fits
 from ..tracing.analysis.origins import Origin, Origins
@@ -25,10 +25,12 @@ def _warn(cause: str, fix: str) -> None:
         emitter().expect(0, lambda: (cause, fix), is_error=False)
 
 
-def expect_dtype(claim: str, dtype: DataType, allowed: Sequence[DataType]) -> None:
+def expect_dtype(
+    claim: str, dtype: DataType, allowed: Sequence[DataType], fix: Callable[..., str]
+) -> None:
     if dtype not in allowed:
         names = ", ".join(option.name for option in allowed)
-        _warn(f"On Ascend, {claim} {names}; not {dtype.name}.", "Convert with pypto.cast.")
+        _warn(f"On Ascend, {claim} {names}; not {dtype.name}.", fix(dtype, allowed))
 
 
 def _report(misfits: Iterable[fits.Misfit]) -> None:

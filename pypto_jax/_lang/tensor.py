@@ -19,9 +19,19 @@ from ..tracing.jaxprs.dtypes import width_for
 from ..tracing.record.eager import Held
 from .contents import Backing, Content, Storage
 from .enums import CachePolicy, DataType, Size, TileOpFormat, data_type
+from .hints import instead_of_method
 from .signatures import public_methods
 from .state import emitter, recorder, sizes, state
-from .symbolic import Scalar, SymbolicScalar, SymInt, as_python_int, index_of, static_int, symbolic
+from .symbolic import (
+    Scalar,
+    SymbolicScalar,
+    SymInt,
+    as_python_int,
+    index_of,
+    is_scalar,
+    static_int,
+    symbolic,
+)
 
 if TYPE_CHECKING:
     from .methods import TensorMethods
@@ -31,6 +41,19 @@ else:
 MAX_RANK = 8
 
 _ids = itertools.count()
+_REFLECTED = {
+    np.add: "__radd__",
+    np.subtract: "__rsub__",
+    np.multiply: "__rmul__",
+    np.divide: "__rtruediv__",
+    np.floor_divide: "__rfloordiv__",
+    np.remainder: "__rmod__",
+    np.power: "__rpow__",
+    np.less: "__gt__",
+    np.less_equal: "__ge__",
+    np.greater: "__lt__",
+    np.greater_equal: "__le__",
+}
 
 
 class ShapeList(list[Any]):
@@ -199,6 +222,22 @@ class Tensor(TensorMethods):
         # A view would pin the buffer, and turn the next in-place update into a copy.
         return np.array(self.to_jax(), dtype)
 
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        # NumPy's operators come here too, as in `np.float32(2) * tensor`.
+        is_ours = self is not inputs[0] and (state.in_kernel or is_scalar(inputs[0]))
+        if is_ours and ufunc in _REFLECTED and method == "__call__" and not options:
+            return getattr(self, _REFLECTED[ufunc])(inputs[0])
+        if recorder() is not None:
+            raise KernelTypeError(
+                "A Tensor has no data while its kernel is being recorded, so "
+                f"`np.{ufunc.__name__}` cannot take it.",
+                instead_of_method(ufunc.__name__),
+            )
+        if any(isinstance(out, Tensor) for out in options.get("out", ())):
+            return NotImplemented
+        arrays = (np.asarray(x) if isinstance(x, Tensor) else x for x in inputs)
+        return getattr(ufunc, method)(*arrays, **options)
+
     def __repr__(self) -> str:
         if self._problem is not None:
             return f"<{self._problem.cause}>"
@@ -243,6 +282,7 @@ class Tensor(TensorMethods):
         def __gt__(self, other: Tensor | Scalar) -> Tensor: ...
         def __ge__(self, other: Tensor | Scalar) -> Tensor: ...
         def assemble(self, input: Tensor, offsets: Sequence[SymInt]) -> None: ...
+        def astype(self, dtype: Any) -> Tensor: ...
         def axpy_(self, x: Tensor, alpha: float = 1.0) -> Tensor: ...
         def move(self, src: Tensor) -> None: ...
         def tril_(self, diagonal: SymInt = 0) -> Tensor: ...
@@ -254,12 +294,7 @@ class Tensor(TensorMethods):
         def __getattr__(self, name: str) -> Any:
             if name.startswith("_"):
                 raise AttributeError(name)
-            fix = (
-                "Use pypto.cast(tensor, dtype)."
-                if name == "to"
-                else f"Try pypto.{name}(tensor, ...)."
-            )
-            raise MissingName(f"A Tensor has no attribute `{name}`.", fix)
+            raise MissingName(f"A Tensor has no attribute `{name}`.", instead_of_method(name))
 
 
 def _is_untouched(storage: Any) -> bool:

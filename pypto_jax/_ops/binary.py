@@ -21,6 +21,7 @@ from .._lang.symbolic import Scalar, is_float_scalar, is_scalar
 from .._lang.tensor import Tensor, content_of
 from ..tracing.ir import scalars
 from ..tracing.ir.program import Operand
+from ..tracing.jaxprs import kinks
 from ..tracing.jaxprs.dtypes import is_float
 from .checks import (
     is_int,
@@ -234,7 +235,7 @@ def pow(
     if not (is_scalar(input) or is_scalar(other)):
         base, exponent = numbers_of(input), numbers_of(other, "other")
         dtype = _promoted(base.dtype, exponent.dtype)
-        formula = jnp.power if is_float(dtype) else _integer_power
+        formula = kinks.power if is_float(dtype) else _integer_power
         return pointwise(formula, base, exponent, dtype=dtype)
     is_fractional = is_float_scalar(input if is_scalar(input) else other)
     operands = _numbers(input, other, is_fractional)
@@ -247,7 +248,7 @@ def pow(
     if is_float(dtype):
         if is_scalar(other) and not is_fractional:  # A 16-bit float would lose its parity.
             operands[1] = scalar_of(other, FLOAT32, "other")
-        return pointwise(jnp.power, *operands, dtype=dtype)
+        return pointwise(jnp.power if power else kinks.power, *operands, dtype=dtype)
     if is_fractional and (power is None or not float(power).is_integer()):
         return pointwise(_truncated_power, *operands)
     if is_scalar(other):
@@ -288,7 +289,7 @@ def hypot(input: Tensor | Scalar, other: Tensor | Scalar) -> Tensor:
 @op(FLOATS)
 def atan2(y: Tensor | Scalar, x: Tensor | Scalar) -> Tensor:
     """The angle of the point (x, y)."""
-    return _real(jnp.arctan2, operands_of(True, y=y, x=x))
+    return _real(kinks.angle, operands_of(True, y=y, x=x))
 
 
 def _exp_of_difference(a: jax.Array, b: jax.Array) -> jax.Array:

@@ -11,6 +11,7 @@ from jax import lax
 
 from .._lang.access import Tile, reshape_value, wrap
 from .._lang.enums import CastMode, DataType, SaturationMode, data_type
+from .._lang.signatures import public
 from .._lang.tensor import Tensor
 from ..tracing.ir import scalars
 from ..tracing.jaxprs.dtypes import is_float
@@ -62,6 +63,14 @@ def cast(
     if saturate and is_float(target) and _highest(target) < _highest(tile.dtype):
         return lanewise(_clipped, tile, dtype=target, mode=ROUNDINGS[mode])
     return lanewise(convert, tile, dtype=target, mode=ROUNDINGS[mode], saturate=saturate)
+
+
+def _astype(self: Tensor, dtype: DataType) -> Tensor:
+    return cast(self, dtype)
+
+
+# Under NumPy's name, by which chex widens bf16 to compare it.
+Tensor.astype = public(_astype)  # type: ignore[method-assign]
 
 
 def _highest(dtype: np.dtype) -> float:

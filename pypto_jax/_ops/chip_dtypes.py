@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._lang.enums import DataType, TopKAlgo
@@ -49,6 +49,31 @@ _OWN_INDICES = {"scatter_update": named_types("INT16 INT32 INT64")}
 _SECOND_OPERANDS = ("other", "mat2", "mat_b")
 
 
+def _by_casts(source: DataType, targets: Sequence[DataType]) -> str:
+    """Advice: the fewest of the chip's casts that lead to one of `targets`, by the widest types."""
+    if source is DataType.DT_BOOL:
+        return "Make numbers of it with `pypto.where(tensor, 1.0, 0.0)`."
+    if list(targets) == [DataType.DT_BOOL]:
+        return "Compare it with zero, as in `pypto.ne(tensor, 0.0)`."
+    routes: dict[DataType, DataTypes] = {source: ()}
+    least_bytes = min(source.dtype.itemsize, max(end.dtype.itemsize for end in targets), 4)
+    for dtype in (queue := [source]):
+        if dtype in targets:
+            steps = ", then to ".join(f"pypto.{step.name}" for step in routes[dtype])
+            return f"Cast to {steps}."
+        if dtype.dtype.itemsize < least_bytes:
+            continue  # It would lose what both ends can hold.
+        for step in sorted(_CASTS.get(dtype, ()), key=_preference):
+            if step not in routes:
+                routes[step] = (*routes[dtype], step)
+                queue.append(step)
+    return "No cast on the chip does that. Convert the array outside the kernel."
+
+
+def _preference(dtype: DataType) -> tuple[int, bool]:
+    return -min(dtype.dtype.itemsize, 4), dtype.dtype.kind in "iu"
+
+
 def expect_dtypes(
     name: str, taken: DataTypes | None, given: Mapping[str, Any], result: Any
 ) -> None:
@@ -61,19 +86,21 @@ def expect_dtypes(
         return
     for operand in (first, *(tensors[what] for what in _SECOND_OPERANDS if what in tensors)):
         if taken is not None:
-            expect_dtype(f"{name} takes", operand.dtype, taken)
+            expect_dtype(f"{name} takes", operand.dtype, taken, _by_casts)
     if "index" in tensors:
         allowed = _OWN_INDICES.get(name, _INDICES)
-        expect_dtype(f"the index of {name} is", tensors["index"].dtype, allowed)
+        expect_dtype(f"the index of {name} is", tensors["index"].dtype, allowed, _by_casts)
     source = first.dtype
     if name == "cast" and source not in _CASTS and result.dtype != source:
-        expect_dtype("cast takes", source, tuple(_CASTS))
+        expect_dtype("cast takes", source, tuple(_CASTS), _by_casts)
     elif name == "cast" and result.dtype != source:
-        expect_dtype(f"a cast of {source.name} gives", result.dtype, _CASTS[source])
+        claim = f"a cast of {source.name} gives"
+        expect_dtype(claim, result.dtype, _CASTS[source], lambda end, _: _by_casts(source, [end]))
     elif name == "matmul" and source in _PRODUCTS and not _is_scaled(given):
-        expect_dtype(f"a matmul of {source.name} gives", result.dtype, _PRODUCTS[source])
+        claim, fix = f"a matmul of {source.name} gives", "Give one of those as `out_dtype`."
+        expect_dtype(claim, result.dtype, _PRODUCTS[source], lambda *_: fix)
     elif name == "topk" and given.get("algo") != TopKAlgo.RADIX_SELECT:
-        expect_dtype("topk by MERGE_SORT takes", source, (DataType.DT_FP32,))
+        expect_dtype("topk by MERGE_SORT takes", source, (DataType.DT_FP32,), _by_casts)
 
 
 def _is_scaled(given: Mapping[str, Any]) -> bool:

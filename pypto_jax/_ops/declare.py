@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, cast
 
 from .._lang import rules
+from .._lang.hints import FUNCTIONS
 from .._lang.signatures import wrong_call
 from .._lang.state import emitter, recorder, sizes
 from .._lang.tensor import Tensor
@@ -78,6 +79,8 @@ def op(
         OPS[name] = Op(
             name, public, dtypes, method, operator, experimental, unit, tile_rank_of, max_rank
         )
+        if not experimental:
+            FUNCTIONS.add(name)
         if method:
             setattr(Tensor, name, public)
         if operator:

@@ -16,6 +16,7 @@ from .._lang.access import Tile, reshape_value, wrap
 from .._lang.signatures import public
 from .._lang.symbolic import Element, Scalar, is_scalar
 from .._lang.tensor import Tensor
+from ..tracing.jaxprs.kinks import at_least, at_most, leaky
 from .checks import (
     floats_of,
     name_of,
@@ -28,7 +29,6 @@ from .checks import (
 )
 from .declare import BOOL, FLOATS, FP16, FP32, I8, I16, I32, U8, op
 from .pointwise import BOOLEAN, FLOAT32, broadcast, lanewise, operands_of, pointwise
-from .unary import leaky
 
 _COMPARABLE = FP16 + FP32 + I16
 
@@ -136,7 +136,7 @@ def clip(
                 f"`input`, {list(tile.shape)}.",
                 "Expand `input` first with pypto.expand_clone.",
             )
-    steps = tuple(jnp.maximum if what == "min" else jnp.minimum for what in bounds)
+    steps = tuple(at_least if what == "min" else at_most for what in bounds)
     return pointwise(_clip, *operands, steps=steps)
 
 

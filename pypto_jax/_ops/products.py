@@ -21,6 +21,7 @@ from ..tracing.ir import scalars
 from ..tracing.ir.program import Operand
 from ..tracing.ir.shapes import cdiv
 from ..tracing.jaxprs.dtypes import is_float
+from ..tracing.jaxprs.kinks import rectify
 from ..tracing.replay.rounding import bits_of, convert, keep_mantissa, widen
 from .casting import ROUNDINGS
 from .checks import (
@@ -41,7 +42,6 @@ from .declare import BF16, FLOATS, FP4, FP8, FP16, I8, Unit, compute, op
 from .extents import limited
 from .layout import transpose
 from .pointwise import FLOAT32, INT32, broadcast, lanewise
-from .unary import rectify
 
 _TF32_BITS = 10
 _EXTRAS = ("bias_tensor", "relu_type", "scale", "scale_tensor", "trans_mode")

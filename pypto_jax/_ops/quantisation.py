@@ -110,7 +110,9 @@ def _quant_mx(x: jax.Array, axis: int, round_up: bool, dtype: np.dtype) -> tuple
     exponent = jnp.maximum((largest - unit + (2**23 - 1 if round_up else 0)) >> 23, -127)
     scaled = jnp.clip(runs * power_of_two(-exponent)[..., None], -top, top)
     elements = narrow(scaled.reshape(*outer, -1)[..., :length], dtype)
-    scales = lax.bitcast_convert_type((exponent + 127).astype(np.uint8), jnp.float8_e8m0fnu)
+    # FP4 has no NaN, so the scale holds it.
+    codes = jnp.where(largest & 0x7FFFFFFF > 0x7F800000, 255, exponent + 127)
+    scales = lax.bitcast_convert_type(codes.astype(np.uint8), jnp.float8_e8m0fnu)
     return jnp.moveaxis(elements, -1, axis), jnp.moveaxis(scales, -2, axis)
 
 
@@ -127,6 +129,7 @@ def quant_mx(
     Each run of 32 along `axis` shares an E8M0 scale: the axis shrinks 64-fold, and a last axis
     of 2 is added. With `a` the run's largest magnitude and `top` that of the format, the
     exponent is `floor(log2(a)) - floor(log2(top))`, or `ceil(log2(a / top))` for `ROUND_UP`.
+    A run that holds a NaN gets the scale NaN.
     """
     tile, dtype = floats_of(input), data_type(quant_dtype, "quant_dtype").dtype
     at, group = _shared_axis(tile, axis), 2 * MX_RUN

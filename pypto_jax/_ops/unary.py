@@ -19,6 +19,7 @@ from .._lang.enums import LogBaseType, PrecisionType
 from .._lang.symbolic import Scalar, static_int
 from .._lang.tensor import Tensor
 from ..tracing.jaxprs.dtypes import is_float
+from ..tracing.jaxprs.kinks import absolute, leaky, rectify
 from ..tracing.replay.rounding import power_of_two
 from .checks import (
     floats_of,
@@ -51,7 +52,7 @@ def _whole(formula: Callable[..., Any], input: Tensor) -> Tensor:
 @op(FLOATS + I8 + I16 + I32, method=True)
 def abs(input: Tensor) -> Tensor:
     """The absolute value."""
-    return pointwise(jnp.abs, numbers_of(input))
+    return pointwise(absolute, numbers_of(input))
 
 
 @op(FLOATS + I16 + I32, method=True, operator="neg")
@@ -296,14 +297,6 @@ def round(input: Tensor, decimals: int = 0) -> Tensor:
         return pointwise(_round_fraction, tile, scalar_of(10 ** min(places, 400), wide, "decimals"))
     unit = min(10 ** min(-places, 400), int(jnp.finfo(wide).max))
     return pointwise(_round_to_multiple, tile, scalar_of(unit, wide, "decimals"))
-
-
-def rectify(x: jax.Array) -> jax.Array:
-    return jnp.where(x <= 0, 0, x)
-
-
-def leaky(x: jax.Array, slope: jax.Array) -> jax.Array:
-    return jnp.where(x >= 0, x, slope * x)
 
 
 @op(FLOATS + I16 + I32, method=True)

@@ -12,6 +12,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr
 from jax.typing import DTypeLike
 
 from .compat import equations
+from .float_mode import keeping_subnormals
 
 
 def is_float(dtype: DTypeLike) -> bool:
@@ -25,7 +26,7 @@ def constant(number: Any, dtype: DTypeLike) -> np.ndarray:
         return np.array(int(number) % 2**64, np.uint64).astype(dtype)
     if isinstance(number, int) and abs(number) >= 2**1023:
         number = np.inf if number > 0 else -np.inf
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore"), keeping_subnormals():
         return np.array(number, np.float64).astype(dtype)
 
 

@@ -36,6 +36,7 @@ from ..jaxprs.dtypes import width_for
 from ..replay import memory
 from ..replay.evaluate import evaluate, index_dtype
 from ..replay.exact import Ops
+from ..replay.wide_gradients import repeating_in_fp32, widened
 from .emitter import Emitter
 from .forks import require_working_jax
 
@@ -49,10 +50,10 @@ class Contents(Protocol):
 
 
 class Held:
-    """Contents that are a JAX array or a tracer."""
+    """Contents that are a JAX array or a tracer. Loads of a tracer share one `wide` copy."""
 
     def __init__(self, array: Any) -> None:
-        self.array = array
+        self.write(array)
 
     def read(self) -> Any:
         if not isinstance(self.array, jax.core.Tracer) and self.array.is_deleted():
@@ -64,6 +65,7 @@ class Held:
 
     def write(self, array: Array) -> None:
         self.array = array
+        self.wide = widened(array) if isinstance(array, jax.core.Tracer) else None
 
 
 class Eager(Emitter):
@@ -82,7 +84,9 @@ class Eager(Emitter):
             case Compute(jaxpr=jaxpr):
                 with width_for(*(aval.dtype for aval in (*jaxpr.in_avals, *jaxpr.out_avals))):
                     pairs = zip(statement.args, jaxpr.in_avals, strict=True)
-                    arrays = _compiled(jaxpr)(*(_operand(x, aval.dtype) for x, aval in pairs))
+                    args = [_operand(x, aval.dtype) for x, aval in pairs]
+                    is_traced = any(isinstance(arg, jax.core.Tracer) for arg in args)
+                    arrays = _compiled(repeating_in_fp32(jaxpr) if is_traced else jaxpr)(*args)
                 for result, array in zip(statement.results, arrays, strict=True):
                     result.data = array
             case Mask(result=result):
@@ -183,7 +187,13 @@ def _store_lanes(
 
 
 def _load(window: Window) -> Any:
-    array = window.buffer.data.read()
+    data = window.buffer.data
+    if isinstance(data, Held) and data.wide is not None and data.wide is not data.array:
+        return _lanes(window, data.wide).astype(data.array.dtype)
+    return _lanes(window, data.read())
+
+
+def _lanes(window: Window, array: Any) -> Any:
     if window.is_whole and window.shape == array.shape:
         return array
     general, slots, operands = _generalise(window)

@@ -34,6 +34,7 @@ from ..ir.program import (
 from ..ir.scalars import Index, IndexExpr, Value
 from ..jaxprs.compat import without_mesh
 from ..jaxprs.dtypes import constant, is_float, width_for
+from ..jaxprs.float_mode import keeping_subnormals
 from ..replay.evaluate import index_dtype
 from .sizes import Sizes
 
@@ -62,6 +63,7 @@ def _trace(
     with (
         width_for(*dtypes),
         without_mesh(),
+        keeping_subnormals(),
         jax.numpy_dtype_promotion("standard"),
         jax.numpy_rank_promotion("allow"),
     ):

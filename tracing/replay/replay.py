@@ -20,6 +20,7 @@ from . import hazards, memory
 from .evaluate import evaluate, repeat
 from .exact import Ops
 from .refusals import no_derivative
+from .wide_gradients import buffers_to_hold_wide, is_half, widened
 
 BufferArrays = dict[ir.Buffer, Any]
 
@@ -87,17 +88,23 @@ class Replay:
         self.isolated = set() if differentiable else hazards.loads_to_isolate(program)
         self.reshaping = set() if differentiable else hazards.reshaping_loads(program)
         self.as_bits = set() if differentiable else hazards.buffers_to_hold_as_bits(program)
+        self.as_fp32 = buffers_to_hold_wide(program) if differentiable else set()
         self.frames = {} if differentiable else hazards.frames_to_hold(program)
 
     def call(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
         program = self.program
         with width_for(*dtypes_in(program)), jax.numpy_dtype_promotion("standard"):
             self.ops = Ops(s.jaxpr for s in ir.walk(program.body) if isinstance(s, ir.Compute))
+            self._hold_wide(list(self.values))
             for buffer, array in zip(program.parameters, arrays, strict=True):
                 held = self._fenced(buffer, jnp.asarray(array).reshape(self._frame(buffer)))
                 self.memory[buffer] = self._packed(buffer, held)
             self.block(program.body, program.outputs)
             return tuple(map(self._output, program.outputs))
+
+    def _hold_wide(self, values: Iterable[Value]) -> None:
+        if self.differentiable:
+            self.values |= {v: widened(self.values[v]) for v in values if is_half(v.dtype)}
 
     def _frame(self, buffer: ir.Buffer) -> tuple[int, ...]:
         return self.frames.get(buffer, buffer.shape)
@@ -110,18 +117,22 @@ class Replay:
         return self._unpacked(buffer, array).reshape(buffer.shape)
 
     def _packed(self, buffer: ir.Buffer, x: Any) -> Any:
+        x = widened(x) if buffer in self.as_fp32 else x
         return lax.bitcast_convert_type(x, np.uint16) if buffer in self.as_bits else x
 
     def _unpacked(self, buffer: ir.Buffer, x: Any) -> Any:
+        x = x.astype(buffer.dtype) if buffer in self.as_fp32 else x
         return lax.bitcast_convert_type(x, buffer.dtype) if buffer in self.as_bits else x
 
     def contents(self, buffer: ir.Buffer) -> Any:
         if buffer in self.memory:
             return self.memory[buffer]
-        return jnp.zeros(self._frame(buffer), np.uint16 if buffer in self.as_bits else buffer.dtype)
+        dtype = np.float32 if buffer in self.as_fp32 else buffer.dtype
+        return jnp.zeros(self._frame(buffer), np.uint16 if buffer in self.as_bits else dtype)
 
     def lookup(self, value: Value) -> Any:
-        return self.values[value]
+        array = self.values[value]
+        return array.astype(value.dtype) if self.differentiable and is_half(value.dtype) else array
 
     def operand(self, operand: ir.Operand, dtype: Any = None) -> Any:
         if isinstance(operand, Value):
@@ -135,6 +146,7 @@ class Replay:
     def block(self, block: ir.Block, live_after: Iterable[ir.Buffer]) -> None:
         for statement, live in with_liveness(block, live_after):
             self.statement(statement, live)
+            self._hold_wide(statement.defines)
 
     def statement(self, statement: ir.Statement, live: frozenset[ir.Buffer]) -> None:
         match statement:

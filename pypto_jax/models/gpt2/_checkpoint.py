@@ -43,7 +43,7 @@ def extra(module: str) -> Any:
     except ImportError as error:
         raise KernelError(
             f"This needs the package {module}.",
-            'Install it with `pip install "pypto_jax[models]"`.',
+            'In a checkout of pypto_jax, run: pip install ".[models]"',
         ) from error
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from ..._ascend.chips import FLOATS
+from ...tracing.jaxprs.kinks import absolute, rectify
 from ...tracing.replay.rounding import widen
 from .._elaborate.overflow import Overflow, may_overflow, narrow
 from .._record.builder import Builder
@@ -41,7 +42,7 @@ def identity(x: Array) -> Array:
 
 
 def relu(x: Array) -> Array:
-    return jnp.maximum(x, 0)
+    return rectify(x)
 
 
 class Operation(NamedTuple):
@@ -60,7 +61,7 @@ def _reciprocal(x: Array) -> Array:
 
 
 UNARY = {
-    "abs": Operation(jnp.abs, "abs(src)", _F),
+    "abs": Operation(absolute, "abs(src)", _F),
     "relu": Operation(relu, "max(src, 0)", _F16_FIRST | {"int32": "310P"}),
     "exp": Operation(jnp.exp, "exp(src)", _F16_FIRST),
     "ln": Operation(jnp.log, "ln(src)", _F16_FIRST),

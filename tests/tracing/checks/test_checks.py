@@ -310,7 +310,7 @@ def test_fp32_tells_rounding_from_logic():
 FAULTY = """\
 import numpy as np, pypto_jax as pypto
 def test_it():
-    pypto.jit(lambda x: x[9:10])(np.ones(4, np.float32))
+    pypto.jit(lambda x: pypto.view(x, [2], [8], [2]))(np.ones(9, np.float32))
 test_it() if __name__ == "__main__" else None
 """
 
