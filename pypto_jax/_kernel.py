@@ -12,7 +12,7 @@ from ._call import checking, running, trapping
 from ._call.checking import Outcome
 from ._call.kernel import interceptor
 from ._call.signatures import Call, Signature
-from ._call.sources import Host, Source, needs_operator, require_writable
+from ._call.sources import Host, Source, needs_operator
 from ._call.torch_compat import is_in_torch_compile
 from ._pictures import display, report
 from ._pictures.subject import Subject
@@ -89,7 +89,7 @@ class Kernel(Tunable):
         return self._inspect(signature, sources, lambda outcome, _: outcome.findings)
 
     def _run_checked(self, signature: Signature, sources: list[Source], raises: bool = True) -> Any:
-        require_writable([sources[k] for k in signature.updated], sources)
+        signature.make_writable(sources)
 
         def deliver(outcome: Outcome, outputs: Sequence[Any]) -> Any:
             checking.report(outcome.findings, raises)

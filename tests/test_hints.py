@@ -40,12 +40,12 @@ def resolves(root, path):
 @pytest.mark.parametrize("root", [pypto, tik, jax, np], ids=["pypto", "tik", "jax", "np"])
 def test_dotted_names_exist(root):
     prefix = {pypto: "pypto", tik: "tik", jax: "jax", np: "np"}[root]
-    paths = named(rf"(?<![\w./-]){prefix}\.(?!md\b)([A-Za-z]\w*(?:\.[A-Za-z]\w*)*)")
+    paths = named(rf"(?<![\w./\"-]){prefix}\.(?!md\b)([A-Za-z]\w*(?:\.[A-Za-z]\w*)*)")
     assert paths and [path for path in paths if not resolves(root, path)] == []
 
 
 def test_constants_pages_and_extras_exist():
-    assert [x for x in named(r"\b(?:DT|TILEOP)_[A-Z0-9_]+") if not hasattr(pypto, x)] == []
+    assert [x for x in named(r"\bDT_[A-Z0-9_]+") if not hasattr(pypto, x)] == []
     assert [x for x in named(r"docs/[\w-]+\.md") if not (ROOT / x).exists()] == []
     extras = re.findall(r"^(\w+) = \[", (ROOT / "pyproject.toml").read_text(), re.MULTILINE)
     assert set(named(r'pip install "\.\[(\w+)')) <= set(extras)
@@ -70,7 +70,7 @@ def test_methods_and_keywords_in_hints_exist():
     keywords = {name for x in functions for name in inspect.signature(x).parameters}
     torchs = {"no_grad", "to_dense", "resolve_neg", "mark_static"}
     others = {"get_context", "multiprocessing_context", "runtime_options", "bias_tensor", "d_out"}
-    known = {*members, *keywords, *torchs, *others, "pypto_jax"}
+    known = {*members, *keywords, *torchs, *others, "pypto_jax", "if_scopes"}
     words = {word for hint in hints() for word in re.findall(r"\b[a-z]+(?:_[a-z0-9]+)+\b", hint)}
     assert len(words) > 40 and sorted(words - known) == []
 

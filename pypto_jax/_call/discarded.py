@@ -8,11 +8,13 @@ from types import FrameType
 
 from ..tracing.ir.libraries import is_library
 
+_OURS = ("pypto_jax._", "pypto_jax.tracing.")
+
 
 def is_result_discarded() -> bool:
     """As in `kernel(x, out)` or `unused = kernel(x, out)`, through helpers that return it."""
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_globals.get("__name__", "").startswith("pypto_jax._"):
+    while frame and frame.f_globals.get("__name__", "").startswith(_OURS):
         frame = frame.f_back
     while frame and not is_library(frame.f_globals.get("__name__")):
         ops = list(dis.get_instructions(frame.f_code))

@@ -20,7 +20,7 @@ from .guards import NO_GUARDS, Guards
 from .import_paths import found_at, import_path_of, running_module
 from .shortcuts import Shortcuts, shortcut_for, shortcut_key
 from .signatures import Arguments, Call, Settings, Signature
-from .sources import Immutable, Source, note_donation, require_writable, source_of
+from .sources import Immutable, Source, note_donation, source_of
 from .torch_compat import is_in_torch_compile
 from .transforms import is_transformed
 
@@ -123,8 +123,8 @@ class Dispatcher(abc.ABC):
         return result
 
     def _run(self, signature: Signature, sources: list[Source]) -> Any:
+        signature.make_writable(sources)
         written = [sources[k] for k in signature.updated]
-        require_writable(written, sources)
         immutable = [source.name for source in written if type(source) is Immutable]
         if immutable and is_transformed() and is_result_discarded():
             raise KernelError(

@@ -21,9 +21,18 @@ from ..tracing.passes.specialise import Specialiser
 from ..tracing.record.recorder import Recorder
 from ..tracing.record.sizes import Sizes
 from .checking import Checked
+from .discarded import is_result_discarded
 from .functions import Recorded, function_of
 from .guards import NO_GUARDS, Guards
-from .sources import Fresh, Immutable, Source, lost_write, result_converter
+from .sources import (
+    Fresh,
+    Immutable,
+    Source,
+    lost_write,
+    require_writable,
+    result_converter,
+    thawed,
+)
 
 GM = Scope("gm", Level.GLOBAL)
 
@@ -184,6 +193,14 @@ class Signature:
     def supplied(self, sources: Sequence[Source]) -> list[Source]:
         """The source of each parameter."""
         return [sources[k] for k in self.parameters]
+
+    def make_writable(self, sources: list[Source]) -> None:
+        """Raise unless the run's writes can be delivered, if only as arrays that it returns."""
+        returned = {leaf.buffer for leaf in self.leaves if isinstance(leaf, Slot)}
+        for k in (k for k in self.updated if self.slots[k].buffer in returned):
+            if (copy := thawed(sources[k])) is not sources[k] and not is_result_discarded():
+                sources[k] = copy
+        require_writable([sources[k] for k in self.updated], sources)
 
     def deliver(self, sources: Sequence[Source], outputs: Sequence[Any]) -> Any:
         delivered = {k: sources[k].deliver(outputs[out]) for k, out in self.updated.items()}

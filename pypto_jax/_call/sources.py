@@ -18,7 +18,13 @@ from .torch_compat import has_dual_level, is_torch, is_watched_by_torch
 
 def is_array(value: Any) -> bool:
     kinds = (jax.Array, np.ndarray, jax.ShapeDtypeStruct, jax.Ref)
-    return isinstance(value, kinds) or is_torch(value)
+    return isinstance(value, kinds) or is_torch(value) or is_flax_array(value)
+
+
+def is_flax_array(value: Any) -> bool:
+    nnx = sys.modules.get("flax.nnx")
+    is_variable = isinstance(value, getattr(nnx, "Variable", ()))
+    return is_variable and isinstance(value.get_value(), jax.Array | np.ndarray)
 
 
 def is_traced(value: Any) -> bool:
@@ -211,6 +217,14 @@ class Immutable(Source):
             )
 
 
+class _Variable(Immutable):
+    """A Flax variable, such as an nnx.Param. It takes its new value, as Flax's updates give it."""
+
+    def deliver(self, result: Any) -> Any:
+        self.original.set_value(super().deliver(result))
+        return self.original
+
+
 class Fresh(Source):
     """A ShapeDtypeStruct, which stands for zeros."""
 
@@ -300,6 +314,19 @@ class _Negated(Host):
         return super().deliver(self.array)
 
 
+def thawed(source: Source) -> Source:
+    """A copy of NumPy's view of a JAX array, which can no more be written than that array."""
+    if type(source) is not Host or source.is_captured or source.array.flags.writeable:
+        return source
+    owner = source.array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    # JAX owns the memory through the array itself or a capsule.
+    if not isinstance(owner, jax.Array) and type(owner).__name__ != "PyCapsule":
+        return source
+    return Host(source.name, copy := source.array.copy(), copy)
+
+
 def note_donation(arrays: Iterable[Any], kernel: str) -> None:
     """Leave the kernel's name on the arrays that it took, for the error of their next use."""
     for array in arrays:
@@ -333,6 +360,8 @@ def source_of(name: str, value: Any) -> Source:
         source = Immutable(name, value, value)
     elif isinstance(value, jax.ShapeDtypeStruct):
         source = Fresh(name, value, value)
+    elif is_flax_array(value):
+        source = _Variable(name, value, jnp.asarray(value.get_value()))
     elif is_array(value):
         kind = _Negated if is_torch(value) and value.is_neg() else Host
         source = kind(name, value, host_view(name, value))

@@ -92,11 +92,12 @@ def _require_operands(y: Tensor, x: Tensor) -> None:
         raise KernelValueError(
             f"axpy_: `y` has format {y.format.name} and `x` has {x.format.name}, but their formats "
             "must be the same.",
-            "Use TILEOP_ND for both.",
+            "Use pypto.TileOpFormat.TILEOP_ND for both.",
         )
     if y.format == TileOpFormat.TILEOP_NZ:
         raise KernelValueError(
-            "axpy_: `y` and `x` have format TILEOP_NZ, which is not supported.", "Use TILEOP_ND."
+            "axpy_: `y` and `x` have format TILEOP_NZ, which is not supported.",
+            "Use pypto.TileOpFormat.TILEOP_ND.",
         )
 
 

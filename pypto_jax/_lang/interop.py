@@ -9,7 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._call.sources import Host, Immutable, Source, host_view, is_torch, is_traced, source_of
+from .._call.sources import (
+    Host,
+    Immutable,
+    Source,
+    host_view,
+    is_flax_array,
+    is_torch,
+    is_traced,
+    source_of,
+)
 from ..tracing.ir.errors import KernelError, KernelTypeError, KernelValueError
 from ..tracing.jaxprs.dtypes import width_for
 from ..tracing.record.eager import Held
@@ -87,7 +96,7 @@ def from_numpy(array: np.ndarray, name: str = "") -> Tensor:
 @public
 def from_jax(array: jax.Array, name: str = "") -> Tensor:
     """A Tensor that takes over a JAX array or tracer: `axpy_` and kernels may donate it."""
-    _require(isinstance(array, jax.Array), array, "a JAX array")
+    _require(isinstance(array, jax.Array) or is_flax_array(array), array, "a JAX array")
     return wrap_source(source_of(name or "array", array), name)
 
 

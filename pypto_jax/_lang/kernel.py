@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._ascend.timing.groups import Tiling
+from .._call.discarded import is_result_discarded
 from .._call.guards import Guards, while_a_body_runs
 from .._call.import_paths import found_at, import_path_of
 from .._call.signatures import Argument, Call, Recording, Slot
@@ -27,6 +28,7 @@ from .._call.sources import (
     lost_write,
     require_writable,
     result_converter,
+    thawed,
 )
 from .._kernel import Kernel
 from .._tuning.candidates import Tuning
@@ -219,8 +221,10 @@ class PyptoKernel(Kernel):
             tensors = _working_copies(binding, sources)
             result = self._run_body(binding, tensors, body)
         pairs = [(t, s) for t, s in zip(tensors, sources, strict=True) if _was_written(t)]
-        require_writable([source for _, source in pairs], sources)
         handed_back = [_buffer(x) for x in jax.tree.leaves(result) if isinstance(x, Tensor)]
+        if pairs and not is_result_discarded():
+            pairs = [(t, thawed(s) if _buffer(t) in handed_back else s) for t, s in pairs]
+        require_writable([source for _, source in pairs], sources)
         for tensor, source in pairs:
             if type(source) is Immutable and _buffer(tensor) not in handed_back:
                 raise lost_write(source.name)

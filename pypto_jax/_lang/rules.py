@@ -101,7 +101,7 @@ def expect_vector_tile(name: str, tensor: Tensor, max_rank: int | None = 4) -> N
     if max_rank is not None and rank > max_rank:
         _warn(f"On Ascend, {name} takes {max_rank} axes at most, not {rank}.", "Reshape first.")
     if tensor.format == TileOpFormat.TILEOP_NZ:
-        _warn(f"On Ascend, {name} takes no TILEOP_NZ tensor.", "Use TILEOP_ND.")
+        _warn(f"On Ascend, {name} takes no TILEOP_NZ tensor.", "Use pypto.TileOpFormat.TILEOP_ND.")
     # Published kernels give these a tile of higher rank.
     is_excused = len(tile) > rank and (name == "cast" or tensor.size == 1)
     if not tile:

@@ -15,6 +15,7 @@ import numpy as np
 from ..._ascend.chips import FLOATS, ITEMSIZE
 from ...tracing.ir.errors import KernelError, KernelTypeError, user_frame, warn
 from ...tracing.jaxprs.dtypes import constant
+from ...tracing.jaxprs.float_mode import keeping_subnormals
 from .._tree import Const, ScalarOp, Sum, Term
 
 # Terms are walked recursively, and a shared part is walked each time it occurs.
@@ -167,14 +168,16 @@ def number(value: Any, role: str) -> int | float | Expr:
     if isinstance(value, numbers.Integral | np.bool_):
         return int(value)
     if isinstance(value, numbers.Real):
-        return float(value)
+        with keeping_subnormals():
+            return float(value)
     raise KernelTypeError(f"{role} must be a number, a Scalar or an Expr, not {value!r}.")
 
 
 def immediate(value: int | float, dtype: str) -> Const:
     """A Python number, rounded or wrapped to `dtype`."""
     if dtype in FLOATS:
-        return Const(float(constant(value, dtype)), "float")
+        with keeping_subnormals():
+            return Const(float(constant(value, dtype)), "float")
     if isinstance(value, float) and not np.isfinite(value):
         raise KernelTypeError(f"{value} has no {dtype} value.")
     return Const(int(constant(value, dtype)), "int")

@@ -54,16 +54,27 @@ def test_assertions_pass_and_fail_on_tensors(assertion, right, wrong, mode):
 
 
 class TestVariants(chex.TestCase):
-    @chex.variants(with_jit=True, without_jit=True, with_device=True, with_pmap=True)
+    @chex.all_variants
     def test_both_languages(self):
         assert self.variant(library.axpy)(jnp.ones(4), jnp.arange(4.0)).tolist() == [1, 2, 3, 4]
         assert self.variant(tik.reduce_sum(8))(jnp.arange(8.0)).tolist() == [28]
 
-    @chex.variants(without_device=True)
-    def test_on_the_host(self):
-        # jax.device_get gives read-only arrays, so the output must be a fresh one.
-        result = self.variant(library.softmax)(jnp.ones((1, 4)), jax.ShapeDtypeStruct((1, 4), "f4"))
-        assert result.tolist() == [[0.25] * 4]
+    @chex.all_variants
+    def test_an_output_of_zeros(self):
+        x = jnp.ones((1, 4))
+        for _ in range(2):
+            assert self.variant(library.softmax)(x, jnp.zeros_like(x)).tolist() == [[0.25] * 4]
+
+
+@pytest.mark.parametrize("way", ["__call__", "check", "eager"])
+def test_a_host_view_of_a_jax_array_is_never_written(way):
+    call, zeros = getattr(library.softmax, way), jnp.zeros((1, 4))
+    x, out = np.ones((1, 4), np.float32), jax.device_get(zeros)
+    for _ in range(2):
+        assert call(x, out).tolist() == [[0.25] * 4]
+    with pytest.raises(pypto.KernelError, match="read-only"):
+        call(x, out)
+    assert not out.any() and not zeros.any()
 
 
 def test_max_traces_under_pypto_jit_counts_recordings():
@@ -128,3 +139,17 @@ def test_a_tree_of_tensors_is_tested_for_nans():
 def test_numpy_gets_no_numbers_from_a_recorded_tensor(use):
     with pytest.raises(pypto.KernelError, match="no data while"):
         pypto.jit(lambda x: use(np.asarray(x))).explain(np.ones((3, 4), np.float32))
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_16_bit_tensors_are_compared_strictly_and_in_ulps(dtype):
+    x = jnp.ones(4, dtype)
+    tensor, near = pypto.from_jax(jnp.ones(4, dtype)), jnp.nextafter(x, x * 2)
+    for pair in ((tensor, x), (x, tensor)):
+        chex.assert_trees_all_equal(*pair, strict=True)
+    with pytest.raises(AssertionError):
+        chex.assert_trees_all_equal(tensor, np.ones(4, np.int32), strict=True)
+    chex.assert_trees_all_close_ulp(tensor, near, maxulp=1)
+    chex.assert_trees_all_close_ulp(near, tensor, maxulp=1)
+    with pytest.raises(AssertionError):
+        chex.assert_trees_all_close_ulp(tensor, jnp.nextafter(near, x * 2), maxulp=1)
