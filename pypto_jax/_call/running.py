@@ -123,6 +123,7 @@ def jitted(
     def kernel(*arrays: Any) -> tuple[Any, ...]:
         values = [a[...] if k in refs else a for k, a in enumerate(arrays)]
         is_placed = platform is not None and not has_mesh(values)
+        results: list[Any]
         with function.own_faults():
             if not is_placed:
                 results = [*on_any_mesh(traceable(function))(*values), *[None] * is_tested]

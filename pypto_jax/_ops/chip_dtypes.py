@@ -57,7 +57,8 @@ def _by_casts(source: DataType, targets: Sequence[DataType]) -> str:
         return "Compare it with zero, as in `pypto.ne(tensor, 0.0)`."
     routes: dict[DataType, DataTypes] = {source: ()}
     least_bytes = min(source.dtype.itemsize, max(end.dtype.itemsize for end in targets), 4)
-    for dtype in (queue := [source]):
+    queue: list[DataType] = [source]
+    for dtype in queue:
         if dtype in targets:
             steps = ", then to ".join(f"pypto.{step.name}" for step in routes[dtype])
             return f"Cast to {steps}."

@@ -94,7 +94,8 @@ class Eager(Emitter):
                     valid = [_operand(count, np.int32) for count in statement.valid]
                     result.data = _masked(_operand(statement.source), valid, statement.fill)
             case Trap(condition=0) if all(isinstance(n, int) for n in statement.witnesses):
-                raise KernelError(*statement.describe(*statement.witnesses), statement.site.where)
+                cause, fix = statement.describe(*statement.witnesses)
+                raise KernelError(cause, fix, statement.site.where)
             case Print():
                 args = [_operand(arg) for arg in statement.args]
                 if any(isinstance(arg, jax.core.Tracer) for arg in args):
