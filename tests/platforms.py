@@ -62,6 +62,16 @@ def require_fixed_sizes(optimised):
         raise Unsupported("another form is forced")
 
 
+def has_status(optimised):
+    """For a stand-in for `plan`: no accelerator gets such a Program, which tests traps on CPU.
+
+    Planned with cpu="xla", it is passed over for the kernel's own.
+    """
+    from pypto_jax.tracing.ir.program import STATUS
+
+    return any(buffer.scope == STATUS for buffer in optimised.recorded.outputs)
+
+
 @pytest.fixture(autouse=True, scope="module")
 def other_platforms(request):
     interpreted, targets, form = map(request.config.getoption, ("interpret", "compile_for", "cpu"))
@@ -76,6 +86,8 @@ def other_platforms(request):
 
     def redirected(optimised, platform, cpu, **options):
         cpu, program = form if form and cpu == "auto" else cpu, optimised.recorded
+        if (interpreted or targets) and has_status(optimised):
+            return plan(optimised, platform, cpu="xla", **options)
         if platform != "cpu" or options.get("fallback"):
             return plan(optimised, platform, cpu=cpu, **options)
         if interpreted or targets:

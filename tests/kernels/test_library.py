@@ -17,7 +17,7 @@ from pypto_jax.kernels.plan import plan
 from tests.kernels import library_calls
 from tests.kernels.cases import BF16, F16, F32, optimised, pallas_calls
 from tests.kernels.library_calls import SORTS
-from tests.platforms import require_fixed_sizes
+from tests.platforms import has_status, require_fixed_sizes
 from tests.pypto_jax.library import test_kernels as kernels
 from tests.pypto_jax.library import test_serving as serving
 from tests.pypto_jax.models import test_kernels as tokens
@@ -79,8 +79,8 @@ def test_values(monkeypatch, platform, call):
     plans = []
 
     def interpreted(program, name, **options):
-        if name != "cpu":
-            return plan(program, name, **options)
+        if name != "cpu" or has_status(program):
+            return plan(program, name, **options | {"cpu": "xla"})
         require_fixed_sizes(program)
         plans.append(plan(program, platform, interpret=True))
         return plans[-1]

@@ -14,6 +14,7 @@ from pypto_jax.kernels.plan import plan
 from tests.kernels.cases import optimised
 from tests.kernels.compilers import compile_where_installed
 from tests.kernels.instruction_calls import PAIRS, one_call
+from tests.platforms import has_status
 from tests.pypto_jax.ops.cases import CASES
 from tests.pypto_jax.ops.harness import Trial, is_float, wild
 from tests.pypto_jax.ops.test_against_numpy import dtypes_of
@@ -40,7 +41,9 @@ def run_alone(trial):
 def test_every_op_in_every_dtype(monkeypatch, platform, start):
     programs = []
 
-    def interpreted(program, _, **__):
+    def interpreted(program, _, **options):
+        if has_status(program):
+            return plan(program, "cpu", **options | {"cpu": "xla"})
         programs.append(program)
         return plan(program, platform, interpret=True)
 

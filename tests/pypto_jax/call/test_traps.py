@@ -192,6 +192,7 @@ def test_negative_and_huge_indices(index, says):
         pypto.jit(pick)(TABLE, np.int64([index, 1]), np.zeros((2, 8), np.float32))
 
 
+@pytest.mark.cpu_form
 def test_the_error_says_what_was_written_and_donation_stays():
     kernel = pypto.jit(page)
     x, index, out = arguments(40)
@@ -244,6 +245,7 @@ def test_only_what_may_fail_is_tested():
 
 
 @pytest.mark.long
+@pytest.mark.cpu_form
 def test_threads_report_one_true_failure():
     table, out = np.ones((64, 256), np.float32), np.zeros((8192, 256), np.float32)
     tokens = np.zeros(8192, np.int32)

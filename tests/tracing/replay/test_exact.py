@@ -43,7 +43,7 @@ def ratio(a, b):
 
 def test_only_an_accelerator_pays_for_the_mending():
     x = jax.ShapeDtypeStruct((4, 8), np.float16)
-    traced = jax.jit(jax.vmap(ratio)).trace(x, x)
+    traced = jax.jit(jax.vmap(ratio.with_settings(cpu="xla"))).trace(x, x)
     on_cpu, on_gpu = (traced.lower(lowering_platforms=(p,)).as_text() for p in ("cpu", "cuda"))
     assert "reduce_precision" in on_gpu and "reduce_precision" not in on_cpu
     assert (on_cpu.count("stablehlo.divide"), on_gpu.count("stablehlo.divide")) == (1, 2)
