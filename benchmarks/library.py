@@ -19,7 +19,7 @@ from .case import Case
 from .cases import accelerator_cases, cpu_cases
 from .plot import plot
 from .rivals import RIVALS, Contest, waiting
-from .targets import MET, MISSED, NOT_RUN, Target, verdict
+from .targets import NOT_RUN, Target, tally, verdict
 from .timing import begin, best_of, print_header, print_row, print_table, seconds
 
 # For each device: JAX's platforms, and the rivals that run there.
@@ -58,15 +58,6 @@ def compare(
     return results
 
 
-def _tally(work: str, target: object, verdicts: dict[str, str]) -> list[str]:
-    """A line of the summary, from the verdicts on its rows."""
-    missed = [label for label, judged in verdicts.items() if judged == MISSED]
-    met = list(verdicts.values()).count(MET)
-    overall = MISSED if missed else MET if verdicts and met == len(verdicts) else NOT_RUN
-    measured = f"{met} of {len(verdicts)} rows" + "; not " * bool(missed) + ", ".join(missed)
-    return [work, str(target), measured, overall]
-
-
 def _speed(work: str, least: float, speed: float | None) -> list[str]:
     outcome = ["", NOT_RUN] if speed is None else [f"{speed:.2f}×", verdict(speed >= least)]
     return [work, f"{least}× the speed", *outcome]
@@ -75,7 +66,7 @@ def _speed(work: str, least: float, speed: float | None) -> list[str]:
 def _by_kind(results: Sequence[Result]) -> Iterator[list[str]]:
     for target in dict.fromkeys(r.target for r in results if r.target):
         verdicts = {r.label: target.verdict(r.times) for r in results if r.target is target}
-        yield _tally(target.work, target, verdicts)
+        yield tally(target.work, target, verdicts)
 
 
 def _overall(results: Sequence[Result]) -> Iterator[list[str]]:
@@ -83,10 +74,11 @@ def _overall(results: Sequence[Result]) -> Iterator[list[str]]:
         speeds = [r.times[rival] / r.times["ours"] for r in results if rival in r.times]
         mean = statistics.geometric_mean(speeds) if speeds else None
         yield _speed(f"Geometric mean of {len(speeds)} rows, against {rival}", least, mean)
-    every, limit = targets.ANY_ROW, targets.FIRST_CALL_SECONDS
-    yield _tally(every.work, every, {r.label: every.verdict(r.times) for r in results})
+    for every in targets.ANY_ROW:
+        yield tally(every.work, every, {r.label: every.verdict(r.times) for r in results})
+    limit = targets.FIRST_CALL_SECONDS
     firsts = {r.label: verdict(r.first_call < limit) for r in results}
-    yield _tally("A first call, recording included", f"under {limit:g} s", firsts)
+    yield tally("A first call, recording included", f"under {limit:g} s", firsts)
 
 
 def _start_up() -> float:
@@ -128,7 +120,7 @@ def main() -> None:
     if not options.accelerator:
         summary += _overall(results)
         target = f"1 GiB within {targets.LARGE_CACHE_SLOWDOWN:g}× 1 MiB, with no large temporary"
-        summary.append(_tally("A few rows", target, few_rows.compare(options.only.search)))
+        summary.append(tally("A few rows", target, few_rows.compare(options.only.search)))
         speed = threads.speed_of_two() if options.only.search("two threads") else None
         summary.append(_speed("Two threads against one", targets.TWO_THREAD_SPEED, speed))
     print_table(["work", "target", "measured", "verdict"], summary)

@@ -25,7 +25,7 @@ def as_tuple(results: Any) -> tuple[Any, ...]:
     return results if isinstance(results, tuple) else (results,)
 
 
-def _to_torch(array: np.ndarray) -> Any:
+def to_torch(array: np.ndarray) -> Any:
     import torch
 
     device = "cuda" if jax.default_backend() == "gpu" else "cpu"
@@ -107,9 +107,9 @@ class Contest:
 
     def on_torch(self, form: Function) -> Call:
         if "out" in inspect.signature(form).parameters:
-            outputs = [*map(_to_torch, self.blanks)]
+            outputs = [*map(to_torch, self.blanks)]
             form = functools.partial(form, out=outputs[0] if len(outputs) == 1 else outputs)
-        return self.checked("torch", functools.partial(form, *map(_to_torch, self.inputs)))
+        return self.checked("torch", functools.partial(form, *map(to_torch, self.inputs)))
 
     def torch_calls(self, wanted: Collection[str]) -> dict[str, Call]:
         """torch's fastest form, and the fastest that makes its own result, compiled."""
@@ -139,7 +139,7 @@ class Contest:
         copy = jax.jit(lambda _, x: x ^ 1, donate_argnums=0, keep_unused=True)
         calls = {"XLA": feeding_back(lambda target: copy(target, source), source + 1)}
         if HAS_TORCH and "torch" in wanted and jax.default_backend() == "cpu":
-            target, origin = (_to_torch(np.asarray(source)) for _ in range(2))
+            target, origin = (to_torch(np.asarray(source)) for _ in range(2))
             calls["torch"] = lambda: target.copy_(origin)
         times = best_of(calls, rounds=1)
         return calls[min(times, key=times.__getitem__)]

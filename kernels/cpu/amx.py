@@ -20,6 +20,7 @@ from ...tracing.ir.program import Window
 from ...tracing.ir.scalars import Index
 from ...tracing.ir.shapes import cdiv, dense_strides, round_up
 from ..processor import Processor
+from . import dots, microkernels
 from .graph import Node, Pointwise, Product, Remap, part_of
 from .indices import Place, flattened
 from .lanes import LINE_BYTES, Pointer, View
@@ -37,8 +38,6 @@ _INSTRUCTIONS = {
 }
 # The columns that one thread takes stay in its second cache.
 _CACHED_BYTES = 2**19
-# With biased exponents that add up to this, every product and sum is a multiple of 2 ** -126.
-_SAFE_EXPONENTS = 2 * 127 - 126 + 2 * 7
 _FALLBACK_ROWS = 4
 
 
@@ -46,7 +45,8 @@ def dtypes_of(processor: Processor) -> list[np.dtype]:
     return [dtype for dtype, (feature, _) in _INSTRUCTIONS.items() if feature in processor.features]
 
 
-def takes(processor: Processor, a: Node, b: Node, total: np.dtype) -> bool:
+def takes(processor: Processor, node: Product) -> bool:
+    (a, b), total = node.operands, node.dtype
     is_usual = a.dtype == b.dtype and total == (INT32 if a.dtype == np.int8 else np.float32)
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
     is_large = min(rows, columns, depth) >= _ROWS and not depth * a.dtype.itemsize % 4
@@ -80,7 +80,7 @@ class MatrixUnit:
 
     def emit(self) -> None:
         nests, (height, width), words = self._nests, self._frame[-2:], self._words
-        wanted = nests.indices.trusted(self._node.rows, 0, self._rows)
+        wanted = self._node.rows
         with (
             nests.loops(self._batch, height * width * words // 8) as batch,
             nests.temporary((height, _pitch(words)), INT32) as left,
@@ -92,9 +92,7 @@ class MatrixUnit:
             is_safe = None
             if self._dtype != np.int8:
                 least = [self._least_exponent(*x) for x in ((a, height, words), (b, words, width))]
-                is_safe = (least[0].intrinsic("smin", least[1]) > 0) & (
-                    least[0] + least[1] >= _SAFE_EXPONENTS
-                )
+                is_safe = dots.meet_no_subnormal(*least)
             self._blocks(a, b, batch, wanted, is_safe)
 
     def _clear(self, x: _Packed, first: Index, stop: int) -> None:
@@ -134,18 +132,9 @@ class MatrixUnit:
             fill(nests, b.block, words, frame)
 
     def _least_exponent(self, x: _Packed, rows: int, words: int) -> Reg:
-        """Of the numbers that are not zero; 0 if one is subnormal."""
-        ir, name = self._nests.ir, "least_exponent"
-        if name not in ir:
-            with ir.function(name, ("ptr", "i64", "i64", "i64"), "i32") as (start, pitch, m, n):
-                least = StackSlot(ir.constant(-1, "i16").spread(2 * _WORDS))
-                with ir.count(ir.constant(0), m) as row, ir.count(ir.constant(0), n) as line:
-                    bits = start.offset(row * pitch + line * _WORDS, "i32").load("i16", 2 * _WORDS)
-                    least.set(least.get().intrinsic("umin", (bits << 1) - 1))  # Zero wraps around.
-                found = ir.call("llvm.vector.reduce.umin.v32i16", "i16", 1, [least.get()])
-                ir.leave((found.resized("i32", is_signed=False) + 1) >> 8)
+        ir = self._nests.ir
         sizes = map(ir.constant, (x.pitch, rows, words // _WORDS))
-        return ir.call(name, "i32", 1, [x.block.at(0, INT32), *sizes])
+        return ir.call(microkernels.scan(ir, _WORDS), "i32", 1, [x.block.at(0, INT32), *sizes])
 
     def _blocks(
         self, a: _Packed, b: _Packed, batch: Place, wanted: Index, is_safe: Reg | None
@@ -222,9 +211,6 @@ def _by_vectors(ir: Writer) -> str:
     if (name := "tdpbf16ps_by_vectors") in ir:
         return name
 
-    def halves(words: Reg) -> list[Reg]:
-        return [(words << 16).bitcast("float"), (words & -(2**16)).bitcast("float")]
-
     zero, start = ir.constant(0, "float").spread(_SIDE), ir.constant(0)
     with (
         ir.function(name, _PARAMETERS) as (a, b, c, a_pitch, b_pitch, c_pitch, depth, count),
@@ -238,9 +224,11 @@ def _by_vectors(ir: Writer) -> str:
         with ir.count(start, depth) as line:
             sums = [[StackSlot(zero), StackSlot(zero)] for _ in rows]
             with ir.count(line * _WORDS, (line + 1) * _WORDS) as k:
-                right = halves(b.offset(k * b_pitch + block * (4 * _SIDE)).load("i32", _SIDE))
+                right = dots.bf16_halves(
+                    b.offset(k * b_pitch + block * (4 * _SIDE)).load("i32", _SIDE)
+                )
                 for row, pair in zip(rows, sums, strict=True):
-                    left = halves(a.offset(row * a_pitch + k * 4).load("i32"))
+                    left = dots.bf16_halves(a.offset(row * a_pitch + k * 4).load("i32"))
                     for x, y, total in zip(left, right, pair, strict=True):
                         total.set(x.intrinsic("fma", y, total.get()))
             for place, (even, odd) in zip(places, sums, strict=True):

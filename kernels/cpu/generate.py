@@ -20,16 +20,19 @@ from ...tracing.passes.optimise import Note
 from ...tracing.passes.rows import copied_whole, renamed
 from ..processor import Processor
 from ..report import Unsupported
-from . import amx, folds, formats, moves, products, sorts
+from . import folds, formats, moves, products, sorts
+from .demand import needed_rows
 from .fusion import Fused, fuse, rows_of
 from .graph import (
     Bind,
     Clear,
     Conditional,
     Constant,
+    Convert,
     Define,
     Fold,
     Node,
+    Pointwise,
     Product,
     Read,
     Reinterpret,
@@ -85,7 +88,7 @@ def generate(program: Program, processor: Processor, pattern: Pattern = ()) -> L
     workspaces = tuple(buffer for buffer in used if buffer.is_free and buffer not in arguments)
     threading = Threading()
     live = frozenset(program.outputs + workspaces)
-    body = threading.rewrite(retiled(program.body, live), live)
+    body = threading.rewrite(retiled(program.body, live, processor), live)
     strided = [program.parameters[k] for k, _ in pattern]
     fresh = (buffer for buffer in program.outputs if buffer not in program.parameters)
     filled = {buffer for buffer in fresh if is_overwritten(program.body, buffer)}
@@ -94,7 +97,9 @@ def generate(program: Program, processor: Processor, pattern: Pattern = ()) -> L
     with ir.function(ENTRY, ["ptr"], is_public=True) as (call,):
         nests = Nests(ir, processor, call)
         _bind_arguments(nests, program, workspaces, pattern)
-        _CodeGenerator(nests, Schedule(steps, arguments + workspaces)).block(steps)
+        _CodeGenerator(nests, Schedule(steps, arguments + workspaces), needed_rows(steps)).block(
+            steps
+        )
     threads, notes = processor.threads if nests.has_threads else 1, tuple(threading.notes)
     return LlvmModule(str(ir), nests.common.size, nests.private_bytes, threads, notes, workspaces)
 
@@ -127,8 +132,8 @@ def _bind_arguments(
 
 
 class _CodeGenerator:
-    def __init__(self, nests: Nests, schedule: Schedule) -> None:
-        self._nests, self._schedule = nests, schedule
+    def __init__(self, nests: Nests, schedule: Schedule, needed: dict[Node, Index]) -> None:
+        self._nests, self._schedule, self._needed = nests, schedule, needed
         self._held: dict[Node | Buffer, tuple[Arena, Pointer]] = {}
 
     def block(self, steps: list[Step]) -> None:
@@ -149,8 +154,6 @@ class _CodeGenerator:
             held[0].give_back(held[1])
 
     def _frame(self, node: Node) -> tuple[int, ...]:
-        if isinstance(node, Product) and node.is_narrow:
-            return amx.frame_of(node)
         if isinstance(node, Product):
             return products.frame_of(node, self._nests.processor)
         return node.shape
@@ -270,12 +273,12 @@ class _CodeGenerator:
                 folds.running(self._nests, node, block)
             case Sorted():
                 sorts.sort(self._nests, node, block)
-            case Product(is_narrow=True):
-                amx.MatrixUnit(self._nests, node, block).emit()
             case Product():
-                products.Multiplier(self._nests, node, block).emit()
+                products.multiply(self._nests, node, block, self._needed.get(node))
             case Reinterpret():
                 moves.fill(self._nests, block, node.operands[0])
+            case Pointwise() | Convert() if node in self._needed and node.shape[-1] > 1:
+                moves.fill(self._nests, block, node, rows=self._needed[node])
             case _:
                 moves.fill(self._nests, block, node)
 

@@ -150,16 +150,10 @@ class Sorted(Stored):
 class Product(Stored):
     """`[..., m, k] @ [..., k, n]`, of which only the first `rows` rows matter.
 
-    With `has_pairs`, each int32 holds two int16 factors. Operands that are narrower than the
-    result are for the CPU's matrix unit.
+    The operands may be narrower than the result.
     """
 
     rows: Index
-    has_pairs: bool = False
-
-    @property
-    def is_narrow(self) -> bool:
-        return self.operands[0].dtype != self.dtype
 
 
 @dataclass(eq=False)
@@ -221,6 +215,10 @@ def part_of(x: Node, corner: Sequence[Index], shape: Sequence[int]) -> Node:
     """A box of a tile. Its leading axes may be left out of `shape`, and then have length 1."""
     fixed, moved = corner[: -len(shape)], corner[-len(shape) :]
     return Remap(tuple(shape), x.dtype, (x,), lambda at: (*fixed, *map(operator.add, moved, at)))
+
+
+def converted(x: Node, dtype: np.dtype) -> Node:
+    return x if x.dtype == dtype else Convert(x.shape, dtype, (x,))
 
 
 def operands_of(step: Define | Bind | Write) -> tuple[Node, ...]:

@@ -66,6 +66,10 @@ class Reg:
     def bitcast(self, kind: str) -> Reg:
         return self.cast("bitcast", kind)
 
+    def reinterpreted(self, kind: str, lanes: int) -> Reg:
+        """The same bits, as another number of lanes."""
+        return self.ir.pure(kind, lanes, f"bitcast {self} to {type_name(kind, lanes)}")
+
     def resized(self, kind: str, is_signed: bool = True) -> Reg:
         """An integer in another width."""
         grows = int(kind[1:]) > int(self.kind[1:])

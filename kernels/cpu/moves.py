@@ -190,11 +190,18 @@ def _copy_edge(nests: Nests, read: Read, target: Pointer) -> None:
                     nests.store(target, first + k, element, dtype)
 
 
-def fill(nests: Nests, block: Pointer, node: Node, frame: Sequence[int] | None = None) -> None:
-    """Store a tile in the corner of a block of this shape, or of its own."""
+def fill(
+    nests: Nests,
+    block: Pointer,
+    node: Node,
+    frame: Sequence[int] | None = None,
+    rows: Index | None = None,
+) -> None:
+    """Store a tile in the corner of a block of this shape, or of its own; or just some `rows`."""
     buffer = scratch(node.shape if frame is None else frame, node.dtype)
     nests.blocks[buffer] = block
-    window = Window.box(buffer, (0,) * len(node.shape), node.shape)
+    valid = node.shape if rows is None else (*node.shape[:-2], rows, node.shape[-1])
+    window = Window.box(buffer, (0,) * len(node.shape), node.shape, valid)
     if not isinstance(node, Joined) or node in nests.views:
         write(nests, window, node)
     elif node.is_woven and buffer.shape == node.shape:

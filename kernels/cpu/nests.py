@@ -22,6 +22,8 @@ from .runtime import ALIGNMENT, CallFrame
 from .threads import WORTH_A_THREAD
 
 _NEVER = 2**62 - 1
+# So many threads' worth of work in an inner loop is a reason to share it, and not the outer one.
+_WORTH_WAITING_FOR = 16
 # Short bodies take several registers' worth at a time, so that their latencies overlap.
 _LINES_FOR_FOUR, _LINES_FOR_TWO = 80, 200
 
@@ -29,9 +31,10 @@ _LINES_FOR_FOUR, _LINES_FOR_TWO = 80, 200
 class Arena:
     """Scratch bytes, laid out while the code is generated."""
 
-    def __init__(self, base: Reg) -> None:
+    def __init__(self, base: Reg, around: Arena | None = None) -> None:
+        """It avoids what is taken `around` it, which may be the same thread's memory."""
         self.base, self.size = base, 0
-        self._taken: dict[int, int] = {}
+        self._taken: dict[int, int] = dict(around._taken) if around else {}
 
     def take(self, size: int) -> Pointer:
         size, start = round_up(max(size, 1), ALIGNMENT), 0
@@ -58,6 +61,7 @@ class Nests(TileEvaluator):
         self.arena = self.common = Arena(self.call.scratch)
         self.private_bytes = 0
         self.has_threads = False
+        self._inner_trips = 0  # The most of any large shared loop inside the one that is open.
         self.innermost: Value | None = None  # The index of the Program's loop that is open.
 
     @contextlib.contextmanager
@@ -81,8 +85,7 @@ class Nests(TileEvaluator):
         """A nest of loops. Given the `work` of an iteration, they are independent, and threads
         share them if that pays."""
         most = math.prod(max(scalars.bounds(count)[1], 0) for count in counts)
-        is_outermost = self.arena is self.common
-        if is_outermost and most > 1 and most * work >= 2 * WORTH_A_THREAD:
+        if most > 1 and most * work >= (2 if self.arena is self.common else 8) * WORTH_A_THREAD:
             with self.shared(counts, work) as place:
                 yield place
             return
@@ -91,18 +94,23 @@ class Nests(TileEvaluator):
 
     @contextlib.contextmanager
     def shared(self, counts: Sequence[Index], work: Index) -> Iterator[Place]:
-        """Where `work` is 0, the caller alone runs the iterations, in order."""
+        """Where `work` is 0, the caller alone runs the iterations, in order.
+
+        Inside another shared loop, threads share this one only while one runs that alone.
+        """
         sizes = [self.indices.evaluate(count).intrinsic("smax", 0) for count in counts]
         total = functools.reduce(operator.mul, sizes)
         each = scalars.ceildiv(WORTH_A_THREAD, scalars.maximum(work, 1))
         least = self.indices.evaluate(scalars.select(scalars.nonzero(work), each, _NEVER))
-        self.has_threads = True
+        self.has_threads, outer, beside, self._inner_trips = True, self.arena, self._inner_trips, 0
+        around = None if outer is self.common else outer
 
         def share(task: Reg, captures: Reg) -> None:
-            self.call.share(task, captures, total, least)
+            own = around.base if around else self.ir.null
+            self.call.share(task, captures, own, total, least, self._inner_trips)
 
         with self.ir.closure(("ptr", "i64", "i64"), share) as (scratch, first, last):
-            self.arena = Arena(scratch)
+            self.arena = Arena(scratch, around)
             with self.ir.count(first, last) as rest:
                 self.call.leave_if_interrupted()
                 place = []
@@ -111,7 +119,10 @@ class Nests(TileEvaluator):
                     rest = rest.binary("udiv", size)
                 yield (self._counter(rest, counts[0]), *reversed(place))
             self.private_bytes = max(self.private_bytes, self.arena.size)
-            self.arena = self.common
+            self.arena = outer
+        most = math.prod(max(scalars.bounds(count)[1], 0) for count in counts)
+        is_large = most * scalars.bounds(work)[1] >= _WORTH_WAITING_FOR * WORTH_A_THREAD
+        self._inner_trips = max(beside, self._inner_trips, min(most, _NEVER) * is_large)
         self.call.leave_if_interrupted()
 
     def _resized(self, counts: Sequence[Index], sizes: Sequence[Reg]) -> list[Reg | int]:
@@ -137,13 +148,13 @@ class Nests(TileEvaluator):
         return len(lines), self.scattered - before
 
     def is_scattered(self, node: Node, axis: int, is_aligned: bool = True) -> bool:
-        width = min(self.processor.lanes, _power_below(node.shape[axis]))
+        width = min(self.processor.lanes, power_below(node.shape[axis]))
         return width == 1 or self.probe([node], axis, width, is_aligned)[1] > 0
 
     def width(self, nodes: Sequence[Node], axis: int) -> int:
         """How many elements along an axis to take at a time."""
         size, lanes = nodes[0].shape[axis], self.processor.lanes
-        width = min(4 * lanes, _power_below(size))
+        width = min(4 * lanes, power_below(size))
         while width > lanes:
             lines, scattered = self.probe(nodes, axis, width)
             is_long = lines > (_LINES_FOR_FOUR if width > 2 * lanes else _LINES_FOR_TWO)
@@ -169,5 +180,5 @@ class Nests(TileEvaluator):
             self.ir.branch(self.indices.holds(condition), then, other)
 
 
-def _power_below(size: int) -> int:
+def power_below(size: int) -> int:
     return 1 << size.bit_length() - 1

@@ -21,7 +21,7 @@ from ...tracing.jaxprs.compat import equations, interpret, scan_counts
 from ...tracing.jaxprs.dtypes import is_float
 from ...tracing.jaxprs.expansions import EXPANSIONS, expansion_of
 from ..report import Unsupported
-from . import amx, formats
+from . import formats
 from .arithmetic import RULES
 from .graph import (
     Bind,
@@ -29,7 +29,6 @@ from .graph import (
     Joined,
     Node,
     Padded,
-    Pointwise,
     Product,
     Reinterpret,
     Repeat,
@@ -314,20 +313,7 @@ class Primitives(GraphBuilder):
         if not depth or not math.prod(shape):
             return self.broadcast(self.constant(0, dtype), shape)
         total = arithmetic_dtype(dtype) if is_float(dtype) else max(INT32, dtype, key=_width)
-        if amx.takes(self.processor, a, b, total):
-            return self.define(Product(shape, total, (a, b), rows))
-        is_small = not is_float(total) and max(map(_width, (a.dtype, b.dtype))) == 1
-        a, b = self.convert(a, total), self.convert(b, total)
-        if has_pairs := is_small and total == INT32 and depth % 2 == 0:
-            a, b = self._in_pairs(a, len(shape) - 1), self._in_pairs(b, len(shape) - 2)
-        return self.define(Product(shape, total, (a, b), rows, has_pairs))
-
-    def _in_pairs(self, x: Node, axis: int) -> Node:
-        """Any pairing gives the same sum, and pairing the halves keeps both contiguous."""
-        half = x.shape[axis] // 2
-        halves = tuple(self.slice_along(x, axis, start, half) for start in (0, half))
-        pair = Pointwise(halves[0].shape, INT32, halves, lambda a, b: a & 0xFFFF | b << 16, 3)
-        return self.define(pair)
+        return self.define(Product(shape, total, (a, b), rows))
 
     def _on_dot_general(self, shape: Any, a: Node, b: Node, **params: Any) -> Node:
         (depth_a, depth_b), (batch_a, batch_b) = params["dimension_numbers"]

@@ -6,7 +6,7 @@ gets them too. Element-wise work goes a row at a time:
     for c: y[0:32, c:c+256] = f(x[0:32, c:c+256])
         becomes    for r < 32: for c: y[r, c:c+256] = f(x[r, c:c+256])
 
-and the loops over the tiles of a matrix that only a few rows multiply become one product.
+and products get larger tiles (`coarsening`).
 """
 
 from __future__ import annotations
@@ -15,12 +15,12 @@ import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from jax import lax
 
 from ...tracing.ir import scalars
-from ...tracing.ir.effects import live_into, reads, writes
+from ...tracing.ir.effects import live_into, writes
 from ...tracing.ir.program import (
     Block,
     Buffer,
@@ -28,7 +28,6 @@ from ...tracing.ir.program import (
     For,
     Load,
     Mask,
-    Program,
     Statement,
     Store,
     Window,
@@ -38,14 +37,14 @@ from ...tracing.ir.program import (
 )
 from ...tracing.ir.scalars import Index
 from ...tracing.jaxprs.compat import callee, equations
-from ...tracing.jaxprs.dtypes import is_float
 from ...tracing.jaxprs.kinds import ELEMENTWISE, RESHAPES
 from ...tracing.passes.dead import without_dead_code
-from ...tracing.passes.optimise import optimise
 from ...tracing.passes.rows import counter
 from ...tracing.passes.widen import CannotWiden, Widener, slice_along, stored_axes
+from ..processor import Processor
+from . import amx
+from .coarsening import coarsened, collapsed
 from .graph import window_part
-from .products import FEW_ROWS, LARGE_MATRIX
 
 # In a shorter row of a tile, finding the addresses would take longer than the work.
 _SHORTEST_ROW = 128
@@ -53,14 +52,18 @@ _SHORTEST_ROW = 128
 Live = frozenset[Buffer]
 
 
-def retiled(block: Block, live: Live) -> Block:
+def retiled(block: Block, live: Live, processor: Processor) -> Block:
     """`live` is what may be read after the block."""
     rewritten: list[Statement] = []
     for statement in reversed(block):
-        new = isinstance(statement, For) and (_collapsed(statement, live) or _by_rows(statement))
-        before = live_into((statement,), live)
-        inner = (retiled(body, live | before) for body in statement.blocks)
-        rewritten += reversed(new or [statement.with_blocks([*inner])])
+        before, new = live_into((statement,), live), cast(Block, ())
+        if isinstance(statement, For):
+            new = collapsed(statement, live, amx.dtypes_of(processor)) or _by_rows(statement)
+        if not new:
+            inner = [retiled(body, live | before, processor) for body in statement.blocks]
+            statement = statement.with_blocks(inner)
+            new = (coarsened(statement, live) if isinstance(statement, For) else statement,)
+        rewritten += reversed(new)
         live = before
     return tuple(reversed(rewritten))
 
@@ -68,31 +71,6 @@ def retiled(block: Block, live: Live) -> Block:
 def _equations(block: Block) -> Iterator[Any]:
     computes = (s for s in walk(block) if isinstance(s, Compute))
     return (eqn for s in computes for eqn in equations(s.jaxpr.jaxpr) if callee(eqn) is None)
-
-
-def _is_streamed(product: Any) -> bool:
-    """Few rows of floats, times a matrix that is summed down its columns."""
-    (_, summed), _ = product.params["dimension_numbers"]
-    result, matrix = product.outvars[0].aval, product.invars[1].aval
-    is_few = math.prod(result.shape[:-1]) <= FEW_ROWS
-    return is_few and is_float(matrix.dtype) and matrix.ndim - 1 not in summed
-
-
-def _collapsed(loop: For, live: Live) -> Block:
-    """Loop-free code, if the loop multiplies a few rows by the tiles of a large matrix."""
-    eqns = list(_equations(loop.body))
-    products = [eqn for eqn in eqns if eqn.primitive.name == "dot_general"]
-    if not (isinstance(loop.count, int) and products and all(map(_is_streamed, products))):
-        return ()
-    if any(eqn.primitive.name == "transpose" for eqn in eqns):
-        return ()
-    if all(buffer.is_free or buffer.size < LARGE_MATRIX for buffer in reads(loop.body)):
-        return ()
-    written = writes(loop.body)
-    outputs = tuple(buffer for buffer in written if buffer in live)
-    part = Program("", (*reads(loop.body), *written), (loop,), outputs)
-    part = optimise(part, frozenset({"forward", "collapse"})).tiled
-    return () if part.has_control_flow else part.body
 
 
 def _by_rows(loop: For) -> Block:

@@ -26,6 +26,9 @@ _METADATA_EXTENSION, _EXECUTE, _CANCELLED, _NOT_FOUND, EXHAUSTED = 1, 3, 1, 5, 8
 # Each thread takes about this many chunks of a loop, which evens out unequal iterations.
 _CHUNKS_PER_THREAD = 16
 _SIGINT = 2
+# With this many iterations for each thread, little is lost if they do not divide evenly.
+_EVEN_ENOUGH = 4
+_SPINS = 200
 
 
 class Xla(enum.IntEnum):
@@ -92,6 +95,7 @@ class _CallFields(ctypes.Structure):
         ("threads", c_int64),
         ("api", c_void_p),
         ("context", c_void_p),
+        ("is_sharing", c_int64),
     ]
 
 
@@ -115,6 +119,7 @@ class Globals(ctypes.Structure):
         ("python_handler", c_void_p),  # Python's own for SIGINT.
         ("signal_pipe", c_int32),  # It is told each SIGINT's number.
         ("job_pipe", c_int32),  # Our own pool's threads wait on it for a _SharedLoop.
+        ("posted", c_int64),  # How many have been sent through that pipe.
     ]
 
 
@@ -164,18 +169,20 @@ class CallFrame:
         with self.scratch.ir.when(self.is_interrupted()):
             self.scratch.ir.leave()
 
-    def share(self, task: Reg, captures: Reg, count: Reg, least: Reg) -> None:
+    def share(self, task: Reg, captures: Reg, own: Reg, count: Reg, least: Reg, inner: int) -> None:
         """Run `task(captures, scratch, first, last)` over `range(count)`.
 
-        A thread is woken only for `least` iterations or more.
+        A thread is woken only for `least` iterations or more. Inside another task, `own` is that
+        one's scratch. This task has a loop of `inner` trips that threads could share instead.
         """
-        task.ir.run(self._fields["share"], self._fields.pointer, task, captures, count, least)
+        arguments = (task, captures, own, count, least, task.ir.constant(inner))
+        task.ir.run(self._fields["share"], self._fields.pointer, *arguments)
 
 
 def runtime_text(processor: Processor) -> str:
     ir = Writer()
     process = _Fields(Globals, ir.zeros("globals", ctypes.sizeof(Globals)))
-    _define_work(ir, processor)
+    _define_work(ir, processor, process)
     _define_share(ir, process)
     _define_signal_handling(ir, process)
     _define_run(ir, processor, process)
@@ -198,7 +205,7 @@ def _set_float_mode(ir: Writer, processor: Processor, mode: Reg | None = None) -
     return old
 
 
-def _define_work(ir: Writer, processor: Processor) -> None:
+def _define_work(ir: Writer, processor: Processor, process: _Fields) -> None:
     with ir.function("work", ["ptr"]) as (pointer,):
         job = _Fields(_SharedLoop, pointer)
         scratch = job["scratch"].offset(job.add("joined", 1) * job["private_bytes"])
@@ -220,6 +227,15 @@ def _define_work(ir: Writer, processor: Processor) -> None:
         _set_float_mode(ir, processor, mode)
         ir.run("release", pointer)
 
+    def await_more(posted: Reg) -> None:
+        """A kernel's next loop comes sooner than a sleeping thread would wake."""
+
+        def is_idle() -> Reg:
+            return _shared_load(process.address("posted")).compare("eq", posted)
+
+        with ir.count(ir.constant(0), ir.constant(_SPINS), is_idle):
+            ir.call("sched_yield", "i32", 1, ())
+
     with ir.function("serve", ["i32"], is_public=True) as (pipe,):
         message = ir.stack("ptr")
         with ir.while_(lambda: ir.constant(1, "i1")):
@@ -227,7 +243,9 @@ def _define_work(ir: Writer, processor: Processor) -> None:
             with ir.when(size.compare("eq", 0)):
                 ir.leave()
             with ir.when(size > 0):
+                posted = _shared_load(process.address("posted"))
                 ir.run("help", message.load("ptr"))
+                await_more(posted)
 
 
 def _ask_xla(api: Reg, function: Xla, *arguments: Reg) -> Reg:
@@ -243,15 +261,16 @@ def _ask_xla(api: Reg, function: Xla, *arguments: Reg) -> Reg:
 def _define_share(ir: Writer, process: _Fields) -> None:
     """The caller may itself be one of the pool's threads, so it waits for no task that has not
     started: it takes iterations like the others, and waits only for those that they took."""
-    with ir.function("share", ["ptr", "ptr", "ptr", "i64", "i64"]) as parameters:
-        pointer, task, captures, count, least = parameters
+    with ir.function("share", ["ptr"] * 4 + ["i64"] * 3) as parameters:
+        pointer, task, captures, own, count, least, inner = parameters
         call = _Fields(_CallFields, pointer)
         entry, api, context = _Fields(Entry, call["entry"]), call["api"], call["context"]
         scratch = call["scratch"].offset(entry["common_bytes"])
 
         def alone_if(condition: Reg) -> None:
             with ir.when(condition):
-                ir.run(task, captures, scratch, ir.constant(0), count)
+                mine = own.compare("eq", ir.null).select(scratch, own)
+                ir.run(task, captures, mine, ir.constant(0), count)
                 ir.leave()
 
         def on_failure(error: Reg) -> Reg:
@@ -259,15 +278,17 @@ def _define_share(ir: Writer, process: _Fields) -> None:
                 _ask_xla(api, Xla.Api__XLA_FFI_Error_Destroy, error)
             return has_failed
 
-        alone_if((count < least * 2) | (call["threads"] <= 1))
+        alone_if((count < least * 2) | (call["threads"] <= 1) | (call["is_sharing"] > 0))
         size, is_from_xla = ir.stack("i64"), api.compare("ne", ir.null)
         size.store(call["threads"])
         with ir.when(is_from_xla):
             asked = _ask_xla(api, Xla.Api__XLA_FFI_ThreadPool_NumThreads, context, size)
             alone_if(on_failure(asked))
         threads = size.load("i64").intrinsic("smin", call["threads"])
-        threads = threads.intrinsic("smin", count.binary("udiv", least))
         alone_if(threads <= 1)
+        is_uneven = (count < threads * _EVEN_ENOUGH) & (count.binary("urem", threads) > 0)
+        alone_if(is_uneven & (inner >= threads.intrinsic("smin", count + 1)))
+        threads = threads.intrinsic("smin", count.binary("udiv", least))
         sizes = ir.constant(1), ir.constant(ctypes.sizeof(_SharedLoop))
         job = _Fields(_SharedLoop, ir.call("calloc", "ptr", 1, sizes))
         alone_if(job.pointer.compare("eq", ir.null))
@@ -287,12 +308,15 @@ def _define_share(ir: Writer, process: _Fields) -> None:
                 ir.call("write", "i64", 1, (process["job_pipe"], message, ir.constant(8))) < 0
             ):
                 job.add("holders", -1)
+            process.add("posted", 1)
 
+        call.set(is_sharing=ir.constant(1))
         with ir.count(ir.constant(1), threads):
             ir.branch(is_from_xla, schedule, post)
         ir.run("work", job.pointer)
         with ir.while_(lambda: _shared_load(job.address("done")) < count):
             ir.call("sched_yield", "i32", 1, ())
+        call.set(is_sharing=ir.constant(0))
         ir.run("release", job.pointer)
 
 
@@ -328,7 +352,7 @@ def _define_run(ir: Writer, processor: Processor, process: _Fields) -> None:
         call.set(arrays=arrays, scratch=scratch, entry=entry.pointer, share=ir.address("share"))
         call.set(signals_at_start=_shared_load(process.address("signals")))
         call.set(confirmed=process.address("confirmed"), api=api, context=context)
-        call.set(threads=threads.intrinsic("smin", entry["threads"]))
+        call.set(threads=threads.intrinsic("smin", entry["threads"]), is_sharing=ir.constant(0))
         ir.run("watch_for_interrupts")
         entry.add("running", 1)
         code = _shared_load(entry.address("code"), "ptr")

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 from ...tracing.ir.program import Buffer, Window
 from ...tracing.ir.windows import lanes_are_distinct
 from . import formats
+from .blocking import BLOCK_ROWS
 from .graph import (
     Bind,
     Clear,
@@ -38,6 +39,7 @@ from .graph import (
     Stored,
     Write,
 )
+from .streaming import FEW_ROWS
 
 # A tile of this many instructions is recomputed by each user: storing it would cost as much.
 _CHEAP = 3
@@ -198,10 +200,11 @@ class Schedule:
     ) -> Iterator[tuple[Node, set[_Consumer]]]:
         node = define.node
         if isinstance(node, Product):
-            # Without a matrix unit, each operand is packed once for each block of the other.
-            repeats = max(node.shape[-2:]) > 512 and not node.is_narrow
-            for operand in node.operands:
-                yield operand, {_Consumer(define, (operand,), repeats)}
+            # Each operand is evaluated once for each block of the other.
+            rows, columns = node.shape[-2:]
+            are_repeated = rows <= FEW_ROWS and columns > 512, rows > 2 * BLOCK_ROWS
+            for operand, is_repeated in zip(node.operands, are_repeated, strict=True):
+                yield operand, {_Consumer(define, (operand,), is_repeated)}
             return
         uses = {_Consumer(define)} if node in self.stored else uses
         for k, operand in enumerate(node.operands):
@@ -221,7 +224,8 @@ class Schedule:
             # A buffer may carry values between iterations, so it outlives the loops that use it.
             # Those that a primitive's rule made inside a shared loop belong to one thread.
             paths = [(*self._loops[step], step) for step in steps]
-            depth = next((k + 1 for k, s in enumerate(paths[0]) if _owns(s, buffer, paths, k)), 0)
+            owners = (k + 1 for k, s in enumerate(paths[0]) if _owns(s, buffer, paths, k))
+            depth = max(owners, default=0)
             outermost = sorted((path[depth] for path in paths), key=self._last.__getitem__)
             self.begins[outermost[0]].append(buffer)
             self.ends[outermost[-1]].append(buffer)

@@ -160,12 +160,17 @@ class Threading:
             subtotals = tuple(set(writes(strips.body)) - set(writes(own.body)))
             self.shared[strips] = Sharing(1, private, WORTH_A_THREAD, subtotals)
             return strips, totals
+        if len(nest) == 1 and scalars.bounds(loop.count)[0] <= _MAX_STRIPS:
+            own = self._with_shared_loops(own, live)
         self.shared[own] = Sharing(len(nest), private, work)
-        if isinstance(loop.count, int) or not _has_large_operation(loop.body):
-            return (own,)
-        # With few iterations, threads do better to share each operation.
-        is_few = scalars.less_equal(loop.count, _FEW_TRIPS)
-        return (If(loop.site, is_few, (replace(loop),), (own,)),)
+        return (own,)
+
+    def _with_shared_loops(self, loop: For, live: Live) -> For:
+        """Threads share the long loops inside a shared one, in calls that give it few trips."""
+        inner = (s for s in loop.body if isinstance(s, For) and isinstance(s.count, int))
+        if all(scalars.bounds(work_of((s,)))[0] < _PLENTY for s in inner):
+            return loop
+        return replace(loop, body=self.rewrite(loop.body, live))
 
     def _tested(self, loop: For, live: Live) -> Block:
         """The loop in batches. Threads share those whose iterations' ranges do not meet."""
@@ -254,11 +259,6 @@ def _independent_nest(loop: For, live: Live) -> list[For]:
             break
         nest.append(inner)
     return nest
-
-
-def _has_large_operation(block: Block) -> bool:
-    sizes = (math.prod(value.shape) for statement in block for value in statement.defines)
-    return not any(s.blocks for s in block) and max(sizes, default=0) >= WORTH_A_THREAD
 
 
 def _summed(boxes: Mapping[Buffer, Footprint]) -> list[Buffer]:

@@ -28,3 +28,8 @@ def replaced(entries: Iterable[Any], axis: int, entry: Any) -> tuple[Any, ...]:
 
 def without_units(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(size for size in shape if size != 1)
+
+
+def even_size(total: int, most: int, multiple: int = 1) -> int:
+    """The size of the fewest equal blocks, of about `most`, that cover `total`."""
+    return min(round_up(cdiv(total, cdiv(total, most)), multiple), total)

@@ -20,7 +20,9 @@ from tests.support import ROOT, normal
 from tests.tracing.generated import Generator, interpret
 
 pytestmark = [needs_native, pytest.mark.cpu_form, pytest.mark.long]
-ARM = Processor.of("aarch64-unknown-linux-gnu", "neoverse-n1", frozenset({"neon"}), threads=3)
+ARM = Processor.of(
+    "aarch64-unknown-linux-gnu", "neoverse-n1", frozenset({"neon", "dotprod"}), threads=3
+)
 ARM_GCC, ARM_QEMU, X86_QEMU = "aarch64-linux-gnu-gcc", "qemu-aarch64-static", "qemu-x86_64-static"
 
 HIDDEN_FEATURES = """

@@ -9,7 +9,7 @@ from pypto_jax.kernels.cpu.retiling import retiled
 from pypto_jax.library._tiles import Free01
 from pypto_jax.tracing.ir.program import For, accesses, walk
 from tests.kernels.cases import optimised
-from tests.kernels.cpu.native import fenced, needs_native
+from tests.kernels.cpu.native import HOST, fenced, needs_native
 
 pytestmark = [needs_native, pytest.mark.cpu_form]
 ROWS, WIDTH = TILE = [8, 128]
@@ -21,7 +21,7 @@ def integers(*shape):
 
 def rearranged(kernel, *args):
     program = optimised(kernel, *args).looped
-    return retiled(program.body, frozenset(program.outputs))
+    return retiled(program.body, frozenset(program.outputs), HOST)
 
 
 @pypto.jit
