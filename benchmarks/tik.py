@@ -13,6 +13,7 @@ import numpy as np
 from pypto_jax import Kernel, tik
 from pypto_jax.library import tik as operators
 
+from . import tiling_modes
 from .timing import begin, best_of, feeding_back, print_table, seconds
 
 SIZE, TILE = 2**24, 4096
@@ -97,7 +98,7 @@ def unrelated(instructions: int) -> Kernel:
     return t.BuildCCE("unrelated", [x], [y])
 
 
-def first_call(build: Callable[[], Kernel], *args: Any) -> float:
+def first_call(build: Callable[[], Any], *args: Any) -> float:
     """The seconds to record, compile and run once."""
     return seconds(lambda: build()(*args))
 
@@ -146,13 +147,22 @@ def compile_times() -> list[list[str]]:
         x = jnp.ones((count // 4, 64))
         time = first_call(functools.partial(unrolled, count), x)
         rows.append([f"{count}, from a Python loop", f"{time:.2f}"])
+    args = tiling_modes.arguments(np.ones((37, 301), np.float32), ((3, 2), (9, 17)), mode=1)
+    pad = functools.partial(tiling_modes.pad, 48)
+    for name, build in (
+        ("48 tiling modes, 1,000 branches", pad),
+        ("the same, checked", lambda: pad().findings),
+        ("18 modes under jax.jit, 50,000 lines of IR", lambda: jax.jit(tiling_modes.pad(18))),
+    ):
+        with jax.enable_x64():
+            rows.append([name, f"{first_call(build, *args):.2f}"])
     np.testing.assert_array_equal(unrolled(400)(x[:100])[:, 0], np.arange(100) + 1)
     return rows
 
 
 def main() -> None:
     begin()
-    first_call(lambda: chain(3), jnp.ones(4096))  # The first kernel of a process imports Pallas.
+    first_call(lambda: chain(3), jnp.ones(4096))  # The first kernel of a process loads LLVM.
     print_table(["Kernel", "ms", "jax.numpy, ms", "Ratio", "First call, s"], run_times())
     print_table(["Instructions", "Record, compile and run, s"], compile_times())
 

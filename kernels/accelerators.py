@@ -79,7 +79,7 @@ def _in_parallel(stage: Stage, steps: frozenset[str]) -> Stage:
 
 
 def _batched(program: Program, steps: frozenset[str]) -> Program:
-    return Optimised(program, program, steps).program
+    return Optimised(program, steps, settled=program).program
 
 
 def _gains_as_written(recorded: Program, stages: Sequence[Stage]) -> bool:

@@ -90,10 +90,11 @@ def _on_cpu(optimised: Optimised, target: Target, form: str, fallback: Run | Non
     if not reason and form == "auto":
         reason = choice.reason_for_xla(optimised)
     if not reason:
-        program = choice.for_native(optimised, target.processor)
+        program, notes = choice.for_native(optimised, target.processor)
         try:
             code = native.NativeProgram(program, target.processor, lambda: optimised.looped)
-            return _described(optimised, "cpu", [Stage(program, code.launch)])
+            launch = code.launch._replace(notes=notes + code.launch.notes)
+            return _described(optimised, "cpu", [Stage(program, launch)])
         except Unsupported as refusal:
             reason = str(refusal)
     if optimised.recorded.sizes:
@@ -202,7 +203,7 @@ def _described(optimised: Optimised, platform: str, stages: Sequence[Stage]) -> 
             stages[0].launch.run if is_whole and stages[0].launch else in_sequence(program, stages)
         )
     if is_native:
-        notes = (optimised.tiled_notes if program is optimised.tiled else ()) + launches[0].notes
+        notes = launches[0].notes
     else:
         notes = optimised.notes if platform == "cpu" or not launches else optimised.tiled_notes
     if is_whole and stages[0].program is not program:

@@ -26,7 +26,7 @@ def partitionable(optimised: Optimised) -> Optimised:
         return [statement]
 
     tiled = replace(optimised.tiled, body=rewritten(optimised.tiled.body, change))
-    return replace(optimised, tiled=tiled, is_sharded=True)
+    return replace(optimised, settled=tiled, is_sharded=True)
 
 
 def _is_top_k(eqn: JaxprEqn) -> bool:

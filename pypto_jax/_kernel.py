@@ -114,7 +114,7 @@ class Kernel(Tunable):
             findings = display.DrawnFindings.of(outcome.findings, subject)
             return deliver(outcome._replace(findings=findings), outputs)
 
-        return signature.checked(checks).run(signature.supplied(sources), drawn)
+        return signature.taken(sources).checked(checks).run(signature.supplied(sources), drawn)
 
     def _subject(self, signature: Signature, sources: list[Source]) -> Subject:
         function, platform = signature.function, running.platform_of([s.array for s in sources])
@@ -142,7 +142,9 @@ class Kernel(Tunable):
         drawn, sources = self._prepare(call, abstract=True, to_read=True)
         arrays = [source.array for source in sources]
         platform = platform or running.platform_of(arrays)
-        signature = self._prepare(call, abstract=True)[0] if platform == "cpu" else drawn
+        signature = drawn
+        if platform == "cpu":
+            signature = self._prepare(call, abstract=True)[0].taken(sources)
         function, supplied = signature.function, signature.supplied(sources)
         options = {"sharded": True} if any(map(offline.spread_of, arrays)) else {}
         if platform == "cpu" and running.is_on_host(function, supplied):

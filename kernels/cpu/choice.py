@@ -10,7 +10,8 @@ from jax.extend.core import JaxprEqn
 from ...tracing.ir.program import Compute, Program, accesses, walk
 from ...tracing.jaxprs.compat import equations
 from ...tracing.jaxprs.kinds import RESHAPES
-from ...tracing.passes.optimise import Optimised
+from ...tracing.passes.optimise import LONG_PROGRAM, Note, Optimised
+from ...tracing.passes.split import size_of
 from ..processor import Processor
 from . import amx
 from .arithmetic import RULES
@@ -54,9 +55,12 @@ def reason_for_xla(optimised: Optimised) -> str | None:
     return None
 
 
-def for_native(optimised: Optimised, processor: Processor) -> Program:
+def for_native(optimised: Optimised, processor: Processor) -> tuple[Program, tuple[Note, ...]]:
     """Tiles keep a reduction's operands in cache. Element-wise work streams best without them,
     and a matrix unit outruns the packing of each tile."""
+    if "collapse" not in optimised.steps or size_of(optimised.recorded.body) >= LONG_PROGRAM:
+        return optimised.looped, ()
     program, dtypes = optimised.tiled, amx.dtypes_of(processor)
     work = (e.primitive.name in RULES or _is_large_product(e, dtypes) for e in _work(program))
-    return program if not program.has_control_flow and all(work) else optimised.looped
+    is_better = not program.has_control_flow and all(work)
+    return (program, optimised.tiled_notes) if is_better else (optimised.looped, ())

@@ -35,18 +35,20 @@ _lock = threading.RLock()
 
 
 @functools.cache
-def _machine(processor: Processor) -> Any:
+def _machine(processor: Processor, optimises: bool = True) -> Any:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     return binding.Target.from_triple(processor.triple).create_target_machine(
-        processor.name, processor.llvm_features, opt=2, reloc="pic", codemodel="small"
+        processor.name, processor.llvm_features, opt=2 * optimises, reloc="pic", codemodel="small"
     )
 
 
-def compile_text(text: str, processor: Processor, as_assembly: bool = False) -> Any:
+def compile_text(
+    text: str, processor: Processor, optimises: bool = True, as_assembly: bool = False
+) -> Any:
     """An object file. The loops are vectors already, so a few light passes are enough."""
     with _lock:
-        machine = _machine(processor)
+        machine = _machine(processor, optimises)
         context = binding.create_context()
         with binding.parse_assembly(text, context) as module:
             module.triple, module.data_layout = processor.triple, str(machine.target_data)
@@ -56,9 +58,10 @@ def compile_text(text: str, processor: Processor, as_assembly: bool = False) -> 
                 binding.create_new_module_pass_manager() as passes,
             ):
                 passes.add_verifier()
-                passes.add_sroa_pass()
-                passes.add_instruction_combine_pass()
-                passes.add_simplify_cfg_pass()
+                if optimises:
+                    passes.add_sroa_pass()
+                    passes.add_instruction_combine_pass()
+                    passes.add_simplify_cfg_pass()
                 passes.run(module, builder)
             return machine.emit_assembly(module) if as_assembly else machine.emit_object(module)
 
@@ -69,19 +72,19 @@ def _identity(text: str, processor: Processor) -> bytes:
     return hashlib.sha256(f"{facts}{text}".encode()).digest()
 
 
-def _object_code(text: str, processor: Processor) -> bytes:
+def _object_code(text: str, processor: Processor, optimises: bool) -> bytes:
     """Compiled, or from a folder in JAX's persistent cache. An entry starts with its checksum."""
     config: Any = jax.config
     folder = config.jax_enable_compilation_cache and config.jax_compilation_cache_dir
     if not folder or "://" in str(folder):
-        return compile_text(text, processor)
-    identity = _identity(text, processor)
+        return compile_text(text, processor, optimises)
+    identity = _identity(f"{optimises}{text}", processor)
     path = pathlib.Path(folder, "pypto_jax", identity.hex())
     with contextlib.suppress(OSError):
         entry = path.read_bytes()
         if entry[:32] == hashlib.sha256(identity + entry[32:]).digest():
             return entry[32:]
-    code = compile_text(text, processor)
+    code = compile_text(text, processor, optimises)
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(hashlib.sha256(identity + code).digest() + code)
@@ -139,8 +142,9 @@ class _Process:
         jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(handler), platform="cpu")
         os.register_at_fork(after_in_child=self._leave_pipes)
 
-    def _link(self, text: str, processor: Processor, *symbols: str) -> Any:
-        builder = binding.JITLibraryBuilder().add_object_img(_object_code(text, processor))
+    def _link(self, text: str, processor: Processor, *symbols: str, optimises: bool = True) -> Any:
+        code = _object_code(text, processor, optimises)
+        builder = binding.JITLibraryBuilder().add_object_img(code)
         builder = functools.reduce(type(builder).export_symbol, symbols, builder)
         return builder.add_current_process().link(self._jit, f"library{next(self._names)}")
 
@@ -170,13 +174,15 @@ class _Process:
 
         threading.Thread(target=confirm, name="pypto_jax Ctrl-C", daemon=True).start()
 
-    def load(self, source: LlvmModule, processor: Processor) -> MachineCode:
-        key = int.from_bytes(_identity(repr(source[:4]), processor)[:8], signed=True)
+    def load(self, source: LlvmModule, processor: Processor, optimises: bool = True) -> MachineCode:
+        key = int.from_bytes(_identity(repr((source[:4], optimises)), processor)[:8], signed=True)
         with _lock:
             if code := self._owners.get(key):
                 return code
             if key not in self._libraries:
-                self._libraries[key] = self._link(source.text, processor, ENTRY)
+                self._libraries[key] = self._link(
+                    source.text, processor, ENTRY, optimises=optimises
+                )
             if key not in self._entries:
                 bucket, sizes = key % runtime.BUCKETS, source[1:4]
                 self._entries[key] = runtime.Entry(self._table[bucket], key, None, 0, *sizes)

@@ -5,17 +5,21 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from ...tracing.ir.program import Buffer, Program
+from ...tracing.ir.program import Buffer, For, Program, walk
+from ...tracing.ir.scalars import bounds
 from ...tracing.ir.shapes import round_up
 from ...tracing.passes.specialise import Specialiser
 from ..processor import Processor
 from . import loader
 from .generate import Pattern, generate
 from .runtime import ALIGNMENT
+from .threads import work_of
 
 # For each parameter that is not dense: its position, and its strides in elements.
 Strides = tuple[tuple[int, tuple[int, ...]], ...]
 _SHORT_STRIDE = 4
+# LLVM takes a second to optimise so many lines, and saves microseconds on so little work.
+_LONG_MODULE, _WORK_PER_LINE = 20_000, 64
 
 
 def pattern_of(strides: Strides, has_free_sizes: bool) -> Pattern:
@@ -43,7 +47,16 @@ class NativeModule:
 
     @functools.cached_property
     def machine_code(self) -> loader.MachineCode:
-        return loader.process().load(self.source, self._processor)
+        return loader.process().load(self.source, self._processor, self.is_worth_optimising)
+
+    @functools.cached_property
+    def is_worth_optimising(self) -> bool:
+        """Not long code of which each line runs only a few times. The bits are the same."""
+        lines, body = self.source.text.count("\n"), self.program.body
+        if lines < _LONG_MODULE or self.program.sizes:
+            return True
+        are_fixed = all(isinstance(s.count, int) for s in walk(body) if isinstance(s, For))
+        return not are_fixed or bounds(work_of(body))[1] > _WORK_PER_LINE * lines
 
     def shapes_at(self, sizes: Sequence[int]) -> Specialiser:
         return Specialiser(dict(zip(self.program.sizes, sizes, strict=True)))

@@ -62,7 +62,12 @@ class NativeProgram:
             scratch += f", and {module.private_bytes:,} for each of up to {module.threads} threads"
         if module.workspaces:
             scratch += f", and {len(module.workspaces)} workspaces that grow with the sizes"
-        facts = (("vectors", f"{self._processor.lanes} fp32 lanes"), ("scratch", scratch))
+        facts: tuple[tuple[str, str], ...] = (
+            ("vectors", f"{self._processor.lanes} fp32 lanes"),
+            ("scratch", scratch),
+        )
+        if not self._dense.is_worth_optimising:
+            facts += (("optimised", "lightly, since the code is long and each line runs seldom"),)
         reason = "tiles are computed as written"
         launch = Launch(NATIVE, self.run, (), (), reason, (), "scratch", (), module.notes, facts)
         has_nibbles = any(formats.is_nibble(buffer.dtype) for buffer in buffers)

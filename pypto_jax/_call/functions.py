@@ -157,7 +157,7 @@ class ArrayFunction(abc.ABC):
             return self._own_plan(platform, **options).with_facts(fact)
 
     def _own_plan(self, platform: str, **options: Any) -> Plan:
-        as_it_is = Optimised(self.looped, self.looped)
+        as_it_is = Optimised(self.looped)
         return plan(as_it_is, platform, cpu="native", fallback=self.plain, **options)
 
     def _tried_plan(self, **options: Any) -> Plan | str:
@@ -304,8 +304,7 @@ class Recorded(ArrayFunction):
 
     @functools.cached_property
     def optimised(self) -> Optimised:
-        with without_mesh(), self.own_faults():
-            return optimise(self.program, self.steps)
+        return optimise(self.program, self.steps)
 
     @functools.cached_property
     def prints(self) -> bool:

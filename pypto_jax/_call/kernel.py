@@ -114,6 +114,7 @@ class Dispatcher(abc.ABC):
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], key: Hashable = None) -> Any:
         """The long way. With a `key`, it leaves a shortcut for the next call."""
         signature, sources = self._prepare(self._bind(args, kwargs))
+        signature = signature.taken(sources)
         result = self._run(signature, sources)
         values, donate = (*args, *kwargs.values()), self._settings.donate
         if key is not None and (shortcut := shortcut_for(signature, sources, values, donate)):

@@ -105,13 +105,30 @@ def shortcut_for(
         return None
     if any(is_traced(source.array) for source in signature.captured):
         return None
-    if kinds == {Host}:
-        return _on_host(signature, sources, picks)
+    shortcut = None
     is_wide = any(b.dtype.itemsize == 8 for b in (*signature.inputs, *signature.outputs))
     is_jax = kinds <= {Immutable} and not (
         is_wide or running.is_on_host(signature.function, sources)
     )
-    return _under_jit(signature, sources, picks, donate) if is_jax else None
+    if kinds == {Host}:
+        shortcut = _on_host(signature, sources, picks)
+    elif is_jax:
+        shortcut = _under_jit(signature, sources, picks, donate)
+    if not shortcut or not signature.decided_by:
+        return shortcut
+    return _for_these_values(shortcut, [picks[k] for k in signature.decided_by], values)
+
+
+def _for_these_values(
+    shortcut: Shortcut, positions: Sequence[int], values: tuple[Any, ...]
+) -> Shortcut | None:
+    def contents(values: tuple[Any, ...]) -> list[Any]:
+        return [values[k].tolist() for k in positions]
+
+    if max(positions) >= len(values):  # A captured array is not among them.
+        return None
+    expected = contents(values)
+    return lambda values: shortcut(values) if contents(values) == expected else NotImplemented
 
 
 def _test_of(signature: Signature) -> Callable[[], bool] | None:

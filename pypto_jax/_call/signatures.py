@@ -24,6 +24,8 @@ from .checking import Checked
 from .discarded import is_result_discarded
 from .functions import Recorded, function_of
 from .guards import NO_GUARDS, Guards
+from .modes import Pruned, PrunedPrograms
+from .running import is_plain_on_cpu
 from .sources import (
     Fresh,
     Immutable,
@@ -158,6 +160,7 @@ class Signature:
     assumed: Sizes | None = None  # The guards of a recording with free sizes.
     template: Signature | None = None
     sizes: tuple[int, ...] = ()
+    decided_by: tuple[int, ...] = ()  # The arguments for whose present values alone it holds.
     specialiser: Specialiser = field(default_factory=lambda: Specialiser({}))
 
     @functools.cached_property
@@ -189,6 +192,32 @@ class Signature:
             return Checked(self.program, [*self.inputs, *zeroed], checks, self.settings.cpu)
 
         return functools.cache(make)
+
+    @functools.cached_property
+    def _pruned(self) -> PrunedPrograms:
+        return self.template._pruned if self.template else PrunedPrograms(self.recorded)
+
+    @functools.cached_property
+    def _pruned_to(self) -> Callable[[Pruned], Signature]:
+        return functools.cache(
+            lambda pruned: replace(
+                self,
+                recorded=pruned.program,
+                facts=(*self.facts, ("pruned to", pruned.description)),
+                template=self.template and self.template._pruned_to(pruned),
+                decided_by=tuple(self.parameters[k] for k in self._pruned.deciding),
+            )
+        )
+
+    def taken(self, sources: Sequence[Source]) -> Signature:
+        """Without the long branches that the values of these arguments rule out."""
+        deciding = [sources[self.parameters[k]] for k in self._pruned.deciding]
+        are_known = all(isinstance(source.array, np.ndarray | jax.Array) for source in deciding)
+        if not (deciding and are_known and is_plain_on_cpu(sources)):
+            return self
+        sizes = dict(zip(self.recorded.sizes, self.sizes, strict=False))
+        pruned = self._pruned.select([np.asarray(source.array) for source in deciding], sizes)
+        return self._pruned_to(pruned) if pruned else self
 
     def supplied(self, sources: Sequence[Source]) -> list[Source]:
         """The source of each parameter."""

@@ -184,11 +184,13 @@ Assignable = Variable | TensorStorage
 ZERO, ONE = Const(0, "int"), Const(1, "int")
 
 
-def parts(tree: Any) -> Iterator[Any]:
-    """Everything in a term, a node or a block, parents first."""
+def parts(tree: Any, leaves: Any = ()) -> Iterator[Any]:
+    """Everything in a term, a node or a block, parents first. The types in `leaves` stay whole."""
     stack = [tree]
     while stack:
         yield (part := stack.pop())
+        if isinstance(part, leaves):
+            continue
         if isinstance(part, Table):
             stack.append(part.position)
         elif isinstance(part, tuple) and not isinstance(part, Const | Location):
@@ -232,7 +234,7 @@ def written(block: Commands) -> list[Assignable]:
         if isinstance(node, Assign):
             found[node.variable] = None
         elif isinstance(node, InstructionCall):
-            for part in parts(node.args):
+            for part in parts(node.args, Addressing | Term):
                 if isinstance(part, Assigned):
                     found[part.variable] = None
                 elif isinstance(part, Addressing) and part.is_target:

@@ -81,9 +81,11 @@ class IndexExpr:
             lo += weight * (atom.lo if weight > 0 else atom.hi)
             hi += weight * (atom.hi if weight > 0 else atom.lo)
         self.terms, self.const, self.lo, self.hi = terms, const, lo, hi
-        self._hash = hash((frozenset(terms.items()), const))
+        self._hash = 0
 
     def __hash__(self) -> int:
+        if not self._hash:  # Most are steps of a proof, and never asked.
+            self._hash = hash((frozenset(self.terms.items()), self.const))
         return self._hash
 
     def __eq__(self, other: object) -> bool:
@@ -109,7 +111,7 @@ class IndexExpr:
         return self * -1
 
     def __sub__(self, other: Index) -> Index:
-        return self + -other
+        return self + -other if isinstance(other, int) else weighted_sum(((self, 1), (other, -1)))
 
     def __rsub__(self, other: Index) -> Index:
         return -self + other
@@ -169,6 +171,18 @@ def _linear(terms: dict[Atom, int], const: int) -> Index:
     return IndexExpr(terms, const) if terms else const
 
 
+def weighted_sum(parts: Iterable[tuple[Index, int]], const: int = 0) -> Index:
+    terms: dict[Atom, int] = {}
+    for index, factor in parts:
+        if isinstance(index, int):
+            const += index * factor
+            continue
+        const += index.const * factor
+        for atom, weight in index.terms.items():
+            terms[atom] = terms.get(atom, 0) + weight * factor
+    return _linear(terms, const)
+
+
 def _apply(op: str, args: tuple[Index, ...], lo: int, hi: int) -> Index:
     key = (op, frozenset(args) if op in ("mul", "min", "max") else args)
     return symbol(_interned.get(key) or _interned.setdefault(key, Apply(op, args, lo, hi)))
@@ -219,12 +233,13 @@ def _never_positive(index: Index, budget: int) -> bool:
     if not cases:
         return False
     one_suffices, _, atom, weight = min(cases, key=lambda case: case[:2])
-    rest = index - symbol(atom) * weight
-    proofs = (_never_positive(rest + arg * weight, budget - 1) for arg in atom.args[-2:])
+    rest = (index, 1), (symbol(atom), -weight)
+    opened = (weighted_sum((*rest, (arg, weight))) for arg in atom.args[-2:])
+    proofs = (_never_positive(each, budget - 1) for each in opened)
     return any(proofs) if one_suffices else all(proofs)
 
 
-@functools.lru_cache(maxsize=1024)  # Each pass over a loop asks the same questions again.
+@functools.lru_cache(maxsize=8192)  # Each pass over a loop asks the same questions again.
 def proves_le(a: Index, b: Index) -> bool:
     """Whether `a <= b` certainly holds. False means only that no proof was found."""
     return _never_positive(a - b, _PROOF_DEPTH)
@@ -351,25 +366,29 @@ _BUILDERS: dict[str, Callable[..., Index]] = {
 }
 
 
-def substitute(index: Index, known: Mapping[Any, Index]) -> Index:
-    """`index` with the atoms in `known` replaced, simplified afresh."""
-    done: dict[Atom, Index] = {}
+def substitute(
+    index: Index, known: Mapping[Any, Index], done: dict[Any, Index] | None = None
+) -> Index:
+    """`index` with the atoms in `known` replaced, simplified afresh.
+
+    `done` keeps the parts from call to call. It holds for as long as no known atom changes.
+    """
+    done = {} if done is None else done
 
     def of_atom(atom: Atom) -> Index:
         if atom in known:
             return known[atom]
+        if not isinstance(atom, Apply):
+            return symbol(atom)
         if atom not in done:
-            done[atom] = symbol(atom)
-            if isinstance(atom, Apply):
-                args = tuple(map(of_index, atom.args))
-                if args != atom.args:
-                    done[atom] = _BUILDERS[atom.op](*args)
+            args = tuple(map(of_index, atom.args))
+            done[atom] = symbol(atom) if args == atom.args else _BUILDERS[atom.op](*args)
         return done[atom]
 
     def of_index(index: Index) -> Index:
         if isinstance(index, int):
             return index
-        return sum((of_atom(atom) * weight for atom, weight in index.terms.items()), index.const)
+        return weighted_sum(((of_atom(a), w) for a, w in index.terms.items()), index.const)
 
     return of_index(index) if known else index
 

@@ -68,6 +68,7 @@ class Forwarder(BlockBuilder):
         self._through_registers = through_registers
         self._known: dict[Value, Operand] = {}
         self._symbols: dict[Value, Index] = {}
+        self._substituted: dict[Any, Index] = {}
         self._pieces: dict[Buffer, Pieces] = dict.fromkeys(zeroed, (ZEROS,))
         self._versions: collections.Counter[Buffer] = collections.Counter()
         self._seen: collections.ChainMap[Any, tuple[Value, ...]] = collections.ChainMap()
@@ -116,12 +117,14 @@ class Forwarder(BlockBuilder):
 
     def _operand(self, operand: Any) -> Any:
         if isinstance(operand, IndexExpr):
-            return scalars.substitute(operand, self._symbols)
+            return scalars.substitute(operand, self._symbols, self._substituted)
         return self._known.get(operand, operand) if isinstance(operand, Value) else operand
 
     def _bind(self, old: Value, new: Operand) -> None:
         if isinstance(new, np.ndarray):
             new = self.filled(new, new.shape, new.dtype)
+        if old in self._known:  # A loop's body is being rewritten again.
+            self._substituted.clear()
         self._known[old] = new
         if not old.shape and old.dtype.kind in "iub":
             self._symbols[old] = scalars.symbol(new) if isinstance(new, Value) else new

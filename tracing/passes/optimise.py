@@ -30,6 +30,8 @@ from .private import with_private_scratch
 
 STEPS = frozenset({"forward", "split", "collapse", "batch"})
 
+# In statements. From here on, the time to compile matters as much as the time to run.
+LONG_PROGRAM = 400
 _MIN_TEMPORARY_BYTES = 16 * 2**20
 # Splitting copies code, so it stops when a Program has this many statements.
 _MAX_SPLIT_SIZE = 1500
@@ -51,11 +53,26 @@ class Optimised:
     """
 
     recorded: Program
-    tiled: Program
     steps: frozenset[str] = frozenset()
     differentiable: bool = False
-    tiled_notes: tuple[Note, ...] = ()
     is_sharded: bool = False
+    settled: Program | None = None  # `tiled`, if the caller has it already.
+
+    @functools.cached_property
+    def _tiled(self) -> tuple[Program, tuple[Note, ...]]:
+        if self.settled:
+            return self.settled, ()
+        optimiser = _Optimiser(self.recorded, self.steps, self.differentiable)
+        body = optimiser.settled(self.recorded.body, frozenset(self.recorded.outputs), top=True)
+        return replace(self.recorded, body=body), (*optimiser.notes,)
+
+    @property
+    def tiled(self) -> Program:
+        return self._tiled[0]
+
+    @property
+    def tiled_notes(self) -> tuple[Note, ...]:
+        return self._tiled[1]
 
     @functools.cached_property
     def _batched(self) -> tuple[Program, tuple[Note, ...]]:
@@ -87,11 +104,7 @@ def optimise(
 ) -> Optimised:
     if program.sizes:  # The other steps need numbers.
         steps, differentiable = steps & {"forward"}, True
-    optimiser = _Optimiser(program, steps, differentiable)
-    body = optimiser.settled(program.body, frozenset(program.outputs), top=True)
-    return Optimised(
-        program, replace(program, body=body), steps, differentiable, (*optimiser.notes,)
-    )
+    return Optimised(program, steps, differentiable)
 
 
 def as_written(program: Program) -> Program:
@@ -142,8 +155,10 @@ class _Optimiser:
         zeroed = set(writes(block)) - set(self.program.parameters) if top else ()
         for _ in range(_MAX_ROUNDS):
             before = self.changes
-            # Once a load's unused lanes are dropped, it may lie within one store; so clean twice.
-            block = self._cleaned(self._cleaned(block, live, zeroed), live, zeroed)
+            block = self._cleaned(block, live, zeroed)
+            if "collapse" in self.steps or split.size_of(block) < LONG_PROGRAM:
+                # Once a load's unused lanes are dropped, it may lie within one store.
+                block = self._cleaned(block, live, zeroed)
             block = self._improved(block, live)
             if self.changes == before:
                 return block
