@@ -217,7 +217,7 @@ class Immutable(Source):
             )
 
 
-class _Variable(Immutable):
+class _FlaxVariable(Immutable):
     """A Flax variable, such as an nnx.Param. It takes its new value, as Flax's updates give it."""
 
     def deliver(self, result: Any) -> Any:
@@ -361,7 +361,7 @@ def source_of(name: str, value: Any) -> Source:
     elif isinstance(value, jax.ShapeDtypeStruct):
         source = Fresh(name, value, value)
     elif is_flax_array(value):
-        source = _Variable(name, value, jnp.asarray(value.get_value()))
+        source = _FlaxVariable(name, value, jnp.asarray(value.get_value()))
     elif is_array(value):
         kind = _Negated if is_torch(value) and value.is_neg() else Host
         source = kind(name, value, host_view(name, value))
