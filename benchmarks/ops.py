@@ -82,8 +82,7 @@ def _require_right(row: Row, got: Sequence[Any], wanted: Sequence[torch.Tensor])
             raise SystemExit(f"The kernel differs from torch on {row.label}")
 
 
-def _fastest_form(row: Row, inputs: Sequence[torch.Tensor], results: tuple[Any, ...]) -> Call:
-    out = tuple(map(torch.empty_like, results))
+def _fastest_form(row: Row, inputs: Sequence[torch.Tensor], out: tuple[Any, ...]) -> Call:
     call = functools.partial(row.theirs, *inputs, out=out if len(out) > 1 else out[0])
     try:
         call()
@@ -95,12 +94,12 @@ def _fastest_form(row: Row, inputs: Sequence[torch.Tensor], results: tuple[Any, 
 def measure(row: Row, size: str, arrays: Collection[str], rounds: int) -> Result:
     theirs = [_tensor(spec, row.dtype, SIZES[size], k) for k, spec in enumerate(row.tensors)]
     pairs = zip(theirs, row.tensors, strict=True)
-    inputs = [x.int() if spec.dtype == "index" else x.clone() for x, spec in pairs]
-    wanted = as_tuple(row.theirs(*theirs))
-    wanted = (theirs[0].clone(),) if row.updates else tuple(map(torch.atleast_1d, wanted))
+    inputs = [x.int() if spec.dtype == "index" else x for x, spec in pairs]
+    before, results = theirs[0].clone(), as_tuple(row.theirs(*theirs))
+    wanted = [torch.atleast_1d(x).clone() for x in results]
     is_narrowed = row.gives_indices or row.name in ("sum", "prod")
     ours = [x.int() if is_narrowed and x.dtype == torch.int64 else x for x in wanted]
-    written = [inputs.pop(0)] if row.updates else list(map(torch.zeros_like, ours))
+    written = [inputs.pop(0).copy_(before)] if row.updates else list(map(torch.zeros_like, ours))
     run = row.ours(inputs) if row.is_tik else _kernel(row)
 
     def call(read: Sequence[Any], state: Sequence[Any]) -> Any:
@@ -108,7 +107,7 @@ def measure(row: Row, size: str, arrays: Collection[str], rounds: int) -> Result
             return run(*read, out=state[0])
         return run(*state, *read) if row.updates else run(*read, *state)
 
-    calls = {"theirs": _fastest_form(row, theirs, as_tuple(row.theirs(*theirs)))}
+    calls: dict[str, Call] = {}
     if "JAX" in arrays:
         with jax.enable_x64():
             read, state = ([jnp.array(to_numpy(x)) for x in xs] for xs in (inputs, written))
@@ -118,6 +117,10 @@ def measure(row: Row, size: str, arrays: Collection[str], rounds: int) -> Result
         calls["torch"] = functools.partial(call, inputs, written)
         calls["torch"]()
         _require_right(row, written, wanted)
+    # Both sides use the same memory where they can, since its place in the caches matters.
+    twins = zip(written, results, strict=True)
+    out = [x.view(y.shape) if x.dtype == y.dtype else y for x, y in twins]
+    calls["theirs"] = _fastest_form(row, theirs, tuple(out))
     times = best_of(calls, rounds, _TURN_SECONDS[size])
     return Result(row.label, size, times.pop("theirs"), times)
 

@@ -61,19 +61,18 @@ def _divided(name: str, dtype: np.dtype, a: Reg, b: Reg) -> Reg:
     if a.is_float:
         return a / b if name == "div" else _function("fmod", a, b)
     by_zero, by_minus_one = b.compare("eq", 0), b.compare("eq", -1)
-    if dtype.itemsize <= 4 and max(a.lanes, b.lanes) > 1:
-        # No CPU divides vectors of integers. A float with enough bits truncates to the same.
+    is_signed = formats.is_signed(dtype)
+    divisor = (by_zero | by_minus_one if is_signed else by_zero).select(1, b)
+    result = a.binary(_sign_letter(dtype) + name, divisor)
+    if dtype.itemsize <= 4 and result.lanes > 1:
+        # No CPU divides vectors of integers, and a float with enough bits truncates to the same.
+        # For a constant, LLVM multiplies instead.
         wide = np.dtype(np.float64 if dtype.itemsize == 4 else np.float32)
-        x, y = (formats.convert(reg, dtype, wide) for reg in (a, by_zero.select(1, b)))
-        cast = "fptosi" if formats.is_signed(dtype) else "fptoui"
-        result = (x / y).cast(cast, a.kind)
-        result = by_minus_one.select(-a, result) if formats.is_signed(dtype) else result
-        result = result if name == "div" else a - result * b
-    elif not formats.is_signed(dtype):
-        result = a.binary(f"u{name}", by_zero.select(1, b))
-    else:
-        result = a.binary(f"s{name}", (by_zero | by_minus_one).select(1, b))
-        result = by_minus_one.select(-a, result) if name == "div" else result
+        x, y = (formats.convert(reg, dtype, wide) for reg in (a, divisor))
+        whole = (x / y).cast("fptosi" if is_signed else "fptoui", a.kind)
+        is_constant = a.ir.call(f"llvm.is.constant.{b.suffix}", "i1", 1, [b], pure=True)
+        result = is_constant.select(result, whole if name == "div" else a - whole * divisor)
+    result = by_minus_one.select(-a, result) if is_signed and name == "div" else result
     return by_zero.select(-1 if name == "div" else a, result)
 
 
@@ -134,7 +133,7 @@ def _in_registers(jaxpr: ClosedJaxpr, args: Sequence[Reg]) -> list[Reg]:
     def equation(eqn: JaxprEqn, regs: list[Reg]) -> list[Reg]:
         avals: list[Any] = [atom.aval for atom in (eqn.invars[-1], eqn.outvars[0])]
         (source, target), name = (aval.dtype for aval in avals), eqn.primitive.name
-        if eqn.params.get("name") == elementary.multiply_add.__name__:
+        if eqn.params.get("name") == "multiply_add":
             return [regs[0].intrinsic("fma", *regs[1:])]
         if called := callee(eqn):
             return _in_registers(called, regs)

@@ -107,8 +107,11 @@ def fold(nests: Nests, node: Fold, target: Pointer) -> None:
         x = nests.value(source, replaced(blocks, axis, lanes))
         if axis in node.axes and size % width and node.combine in ("add", "mul"):
             # The last vector stepped back, over lanes that were counted already.
-            is_new = nests.indices.evaluate(lanes - blocks[axis] * width, "i32") >= 0
-            return is_new.select(x, combine.identity)
+            term, evaluate = StackSlot(x.spread(width)), nests.indices.evaluate
+            with nests.ir.when(evaluate(blocks[axis]) >= size // width, is_rare=True):
+                is_new = evaluate(nests.indices.lane(width), "i32") >= -size % width
+                term.set(is_new.select(x, combine.identity))
+            return term.get()
         return x
 
     def finish(place: Place, result: Reg) -> None:

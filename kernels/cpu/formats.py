@@ -120,13 +120,19 @@ def _code(value: float | np.floating, dtype: np.dtype) -> int:
     return int(np.array(value, np.float32).astype(dtype).view(np.uint8))
 
 
+def high_halves(x: Reg) -> Reg:
+    halves = x.ir.pure("i16", 2 * x.lanes, f"bitcast {x} to <{2 * x.lanes} x i16>")
+    return halves.shuffled(range(1, halves.lanes, 2))
+
+
 def _narrowed(x: Reg, dtype: np.dtype) -> Reg:
     if dtype == np.float16:
         return x.cast("fptrunc", "half").bitcast("i16")
     bits = x.bitcast("i32")
     if dtype == jnp.bfloat16:
+        half = (bits & 0x10000).compare("eq", 0).select(x.ir.constant(0x7FFF, "i32"), 0x8000)
         # The CPUs' own bf16 instructions flush subnormals, and testing for those costs more.
-        return (x.is_nan().select(0x7FC00000, carried_to_even(bits, 16)) >> 16).resized("i16")
+        return high_halves(x.is_nan().select(0x7FC00000, bits + half))
     if dtype == jnp.float8_e8m0fnu:
         code = (bits > 1 << 22).select(bits + (1 << 22) >> 23, 0)
         return ((x > 0) & (x < np.inf)).select(code, 255).resized("i8")

@@ -101,6 +101,7 @@ class Indices:
         self._ir = ir
         self._registers: dict[Value, Reg] = {}
         self._lanes: dict[int, Value] = {}
+        self.divisions = 0  # Counts those of vectors, which are done lane by lane.
 
     def bind(self, value: Value, reg: Reg) -> None:
         self._registers[value] = reg
@@ -172,4 +173,5 @@ class Indices:
     def _atom(self, atom: Atom) -> Reg:
         if isinstance(atom, Value):
             return self._registers[atom]
+        self.divisions += atom.op in ("floordiv", "mod") and self._varies(atom)
         return self._ir.once(atom, lambda: _InLlvm().apply(atom, *map(self.evaluate, atom.args)))

@@ -25,6 +25,8 @@ from .llvm import Reg, StackSlot, Writer
 from .tiles import INT64
 
 LINE_BYTES = 64
+# Lanes that are at most this many bytes apart are loaded with all that lies between them.
+_NEAR = 16
 
 
 class Pointer(NamedTuple):
@@ -203,12 +205,13 @@ class TileEvaluator:
             if width == 1 or step == 1:
                 block.prefetch(start, width * dtype.itemsize * self.has_passes)
                 return formats.from_memory(start.load(kind, width), dtype)
-            if step == 2:
-                # The second load steps back by one, so that it ends at the last lane.
-                low, high = (start.offset(k, kind).load(kind, width) for k in (0, width - 1))
-                picks = [2 * k + (2 * k >= width) for k in range(width)]
+            self.scattered += step != 2
+            if step == 2 or (step in (4, 8) and step * dtype.itemsize <= _NEAR):
+                # The second load steps back, so that it ends at the last lane.
+                half, back = width * step // 2, step - 1
+                low, high = (start.offset(k, kind).load(kind, half) for k in (0, half - back))
+                picks = [k + back * (k >= half) for k in range(0, 2 * half, step)]
                 return formats.from_memory(low.shuffled(picks, high), dtype)
-            self.scattered += 1
             places = [start.offset(k * step, kind) for k in range(width)]
         vector = Reg(self.ir, "poison", kind, len(places))
         for k, place in enumerate(places):

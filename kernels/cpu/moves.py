@@ -20,7 +20,7 @@ from ...tracing.ir.shapes import cdiv, dense_strides, replaced
 from ...tracing.ir.windows import lanes_are_distinct, moving_dims
 from . import formats
 from .arithmetic import RULES
-from .graph import Joined, Node, Read, Reshape, joined_parts
+from .graph import Joined, Node, Read, Reshape, joined_parts, part_of
 from .indices import Place, flattened
 from .lanes import Pointer, View
 from .llvm import Reg
@@ -30,7 +30,7 @@ from .tiles import arithmetic_dtype, scratch
 # Threads take a long row in pieces of this many elements.
 _PIECE = 2**14
 # And the columns of a scatter in strips of this many.
-_STRIP = 64
+_STRIP = 128
 _BEYOND_CACHE, _MOST_AHEAD, _MOST_WRITTEN_AHEAD = 2**22, 2**16, 2**12
 _PAGE = 4096
 _SQUARE = 8
@@ -92,7 +92,7 @@ def _ahead(nests: Nests, window: Window) -> int:
         return 0
     dense = tuple(s * (n > 1) for s, n in zip(dense_strides(shape), shape, strict=True))
     if _strides(nests, window) != dense:
-        return _beside(nests, window)
+        return _beside(nests, window) or _below(nests, window)
     size = math.prod(shape) * buffer.dtype.itemsize
     # Short pieces of one row are a plain stream, which the hardware prefetches better by itself.
     return 0 if size < _PAGE and _beside(nests, window) else min(size, _MOST_AHEAD)
@@ -106,6 +106,14 @@ def _beside(nests: Nests, window: Window) -> int:
     form = nests.innermost and scalars.affine_in(window.offsets[dim.axis], nests.innermost)
     is_along = form and form[0] == dim.size and _strides(nests, window)[axis] == 1
     return dim.size * window.buffer.dtype.itemsize if is_along else 0
+
+
+def _below(nests: Nests, window: Window) -> int:
+    """The same, if that loop moves a tile of parts of rows down a short way."""
+    offset = flattened(window.offsets, nests.strides(window))
+    form = nests.innermost and scalars.affine_in(offset, nests.innermost)
+    step = form[0] * window.buffer.dtype.itemsize if form else 0
+    return step if isinstance(step, int) and 0 < step <= _MOST_AHEAD else 0
 
 
 def open_window(nests: Nests, read: Read, is_copied: bool) -> Pointer | None:
@@ -234,11 +242,11 @@ def _as_one_row(nests: Nests, window: Window, value: Node) -> Node | None:
     if axis is None or not window.is_whole or window.buffer in nests.layouts:
         return None
     size = window.shape[axis]
-    if value.size < _PAGE or size == value.size or not size % (4 * lanes):
+    least = 4 * lanes if size < lanes else _PAGE
+    if value.size < least or size == value.size or not size % (4 * lanes):
         return None
     row = Reshape((value.size,), value.dtype, (value,))
-    lines, scattered = nests.probe([row], 0, width := min(lanes, 1 << size.bit_length() - 1))
-    return row if not scattered and lines <= nests.probe([value], axis, width)[0] else None
+    return None if nests.is_scattered(row, 0) else row
 
 
 def _regrouped(
@@ -302,6 +310,9 @@ def write(
         if pieces > 1:
             first = scalars.maximum(first, piece * (_PIECE // width))
             last = scalars.minimum(last, (piece + 1) * (_PIECE // width))
+        is_long = size * value.dtype.itemsize >= _PAGE and pieces == 1 and axis == len(outer) - 1
+        if is_repeatable and is_long and _copied(nests, window, row, value, tuple(outer)):
+            return
         with nests.when(row.tests), nests.loop(first, last, cdiv(size, width)) as block:
             own, start = block * width, nests.first_lane(block, width, size)
             if is_repeatable and width > 1 and row.stop != size:
@@ -316,6 +327,19 @@ def write(
                 target.put(lanes, regs)
             else:
                 target.put_part(own, start, width, regs)
+
+
+def _copied(nests: Nests, window: Window, row: _Row, value: Node, place: Place) -> bool:
+    """Copy a row that lies in memory by the C library, which need not read the lines it fills."""
+    if window.buffer.max_nbytes < _BEYOND_CACHE or row.step != 1 or len(place) < 2:
+        return False
+    if source := nests.rows_in_memory(part_of(value, place, (1, value.shape[-1]))):
+        evaluate, dtype = nests.indices.evaluate, value.dtype
+        target = nests.blocks[window.buffer].at(evaluate(row.offset + row.start), dtype)
+        size = scalars.maximum(row.stop - row.start, 0) * dtype.itemsize
+        with nests.when(row.tests):
+            nests.ir.copy(target, source.block.at(evaluate(row.start), dtype), evaluate(size))
+    return bool(source)
 
 
 @contextlib.contextmanager

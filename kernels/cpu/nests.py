@@ -136,8 +136,8 @@ class Nests(TileEvaluator):
     def probe(
         self, nodes: Sequence[Node], axis: int, width: int, is_aligned: bool = True
     ) -> tuple[int, int]:
-        """For one vector along an axis: how many instructions, and how many scattered loads."""
-        shape, before = nodes[0].shape, self.scattered
+        """For one vector along an axis: how many instructions, and how many go lane by lane."""
+        shape, before = nodes[0].shape, self.scattered + self.indices.divisions
         with self.ir.discarded() as lines:
             unknown = Reg(self.ir, "undef", "i64")
             place = tuple(self.indices.named(unknown, 0, size - 1) for size in shape)
@@ -145,7 +145,7 @@ class Nests(TileEvaluator):
             first = self.first_lane(block, width, shape[axis])
             first = first if is_aligned else self.indices.named(unknown, 0, shape[axis] - width)
             self.values(replaced(place, axis, first + self.indices.lane(width)), *nodes)
-        return len(lines), self.scattered - before
+        return len(lines), self.scattered + self.indices.divisions - before
 
     def is_scattered(self, node: Node, axis: int, is_aligned: bool = True) -> bool:
         width = min(self.processor.lanes, power_below(node.shape[axis]))

@@ -16,13 +16,14 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from ...tracing.ir import scalars
 from ...tracing.ir.program import Dim, Window
 from ...tracing.ir.scalars import INT32_MAX, Index, Value
-from ...tracing.ir.shapes import dense_strides, replaced
+from ...tracing.ir.shapes import replaced
 from ...tracing.jaxprs.compat import equations, interpret, scan_counts
 from ...tracing.jaxprs.dtypes import is_float
 from ...tracing.jaxprs.expansions import EXPANSIONS, expansion_of
 from ..report import Unsupported
 from . import formats
 from .arithmetic import RULES
+from .convolutions import convolution
 from .graph import (
     Bind,
     Conditional,
@@ -36,7 +37,7 @@ from .graph import (
     Sorted,
     Write,
 )
-from .indices import Place, flattened
+from .indices import Place
 from .tiles import BOOL, INT32, INT64, GraphBuilder, arithmetic_dtype, scratch
 
 # What only tells XLA or a derivative something.
@@ -339,63 +340,7 @@ class Primitives(GraphBuilder):
         return self.define(node)
 
     def _on_conv_general_dilated(self, shape: Any, x: Node, weight: Node, **params: Any) -> Node:
-        if params["batch_group_count"] != 1:
-            raise Unsupported("there is no native code for a convolution with batch groups")
-        of_x, of_weight, of_result = params["dimension_numbers"]
-        x, weight = self.transpose(x, of_x), self.transpose(weight, of_weight)
-        groups, (filters, channels, *taps) = params["feature_group_count"], weight.shape
-        batch, _, *sides = (shape[k] for k in of_result)
-        dtype = np.dtype(params["preferred_element_type"] or x.dtype)
-        if not math.prod(shape):
-            return self.broadcast(self.constant(0, dtype), shape)
-        gaps, strides = params["rhs_dilation"], params["window_strides"]
-        reaches = zip(sides, taps, gaps, strides, strict=True)
-        plane = [side + (count - 1) * gap // stride for side, count, gap, stride in reaches]
-        planes, pitches = self._phases(x, plane, params), dense_strides(plane)
-        # A tap sees one run of a plane, if the places that wrap around its rows are computed too.
-        run = flattened([side - 1 for side in sides], pitches) + 1
-        is_run = isinstance(run, int) and run <= 2 * math.prod(sides)
-        places = [run] if is_run else sides
-
-        def source(place: Place) -> Place:
-            n, group, channel, *rest = place
-            moves = [(tap * gap, stride) for tap, gap, stride in zip(rest, gaps, strides)]  # noqa: B905
-            at = flattened([move // stride for move, stride in moves], pitches)
-            at += rest[-1] if is_run else flattened(rest[len(taps) :], pitches)
-            return n, group * channels + channel, *(move % stride for move, stride in moves), at
-
-        depth = channels * math.prod(taps)
-        patches = self.remap(planes, (batch, groups, channels, *taps, *places), source)
-        right = self.reshape(patches, (batch, groups, depth, math.prod(places)))
-        left = self.reshape(weight, (groups, filters // groups, depth))
-        left = self.broadcast(left, (batch, *left.shape))
-        sums = self.reshape(
-            self._product(left, right, dtype, left.shape[2]), (batch, filters, right.shape[-1])
-        )
-        steps = pitches if is_run else dense_strides(sides)
-        result = self.remap(
-            sums, (batch, filters, *sides), lambda at: (*at[:2], flattened(at[2:], steps))
-        )
-        return self.transpose(result, np.argsort(of_result).tolist())
-
-    def _phases(self, x: Node, plane: Sequence[int], params: dict[str, Any]) -> Node:
-        """A convolution's padded input as `[batch, channel, *place % stride, place // stride]`,
-        with each plane flat. Within a plane, the windows then move by one."""
-        strides, padding = params["window_strides"], [(0, 0, 0)] * 2
-        axes = zip(x.shape[2:], params["padding"], params["lhs_dilation"], strict=True)
-        for (size, (lo, _), step), length, stride in zip(axes, plane, strides, strict=True):
-            spread = size + max(size - 1, 0) * (step - 1)
-            padding.append((int(lo), length * stride - int(lo) - spread, step - 1))
-        x, shape = self.pad(x, self.constant(0, x.dtype), padding), (*x.shape[:2], *strides)
-
-        def source(place: Place) -> Place:
-            phases, within = place[2 : len(shape)], place[len(shape) :]
-            triples = zip(phases, within, strides, strict=True)
-            return *place[:2], *(phase + at * stride for phase, at, stride in triples)
-
-        if max(strides, default=1) > 1:
-            x = self.read(self.copy_of(self.remap(x, (*shape, *plane), source)))
-        return self.reshape(x, (*shape, math.prod(plane)))
+        return convolution(self, self._product, shape, x, weight, params)
 
     def _on_scan(self, _: Any, *args: Node, jaxpr: Any, length: int, **params: Any) -> list[Node]:
         fixed, carried = scan_counts(params)

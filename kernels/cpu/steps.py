@@ -191,11 +191,11 @@ class _StepBuilder(Primitives):
             self._buffers[store.window.buffer] = original
         elif indices and value.size and store.mode != "set" and arithmetic_dtype(dtype) != dtype:
             self._accumulate_wide(Write(self.site, window, value, indices, mask, store.mode))
+        elif isinstance(source, _IN_ONE_PIECE) and not source.output and self._fills_output(store):
+            source.output = window.buffer
         elif isinstance(value, Joined) and is_in_parts and not value.is_woven:
             for part in joined_parts(window, value):
                 self.steps.append(Write(self.site, *part, mode=store.mode))
-        elif isinstance(source, _IN_ONE_PIECE) and not source.output and self._fills_output(store):
-            source.output = window.buffer
         else:
             self.steps.append(Write(self.site, window, value, indices, mask, store.mode))
 

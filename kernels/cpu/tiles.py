@@ -36,7 +36,6 @@ from .graph import (
     Write,
 )
 from .indices import Place
-from .llvm import Reg
 
 Shape = Sequence[int]
 AnyNode = TypeVar("AnyNode", bound=Node)
@@ -56,10 +55,6 @@ def arithmetic_dtype(dtype: np.dtype) -> np.dtype:
 
 def scratch(shape: Shape, dtype: np.dtype) -> Buffer:
     return Buffer("", tuple(shape), dtype, SCRATCH)
-
-
-def _high_half(x: Reg) -> Reg:
-    return (x.bitcast("i32") >> 16).resized("i16")
 
 
 class GraphBuilder:
@@ -153,7 +148,7 @@ class GraphBuilder:
         if isinstance(x, Constant) and x.size == 1 and dtype == FLOAT32 and x.dtype.itemsize <= 4:
             return self.constant(x.array, dtype)
         if dtype == jnp.bfloat16 and self.holds_bfloat16(x):
-            return self.define(Pointwise(x.shape, np.dtype(dtype), (x,), _high_half, 2))
+            return self.define(Pointwise(x.shape, np.dtype(dtype), (x,), formats.high_halves, 2))
         if isinstance(whole := self.reshape(x, x.shape), Joined):
             # The parts may then go straight to where they are stored.
             parts = tuple(self.convert(part, dtype) for part in whole.operands)

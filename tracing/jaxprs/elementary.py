@@ -55,12 +55,16 @@ def multiply_add(a: Array, b: Array, c: Array) -> Array:
     return a * b + c
 
 
+def _typed(x: Array | float) -> Array | np.float32:
+    return x if isinstance(x, Array) else F32(x)
+
+
 def _fma(*operands: Array | float) -> Array:
-    return multiply_add(*(x if isinstance(x, Array) else F32(x) for x in operands))
+    return multiply_add(*map(_typed, operands))
 
 
 def _where(condition: Array, a: Array | float, b: Array | float) -> Array:
-    return jnp.where(condition, *(x if isinstance(x, Array) else F32(x) for x in (a, b)))
+    return jnp.where(condition, _typed(a), _typed(b))
 
 
 def _polynomial(x: Array, coefficients: Sequence[float]) -> Array:

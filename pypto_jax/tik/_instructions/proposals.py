@@ -145,13 +145,12 @@ def _merged(*operands: Array, suspends: bool, size: int) -> list[Any]:
     # NaN sorts last, which is where the lanes past a list's end belong.
     keys = jnp.where(left > 0, jnp.where(keys == keys, keys, np.inf), np.nan)
     _, order = lax.sort((keys, lax.iota(np.int32, len(owner))), num_keys=1, is_stable=True)
-    is_taken = left[order] > 0
+    taken = [jnp.clip(n, 0, len(x)).astype(np.int32) for n, x in zip(lengths, lists, strict=True)]
     if suspends:
         is_last = left[order] == 1
-        is_taken &= jnp.cumsum(is_last, dtype=np.int32) - is_last == 0
-    taken = [
-        jnp.sum(is_taken & (jnp.asarray(owner)[order] == k), dtype=np.int32) for k in range(half)
-    ]
+        is_taken = (left[order] > 0) & (jnp.cumsum(is_last, dtype=np.int32) - is_last == 0)
+        owners = jnp.asarray(owner)[order]
+        taken = [jnp.sum(is_taken & (owners == k), dtype=np.int32) for k in range(half)]
     merged = jnp.concatenate(lists)[order]
     return [jnp.pad(merged, ((0, max(size - len(merged), 0)), (0, 0)))[None, :size], *taken]
 

@@ -210,6 +210,26 @@ def test_convolutions_of_any_geometry(seed):
     np.testing.assert_array_equal(got, convolve(x, weight))
 
 
+@pytest.mark.parametrize(("channels", "stride", "dtype"), [(96, 1, F32), (19, 2, jnp.bfloat16)])
+def test_depthwise_convolutions_of_small_images(channels, stride, dtype):
+    def convolve(x, weight):
+        geometry = (stride, 1), [(2, 1), (0, 3)], None, (1, 2)
+        wide = x.astype(F32), weight.astype(F32)
+        return lax.conv_general_dilated(*wide, *geometry, feature_group_count=channels)
+
+    x, weight = integers(2, channels, 9, 7, dtype=dtype), integers(channels, 1, 3, 2, dtype=dtype)
+    np.testing.assert_array_equal(natively(convolve, x, weight), convolve(x, weight))
+
+
+def test_long_rows_are_copied_whole():
+    def moves(xp, x):
+        return xp.concatenate([x, x[::-1, 3:]], 1), x[:, ::-1], xp.pad(x, 2)
+
+    x = integers(1000, 1101)
+    for got, expected in zip(natively(functools.partial(moves, jnp), x), moves(np, x), strict=True):
+        np.testing.assert_array_equal(got, expected)
+
+
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("count", [3, 300])
 def test_a_scatter_adds_bf16_in_fp32_and_leaves_the_rest_alone(axis, count):
@@ -254,6 +274,9 @@ MOVES = {
     "stack": lambda xp, x: xp.stack([x, -x], -1),
     "stack of four": lambda xp, x: xp.stack([x, -x, x + 1, x * 2], -1) + 1,
     "rows without their ends": lambda xp, x: xp.tile(x, (2, 1, 1)) * 2,
+    "every fourth and eighth": lambda xp, x: (
+        x.astype(np.int16)[..., 7::8].repeat(2, -1) + x[..., 3::4]
+    ),
     "split": lambda xp, x: xp.concatenate(xp.split(x, [5, 16], 2)[::-1], 2),
     "take": lambda xp, x: xp.take_along_axis(x, xp.argsort(-x, 1, stable=True), 1),
     "rows": lambda xp, x: x[x[:, 0, 0].astype(np.int32) % 5],
