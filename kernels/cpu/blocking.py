@@ -10,6 +10,7 @@ rows meet a right operand that lies along its depth, inner products spare its tr
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, cast
 
@@ -23,18 +24,21 @@ from ..processor import Processor
 from . import dots, formats, microkernels
 from .graph import Convert, Padded, Pointwise, Product, converted, part_of
 from .indices import Place, flattened
-from .lanes import LINE_BYTES, Pointer
+from .lanes import Pointer
 from .llvm import Reg, StackSlot
-from .microkernels import UNROLLED, MicroKernel
+from .microkernels import FULL_RATE, UNROLLED, MicroKernel, Prefetch, piece_bytes
 from .moves import write
 from .nests import Nests, power_below
+from .streaming import LARGE_MATRIX
 from .tiles import scratch
 
 BLOCK_ROWS = 256
 # A panel of the right operand stays in the first cache, and a block of the left in the second.
 _PANEL_WORDS, _INNER_WORDS, _BLOCK_WORDS = 128, 1024, 2**17
 INNER_ROWS, _FEWEST_VECTORS = 64, 8
-_TASKS, _MOST_PANELS = 16, 8
+_TASKS, _MOST_COLUMNS = 16, 512
+# Memory is slow in short pieces, so a large matrix is packed this many columns at a time.
+_WIDE, _WIDE_WORDS = 256, 64
 _BIAS = 0x80
 
 
@@ -90,7 +94,12 @@ class Blocked:
         self._height = even_size(self._rows, BLOCK_ROWS, block[0])
         grain = UNROLLED * self._lanes if is_inner else self._lanes
         most = _INNER_WORDS if is_inner else _PANEL_WORDS * max(16 // self._lanes // 2, 1)
+        self._spread = 1
+        if not self._is_along_depth and self._depth * self._columns >= LARGE_MATRIX:
+            self._spread = even_size(cdiv(self._columns, self._panel), _WIDE // self._panel)
+            most = _WIDE_WORDS if self._rows <= INNER_ROWS else most
         self._step = round_up(even_size(self._words, most, grain), grain)
+        self._packed_words = (self._step // self._unit + 1) * block[1] * self._lanes
         steps = cdiv(self._words, self._step)
         self._steps = even_size(steps, max(_BLOCK_WORDS // (self._height * self._step), 1), 1)
         # An odd number of vectors, so that rows do not evict each other.
@@ -144,49 +153,57 @@ class Blocked:
         return _Left(words, rows, ir.call(microkernels.scan(ir, self._lanes), "i32", 1, sizes))
 
     def _panels(self, left: _Left, corner: Place, chunk: Index) -> None:
-        """Threads take groups of panels. Each group is read in the order in which it lies."""
+        """Threads take groups of blocks. Each group is read in the order in which it lies."""
         nests, dtype, evaluate = self._nests, self._node.dtype, self._nests.indices.evaluate
-        panels, line = cdiv(self._columns, self._panel), self._kernel.vectors * self._lanes
-        fewest = 4 if self._rows <= INNER_ROWS else 1
-        group = min(max(panels // _TASKS, fewest), _MOST_PANELS)
-        group = even_size(panels, group * (_MOST_PANELS if self._kernel.is_inner else 1), 1)
+        width, line = self._panel * self._spread, self._kernel.vectors * self._lanes
+        blocks, (*batch, _) = cdiv(self._columns, width), corner
+        most = _MOST_COLUMNS // width // (2 if self._kernel.is_inner else 1)
+        group = even_size(blocks, max(min(blocks // _TASKS, most), 1))
         steps = scalars.minimum(cdiv(self._words, self._step) - chunk * self._steps, self._steps)
-        work = self._work(group * self._panel, self._steps * self._step)
+        work = self._work(group * width, self._steps * self._step)
         with (
-            nests.loops([cdiv(panels, group)], work) as (task,),
-            nests.temporary((self._step // self._unit + 1, line), dtype) as block,
+            nests.loops([cdiv(blocks, group)], work) as (task,),
+            nests.temporary((self._spread, self._packed_words + line), dtype) as memory,
         ):
-            count = scalars.minimum(panels - task * group, group)
-            packed = Pointer(block.at(line, dtype))
+            count = scalars.minimum(blocks - task * group, group)
+            packed = Pointer(memory.at(line, dtype))
             if self._columns % self._panel and not self._is_along_depth:
-                nests.ir.clear(packed.base, evaluate(self._step * line * dtype.itemsize))
-            width = self._panel
+                nests.ir.clear(
+                    packed.base, evaluate(self._spread * self._packed_words * dtype.itemsize)
+                )
 
             def block_at(major: Index, minor: Index) -> tuple[Index, Index]:
-                step, panel = (minor, major) if self._is_along_depth else (major, minor)
-                return step, (task * group + panel) * width
+                step, block = (minor, major) if self._is_along_depth else (major, minor)
+                return step, (task * group + block) * width
 
             counts = (count, steps) if self._is_along_depth else (steps, count)
             with nests.loop(0, counts[0]) as major, nests.loop(0, counts[1]) as minor:
                 step, column = block_at(major, minor)
                 first = (chunk * self._steps + step) * self._step
                 words = scalars.minimum(self._words - first, self._step)
-                is_safe = self._pack_right(packed, left, (*corner[:-1], first, column), words)
+                is_safe = self._pack_right(packed, left, (*batch, first, column), words)
                 # After the last block comes the next one in memory, even in the user's own loop.
                 is_last = scalars.less_equal(counts[1], minor + 1)
                 ahead, beside = block_at(major + is_last, scalars.select(is_last, 0, minor + 1))
-                if panels > group and not self._is_along_depth:
+                if blocks > group and not self._is_along_depth:
                     is_done = scalars.less_equal(steps, ahead)
                     ahead, beside = (
                         scalars.select(is_done, 0, ahead),
                         beside + is_done * group * width,
                     )
                 k = (chunk * self._steps + ahead) * self._step * self._dot.per_word
-                results = self._target.at(
-                    evaluate(flattened((*corner, column), self._strides)), dtype
-                )
-                coming = self._prefetcher((*corner[:-1], k, beside), packed)
-                self._multiply(left, packed, results, step, first, words, is_safe, coming)
+                coming = self._prefetcher((*batch, k, beside), left.height)
+                with nests.loop(0, self._panels_from(column)) as panel:
+                    at = flattened((*corner, column + panel * self._panel), self._strides)
+                    b = packed.at(evaluate(panel * self._packed_words), dtype)
+                    c, ahead_of = (
+                        self._target.at(evaluate(at), dtype),
+                        functools.partial(coming, panel),
+                    )
+                    self._multiply(left, b, c, step, first, words, is_safe, ahead_of)
+
+    def _panels_from(self, column: Index) -> Index:
+        return scalars.clamp(scalars.ceildiv(self._columns - column, self._panel), 1, self._spread)
 
     def _pack_right(self, packed: Pointer, left: _Left, corner: Place, words: Index) -> Index:
         """Gives 1, unless the instruction could meet a subnormal. `corner` counts in words."""
@@ -218,9 +235,14 @@ class Blocked:
         width: int,
         prepared: Callable[[Reg], Reg],
     ) -> None:
-        nests, (*batch, first, column), each = self._nests, corner, self._dot.per_word
+        nests, (*batch, first, _), each = self._nests, corner, self._dot.per_word
         evaluate, lane = nests.indices.evaluate, nests.indices.lane(width)
-        with nests.loop(0, words) as word, nests.loop(0, cdiv(self._panel, width)) as piece:
+        with (
+            nests.loop(0, words) as word,
+            nests.loop(0, self._panels_from(corner[-1])) as panel,
+            nests.loop(0, cdiv(self._panel, width)) as piece,
+        ):
+            column = corner[-1] + panel * self._panel
             # A piece that steps back past the panel's start lands in columns that nobody needs.
             start, rows = scalars.minimum(column + piece * width, self._columns - width), []
             for k in ((first + word) * each + k for k in range(each)):
@@ -230,7 +252,7 @@ class Blocked:
                 if is_ragged:
                     factors = (evaluate(k) < self._depth).select(factors, 0)
                 rows.append(prepared(factors))
-            at = (word * self._panel + start - column) * each
+            at = (panel * self._packed_words + word * self._panel + start - column) * each
             for k, part in enumerate(microkernels.interleaved(rows)):
                 packed.at(evaluate(at + k * width), self._dot.dtype).store(part)
 
@@ -269,46 +291,40 @@ class Blocked:
         if not kernel.is_inner:
             nests.ir.run(microkernels.transpose(kernel, nests.ir), packed.base, evaluate(lines))
 
-    def _prefetcher(self, corner: Place, packed: Pointer) -> Callable[[Index], list[Reg]]:
-        """For each call of the micro-kernel, its part of the right operand's block at `corner`."""
-        nests, evaluate, each = self._nests, self._nests.indices.evaluate, self._dot.per_word
-        axis = len(corner) - 2 + self._is_along_depth
+    def _prefetcher(self, corner: Place, height: Index) -> Callable[[Index, Index], Prefetch]:
+        """For each panel and row, its part of the right operand's block at `corner`."""
+        nests, evaluate = self._nests, self._nests.indices.evaluate
+        axis, through = len(corner) - 2 + self._is_along_depth, (Convert, Padded, Pointwise)
         places = corner, replaced(corner, axis, corner[axis] + 1)
-        first, second = (
-            nests.origin(self._right, at, (Convert, Padded, Pointwise)) for at in places
-        )
+        first, second = (nests.origin(self._right, at, through) for at in places)
         if not (first and second):
-            return lambda _: [packed.base, *map(evaluate, (0, 0))]
+            return lambda *_: Prefetch(self._target.base, *map(evaluate, [0] * 4))
         block, offset, dtype = first
         start, pitch = block.at(evaluate(offset), dtype), (second[1] - offset) * dtype.itemsize
-        rows, length = (self._step * each, self._panel)[:: -1 if self._is_along_depth else 1]
-        trips, pairs = self._step // UNROLLED, cdiv(length * dtype.itemsize, 2 * LINE_BYTES)
+        shape = self._step * self._dot.per_word, self._panel * self._spread
+        rows, length = reversed(shape) if self._is_along_depth else shape
+        shift = (cdiv(length * dtype.itemsize, piece_bytes(self._lanes)) - 1).bit_length()
+        trips, each = self._step // self._unit // UNROLLED, self._kernel.rows
+        calls = scalars.maximum(scalars.ceildiv(height, each), 1)
+        rate = scalars.ceildiv(cdiv((rows << shift) * FULL_RATE, trips * self._spread), calls)
+        fixed = [evaluate(x) for x in (pitch, shift, scalars.minimum(rate, FULL_RATE))]
 
-        def arguments(call: Index) -> list[Reg]:
-            gap: Index = LINE_BYTES
-            advance: Index
-            if self._kernel.is_inner:
-                gap = self._lanes * each * dtype.itemsize
-                skip, advance = call % rows * pitch, 2 * gap
-            elif length * dtype.itemsize <= LINE_BYTES:
-                skip, gap, advance = call % each * (2 * trips) * pitch, pitch, 2 * pitch
-            else:
-                parts, advance = cdiv(rows, trips), pitch
-                skip = call // pairs % parts * trips * pitch + call % pairs * (2 * LINE_BYTES)
-            return [start.offset(evaluate(skip)), evaluate(gap), evaluate(advance)]
+        def part(panel: Index, row: Index) -> Prefetch:
+            trip = (panel * calls + scalars.ceildiv(row, each)) * trips
+            return Prefetch(start, fixed[0], fixed[1], evaluate(trip), fixed[2])
 
-        return arguments
+        return part
 
     def _multiply(
         self,
         left: _Left,
-        packed: Pointer,
+        panel: Reg,
         results: Reg,
         step: Index,
         first: Index,
         words: Index,
         is_safe: Index,
-        coming: Callable[[Index], list[Reg]],
+        coming: Callable[[Index], Prefetch],
     ) -> None:
         """One panel of results, which are added to after the first step."""
         nests, evaluate, kernel = self._nests, self._nests.indices.evaluate, self._kernel
@@ -335,8 +351,8 @@ class Blocked:
                             evaluate(row * self._pitch + step * self._step), own.word
                         ),
                         *map(evaluate, (self._pitch, step)),
-                        *(packed.base, evaluate(words // self._unit)),
+                        *(panel, evaluate(words // self._unit)),
                         results.offset(evaluate(row * pitch), own.kind),
                         *map(evaluate, (pitch, first)),
-                        *coming(scalars.ceildiv(row, kernel.rows)),
+                        *coming(row),
                     )

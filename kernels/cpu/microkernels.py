@@ -10,9 +10,33 @@ import itertools
 from typing import NamedTuple
 
 from .dots import Dot, exponent_of, least_magnitude, sums_of_lanes
+from .lanes import LINE_BYTES
 from .llvm import Reg, StackSlot, Writer
 
-UNROLLED = 2
+UNROLLED, FULL_RATE = 2, 256
+
+
+def piece_bytes(lanes: int) -> int:
+    """What a micro-kernel prefetches in each trip."""
+    return max(16 * lanes, LINE_BYTES)
+
+
+class Prefetch(NamedTuple):
+    """Rows of `2 ** shift` pieces, `pitch` bytes apart. A CPU drops prefetches that come too fast,
+    so they are spread out: trip `first + n` asks for piece `(first + n) * rate // FULL_RATE`."""
+
+    start: Reg
+    pitch: Reg
+    shift: Reg
+    first: Reg
+    rate: Reg
+
+    def piece(self, trip: Reg, lanes: int) -> None:
+        number = ((self.first + trip) * self.rate).binary("udiv", FULL_RATE)
+        row, size = number >> self.shift, piece_bytes(lanes)
+        start = self.start.offset(row * self.pitch + (number - (row << self.shift)) * size)
+        for line in range(0, size, LINE_BYTES):
+            start.offset(line).prefetch()
 
 
 class MicroKernel(NamedTuple):
@@ -36,18 +60,18 @@ class MicroKernel(NamedTuple):
     def defined_in(self, ir: Writer) -> str:
         """Its parameters: the left operand, its pitch, and whether it is past its rows' starts; the
         panel and its depth; the results, their pitch, and whether to add to them; and what to
-        prefetch, which is a pair of lines `gap` apart that moves on by `advance`."""
+        prefetch, as in `Prefetch`."""
         name = f"{'inner' if self.is_inner else 'outer'}_{self.dot.name}_{self.rows}x{self.vectors}"
         if name in ir:
             return name
-        kinds = ("ptr", "i64", "i64", "ptr", "i64", "ptr", "i64", "i64", "ptr", "i64", "i64")
+        kinds = ("ptr", "i64", "i64", "ptr", "i64", "ptr", "i64", "i64", "ptr", *["i64"] * 4)
         with ir.function(name, kinds) as parameters:
-            a, a_pitch, is_past, b, depth, c, c_pitch, adds, coming, gap, advance = parameters
+            a, a_pitch, is_past, b, depth, c, c_pitch, adds, *coming = parameters
             lefts = [a.offset(a_pitch * r, self.word) for r in range(self.rows)]
             totals = [self._first_sums(left, is_past) for left in lefts]
             with ir.count(ir.constant(0), depth.binary("udiv", UNROLLED)) as group:
+                Prefetch(*coming).piece(group, self.lanes)
                 for k in range(UNROLLED):
-                    coming.offset(group * advance).offset(gap * k).prefetch()
                     self._add(totals, lefts, b, group * UNROLLED + k)
             results = [self._results([total.get() for total in sums]) for sums in totals]
 

@@ -25,8 +25,9 @@ from .tiles import INT32
 
 # With so few rows, packing the right operand would cost more than multiplying by it.
 FEW_ROWS = 8
-# A matrix of this many elements lies beyond the second cache. It is read this many rows at once.
-LARGE_MATRIX, _ROW_STREAMS = 2**18, 8
+# A matrix of this many elements lies beyond the second cache. Rows that are read at once lie far
+# apart, since memory is fastest in a few streams that each go on for long.
+LARGE_MATRIX, _STREAMS = 2**18, 8
 _SHORTEST_SLAB, _MOST_SLABS, _FEWEST_SUMS = 128, 16, 4096
 # An operand that is read once comes from memory, so its rows are asked for this far ahead.
 _STREAMED_AHEAD = 16
@@ -86,7 +87,8 @@ class Streamed:
 
     @contextlib.contextmanager
     def _thin_blocks(self, rows: int, columns: int) -> Iterator[tuple[Place, View, Index, Index]]:
-        """For each block of results: its batch, its rows of the left operand, and its corner."""
+        """For each block of results: its batch, its rows of the left operand, the first of those,
+        and its number along the columns."""
         nests, blocks = self._nests, cdiv(self._columns, columns)
         group = min(blocks, max(2**18 // (columns * self._depth), 16))
         counts = [*self._batch, cdiv(self._rows, rows), cdiv(blocks, group)]
@@ -96,7 +98,7 @@ class Streamed:
             left = part_of(self._left, (*batch, row, 0), (rows, self._depth))
             stop = scalars.minimum((part + 1) * group, blocks)
             with self._in_memory(left) as view, nests.loop(part * group, stop, blocks) as across:
-                yield tuple(batch), view, row, nests.first_lane(across, columns, self._columns)
+                yield tuple(batch), view, row, across
 
     def _streamed_vectors(self, rows: int) -> int:
         registers, lanes = self._nests.processor.registers, self._nests.processor.lanes
@@ -119,7 +121,8 @@ class Streamed:
         nests, lanes = self._nests, self._nests.processor.lanes
         rows = even_size(self._rows, 4)
         vectors, lane = self._streamed_vectors(rows), nests.indices.lane(lanes)
-        with self._thin_blocks(rows, vectors * lanes) as (batch, left, row, column):
+        with self._thin_blocks(rows, vectors * lanes) as (batch, left, row, across):
+            column = nests.first_lane(across, vectors * lanes, self._columns)
             totals = self._zeros(rows, vectors, lanes)
             with nests.loop(0, self._depth) as k:
                 self._add_row(totals, left, batch, k, column)
@@ -133,8 +136,9 @@ class Streamed:
         nests, dtype, rows, depth = self._nests, self._node.dtype, self._rows, self._depth
         lanes, vectors = nests.processor.lanes, self._streamed_vectors(rows)
         lane, width = nests.indices.lane(lanes), vectors * lanes
-        slab = even_size(depth, max(cdiv(depth, _MOST_SLABS), _SHORTEST_SLAB * rows), _ROW_STREAMS)
-        slabs, blocks = cdiv(depth, slab), cdiv(self._columns, width)
+        streams = min(2 * rows, _STREAMS)
+        slab = even_size(depth, max(cdiv(depth, _MOST_SLABS), _SHORTEST_SLAB * rows), _STREAMS)
+        slabs, blocks, apart = cdiv(depth, slab), cdiv(self._columns, width), cdiv(slab, streams)
         # Where slabs are few, threads take parts of their rows too.
         most = max(cdiv(blocks * slabs, _MOST_SLABS), _FEWEST_SUMS // (rows * width))
         group = even_size(blocks, most, 1)
@@ -155,14 +159,13 @@ class Streamed:
                 evaluate, size = nests.indices.evaluate, rows * width
                 first = sums.at(evaluate((part * blocks + start) * size), dtype)
                 nests.ir.clear(first, evaluate((stop - start) * size * dtype.itemsize))
-                with nests.loop(0, cdiv(slab, _ROW_STREAMS)) as step, nests.loop(start, stop) as b:
+                with nests.loop(0, apart) as step, nests.loop(start, stop) as b:
                     column, top = nests.first_lane(b, width, self._columns), part * slab
                     totals = self._zeros(rows, vectors, lanes)
                     for r, v in cells:
                         totals[r][v].set(nests.load(sums, at(part, b, r, v), dtype))
-                    top += step * _ROW_STREAMS
-                    with nests.loop(top, scalars.minimum(top + _ROW_STREAMS, end)) as k:
-                        self._add_row(totals, left, batch, k, column)
+                    with nests.loop(0, scalars.ceildiv(end - top - step, apart), streams) as k:
+                        self._add_row(totals, left, batch, top + step + k * apart, column)
                     for r, v in cells:
                         nests.store(sums, at(part, b, r, v), totals[r][v].get(), dtype)
             with nests.loop(0, blocks) as b:
@@ -186,15 +189,27 @@ class Streamed:
     def _inner(self) -> None:
         """Few rows or columns, of operands that are both contiguous along the sum."""
         nests, lanes, depth = self._nests, self._nests.processor.lanes, self._depth
-        columns = min(self._columns, 8 // even_size(self._rows, 4, 1))
-        rows = even_size(self._rows, 8 // columns, 1)
-        with self._thin_blocks(rows, columns) as (batch, left, row, column):
-            totals = self._zeros(rows, columns, lanes)
+        columns = min(self._columns, _STREAMS // even_size(self._rows, 4))
+        rows = even_size(self._rows, _STREAMS // columns)
+        if is_large := depth * self._columns >= LARGE_MATRIX and self._rows <= FEW_ROWS:
+            rows = self._rows  # All in one pass over memory.
+            columns = min(self._columns, _STREAMS, nests.processor.registers * 3 // 4 // rows)
+        with self._thin_blocks(rows, columns) as (batch, left, row, across):
+            totals, first = (
+                self._zeros(rows, columns, lanes),
+                nests.first_lane(across, columns, self._columns),
+            )
+            places = [first + c for c in range(columns)]
+            if is_large:
+                apart = cdiv(self._columns, columns)
+                places = [
+                    scalars.minimum(across + c * apart, self._columns - 1) for c in range(columns)
+                ]
             with nests.loop(0, cdiv(depth, lanes)) as block:
                 k = nests.vector(block, lanes, depth)
-                right = [nests.value(self._right, (*batch, k, column + c)) for c in range(columns)]
-                for c in range(columns):
-                    self._prefetch((*batch, block * lanes, column + c + _STREAMED_AHEAD), lanes)
+                right = [nests.value(self._right, (*batch, k, column)) for column in places]
+                for column in () if is_large else places:
+                    self._prefetch((*batch, block * lanes, column + _STREAMED_AHEAD), lanes)
                 is_new = nests.indices.evaluate(k - block * lanes, "i32") >= 0
                 for r, sums in enumerate(totals):
                     a = nests.load(left.block, flattened((r, k), left.strides), self._node.dtype)
@@ -204,4 +219,4 @@ class Streamed:
             folded = sums_of_lanes([total.get() for sums in totals for total in sums])
             for n in range(rows * columns):
                 result = folded[n // folded[0].lanes].lane(n % folded[0].lanes)
-                self._store(batch, row + n // columns, column + n % columns, result)
+                self._store(batch, row + n // columns, places[n % columns], result)
