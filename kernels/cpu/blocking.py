@@ -11,7 +11,7 @@ rows meet a right operand that lies along its depth, inner products spare its tr
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -22,9 +22,9 @@ from ...tracing.ir.scalars import Index
 from ...tracing.ir.shapes import cdiv, dense_strides, even_size, replaced, round_up
 from ..processor import Processor
 from . import dots, formats, microkernels
-from .graph import Convert, Padded, Pointwise, Product, converted, part_of
+from .graph import Convert, Node, Padded, Pointwise, Product, converted, part_of
 from .indices import Place, flattened
-from .lanes import Pointer
+from .lanes import Pointer, View
 from .llvm import Reg, StackSlot
 from .microkernels import FULL_RATE, UNROLLED, MicroKernel, Prefetch, piece_bytes
 from .moves import write
@@ -39,13 +39,18 @@ INNER_ROWS, _FEWEST_VECTORS = 64, 8
 _TASKS, _MOST_COLUMNS = 16, 512
 # Memory is slow in short pieces, so a large matrix is packed this many columns at a time.
 _WIDE, _WIDE_WORDS = 256, 64
+# The left operand is packed for this many panels, since rows far apart would evict each other.
+_WORTH_PACKING = 4
+# Rows that are fewer bytes apart are one stream, which the hardware prefetches by itself.
+_FAR_APART = 512
 _BIAS = 0x80
 
 
 class _Left(NamedTuple):
-    """`height` packed rows, and for bf16 their least exponent."""
+    """`height` rows of words, and for bf16 their least exponent."""
 
     words: Reg
+    pitch: Index
     height: Index
     exponent: Reg | None
 
@@ -136,6 +141,9 @@ class Blocked:
         )
         nests.blocks[buffer] = block
         down, across = corner[-1] - top, first * dot.per_word - k
+        if self._columns < _WORTH_PACKING * self._panel and (view := self._in_place(part)):
+            start = view.block.at(evaluate(down * view.strides[0] + across), dot.dtype)
+            return _Left(start, view.strides[0], rows, None)
         is_turned = shape[1] == 1 or nests.is_scattered(part, 1)
         valid = shape if is_turned else (rows + down, shape[1])
         write(nests, Window.box(buffer, (0, vector), shape, valid), part)
@@ -149,8 +157,15 @@ class Blocked:
         if dot.is_biased:
             ir.run(microkernels.unbias(self._kernel, ir), *sizes)
         if not dot.exact:
-            return _Left(words, rows, None)
-        return _Left(words, rows, ir.call(microkernels.scan(ir, self._lanes), "i32", 1, sizes))
+            return _Left(words, self._pitch, rows, None)
+        return _Left(
+            words, self._pitch, rows, ir.call(microkernels.scan(ir, self._lanes), "i32", 1, sizes)
+        )
+
+    def _in_place(self, x: Node) -> View | None:
+        """Where a matrix lies, if the micro-kernel can read it there."""
+        is_plain = self._dot.per_word == 1 and self._depth == self._words
+        return self._nests.rows_in_memory(x) if is_plain else None
 
     def _panels(self, left: _Left, corner: Place, chunk: Index) -> None:
         """Threads take groups of blocks. Each group is read in the order in which it lies."""
@@ -161,6 +176,7 @@ class Blocked:
         group = even_size(blocks, max(min(blocks // _TASKS, most), 1))
         steps = scalars.minimum(cdiv(self._words, self._step) - chunk * self._steps, self._steps)
         work = self._work(group * width, self._steps * self._step)
+        whole = self._in_place(part_of(self._right, (*batch, 0, 0), self._right.shape[-2:]))
         with (
             nests.loops([cdiv(blocks, group)], work) as (task,),
             nests.temporary((self._spread, self._packed_words + line), dtype) as memory,
@@ -181,7 +197,16 @@ class Blocked:
                 step, column = block_at(major, minor)
                 first = (chunk * self._steps + step) * self._step
                 words = scalars.minimum(self._words - first, self._step)
-                is_safe = self._pack_right(packed, left, (*batch, first, column), words)
+                if whole and whole.strides[0] == self._columns == self._panel:
+                    b, is_safe = (
+                        Pointer(whole.block.at(evaluate(first * width), dtype)),
+                        cast(Index, 1),
+                    )
+                else:
+                    b, is_safe = (
+                        packed,
+                        self._pack_right(packed, left, (*batch, first, column), words),
+                    )
                 # After the last block comes the next one in memory, even in the user's own loop.
                 is_last = scalars.less_equal(counts[1], minor + 1)
                 ahead, beside = block_at(major + is_last, scalars.select(is_last, 0, minor + 1))
@@ -195,12 +220,12 @@ class Blocked:
                 coming = self._prefetcher((*batch, k, beside), left.height)
                 with nests.loop(0, self._panels_from(column)) as panel:
                     at = flattened((*corner, column + panel * self._panel), self._strides)
-                    b = packed.at(evaluate(panel * self._packed_words), dtype)
+                    own = b.at(evaluate(panel * self._packed_words), dtype)
                     c, ahead_of = (
                         self._target.at(evaluate(at), dtype),
                         functools.partial(coming, panel),
                     )
-                    self._multiply(left, b, c, step, first, words, is_safe, ahead_of)
+                    self._multiply(left, own, c, step, first, words, is_safe, ahead_of)
 
     def _panels_from(self, column: Index) -> Index:
         return scalars.clamp(scalars.ceildiv(self._columns - column, self._panel), 1, self._spread)
@@ -291,16 +316,18 @@ class Blocked:
         if not kernel.is_inner:
             nests.ir.run(microkernels.transpose(kernel, nests.ir), packed.base, evaluate(lines))
 
-    def _prefetcher(self, corner: Place, height: Index) -> Callable[[Index, Index], Prefetch]:
+    def _prefetcher(self, corner: Place, height: Index) -> Callable[[Index, Index], Sequence[Reg]]:
         """For each panel and row, its part of the right operand's block at `corner`."""
         nests, evaluate = self._nests, self._nests.indices.evaluate
         axis, through = len(corner) - 2 + self._is_along_depth, (Convert, Padded, Pointwise)
         places = corner, replaced(corner, axis, corner[axis] + 1)
         first, second = (nests.origin(self._right, at, through) for at in places)
         if not (first and second):
-            return lambda *_: Prefetch(self._target.base, *map(evaluate, [0] * 4))
+            return lambda *_: ()
         block, offset, dtype = first
         start, pitch = block.at(evaluate(offset), dtype), (second[1] - offset) * dtype.itemsize
+        if scalars.bounds(pitch)[1] < _FAR_APART:
+            return lambda *_: ()
         shape = self._step * self._dot.per_word, self._panel * self._spread
         rows, length = reversed(shape) if self._is_along_depth else shape
         shift = (cdiv(length * dtype.itemsize, piece_bytes(self._lanes)) - 1).bit_length()
@@ -324,7 +351,7 @@ class Blocked:
         first: Index,
         words: Index,
         is_safe: Index,
-        coming: Callable[[Index], Prefetch],
+        coming: Callable[[Index], Sequence[Reg]],
     ) -> None:
         """One panel of results, which are added to after the first step."""
         nests, evaluate, kernel = self._nests, self._nests.indices.evaluate, self._kernel
@@ -345,14 +372,13 @@ class Blocked:
             if runs != 0:
                 with nests.loop(0, runs) as block:
                     row = top + block * own.rows
+                    ahead = coming(row)
                     nests.ir.run(
-                        own.defined_in(nests.ir),
-                        left.words.offset(
-                            evaluate(row * self._pitch + step * self._step), own.word
-                        ),
-                        *map(evaluate, (self._pitch, step)),
+                        own.defined_in(nests.ir, bool(ahead)),
+                        left.words.offset(evaluate(row * left.pitch + step * self._step), own.word),
+                        *map(evaluate, (left.pitch, step)),
                         *(panel, evaluate(words // self._unit)),
                         results.offset(evaluate(row * pitch), own.kind),
                         *map(evaluate, (pitch, first)),
-                        *coming(row),
+                        *ahead,
                     )

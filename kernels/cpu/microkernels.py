@@ -57,20 +57,31 @@ class MicroKernel(NamedTuple):
     def word(self) -> str:
         return "i32" if self.dot.per_word > 1 else self.kind
 
-    def defined_in(self, ir: Writer) -> str:
+    def defined_in(self, ir: Writer, prefetches: bool) -> str:
         """Its parameters: the left operand, its pitch, and whether it is past its rows' starts; the
-        panel and its depth; the results, their pitch, and whether to add to them; and what to
+        panel and its depth; the results, their pitch, and whether to add to them; and perhaps what to
         prefetch, as in `Prefetch`."""
         name = f"{'inner' if self.is_inner else 'outer'}_{self.dot.name}_{self.rows}x{self.vectors}"
-        if name in ir:
+        if (name := name + "_prefetching" * prefetches) in ir:
             return name
-        kinds = ("ptr", "i64", "i64", "ptr", "i64", "ptr", "i64", "i64", "ptr", *["i64"] * 4)
+        kinds = (
+            "ptr",
+            "i64",
+            "i64",
+            "ptr",
+            "i64",
+            "ptr",
+            "i64",
+            "i64",
+            *["ptr", *["i64"] * 4] * prefetches,
+        )
         with ir.function(name, kinds) as parameters:
             a, a_pitch, is_past, b, depth, c, c_pitch, adds, *coming = parameters
             lefts = [a.offset(a_pitch * r, self.word) for r in range(self.rows)]
             totals = [self._first_sums(left, is_past) for left in lefts]
             with ir.count(ir.constant(0), depth.binary("udiv", UNROLLED)) as group:
-                Prefetch(*coming).piece(group, self.lanes)
+                if prefetches:
+                    Prefetch(*coming).piece(group, self.lanes)
                 for k in range(UNROLLED):
                     self._add(totals, lefts, b, group * UNROLLED + k)
             results = [self._results([total.get() for total in sums]) for sums in totals]

@@ -138,7 +138,8 @@ class Streamed:
         lane, width = nests.indices.lane(lanes), vectors * lanes
         streams = min(2 * rows, _STREAMS)
         slab = even_size(depth, max(cdiv(depth, _MOST_SLABS), _SHORTEST_SLAB * rows), _STREAMS)
-        slabs, blocks, apart = cdiv(depth, slab), cdiv(self._columns, width), cdiv(slab, streams)
+        slabs, blocks = cdiv(depth, slab), cdiv(self._columns, width)
+        apart = cdiv(slab, streams) if rows <= FEW_ROWS // 2 else 1  # Short pieces would collide.
         # Where slabs are few, threads take parts of their rows too.
         most = max(cdiv(blocks * slabs, _MOST_SLABS), _FEWEST_SUMS // (rows * width))
         group = even_size(blocks, most, 1)
@@ -159,13 +160,16 @@ class Streamed:
                 evaluate, size = nests.indices.evaluate, rows * width
                 first = sums.at(evaluate((part * blocks + start) * size), dtype)
                 nests.ir.clear(first, evaluate((stop - start) * size * dtype.itemsize))
-                with nests.loop(0, apart) as step, nests.loop(start, stop) as b:
+                with nests.loop(0, cdiv(slab, streams)) as step, nests.loop(start, stop) as b:
                     column, top = nests.first_lane(b, width, self._columns), part * slab
                     totals = self._zeros(rows, vectors, lanes)
                     for r, v in cells:
                         totals[r][v].set(nests.load(sums, at(part, b, r, v), dtype))
-                    with nests.loop(0, scalars.ceildiv(end - top - step, apart), streams) as k:
-                        self._add_row(totals, left, batch, top + step + k * apart, column)
+                    top += step * (1 if apart > 1 else streams)
+                    with nests.loop(
+                        0, scalars.minimum(scalars.ceildiv(end - top, apart), streams)
+                    ) as k:
+                        self._add_row(totals, left, batch, top + k * apart, column)
                     for r, v in cells:
                         nests.store(sums, at(part, b, r, v), totals[r][v].get(), dtype)
             with nests.loop(0, blocks) as b:
@@ -192,7 +196,7 @@ class Streamed:
         columns = min(self._columns, _STREAMS // even_size(self._rows, 4))
         rows = even_size(self._rows, _STREAMS // columns)
         if is_large := depth * self._columns >= LARGE_MATRIX and self._rows <= FEW_ROWS:
-            rows = self._rows  # All in one pass over memory.
+            rows = even_size(self._rows, nests.processor.registers // 4)  # Few passes over memory.
             columns = min(self._columns, _STREAMS, nests.processor.registers * 3 // 4 // rows)
         with self._thin_blocks(rows, columns) as (batch, left, row, across):
             totals, first = (
