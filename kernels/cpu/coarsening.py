@@ -25,7 +25,7 @@ from ...tracing.passes.dead import without_dead_code
 from ...tracing.passes.optimise import optimise
 from ...tracing.passes.rows import counter
 from ...tracing.passes.widen import CannotWiden, Widener, slice_along, stored_axes
-from .blocking import INNER_ROWS
+from .packing import INNER_ROWS
 from .streaming import FEW_ROWS, LARGE_MATRIX
 
 # Packing a smaller matrix once more costs less than the larger tiles around it would.

@@ -57,10 +57,15 @@ class MicroKernel(NamedTuple):
     def word(self) -> str:
         return "i32" if self.dot.per_word > 1 else self.kind
 
+    @property
+    def unit(self) -> int:
+        """How many words of depth one vector holds."""
+        return self.lanes if self.is_inner else 1
+
     def defined_in(self, ir: Writer, prefetches: bool) -> str:
         """Its parameters: the left operand, its pitch, and whether it is past its rows' starts; the
-        panel and its depth; the results, their pitch, and whether to add to them; and perhaps what to
-        prefetch, as in `Prefetch`."""
+        panel and its depth; the results, their pitch, and whether to add to them; and perhaps a
+        `Prefetch`."""
         name = f"{'inner' if self.is_inner else 'outer'}_{self.dot.name}_{self.rows}x{self.vectors}"
         if (name := name + "_prefetching" * prefetches) in ir:
             return name
@@ -103,7 +108,7 @@ class MicroKernel(NamedTuple):
         return [StackSlot(first) for _ in range(self.vectors)]
 
     def _add(self, totals: list[list[StackSlot]], lefts: list[Reg], b: Reg, k: Reg) -> None:
-        word, lanes, width = self.word, self.lanes, self.lanes if self.is_inner else 1
+        word, lanes, width = self.word, self.lanes, self.unit
         line = b.offset(k * (self.vectors * lanes), word)
         right = [line.offset(v * lanes, word).load(word, lanes) for v in range(self.vectors)]
         for left, sums in zip(lefts, totals, strict=True):

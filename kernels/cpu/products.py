@@ -9,7 +9,7 @@ from ...tracing.ir import scalars
 from ...tracing.ir.scalars import Index
 from ...tracing.ir.shapes import dense_strides
 from ..processor import Processor
-from . import amx, blocking
+from . import amx, blocking, packing
 from .graph import Product, part_of
 from .indices import flattened
 from .lanes import Pointer
@@ -19,7 +19,7 @@ from .streaming import LARGE_MATRIX, Streamed
 
 def frame_of(node: Product, processor: Processor) -> tuple[int, ...]:
     """The result's shape in memory."""
-    return amx.frame_of(node) if amx.takes(processor, node) else blocking.frame_of(node, processor)
+    return amx.frame_of(node) if amx.takes(processor, node) else packing.frame_of(node, processor)
 
 
 def multiply(nests: Nests, node: Product, target: Pointer, needed: Index | None) -> None:

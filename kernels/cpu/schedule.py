@@ -18,7 +18,6 @@ import jax.numpy as jnp
 from ...tracing.ir.program import Buffer, Window
 from ...tracing.ir.windows import lanes_are_distinct
 from . import formats
-from .blocking import BLOCK_ROWS
 from .graph import (
     Bind,
     Clear,
@@ -39,6 +38,7 @@ from .graph import (
     Stored,
     Write,
 )
+from .packing import BLOCK_ROWS
 from .streaming import FEW_ROWS
 
 # A tile of this many instructions is recomputed by each user: storing it would cost as much.
