@@ -13,7 +13,7 @@ import numpy as np
 from ...tracing.analysis.tiling import is_overwritten
 from ...tracing.ir import scalars
 from ...tracing.ir.effects import writes
-from ...tracing.ir.program import Buffer, Load, Program, Store, Window, walk
+from ...tracing.ir.program import GROWING, Buffer, Load, Program, Store, Window, walk
 from ...tracing.ir.scalars import INT32_MAX, Index
 from ...tracing.ir.shapes import dense_strides
 from ...tracing.passes.optimise import Note
@@ -37,6 +37,7 @@ from .graph import (
     Read,
     Reinterpret,
     Repeat,
+    Reserve,
     Running,
     Sorted,
     Step,
@@ -50,6 +51,7 @@ from .lanes import Pointer, View
 from .llvm import Reg, Writer
 from .nests import Arena, Nests
 from .retiling import retiled
+from .runtime import TAPE_ENTRY_BYTES
 from .schedule import Schedule, is_plain
 from .steps import steps_of
 from .threads import Threading
@@ -86,6 +88,7 @@ def generate(program: Program, processor: Processor, pattern: Pattern = ()) -> L
     used = dict.fromkeys(s.window.buffer for s in walk(program.body) if isinstance(s, Load | Store))
     used |= dict.fromkeys(writes(program.body))
     workspaces = tuple(buffer for buffer in used if buffer.is_free and buffer not in arguments)
+    tapes = tuple(buffer for buffer in used if buffer.scope == GROWING)
     threading = Threading()
     live = frozenset(program.outputs + workspaces)
     body = threading.rewrite(retiled(program.body, live, processor), live)
@@ -97,9 +100,11 @@ def generate(program: Program, processor: Processor, pattern: Pattern = ()) -> L
     with ir.function(ENTRY, ["ptr"], is_public=True) as (call,):
         nests = Nests(ir, processor, call)
         _bind_arguments(nests, program, workspaces, pattern)
-        _CodeGenerator(nests, Schedule(steps, arguments + workspaces), needed_rows(steps)).block(
-            steps
-        )
+        if tapes:
+            table = nests.common.take(len(tapes) * TAPE_ENTRY_BYTES)
+            nests.call.set_tapes(table.at(0, np.dtype(np.uint8)), tapes)
+        schedule = Schedule(steps, arguments + workspaces + tapes)
+        _CodeGenerator(nests, schedule, needed_rows(steps)).block(steps)
     threads, notes = processor.threads if nests.has_threads else 1, tuple(threading.notes)
     return LlvmModule(str(ir), nests.common.size, nests.private_bytes, threads, notes, workspaces)
 
@@ -232,6 +237,9 @@ class _CodeGenerator:
                 moves.write(
                     nests, step.window, step.value, step.indices, step.mask, step.mode, is_in_place
                 )
+            case Reserve(buffer=buffer, rows=rows):
+                size = nests.indices.evaluate(rows * (buffer.nbytes // buffer.shape[0]))
+                nests.blocks[buffer] = Pointer(nests.call.reserve(buffer, size))
             case Clear():
                 self._clear(step.buffer)
             case Repeat():

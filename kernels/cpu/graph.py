@@ -191,6 +191,13 @@ class Clear(Step):
 
 
 @dataclass(eq=False)
+class Reserve(Clear):
+    """Make room for these rows of a GROWING buffer, and find out where it now lies."""
+
+    rows: Index
+
+
+@dataclass(eq=False)
 class Repeat(Step):
     """A nest of loops, each an index and its count. Threads share it if it has `private` buffers.
 

@@ -108,7 +108,7 @@ class MachineCode:
         request = _packer(len(addresses))(self._entry, threads, scratch, scratch_bytes, *addresses)
         status = self._process.run_on_memory(request)
         if status == runtime.EXHAUSTED:
-            raise MemoryError(f"The kernel needs {scratch_bytes:,} bytes of scratch.")
+            raise MemoryError(f"The kernel needs at least {scratch_bytes:,} bytes of scratch.")
         return not status
 
 

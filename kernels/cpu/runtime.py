@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import ctypes
 import enum
+from collections.abc import Hashable, Sequence
 from ctypes import c_int32, c_int64, c_void_p
 from typing import Any
 
@@ -96,7 +97,19 @@ class _CallFields(ctypes.Structure):
         ("api", c_void_p),
         ("context", c_void_p),
         ("is_sharing", c_int64),
+        ("tapes", c_void_p),
+        ("tape_count", c_int64),
+        ("is_exhausted", c_int64),
     ]
+
+
+class _Tape(ctypes.Structure):
+    """Memory that a kernel lets grow, and that is freed however it ends."""
+
+    _fields_ = [("memory", c_void_p), ("size", c_int64)]
+
+
+TAPE_ENTRY_BYTES = ctypes.sizeof(_Tape)
 
 
 class _SharedLoop(ctypes.Structure):
@@ -168,6 +181,23 @@ class CallFrame:
     def leave_if_interrupted(self) -> None:
         with self.scratch.ir.when(self.is_interrupted()):
             self.scratch.ir.leave()
+
+    def set_tapes(self, table: Reg, keys: Sequence[Hashable]) -> None:
+        ir = table.ir
+        ir.clear(table, ir.constant(len(keys) * TAPE_ENTRY_BYTES))
+        self._fields.set(tapes=table, tape_count=ir.constant(len(keys)))
+        self._tapes = {key: table.offset(k * TAPE_ENTRY_BYTES) for k, key in enumerate(keys)}
+
+    def reserve(self, key: Hashable, size: Reg) -> Reg:
+        """A tape's memory, with at least so many bytes. No two threads may make it grow."""
+        ir, tape = size.ir, _Fields(_Tape, self._tapes[key])
+        with ir.when(size > tape["size"], is_rare=True):
+            grown = ir.call("realloc", "ptr", 1, (tape["memory"], size * 2))
+            with ir.when(grown.compare("eq", ir.null)):
+                self._fields.set(is_exhausted=ir.constant(1))
+                ir.leave()
+            tape.set(memory=grown, size=size * 2)
+        return tape["memory"]
 
     def share(self, task: Reg, captures: Reg, own: Reg, count: Reg, least: Reg, inner: int) -> None:
         """Run `task(captures, scratch, first, last)` over `range(count)`.
@@ -353,6 +383,7 @@ def _define_run(ir: Writer, processor: Processor, process: _Fields) -> None:
         call.set(signals_at_start=_shared_load(process.address("signals")))
         call.set(confirmed=process.address("confirmed"), api=api, context=context)
         call.set(threads=threads.intrinsic("smin", entry["threads"]), is_sharing=ir.constant(0))
+        call.set(tape_count=ir.constant(0), is_exhausted=ir.constant(0))
         ir.run("watch_for_interrupts")
         entry.add("running", 1)
         code = _shared_load(entry.address("code"), "ptr")
@@ -361,7 +392,12 @@ def _define_run(ir: Writer, processor: Processor, process: _Fields) -> None:
             ir.run(code, call.pointer)
             _set_float_mode(ir, processor, mode)
         entry.add("running", -1)
-        status = CallFrame(call.pointer).is_interrupted().select(ir.constant(_CANCELLED, "i32"), 0)
+        with ir.count(ir.constant(0), call["tape_count"]) as k:
+            ir.run("free", _Fields(_Tape, call["tapes"].offset(k * TAPE_ENTRY_BYTES))["memory"])
+        status = (call["is_exhausted"] > 0).select(ir.constant(EXHAUSTED, "i32"), 0)
+        status = (
+            CallFrame(call.pointer).is_interrupted().select(ir.constant(_CANCELLED, "i32"), status)
+        )
         ir.leave(is_loaded.select(status, _NOT_FOUND))
 
 
@@ -410,6 +446,7 @@ def _define_handler(ir: Writer, process: _Fields) -> None:
         status = ir.call("run", "i32", 1, arguments)
         fail_if(status.compare("eq", _NOT_FOUND), _NOT_FOUND, missing)
         fail_if(status.compare("eq", _CANCELLED), _CANCELLED, INTERRUPTED)
+        fail_if(status.compare("eq", EXHAUSTED), EXHAUSTED, "The kernel ran out of memory.")
         ir.leave(ir.null)
 
 

@@ -14,6 +14,7 @@ from ...tracing.analysis.coverage import early_reads
 from ...tracing.ir import scalars
 from ...tracing.ir.effects import live_into, writes
 from ...tracing.ir.program import (
+    GROWING,
     Block,
     Buffer,
     Compute,
@@ -45,6 +46,7 @@ from .graph import (
     Read,
     Reinterpret,
     Repeat,
+    Reserve,
     Reshape,
     Running,
     Step,
@@ -116,7 +118,7 @@ class _StepBuilder(Primitives):
         self._block(body)
 
     def _clear(self, buffer: Buffer) -> None:
-        if buffer not in self._filled:
+        if buffer not in self._filled and buffer.scope != GROWING:
             self.steps.append(Clear(self.site, self._buffers.get(buffer, buffer)))
 
     def _operand(self, operand: Operand, dtype: np.dtype) -> Node:
@@ -133,6 +135,8 @@ class _StepBuilder(Primitives):
 
     def _window(self, window: Window) -> tuple[Window, tuple[Node, ...]]:
         indices = (self._operand(index, index.dtype) for index in window.indices if index)
+        if window.buffer.scope == GROWING:
+            self.steps.append(Reserve(self.site, window.buffer, window.offsets[0] + 1))
         own = replace(window, buffer=self._buffers.get(window.buffer, window.buffer))
         return own, tuple(self.broadcast(index, window.shape) for index in indices)
 

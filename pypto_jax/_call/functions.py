@@ -89,7 +89,11 @@ class ArrayFunction(abc.ABC):
     @property
     @abc.abstractmethod
     def looped(self) -> Program:
-        """The form to run natively, or to take a batch of."""
+        """The form to take a batch of."""
+
+    @property
+    def for_native(self) -> Program:
+        return self.looped
 
     @property
     def primal(self) -> Program:
@@ -157,8 +161,9 @@ class ArrayFunction(abc.ABC):
             return self._own_plan(platform, **options).with_facts(fact)
 
     def _own_plan(self, platform: str, **options: Any) -> Plan:
-        as_it_is = Optimised(self.looped)
-        return plan(as_it_is, platform, cpu="native", fallback=self.plain, **options)
+        return plan(
+            Optimised(self.for_native), platform, cpu="native", fallback=self.plain, **options
+        )
 
     def _tried_plan(self, **options: Any) -> Plan | str:
         try:
@@ -481,6 +486,11 @@ class Vjp(ArrayFunction):
     def looped(self) -> Program:
         with without_mesh():
             return backward(self._of.reversible, self._argnums, self._outnums)
+
+    @functools.cached_property
+    def for_native(self) -> Program:
+        with without_mesh():
+            return backward(self._of.reversible, self._argnums, self._outnums, may_grow=True)
 
 
 class Jvp(ArrayFunction):

@@ -38,6 +38,8 @@ class Scope(NamedTuple):
 
 REGISTER = Scope("scalar", Level.SCALAR)
 TEMPORARY = Scope("tile", Level.LOCAL)
+# Only native code has it. A buffer's first axis takes memory as far as it has been written.
+GROWING = Scope("tape", Level.GLOBAL)
 # Of what traps report. It is never read, and any iteration's store may win.
 STATUS = Scope("status", Level.GLOBAL)
 

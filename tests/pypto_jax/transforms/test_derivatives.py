@@ -193,6 +193,28 @@ def test_a_directed_tik_conversion_to_float16_has_the_derivative_one(monkeypatch
     assert (gradient == 1).all()
 
 
+@pypto.jit
+def running_products(
+    x: pypto.Tensor([pypto.DYNAMIC, 8]), starts: pypto.Tensor([pypto.DYNAMIC], pypto.DT_INT32)
+):
+    for sequence in pypto.loop(starts.shape[0] - 1):
+        for i in pypto.loop(starts[sequence] + 1, starts[sequence + 1]):
+            x[i : i + 1, :] = x[i : i + 1, :] * x[i - 1 : i, :]
+
+
+@pytest.mark.cpu_form
+@pytest.mark.parametrize("lengths", [(3, 0, 1, 9), (5000, 2, 4500), (7,) * 3000])
+def test_a_loop_in_place_over_variable_lengths_keeps_only_what_it_loads(lengths):
+    starts = np.cumsum([0, *lengths], dtype=np.int32)
+    x = 1 + normal(starts[-1], 8) / 1000
+    gradient = jax.grad(lambda x: running_products(x, starts).sum())(jnp.asarray(x))
+    parts = np.split(np.float64(x), starts[1:-1])
+    expected = [np.cumsum(np.cumprod(part, 0)[::-1], 0)[::-1] / part for part in parts]
+    np.testing.assert_allclose(gradient, np.concatenate(expected), rtol=1e-3)
+    facts = dict(running_products.explain_backward(np.array(x), starts).facts)
+    assert facts["compiled"] == "once, for all free sizes"
+
+
 @pytest.mark.cpu_form
 def test_explain_backward_names_the_form():
     q = np.ones((2, 256, 16), np.float32)

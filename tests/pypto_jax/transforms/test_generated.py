@@ -9,7 +9,7 @@ import pytest
 from pypto_jax._call.functions import Recorded
 from pypto_jax.kernels.report import NATIVE
 from pypto_jax.tracing.passes.optimise import STEPS, optimise
-from pypto_jax.tracing.passes.reverse import sweep, tapes
+from pypto_jax.tracing.passes.reverse import growing, sweep, tapes
 from pypto_jax.tracing.replay.replay import replay
 from tests.tracing.differentiable import FloatGenerator, jacobians
 from tests.tracing.verify import verify
@@ -48,7 +48,7 @@ def assert_close(got, wanted):
 
 
 def natively(function):
-    verify(function.looped)
+    verify(function.for_native)
     plan = function.plan("cpu")
     if plan.backend != NATIVE and function.looped.body:
         assert function.why_left_to_jax(), plan.why_not_native
@@ -61,6 +61,12 @@ def test_native_gradients(seed, monkeypatch):
     arrays = sample(seed, program, given)
     got = natively(function.vjp(moving, given))(*arrays)
     assert_close(got, expected(program, arrays, moving, given))
+
+
+@pytest.mark.parametrize("seed", seeds(6, 200))
+def test_tapes_that_grow(seed, monkeypatch):
+    monkeypatch.setattr(growing, "_is_swept", lambda *_: True)
+    test_native_gradients(seed, monkeypatch)
 
 
 @pytest.mark.parametrize("seed", seeds(1, 40))

@@ -33,9 +33,14 @@ def active_outputs(program: Program, argnums: Sequence[int]) -> tuple[int, ...]:
     return tuple(k for k, buffer in enumerate(program.outputs) if buffer in found)
 
 
-def backward(program: Program, argnums: Sequence[int], outnums: Sequence[int]) -> Program:
+def backward(
+    program: Program, argnums: Sequence[int], outnums: Sequence[int], may_grow: bool = False
+) -> Program:
     """From the parameters of a `prepared` Program and the cotangents of its outputs at the
-    positions `outnums`, to the cotangents of its parameters at the positions `argnums`."""
+    positions `outnums`, to the cotangents of its parameters at the positions `argnums`.
+
+    With `may_grow`, tapes may be of the scope GROWING.
+    """
     inputs = [program.parameters[k] for k in argnums]
     outputs = [program.outputs[k] for k in outnums]
     between = active(varied(program.body, inputs), outputs)
@@ -49,7 +54,7 @@ def backward(program: Program, argnums: Sequence[int], outnums: Sequence[int]) -
     }
     parameters = (*program.parameters, *(ends[buffer] for buffer in outputs))
     results = tuple(ends[buffer] for buffer in inputs)
-    body = reverse(replace(program, outputs=tuple(outputs)), between, adjoints)
+    body = reverse(replace(program, outputs=tuple(outputs)), between, adjoints, may_grow)
     body = needed(body, frozenset(adjoints[b] for b in inputs if b in adjoints))
     for buffer in (b for b in ends if b in adjoints and body):
         body = _with_end(body, adjoints[buffer], ends[buffer], buffer in outputs, buffer in inputs)

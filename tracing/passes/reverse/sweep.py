@@ -39,6 +39,7 @@ from ...ir.scalars import Index, Value
 from ...ir.windows import lanes_are_distinct
 from ...record.sizes import SizeNeeded
 from ..rows import copied_whole, renamed
+from .growing import with_counted_loads
 from .operations import OperationBuilder, adjoint_dtype
 from .prepare import with_every_lane
 from .slices import LoopSlicer, has_own_tiles
@@ -57,16 +58,23 @@ from .tapes import (
 Adjoints = dict[Value, Value | None]
 
 
-def reverse(program: Program, active: set[Holder], adjoints: Mapping[Buffer, Buffer]) -> Block:
+def reverse(
+    program: Program, active: set[Holder], adjoints: Mapping[Buffer, Buffer], may_grow: bool
+) -> Block:
     """The block that turns the adjoints of the final contents into those of the initial ones."""
     body = rewritten(program.body, lambda s: [with_every_lane(s) if isinstance(s, Load) else s])
-    return _Sweep(program, active, adjoints).block(body)
+    return _Sweep(program, active, adjoints, may_grow).block(body)
 
 
 class _Sweep:
     def __init__(
-        self, program: Program, active: set[Holder], adjoints: Mapping[Buffer, Buffer]
+        self,
+        program: Program,
+        active: set[Holder],
+        adjoints: Mapping[Buffer, Buffer],
+        may_grow: bool,
     ) -> None:
+        self._may_grow = may_grow  # Until a loop is entered.
         self._active, self._written = active, frozenset(writes(program.body))
         # Those of buffers, and of Values that a loop or a branch reads from outside.
         self._adjoints: dict[Holder, Buffer] = {**adjoints}  # type: ignore[dict-item]
@@ -133,7 +141,12 @@ class _Sweep:
         # It may read so little of a buffer that changes that it had better keep just that.
         copies = copies_of_loads((statement,), changing & live_into((statement,), ()), share=0.5)
         if isinstance(statement, For):
-            sweeps = self._loop(statement, copies)
+            may_grow, self._may_grow = self._may_grow, False
+            if may_grow:
+                copied = {self._origins[value].buffer for value in copies}
+                statement, counted = with_counted_loads(statement, {*writes((statement,))} - copied)
+                self._written, copies = self._written.union(writes((statement,))), copies | counted
+            sweeps, self._may_grow = self._loop(statement, copies), may_grow
         else:
             assert isinstance(statement, If)
             arms = [self.block(reading(arm, copies)) for arm in statement.blocks]

@@ -19,6 +19,7 @@ from ...analysis.slices import Live
 from ...ir import scalars
 from ...ir.effects import live_into, reads, writes
 from ...ir.program import (
+    GROWING,
     REGISTER,
     TEMPORARY,
     Block,
@@ -28,6 +29,7 @@ from ...ir.program import (
     For,
     If,
     Load,
+    Scope,
     Site,
     Statement,
     Store,
@@ -63,9 +65,8 @@ def unset(site: Site, buffers: Iterable[Buffer]) -> Block:
     """Start the buffers' lives afresh, without the cost of clearing them."""
     builder = BlockBuilder(site)
     for buffer in buffers:
-        if (
-            buffer.is_free
-        ):  # No tile is that large. A back end may still see that it is overwritten.
+        # No tile is that large. A back end may still see that it is overwritten.
+        if buffer.is_free or buffer.scope == GROWING:
             builder.declare(buffer)
             continue
         anything = builder.compute("empty", _empty, shape=buffer.shape, dtype=buffer.dtype)
@@ -82,7 +83,7 @@ def copies_of_loads(block: Block, buffers: Collection[Buffer], share: float) -> 
     places: dict[Buffer, Copies] = {buffer: {} for buffer in buffers}
     for load, indices in _loads(block, ()):
         if load.window.buffer in places:
-            places[load.window.buffer][load.result] = _place(load.result, indices)
+            places[load.window.buffer][load.result] = place(load.result, indices)
     most = {buffer: TAPE_BYTES if buffer.is_free else share * buffer.nbytes for buffer in places}
     small = (own for buffer, own in places.items() if _bytes(_buffers(own)) <= most[buffer])
     return {value: window for own in small for value, window in own.items()}
@@ -97,11 +98,11 @@ def _loads(block: Block, indices: tuple[Value, ...]) -> Iterator[tuple[Load, tup
             yield from _loads(part, inner)
 
 
-def _place(value: Value, indices: tuple[Value, ...] = ()) -> Window:
+def place(value: Value, indices: tuple[Value, ...] = (), scope: Scope = TEMPORARY) -> Window:
     frame = (*(index.hi + 1 for index in indices), *value.shape)
     offsets = (*map(scalars.symbol, indices), *[0] * len(value.shape))
     dims = tuple(Dim(n, len(indices) + k, 1, n) for k, n in enumerate(value.shape))
-    return Window(Buffer("", frame, value.dtype, TEMPORARY), frame, offsets, dims)
+    return Window(Buffer("", frame, value.dtype, scope), frame, offsets, dims)
 
 
 def _buffers(copies: Copies) -> list[Buffer]:
@@ -149,7 +150,7 @@ class Reversal:
         """Keep these buffers as each iteration finds them."""
         for buffer in buffers:
             load, store = copied(self.loop.site, Window.whole(buffer), Window.whole(buffer))
-            self.kept = self.kept | {load.result: _place(load.result)}
+            self.kept = self.kept | {load.result: place(load.result)}
             self.loop = replace(self.loop, body=(load, *self.loop.body))
             self.again = (load, *self.again)
             self.back = (*reading((load, store), self.kept), *self.back)
@@ -197,7 +198,7 @@ class Reversal:
         twice = {x for s in self.refill() if isinstance(s, Compute) for x in s.defines}
         computes = (s for s in self.back if isinstance(s, Compute) and is_costly(s))
         costly = {
-            x: _place(x) for s in computes if len(s.results) == 1 for x in twice & {*s.results}
+            x: place(x) for s in computes if len(s.results) == 1 for x in twice & {*s.results}
         }
         most, state = self.loop.index.hi + 1, _bytes(_buffers(self.kept))
         if most * state <= self.budget < most * (state + _bytes(_buffers(costly))):
