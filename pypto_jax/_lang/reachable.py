@@ -36,6 +36,14 @@ _ABSENT = object()
 _CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
 # Attributes through which a library's wrapper reaches the user's function or data.
 _WRAPPED = ("__wrapped__", "func", "fget", "__func__", "__self__", "_kernel", "_instance")
+# Python calls no other special method for the sake of a value that a kernel could use.
+_SPECIAL = {
+    *(name for kind in (int, list, dict) for name in dir(kind) if name.startswith("__")),
+    *("__call__", "__get__", "__getattr__", "__matmul__", "__rmatmul__", "__next__", "__missing__"),
+    *("__enter__", "__exit__", *_CONSTRUCTORS),
+} - {"__repr__", "__setattr__", "__delattr__", "__init_subclass__", "__dir__", "__getstate__"}
+# Past so many of one package, the walk has strayed into a framework. The rest count as installed.
+_MAX_FUNCTIONS = 200
 _CONTAINERS = (list, set, dict, collections.deque, bytearray, ArrayType)
 
 
@@ -61,18 +69,19 @@ class Reachable:
         ran: Iterable[tuple[types.CodeType, dict[str, Any]]] = (),
     ) -> None:
         self._names, self._codes = Names(), set[int]()
+        self._counts = collections.Counter[str]()
         roots, ran, known = list(roots), list(ran), -1
         while known < (known := len(self._codes)):
             self._guards: dict[Hashable, Guard] = {}
             self.arrays: dict[int, tuple[Any, _Exposure]] = {}
             self._seen: set[Hashable] = set()
-            self._pending = [(value, name, not name) for name, value in roots]
+            self._pending = collections.deque((value, name, not name) for name, value in roots)
             for kind in classes:
                 self._class(kind, is_called=False)
             for code, namespace in ran:
                 self._code(code, namespace)
             while self._pending:
-                self._visit(*self._pending.pop())
+                self._visit(*self._pending.popleft())
 
     def guards(self, operands: list[np.ndarray] | None = None) -> Guards:
         """`operands` is the memory that a run reads anew, so that its contents need no guard.
@@ -126,7 +135,10 @@ class Reachable:
             self._class(value, is_called=True)
         elif isinstance(value, types.ModuleType):
             if not is_library(value.__name__):
-                self._items(value, vars(value), self._named(vars(value), False), False)
+                keys = self._names.attributes & vars(value).keys()
+                if not is_installed(vars(value).get("__file__")):
+                    keys = {*self._named(vars(value), False)}
+                self._items(value, vars(value), keys, False)
         elif not isinstance(value, jax.Array):
             if is_used and isinstance(
                 value, (*_CONTAINERS, tuple, frozenset, types.MappingProxyType)
@@ -141,13 +153,16 @@ class Reachable:
         self._pending += ((item, name, whole) for item in items if type(item) not in ATOMS)
 
     def _named(self, space: Mapping[str, Any], whole: bool) -> list[str]:
+        keys = [key for key in self._names.attributes if key in space or key in self._names.probed]
         if whole or self._names.is_reflective:
-            return [key for key in space if not str(key).startswith(("__", "_abc_"))]
-        return [key for key in self._names.attributes if key in space or key in self._names.probed]
+            keys += (key for key in space if not str(key).startswith(("__", "_abc_")))
+        return keys
 
     def _function(self, function: types.FunctionType) -> None:
         self._pending.append((vars(function).get("__wrapped__"), "", False))
-        if _is_ours(function.__globals__) or is_installed(function.__code__.co_filename):
+        is_new = id(function.__code__) not in self._codes
+        is_far = is_new and self._counts[_package_of(function.__globals__)] >= _MAX_FUNCTIONS
+        if _is_ours(function.__globals__) or is_far or is_installed(function.__code__.co_filename):
             cells = (_contents(cell) for cell in function.__closure__ or ())
             self._pending += ((x, "", False) for x in cells if isinstance(x, types.FunctionType))
             if _is_ours(function.__globals__) or not self._is_kernel_code(function):
@@ -176,6 +191,7 @@ class Reachable:
         own = names_of(code)
         if id(code) not in self._codes:
             self._codes.add(id(code))
+            self._counts[_package_of(namespace)] += 1
             self._names.add(own)
         named = self._named(namespace, True) if "globals" in own.globals else ()
         self._items(namespace, namespace, filter(self._is_loaded, (*own.globals, *named)), False)
@@ -189,7 +205,7 @@ class Reachable:
         for base in (b for b in kind.__mro__ if not is_library(b.__module__)):
             space, keys = vars(base), self._named(vars(base), False)
             if not _is_installed_class(base):
-                special = (key for key, x in space.items() if key[:2] == "__" and _is_written(x))
+                special = (key for key, x in space.items() if key in _SPECIAL and _is_written(x))
                 keys += (key for key in special if is_called or key not in _CONSTRUCTORS)
                 # An attribute that a class gains would hide that of its base.
                 keys += (k for k in self._names.attributes if k not in space and hasattr(base, k))
@@ -248,6 +264,10 @@ def _is_ours(namespace: Mapping[str, Any]) -> bool:
     """Whether these are the globals of a library, or of our own example kernels."""
     module = namespace.get("__name__") or ""
     return is_library(module) or module.startswith("pypto_jax.")
+
+
+def _package_of(namespace: Mapping[str, Any]) -> str:
+    return str(namespace.get("__name__")).partition(".")[0]
 
 
 def _is_installed_class(kind: type) -> bool:

@@ -17,6 +17,7 @@ import pytest
 
 import pypto_jax as pypto
 from pypto_jax import KernelError
+from pypto_jax._lang.reachable import Reachable
 from tests.support import python
 
 # What the body reads its factor from, and a statement that makes that 3 where it was 2.
@@ -307,3 +308,10 @@ def test_a_limit_on_recordings_holds_for_free_sizes():
     assert kernel(np.ones(2, np.float32))[0] == 2
     with pytest.raises(AssertionError, match="traced > 1 times"):
         kernel(np.ones(3, np.float32))
+
+
+def test_a_framework_is_followed_only_so_far():
+    framework = {"__name__": "framework"}
+    exec("\n".join(f"def f{k}(): return f{k + 1}()" for k in range(5000)), framework)
+    guards = Reachable([("self", framework["f0"])]).guards()
+    assert 200 < len(guards.all) < 2000
