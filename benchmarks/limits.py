@@ -5,6 +5,7 @@ from __future__ import annotations
 import concurrent.futures
 import ctypes
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -58,18 +59,13 @@ class Cores:
 
         def body(memory: Reg, count: Reg) -> list[StackSlot]:
             totals = [StackSlot(memory.offset(64 * k).load(kind, lanes)) for k in range(sums)]
-            with memory.ir.count(memory.ir.constant(0), count) as trip:
-                factor = memory.offset((trip & 1) * 64).load(
-                    "i32" if dot.per_word > 1 else kind, lanes
-                )
-                for slot in totals:
-                    slot.set(
-                        dot.add(
-                            factor,
-                            slot.get().bitcast(factor.kind) if dot.name == "int16" else factor,
-                            slot.get(),
-                        )
-                    )
+            word = "i32" if dot.per_word > 1 else kind
+            with memory.ir.count(memory.ir.constant(0), count):
+                # Each sum has a pair of factors of its own, so that no product is shared.
+                factors = [memory.offset(64 * k).load(word, lanes) for k in range(sums // 4 + 2)]
+                pairs = itertools.combinations_with_replacement(factors, 2)
+                for slot, pair in zip(totals, pairs, strict=False):
+                    slot.set(dot.add(*pair, slot.get()))
             return totals
 
         loop, zeros = self._compiled(body), np.zeros(64 * sums, np.uint8)

@@ -23,6 +23,7 @@ from .timing import Call, begin, best_of, print_table, seconds
 
 DTYPES = ("float32", "bfloat16", "int8")
 WIDTH, HIDDEN = 2048, 5632
+_INT8_SCALE = 30
 
 
 class Work(NamedTuple):
@@ -44,7 +45,7 @@ class Row(NamedTuple):
 
 @functools.lru_cache(4)
 def _matrix(dtype: str, *shape: int, seed: int = 0) -> Any:
-    scale = 30 if dtype == "int8" else 1
+    scale = _INT8_SCALE if dtype == "int8" else 1
     return to_torch(normal(*shape, dtype=dtype, seed=seed, scale=scale))
 
 
@@ -117,8 +118,9 @@ def _fused(kernel: Any, dtype: str, tokens: int) -> Work:
     rows = tokens if kernel is layers.project_and_add else 1
     args = [_matrix("bfloat16", tokens, WIDTH), _matrix("bfloat16", rows, WIDTH, seed=1)]
     for seed, shape in enumerate(shapes, 2):
-        scale = (torch.rand(shape[0], 1) + 0.5) / 30 if is_int8 else torch.ones(shape[0], 1)
-        args += (_matrix(dtype, *shape, seed=seed), scale)
+        weight, size = _matrix(dtype, *shape, seed=seed), shape[1] ** -0.5
+        scale = (torch.rand(shape[0], 1) + 0.5) * size / _INT8_SCALE
+        args += (weight, scale) if is_int8 else (weight * size, torch.ones_like(scale))
     expected = formula(lambda x, weight, scale: x @ (weight * scale).T, *(x.float() for x in args))
     out = torch.zeros(expected.shape, dtype=torch.bfloat16)
     forms = [functools.partial(formula, project, *args) for project in _projections(is_int8)]

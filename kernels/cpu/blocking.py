@@ -114,7 +114,8 @@ class Blocked:
             runs.append((tallest._replace(rows=rows), done, count * is_safe))
             done += count * rows
         if exact := tallest.dot.exact:
-            runs.append((tallest._replace(dot=exact, rows=1), 0, height * (1 - is_safe)))
+            for rows, first, count in ((4, 0, height // 4), (1, height - height % 4, height % 4)):
+                runs.append((tallest._replace(dot=exact, rows=rows), first, count * (1 - is_safe)))
         for kernel, first, count in runs:
             if count != 0:
                 with self._nests.loop(0, count) as block:

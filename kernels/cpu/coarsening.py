@@ -25,7 +25,7 @@ from ...tracing.passes.dead import without_dead_code
 from ...tracing.passes.optimise import optimise
 from ...tracing.passes.rows import counter
 from ...tracing.passes.widen import CannotWiden, Widener, slice_along, stored_axes
-from .packing import INNER_ROWS
+from .packing import BLOCK_ROWS, INNER_ROWS
 from .streaming import FEW_ROWS, LARGE_MATRIX
 
 # Packing a smaller matrix once more costs less than the larger tiles around it would.
@@ -83,7 +83,8 @@ def coarsened(loop: ir.For, live: Live) -> ir.For:
         shape, right = product.results[0].shape, product.args[1]
         is_large = isinstance(right, Value) and math.prod(right.shape) >= _WORTH_MORE_ROWS
         if is_large and len(shape) == 2:
-            factor = min(INNER_ROWS // max(shape[0], 1), scalars.bounds(loop.count)[1])
+            most = INNER_ROWS if shape[0] <= INNER_ROWS else BLOCK_ROWS
+            factor = min(most // max(shape[0], 1), scalars.bounds(loop.count)[1])
             try:
                 return _Coarsening(loop, live, shape[0], factor).run() if factor > 1 else loop
             except CannotWiden:

@@ -27,20 +27,17 @@ def multiply(nests: Nests, node: Product, target: Pointer, needed: Index | None)
     frame = frame_of(node, nests.processor)
     rows = node.rows if needed is None else scalars.minimum(needed, node.rows)
     part = replace(node, rows=nests.indices.trusted(rows, 0, node.shape[-2]))
-    if amx.takes(nests.processor, node):
-        amx.MatrixUnit(nests, part, target).emit()
-    elif stream := Streamed(nests, node, target, frame).algorithm():
+    has_unit = amx.takes(nests.processor, node)
+    if not has_unit and (stream := Streamed(nests, node, target, frame).algorithm()):
         stream()
+        return
+    packed = (amx.MatrixUnit if has_unit else blocking.Blocked)(nests, part, target).emit
+    if stream := _first_row(nests, part, target):
+        nests.choose(scalars.equal(part.rows, 1), stream, packed)
     else:
-        blocked = blocking.Blocked(nests, part, target).emit
-        if stream := _first_row(nests, part, target):
-            nests.choose(scalars.equal(part.rows, 1), stream, blocked)
-        else:
-            blocked()
-        if node.rows != node.shape[-2]:
-            _clear_rows(
-                nests, node, target, part.rows, node.shape[-2] if needed is None else needed
-            )
+        packed()
+    if node.rows != node.shape[-2]:
+        _clear_rows(nests, node, target, part.rows, node.shape[-2] if needed is None else needed)
 
 
 def _first_row(nests: Nests, node: Product, target: Pointer) -> Callable[[], None] | None:

@@ -35,11 +35,18 @@ def top_k(rows: int, columns: int, k: int) -> Kernel:
             t.vconcat(dst[at, 0], numbers[at].reinterpret_cast_to("float16"), repeats, INDEX)
             t.vrpsort16(src[at, 0], dst[at, 0], repeats)
 
-        run = 16
-        while run < padded:
-            lists = [src[run * n, 0] for n in range(4)]
-            t.vmrgsort4(dst, lists, [run] * 4, False, 15, padded // (4 * run))
-            src, dst, run = dst, src, 4 * run
+        # Of each sorted run, only the first `k` can be among the best.
+        runs, run = padded // 16, 16
+        while runs > 1:
+            runs, kept = runs // 4, min(run, ceil_div(k, 16) * 16)
+            if kept == run:
+                lists = [src[run * n, 0] for n in range(4)]
+                t.vmrgsort4(dst, lists, [run] * 4, False, 15, runs)
+            else:
+                with t.for_range(0, runs) as j:
+                    lists = [src[run * (4 * j + n), 0] for n in range(4)]
+                    t.vmrgsort4(dst[4 * kept * j, 0], lists, [kept] * 4, False, 15, 1)
+            src, dst, run = dst, src, 4 * kept
 
         for out, field in ((values, SCORE), (indices, INDEX)):
             for at in range(0, k, 2048):
