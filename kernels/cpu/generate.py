@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -172,7 +173,7 @@ class _CodeGenerator:
         kept = {x: self._take(x, math.prod(self._frame(x))) for x in lasting}
         axis, size = fused.chunk()
         count, rest = divmod(fused.rows[axis], size)
-        had_passes, nests.has_passes = nests.has_passes, True
+        had_passes, nests.has_passes = nests.has_passes, self._has_passes(fused.members)
         for first, chunks, length in ((0, count, size), (count * size, 1, rest))[: 1 + bool(rest)]:
             work = 8 * fused.size // math.prod(fused.rows[: axis + 1]) * length
             with nests.loops([*fused.rows[:axis], chunks], work) as (*outer, chunk):
@@ -244,19 +245,29 @@ class _CodeGenerator:
                 self._clear(step.buffer)
             case Repeat():
                 outer = nests.innermost, nests.has_passes
-                nests.innermost, nests.has_passes = step.loops[-1][0], self._passes(step.body) > 1
+                nests.innermost, nests.has_passes = step.loops[-1][0], self._has_passes(step.body)
                 self._repeat(step)
                 nests.innermost, nests.has_passes = outer
             case Conditional():
                 arms = (functools.partial(self.block, arm) for arm in (step.then, step.otherwise))
                 nests.ir.branch(nests.indices.holds(step.condition), *arms)
 
-    def _passes(self, steps: list[Step]) -> int:
-        """About how many loops over tiles these steps are."""
-        nodes = [step.node for step in steps if isinstance(step, Define)]
-        stored = [x for x in nodes if x in self._schedule.stored and x in self._schedule.live]
-        loops = sum(isinstance(step, Write | Repeat | Conditional) for step in steps)
-        return loops + sum(x.size > 1 or isinstance(x, Stored) for x in stored)
+    def _has_passes(self, steps: Sequence[Step]) -> bool:
+        """Whether these steps have several loops over tiles of about the largest size."""
+        sizes, schedule = [], self._schedule
+        for step in steps:
+            if isinstance(step, Write):
+                sizes.append(step.value.size)
+            elif (
+                isinstance(step, Define)
+                and step.node in schedule.live
+                and step.node in schedule.stored
+            ):
+                sizes.append(max(x.size for x in (step.node, *step.node.operands)))
+            elif isinstance(step, Repeat):
+                return True
+        largest = max(sizes, default=0)
+        return sum(8 * size > largest for size in sizes) > 1
 
     def _define(self, node: Node) -> None:
         nests, is_stored = self._nests, node in self._schedule.stored
