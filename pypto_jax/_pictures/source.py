@@ -8,7 +8,7 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from ..kernels.report import Plan
+from ..kernels.report import NATIVE, Plan
 from ..tracing.analysis.traffic import Traffic
 from ..tracing.checks.findings import Finding
 from ..tracing.ir.errors import Location
@@ -59,8 +59,9 @@ def listing(
             facts.append(amount(traffic.moved_at[where], "B"))
         path = None
         if where in working:
-            is_xla = where in outside or not plan.launches
-            name, kind = ("XLA", "path xla") if is_xla else ("Pallas", "path")
+            name, kind = "native" if plan.backend == NATIVE else "Pallas", "path"
+            if where in outside or not (plan.launches or plan.backend == NATIVE):
+                name, kind = "XLA", "path xla"
             path = tag("span", name, class_=kind, title=outside.get(where))
         said = (tag("div", "↳ ", prose(note), class_="note") for note in notes.get(where, ())[:4])
         indent = f"margin-left:{min(len(text) - len(text.lstrip()), 40)}ch"

@@ -79,6 +79,7 @@ class Tuning(Sequence[Candidate]):
                 bound = f" ({each.estimate.bound})" if each.estimate else ""
                 yield f"{duration(each.microseconds):>10}  {each.label}{bound}"
             else:
-                yield f"{'-':>10}  {each.label}: {each.reason}"
+                time = f"({duration(each.microseconds)})" if each.microseconds else "-"
+                yield f"{time:>10}  {each.label}: {each.reason}"
         if more := self[MAX_PRINTED_CANDIDATES:]:
             yield f"and {len(more)} more"

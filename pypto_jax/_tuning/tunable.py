@@ -27,7 +27,7 @@ from ..tracing.analysis.integers import is_readable
 from ..tracing.ir.errors import KernelError, KernelTypeError, KernelValueError, api_boundary
 from ..tracing.ir.program import Buffer, Program
 from .candidates import Candidate, Tuning
-from .trials import ROUNDS, Described, Runner, computation, require_concrete
+from .trials import ROUNDS, Described, Runner, computation, require_comparable
 
 MAX_CANDIDATES = 1024
 # A search's work, in units of `PyptoModel.effort`, and how many of its tilings are listed.
@@ -35,6 +35,8 @@ SEARCH_EFFORT, MAX_STEPS, MIN_STEPS, SWEEPS, MAX_LISTED = 60_000, 100, 6, 2, 6
 NOISE = 0.1  # Of a timing here.
 # Made-up data is run only if it is no larger than this, and the chip would take no longer.
 MAX_MADE_UP_BYTES, MAX_MADE_UP_MICROSECONDS = 2**28, 2000
+_TOO_LARGE = "was not compared. Pass real arrays, or smaller shapes."
+_NO_REFERENCE = "others disagree with it. Give the call values that are known to be right."
 
 
 class Tunable(Dispatcher):
@@ -211,11 +213,10 @@ def _brief(error: Exception) -> str:
 
 
 class _Ranking:
-    """The call as it was given has the right values. If that fails, the first that runs has."""
+    """The call as it was given has the right values. If that fails, all others must agree."""
 
     def __init__(self, written: _Trial, chip: str | None) -> None:
         self._written, self._chip, self._runner = written, chip, Runner()
-        self._is_compared = True
 
     def ranked(self, trials: Sequence[_Trial]) -> Tuning:
         name, rounds = self._written.candidate.kernel.name, 0 if self._chip else ROUNDS
@@ -238,8 +239,6 @@ class _Ranking:
                     )
                 bar.update()
         measure = f"estimated on {self._chip}" if self._chip else "timed on this machine"
-        if not self._is_compared:
-            measure += ". Values were not compared: pass real arrays, or smaller shapes"
         found.sort(key=lambda each: (each.reason is not None, each.microseconds or math.inf))
         return Tuning(name, measure, tuple(found))
 
@@ -267,8 +266,9 @@ class _Ranking:
         with contextlib.suppress(Exception):  # A parameter in `over` may have no default.
             first.append(self._written.recorded())
         keys = {k: computation(*call) for k, call in calls.items()}
+        trusted = {computation(*call) for call in first}
         if self._chip and calls:
-            if len({*keys.values(), *(computation(*call) for call in first)}) == 1:
+            if len({*keys.values(), *trusted}) == 1:
                 return
             sources = next(iter(calls.values()))[1]
             made_up = sum(
@@ -276,15 +276,21 @@ class _Ranking:
             )
             is_long = min(found[k].microseconds or 0 for k in calls) > MAX_MADE_UP_MICROSECONDS
             if made_up > MAX_MADE_UP_BYTES or (made_up and is_long):
-                self._is_compared = False
+                for k in (k for k in calls if keys[k] not in trusted):
+                    found[k] = replace(found[k], reason=_TOO_LARGE)
                 return
-        for _, sources in calls.values():
-            require_concrete(sources)
+        for call in calls.values():
+            require_comparable(*call)
+        has_reference = False
         for call in first if calls else ():
             with contextlib.suppress(KernelError):
-                self._runner.mismatch(*call)
+                has_reference = self._runner.mismatch(*call) is None
+        disagree = False
         for k, call in calls.items():
             with self._noting_failure(found, k):
                 if mismatch := self._runner.mismatch(*call):
                     found[k] = replace(found[k], reason=f"gives other values: {mismatch}.")
+                    disagree = True
             bar.update()
+        for k in calls if disagree and not has_reference else ():
+            found[k] = replace(found[k], reason=found[k].reason or _NO_REFERENCE)

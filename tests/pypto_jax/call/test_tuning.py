@@ -88,3 +88,40 @@ def test_there_is_no_best_if_every_candidate_fails():
     tuning = doubled.tune(normal(8, 512), normal(8, 512), over={"rows": [5]})
     with pytest.raises(pypto.KernelError, match="No candidate can be chosen"):
         _ = tuning.best
+
+
+@pypto.jit
+def doubled_rows(x, out, tile, rereads=False):
+    """It leaves out the rows past the last whole tile."""
+    for i in pypto.loop(x.shape[0] // tile):
+        out[i * tile :, 0:] = x[i * tile : (i + 1) * tile] * 2
+    if rereads:
+        out[:] = pypto.abs(out)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rereads"), [(np.float32, False), (np.float32, True), (np.int32, False)]
+)
+def test_an_output_that_holds_the_answer_excuses_no_tile(dtype, rereads):
+    x = np.arange(96, dtype=dtype).reshape(12, 8)
+    tuning = doubled_rows.tune(x, x * 2, 4, rereads, over={"tile": [7, 6]}, chip="Ascend910B1")
+    assert [each.parameters["tile"] for each in tuning] == [6, 7]
+    assert tuning[0].reason is None and "of the 96 elements of `out` differ" in tuning[1].reason
+
+
+def test_candidates_that_disagree_need_a_call_that_is_known_to_be_right():
+    x = np.ones((12, 8), np.float32)
+    tuning = doubled_rows.tune(x, x * 2, over={"tile": [7, 6]}, chip="Ascend910B1")
+    with pytest.raises(pypto.KernelError, match="known to be right"):
+        tuning.best  # noqa: B018
+
+
+def test_a_length_cannot_be_made_up():
+    @pypto.jit
+    def copy(x, length, out, tile=4):
+        for i in pypto.loop(length[0] // tile):
+            out[i * tile :] = x[i * tile : (i + 1) * tile]
+
+    x, length = np.ones(12, np.float32), jax.ShapeDtypeStruct((1,), np.int32)
+    with pytest.raises(pypto.KernelError, match="real array for `length`"):
+        copy.tune(x, length, x.copy(), over={"tile": [4, 7]})
