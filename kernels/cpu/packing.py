@@ -29,7 +29,7 @@ from .tiles import scratch
 
 BLOCK_ROWS, TASKS = 256, 16
 # A panel of the right operand stays in the first cache, and a block of the left in the second.
-_PANEL_WORDS, _INNER_WORDS, _BLOCK_WORDS = 128, 1024, 2**18
+_PANEL_WORDS, _INNER_WORDS, _BLOCK_WORDS = 128, 512, 2**18
 # Inner products take up to this many rows, of at least this many vectors.
 INNER_ROWS, _FEWEST_VECTORS = 64, 8
 # Memory is slow in short pieces, so a large matrix is packed this many columns at a time.
