@@ -86,18 +86,21 @@ class Blocked:
         nests, packer, evaluate = self._nests, self._packer, self._nests.indices.evaluate
         (*batch, top, start), (first, column), pitch = corner, here, self._strides[-2]
         words = scalars.minimum(packer.words - first, packer.step)
-        panels, is_safe = packer.pack_right(packed, (*batch, *here), words, left)
+        right = packer.pack_right(packed, (*batch, *here), words, left)
         prefetch = self._prefetcher((*batch, *coming), left.height)
         with nests.loop(0, packer.panels_from(column)) as panel:
             results = flattened((*batch, top, column + panel * packer.panel), self._strides)
-            for kernel, row in self._kernels(left.height, is_safe):
+            for kernel, row in self._kernels(left.height, right.is_safe):
                 ahead = prefetch(panel, row)
                 nests.ir.run(
                     kernel.defined_in(nests.ir, bool(ahead)),
                     left.words.offset(evaluate(row * left.pitch + first - start), kernel.word),
                     *map(evaluate, (left.pitch, first - start)),
-                    panels.offset(evaluate(panel * packer.panel_pitch), kernel.word),
-                    evaluate(words // kernel.unit),
+                    right.words.offset(evaluate(panel * packer.panel_pitch), kernel.word),
+                    *map(
+                        evaluate,
+                        (right.pitch, self._node.shape[-1] - 1 - column, words // kernel.unit),
+                    ),
                     self._target.at(evaluate(results + row * pitch), self._node.dtype),
                     *map(evaluate, (pitch, first)),
                     *ahead,

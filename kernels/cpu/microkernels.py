@@ -1,7 +1,8 @@
 """The functions that a blocked product calls on packed operands. A module has each only once.
 
 A row of the packed left operand is one vector that its sums start from, and then its words. A
-packed panel of the right operand is `[depth][vectors][lanes]` words.
+packed panel of the right operand is `[depth][columns]` words; for an inner product,
+`[columns][depth]`.
 """
 
 from __future__ import annotations
@@ -64,31 +65,27 @@ class MicroKernel(NamedTuple):
 
     def defined_in(self, ir: Writer, prefetches: bool) -> str:
         """Its parameters: the left operand, its pitch, and whether it is past its rows' starts; the
-        panel and its depth; the results, their pitch, and whether to add to them; and perhaps a
-        `Prefetch`."""
+        panel, its columns' pitch, its last column and its depth; the results, their pitch, and
+        whether to add to them; and perhaps a `Prefetch`."""
         name = f"{'inner' if self.is_inner else 'outer'}_{self.dot.name}_{self.rows}x{self.vectors}"
         if (name := name + "_prefetching" * prefetches) in ir:
             return name
-        kinds = (
-            "ptr",
-            "i64",
-            "i64",
-            "ptr",
-            "i64",
-            "ptr",
-            "i64",
-            "i64",
-            *["ptr", *["i64"] * 4] * prefetches,
-        )
-        with ir.function(name, kinds) as parameters:
-            a, a_pitch, is_past, b, depth, c, c_pitch, adds, *coming = parameters
+        kinds = "ptr i64 i64  ptr i64 i64 i64  ptr i64 i64" + "  ptr i64 i64 i64 i64" * prefetches
+        with ir.function(name, kinds.split()) as parameters:
+            a, a_pitch, is_past, b, b_pitch, last, depth, c, c_pitch, adds, *coming = parameters
             lefts = [a.offset(a_pitch * r, self.word) for r in range(self.rows)]
             totals = [self._first_sums(left, is_past) for left in lefts]
+            rights = [b.offset(v * self.lanes, self.word) for v in range(self.vectors)]
+            if self.is_inner:
+                rights = [
+                    b.offset(last.intrinsic("smin", v) * b_pitch, self.word)
+                    for v in range(self.vectors)
+                ]
             with ir.count(ir.constant(0), depth.binary("udiv", UNROLLED)) as group:
                 if prefetches:
                     Prefetch(*coming).piece(group, self.lanes)
                 for k in range(UNROLLED):
-                    self._add(totals, lefts, b, group * UNROLLED + k)
+                    self._add(totals, lefts, rights, group * UNROLLED + k)
             results = [self._results([total.get() for total in sums]) for sums in totals]
 
             def put(adds: bool) -> None:
@@ -107,10 +104,12 @@ class MicroKernel(NamedTuple):
             first = (is_past > 0).select(first, given)
         return [StackSlot(first) for _ in range(self.vectors)]
 
-    def _add(self, totals: list[list[StackSlot]], lefts: list[Reg], b: Reg, k: Reg) -> None:
+    def _add(
+        self, totals: list[list[StackSlot]], lefts: list[Reg], rights: list[Reg], k: Reg
+    ) -> None:
         word, lanes, width = self.word, self.lanes, self.unit
-        line = b.offset(k * (self.vectors * lanes), word)
-        right = [line.offset(v * lanes, word).load(word, lanes) for v in range(self.vectors)]
+        line = k * (lanes if self.is_inner else self.vectors * lanes)
+        right = [start.offset(line, word).load(word, lanes) for start in rights]
         for left, sums in zip(lefts, totals, strict=True):
             factor = left.offset(k * width, word).load(word, width)
             for vector, total in zip(right, sums, strict=True):

@@ -17,7 +17,7 @@ from ...tracing.ir.scalars import Index
 from ...tracing.ir.shapes import cdiv, even_size, round_up
 from ..processor import Processor
 from . import dots, formats, microkernels
-from .graph import Node, Product, converted, part_of
+from .graph import Node, Product, Remap, converted, part_of
 from .indices import Place
 from .lanes import Pointer, View
 from .llvm import Reg, StackSlot
@@ -48,6 +48,14 @@ class Left(NamedTuple):
     pitch: Index
     height: Index
     exponent: Reg | None = None
+
+
+class Right(NamedTuple):
+    """The first panel. `is_safe` is 1, unless the instruction could meet a subnormal."""
+
+    words: Reg
+    pitch: Index  # That of an inner product's columns.
+    is_safe: Index = 1
 
 
 def _vectors(processor: Processor, columns: int) -> int:
@@ -99,13 +107,16 @@ class Packer:
         self.words = round_up(cdiv(self._depth, dot.per_word), UNROLLED * kernel.unit)
         self.height = even_size(self._rows, BLOCK_ROWS, rows)
         self.step = round_up(even_size(self.words, most), max(UNROLLED * kernel.unit, lanes))
-        most_steps = max(_BLOCK_WORDS // (self.height * self.step), 1)
+        # Inner products go over the whole left block for each few columns.
+        block_words = _BLOCK_WORDS * lanes // 32 if is_inner else _BLOCK_WORDS
+        most_steps = max(block_words // (self.height * self.step), 1)
         self.steps = even_size(cdiv(self.words, self.step), most_steps)
         # An odd number of vectors, so that rows do not evict each other.
         self.left_pitch = (self.steps * self.step // lanes + 1 + UNROLLED | 1) * lanes
         # Before each panel is one spare row.
         self.spare = vectors * lanes
-        self.panel_pitch = self.step * self.panel + self.spare
+        self._column_pitch = self.step + lanes * is_inner
+        self.panel_pitch = self._column_pitch * self.panel + self.spare
 
     def panels_from(self, column: Index) -> Index:
         return scalars.clamp(scalars.ceildiv(self._columns - column, self.panel), 1, self.spread)
@@ -146,14 +157,13 @@ class Packer:
         least = ir.call(microkernels.scan(ir, self._lanes), "i32", 1, sizes) if dot.exact else None
         return Left(words, self.left_pitch, rows, least)
 
-    def pack_right(
-        self, packed: Pointer, corner: Place, words: Index, left: Left
-    ) -> tuple[Reg, Index]:
-        """The first panel; and 1, unless the instruction could meet a subnormal."""
+    def pack_right(self, packed: Pointer, corner: Place, words: Index, left: Left) -> Right:
         nests, dot, lanes, (*batch, first, _) = self._nests, self._dot, self._lanes, corner
         whole = self._in_place(part_of(self.right, (*batch, 0, 0), self.right.shape[-2:]))
         if whole and whole.strides[0] == self._columns == self.panel:
-            return whole.block.at(nests.indices.evaluate(first * self.panel), dot.dtype), 1
+            return Right(whole.block.at(nests.indices.evaluate(first * self.panel), dot.dtype), 0)
+        if self.kernel.is_inner and (right := self._columns_in_place(corner, words, left)):
+            return right
         axis = len(corner) - 1 - self.is_along_depth
         most = lanes * dot.per_word if self.is_along_depth else min(self.panel, self._columns)
         width = power_below(most)
@@ -168,10 +178,37 @@ class Packer:
 
         pack = self._pack_columns if self.is_along_depth else self._pack_rows
         pack(packed, corner, words, width, prepared)
-        if left.exponent is None:
-            return packed.base, 1
-        is_safe = dots.meet_no_subnormal(left.exponent, dots.exponent_of(least.get()))
-        return packed.base, nests.indices.named(is_safe.cast("zext", "i64"), 0, 1)
+        is_safe = self._is_safe(left, dots.exponent_of(least.get())) if dot.exact else 1
+        return Right(packed.base, self._column_pitch, is_safe)
+
+    def _is_safe(self, left: Left, exponent: Reg) -> Index:
+        assert left.exponent
+        is_safe = dots.meet_no_subnormal(left.exponent, exponent)
+        return self._nests.indices.named(is_safe.cast("zext", "i64"), 0, 1)
+
+    def _columns_in_place(self, corner: Place, words: Index, left: Left) -> Right | None:
+        """A weight stored as `[n, k]` has its words side by side already."""
+        nests, dot, (*batch, first, column) = self._nests, self._dot, corner
+        turned = Remap(
+            (self._columns, self._depth), dot.dtype, (self.right,), lambda at: (*batch, *at[::-1])
+        )
+        view = nests.rows_in_memory(turned)
+        if not view or dot.is_biased or self.words * dot.per_word != self._depth:
+            return None
+        if scalars.alignment(view.strides[0]) % dot.per_word:
+            return None
+        pitch, evaluate = view.strides[0] // dot.per_word, nests.indices.evaluate
+        start = view.block.at(evaluate((column * pitch + first) * dot.per_word), dot.dtype)
+        if not dot.exact:
+            return Right(start, pitch)
+        sizes = (
+            pitch,
+            scalars.minimum(self._columns - column, self.panel),
+            words // (UNROLLED * self._lanes),
+        )
+        scan = microkernels.scan(nests.ir, UNROLLED * self._lanes)
+        least = nests.ir.call(scan, "i32", 1, (start, *map(evaluate, sizes)))
+        return Right(start, pitch, self._is_safe(left, least))
 
     def _pack_rows(
         self, packed: Pointer, corner: Place, words: Index, width: int, prepared: _Prepare
@@ -220,7 +257,7 @@ class Packer:
                 tail = factors.shuffled(range(repeated, repeated + width), zeros)
                 factors = (evaluate(k - start) > 0).select(tail, factors)
                 factors = (evaluate(k) < depth).select(factors, zeros)
-            slot = piece // pieces * kernel.vectors + c
+            slot = c * (self._column_pitch // lanes) + piece // pieces
             if not kernel.is_inner:  # Each square lies where its transpose belongs.
                 slot = (piece // pieces * lanes + c % lanes) * kernel.vectors + c // lanes
             at = evaluate(slot * vector + piece % pieces * width)

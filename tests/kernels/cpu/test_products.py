@@ -60,6 +60,7 @@ def _random_case(seed):
         int(rng.integers(1, rng.choice(tops)))
         for tops in ([9, 70, 600], [70, 700, 9000], [9, 70, 700])
     ]
+    sizes[1] += -sizes[1] % 128 * (seed % 3 == 1)  # Whole vectors may be read where they lie.
     return sizes, [BF16, np.int8, F32, np.int8, BF16, np.float16, np.uint8][seed % 7]
 
 
@@ -94,9 +95,10 @@ def test_ragged_sizes(seed):
     ("left", "right"),
     [(2.0**-130, 2.0**100), (2.0**90, 2.0**-133), (2.0**-70, 2.0**-70), (np.inf, 0), (np.nan, 1)],
 )
-def test_subnormals_infinities_and_nan_are_kept(left, right):
-    a, b = np.zeros((13, 301)), np.zeros((301, 70))
-    a[3, 300], b[300, 69] = left, right
+@pytest.mark.parametrize("depth", [301, pytest.param(320, marks=pytest.mark.long)])
+def test_subnormals_infinities_and_nan_are_kept(left, right, depth):
+    a, b = np.zeros((13, depth)), np.zeros((depth, 70))
+    a[3, -1], b[-1, 69] = left, right
     with np.errstate(invalid="ignore"):
         want = (a[:, :, None] * b).sum(1).astype(F32)
     for got in both_ways(a.astype(BF16), b.astype(BF16)):
