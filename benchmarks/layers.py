@@ -34,9 +34,10 @@ def tiled(x: Tokens, weight: Tensor, out: Tokens, b_trans: bool, rows: int) -> N
             total = pypto.zeros(rows, _COLUMNS, dtype=dtype)
             for k in pypto.loop(0, x.shape[1], _DEPTH):
                 left = pypto.view(x, [rows, _DEPTH], [row, k])
-                right = pypto.view(weight, [_DEPTH, _COLUMNS], [k, column])
                 if b_trans:
                     right = pypto.view(weight, [_COLUMNS, _DEPTH], [column, k])
+                else:
+                    right = pypto.view(weight, [_DEPTH, _COLUMNS], [k, column])
                 total[:] = total + pypto.matmul(left, right, dtype, b_trans=b_trans)
             pypto.assemble(pypto.cast(total, out.dtype), [row, column], out)
 

@@ -14,7 +14,15 @@ from pypto_jax.kernels.processor import Processor
 from pypto_jax.library._tiles import Free0
 from pypto_jax.tracing.ir.program import For, accesses, walk
 from tests.kernels.cases import optimised
-from tests.kernels.cpu.native import HOST, WIDTHS, fenced, natively, needs_native, program_of
+from tests.kernels.cpu.native import (
+    HOST,
+    WIDTHS,
+    fenced,
+    natively,
+    needs_native,
+    program_of,
+    runner,
+)
 
 pytestmark = [needs_native, pytest.mark.cpu_form]
 BF16, F32 = jnp.bfloat16, np.float32
@@ -185,6 +193,16 @@ def test_trips_that_depend_on_each_other_stay_apart():
     weight, y = np.roll(np.eye(256, dtype=F32), 1, 1), integers(70, 256).astype(F32)
     expected = np.concatenate([np.roll(y[:16], k, 1) for k in range(5)])[:70]
     np.testing.assert_array_equal(from_the_tile_before(weight, y), expected)
+
+
+@pytest.mark.long
+def test_no_bit_depends_on_the_threads():
+    rng = np.random.default_rng(0)
+    fixed = [rng.standard_normal(shape, F32) for shape in ((1100, 1000), (1100, 1), (1100, 90))]
+    x, y = (rng.standard_normal((150, width), F32) for width in (1000, 90))
+    program = optimised(two_layers, x, *fixed, y).looped
+    runs = [runner(program, dataclasses.replace(HOST, threads=n))(x, *fixed, y) for n in (1, 2)]
+    np.testing.assert_array_equal(*runs)
 
 
 @pytest.mark.long
