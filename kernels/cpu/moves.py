@@ -16,7 +16,7 @@ import numpy as np
 from ...tracing.ir import scalars
 from ...tracing.ir.program import Dim, StoreMode, Window
 from ...tracing.ir.scalars import Index
-from ...tracing.ir.shapes import cdiv, dense_strides, replaced
+from ...tracing.ir.shapes import cdiv, dense_strides, replaced, round_up
 from ...tracing.ir.windows import lanes_are_distinct, moving_dims
 from . import formats
 from .arithmetic import RULES
@@ -29,8 +29,8 @@ from .tiles import arithmetic_dtype, scratch
 
 # Threads take a long row in pieces of this many elements.
 _PIECE = 2**14
-# And the columns of a scatter in strips of this many.
-_STRIP = 128
+# They take the columns of a scatter in strips of this many, or its rows in this many pieces.
+_STRIP, _MOST_PIECES = 128, 8
 _BEYOND_CACHE, _MOST_AHEAD, _MOST_WRITTEN_AHEAD = 2**22, 2**16, 2**12
 _PAGE = 4096
 _SQUARE = 8
@@ -296,20 +296,25 @@ def write(
         return
     dim, nodes = None if axis is None else window.dims[axis], [value, *filter(None, [mask])]
     size, width = (1, 1) if axis is None else (window.shape[axis], nests.width(nodes, axis))
-    pieces = cdiv(size, _PIECE) if size > 2 * _PIECE else 1
+    # Rows that may meet can still be divided lengthwise, if no lane is written twice.
+    is_cut = not (is_distinct or is_repeatable) and axis is not None and _is_own_dim(window, axis)
+    length = _PIECE
+    if is_cut:
+        pages = max(size * value.dtype.itemsize // _PAGE, 1)
+        length = round_up(cdiv(size, min(pages, _MOST_PIECES)), width)
+    pieces = cdiv(size, length) if is_cut or size > 2 * length else 1
     counts = [*_row_counts(nests, window, axis), pieces]
+    work = size // pieces * 4
     rows = (
-        nests.loops(counts, size // pieces * 4)
-        if is_distinct
-        else _in_order(nests, window, counts, size)
+        nests.loops(counts, work) if is_distinct else _in_order(nests, window, counts, work, is_cut)
     )
     with rows as (*outer, piece):
         picks = list(nests.picks(indices, nests.values(tuple(outer), *indices)))
         row = _row(nests, window, nests.positions(window, tuple(outer), picks), dim)
         first, last = row.start // width, scalars.ceildiv(row.stop, width)
         if pieces > 1:
-            first = scalars.maximum(first, piece * (_PIECE // width))
-            last = scalars.minimum(last, (piece + 1) * (_PIECE // width))
+            first = scalars.maximum(first, piece * (length // width))
+            last = scalars.minimum(last, (piece + 1) * (length // width))
         is_long = size * value.dtype.itemsize >= _PAGE and pieces == 1 and axis == len(outer) - 1
         if is_repeatable and is_long and _copied(nests, window, row, value, tuple(outer)):
             return
@@ -343,24 +348,27 @@ def _copied(nests: Nests, window: Window, row: _Row, value: Node, place: Place) 
 
 
 @contextlib.contextmanager
-def _in_order(nests: Nests, window: Window, counts: Sequence[Index], work: int) -> Iterator[Place]:
-    """The rows of a scatter. Threads divide the dims along which no two lanes can meet."""
-    shared = [k for k in range(len(window.dims)) if _is_own_dim(window, k) and counts[k] != 1]
-    units = [1 if k < len(window.dims) - 1 else _STRIP for k in shared]
-    strips = [scalars.ceildiv(counts[k], unit) for k, unit in zip(shared, units, strict=True)]
-    rest = math.prod(n for k, n in enumerate(window.shape) if k not in shared) * math.prod(units)
-    with (
-        nests.loops(strips, rest * (32 if work == 1 else 4)) as chosen,
-        contextlib.ExitStack() as stack,
-    ):
-        spans: list[tuple[Index, Index]] = [(0, count) for count in counts]
-        for k, unit, at in zip(shared, units, chosen, strict=True):
-            spans[k] = at * unit, scalars.minimum((at + 1) * unit, counts[k])
-        fixed = {k: at for k, unit, at in zip(shared, units, chosen, strict=True) if unit == 1}
-        yield tuple(
-            fixed[k] if k in fixed else stack.enter_context(nests.loop(*span))
-            for k, span in enumerate(spans)
-        )
+def _in_order(
+    nests: Nests, window: Window, counts: Sequence[Index], work: int, is_cut: bool
+) -> Iterator[Place]:
+    """A scatter's rows and their pieces. Threads divide the dims along which no lanes can meet."""
+    last = len(window.dims) - 1
+    shared = [k for k in range(last + 1) if _is_own_dim(window, k) and counts[k] != 1]
+    units = {k: _STRIP if k == last else 1 for k in shared + [last + 1] * is_cut}
+    each = math.prod(units.get(k, scalars.bounds(count)[1]) for k, count in enumerate(counts))
+    strips = [scalars.ceildiv(counts[k], unit) for k, unit in units.items()]
+    with nests.loops(strips, each * max(work, 32)) as place, contextlib.ExitStack() as stack:
+        chosen = dict(zip(units, place, strict=True))
+
+        def counter(k: int, count: Index) -> Index:
+            if k not in units:
+                return stack.enter_context(nests.loop(0, count))
+            if units[k] == 1:
+                return chosen[k]
+            start = chosen[k] * units[k]
+            return stack.enter_context(nests.loop(start, scalars.minimum(start + units[k], count)))
+
+        yield tuple(counter(k, count) for k, count in enumerate(counts))
 
 
 def _is_own_dim(window: Window, k: int) -> bool:

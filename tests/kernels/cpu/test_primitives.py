@@ -221,6 +221,17 @@ def test_depthwise_convolutions_of_small_images(channels, stride, dtype):
     np.testing.assert_array_equal(natively(convolve, x, weight), convolve(x, weight))
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_threads_share_a_scatter_and_keep_the_order_of_its_sums(axis):
+    x, new = normal(300, 2099), normal(300, 2099)[::-1] * F32(1000)
+    at = np.random.default_rng(0).integers(0, 50, x.shape[axis], np.int32)
+    places = (slice(None),) * axis
+    got = natively(lambda x, at, new: x.at[(*places, at)].add(new), x, at, new)
+    for k, place in enumerate(at):
+        x[(*places, place)] += new[(*places, k)]
+    np.testing.assert_array_equal(got, x)
+
+
 def test_long_rows_are_copied_whole():
     def moves(xp, x):
         return xp.concatenate([x, x[::-1, 3:]], 1), x[:, ::-1], xp.pad(x, 2)
