@@ -245,7 +245,8 @@ class _StepBuilder(Primitives):
         dtype, rank = arithmetic_dtype(narrow.buffer.dtype), _scattered_rank(narrow)
         is_alone = self._private is None or narrow.buffer in self._private
         is_whole = is_alone and not narrow.buffer.is_free and narrow.buffer not in self._strided
-        if is_whole and narrow.buffer.size <= _ELEMENTS_PER_RANK * math.prod(shape[:rank]):
+        sparse_work = write.value.size + _ELEMENTS_PER_RANK * math.prod(shape[:rank])
+        if is_whole and narrow.buffer.size <= sparse_work:
             self._accumulate_in_copy(write, dtype)
             return
         slots = self._slots(write, rank)
