@@ -12,8 +12,8 @@ from collections.abc import Sequence
 
 from . import KernelError, __version__, alias_imports
 from ._ascend.rates import DEFAULT_CHIP, rates_of
-from ._call import checking
 from ._pictures import report
+from ._standins.checked import check_every_call
 
 _PACKAGE = str(pathlib.Path(__file__).parent)
 
@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--estimate", action="store_true", help="print each kernel's time on an Ascend chip"
     )
     run.add_argument(
-        "--chip", default=DEFAULT_CHIP, help="the chip for --estimate and --report (%(default)s)"
+        "--chip", help=f"the chip whose rules --check uses, and that is estimated ({DEFAULT_CHIP})"
     )
     run.add_argument("script", type=pathlib.Path)
     run.add_argument("args", nargs=argparse.REMAINDER, help="arguments for the script")
@@ -45,12 +45,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         return demo()
     if not options.script.is_file():
         run.error(f"{options.script} is not a file")
-    checking.checks_every_call = options.check
+    chip = options.chip or DEFAULT_CHIP
     try:
-        rates_of(options.chip)
+        if options.estimate or not options.check:
+            rates_of(chip)
+        if options.check:
+            check_every_call(options.chip)
     except KernelError as error:
         run.error(f"{error.cause} {error.fix}")
-    log = report.Log(options.chip, options.estimate)
+    log = report.Log(chip, options.estimate)
     if options.report is None:
         return _run(options.script, options.args, log if options.estimate else None)
     page = options.report.absolute()  # The script may change the directory.

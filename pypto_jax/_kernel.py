@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import abc
 import functools
 import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
+from ._ascend.chips import find_soc
+from ._ascend.fits import misfits_of, recorded_misfits
 from ._call import checking, running, trapping
 from ._call.checking import Outcome
+from ._call.empties import written_elements
 from ._call.kernel import interceptor
 from ._call.signatures import Call, Signature
-from ._call.sources import Host, Source, needs_operator
+from ._call.sources import Host, Source, needs_operator, source_of
 from ._call.torch_compat import is_in_torch_compile
 from ._pictures import display, report
 from ._pictures.subject import Subject
@@ -22,6 +26,7 @@ from .kernels.plan import CPU_FORMS, PLATFORMS
 from .kernels.report import Plan
 from .tracing.checks.findings import Finding
 from .tracing.checks.instrument import Checks
+from .tracing.checks.taint import MARK
 from .tracing.ir.errors import KernelValueError, Location, api_boundary, warn
 from .tracing.passes.optimise import STEPS
 from .tracing.passes.reverse.operations import floats_among
@@ -105,16 +110,36 @@ class Kernel(Tunable):
         keep_writers: bool = False,
     ) -> Any:
         """Run with shadow state, and return `deliver(outcome, outputs)`."""
-        checks = Checks(self._has_exact_windows, self._settings.find_nans, keep_writers)
-        subject = self._subject(signature, sources)
+        subject, supplied = self._subject(signature, sources), signature.supplied(sources)
+        starts = {k: x for k, x in enumerate(map(written_elements, supplied)) if x is not None}
+        checks = Checks(self._has_exact_windows, self._settings.find_nans, keep_writers, (*starts,))
+        marks = [source_of("written", each.astype(MARK)) for each in starts.values()]
 
         def drawn(outcome: Outcome, outputs: Any) -> Any:
+            findings = display.DrawnFindings.of(self._on_chip(signature, outcome.findings), subject)
             if report.log is not None:
-                report.log.add(subject, outcome.findings)
-            findings = display.DrawnFindings.of(outcome.findings, subject)
+                report.log.add(subject, findings)
             return deliver(outcome._replace(findings=findings), outputs)
 
-        return signature.taken(sources).checked(checks).run(signature.supplied(sources), drawn)
+        return signature.taken(sources).checked(checks).run([*supplied, *marks], drawn)
+
+    def _on_chip(self, signature: Signature, findings: Sequence[Finding]) -> Iterable[Finding]:
+        """A run's findings, by the rules of the chip that is named, if one is."""
+        if (name := self._settings.chip or checking.default_chip) is None:
+            return findings
+        program, chip = signature.program, find_soc(name, "AiCore").chip
+        # The run has tested sizes against the smallest buffers.
+        superseded = {misfit.cause for misfit in recorded_misfits(program) if misfit.memory}
+        misfits = (m for m in misfits_of(program, self._declared(program), chip) if m.memory)
+        return [
+            *(finding for finding in findings if finding.cause not in superseded),
+            *(Finding("rule", f"On {name}: {m.cause}", m.fix, m.where, False) for m in misfits),
+            *sorted(dict.fromkeys(self._unportable(signature, name)), key=lambda f: f.where),
+        ]
+
+    @abc.abstractmethod
+    def _unportable(self, signature: Signature, chip: str) -> Iterable[Finding]:
+        """All in the recording that runs here and not on the chip, whether or not a run met it."""
 
     def _subject(self, signature: Signature, sources: list[Source]) -> Subject:
         function, platform = signature.function, running.platform_of([s.array for s in sources])
@@ -199,6 +224,7 @@ class Kernel(Tunable):
         fp32: bool | None = None,
         find_nans: bool | None = None,
         cpu: Literal["auto", "native", "xla"] | None = None,
+        chip: str | None = None,
     ) -> Self:
         """A copy of this kernel with other settings.
 
@@ -206,8 +232,11 @@ class Kernel(Tunable):
         run, out of "forward", "split", "collapse" and "batch"; `()` runs the kernel as written.
         `fp32=True` holds and computes every 16-bit float in fp32. With `find_nans=True`, `check`
         also warns of each op that makes a NaN or an infinity, the first one first. `cpu` forces
-        native loops or the form that XLA compiles, where "auto" takes the faster.
+        native loops or the form that XLA compiles, where "auto" takes the faster. With a `chip`,
+        such as "Ascend910B1", `check` uses its rules, and warns of all that would not run there.
         """
+        if chip is not None:
+            find_soc(chip, "AiCore")
         chosen = None if steps is None else frozenset(steps)
         given: dict[str, Any] = {
             "donate": donate,
@@ -215,6 +244,7 @@ class Kernel(Tunable):
             "fp32": fp32,
             "find_nans": find_nans,
             "cpu": cpu,
+            "chip": chip,
         }
         settings = replace(self._settings, **{k: v for k, v in given.items() if v is not None})
         if not settings.steps <= STEPS:

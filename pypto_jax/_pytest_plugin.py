@@ -15,14 +15,26 @@ def pytest_addoption(parser: Any) -> None:
         action="store_true",
         help="the same, and run every kernel with every check on",
     )
+    group.addoption(
+        "--pypto-jax-chip",
+        metavar="CHIP",
+        help="the same, by this chip's rules, and warn of all that would not run on it",
+    )
 
 
 def pytest_load_initial_conftests(early_config: Any) -> None:
     # This early, because a conftest.py may import pypto too.
     options = early_config.known_args_namespace
-    if options.pypto_jax or options.pypto_jax_check:
+    checks = options.pypto_jax_check or options.pypto_jax_chip
+    if options.pypto_jax or checks:
+        import pytest
+
         import pypto_jax
-        from pypto_jax._call import checking
+        from pypto_jax._standins.checked import check_every_call
 
         pypto_jax.alias_imports()
-        checking.checks_every_call = options.pypto_jax_check
+        try:
+            if checks:
+                check_every_call(options.pypto_jax_chip)
+        except pypto_jax.KernelError as error:
+            raise pytest.UsageError(f"{error.cause} {error.fix}") from None

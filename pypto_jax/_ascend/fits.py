@@ -216,13 +216,17 @@ def untiled_misfits(nbytes: int) -> Iterator[Misfit]:
         yield Misfit(cause, "Call pypto.set_cube_tile_shapes first.", "L0A", nbytes)
 
 
-def misfits_of(program: Program, memories: Sequence[Occupancy], chip: Chip) -> list[Misfit]:
-    """All that keeps a call off `chip`. `memories` are those in which it declares tensors."""
-    found = [
+def recorded_misfits(program: Program) -> list[Misfit]:
+    return [
         replace(statement.describe, where=statement.site.where)
         for statement in walk(program.body)
         if isinstance(statement, Expect) and isinstance(statement.describe, Misfit)
     ]
+
+
+def misfits_of(program: Program, memories: Sequence[Occupancy], chip: Chip) -> list[Misfit]:
+    """All that keeps a call off `chip`. `memories` are those in which it declares tensors."""
+    found = recorded_misfits(program)
     for memory in memories:
         levels = memory.levels()
         where = memory.lines[levels.index(max(levels))]

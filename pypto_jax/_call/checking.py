@@ -18,6 +18,8 @@ from .transforms import is_tracing
 
 # Whether plain calls are checked too. `--check` and `--pypto-jax-check` set it for a process.
 checks_every_call = False
+# The chip of each kernel that names none. `--chip` and `--pypto-jax-chip` set it.
+default_chip: str | None = None
 
 
 class Outcome(NamedTuple):

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from ..tracing.checks.findings import Finding
 from ..tracing.checks.instrument import Checks
 from ..tracing.ir.effects import writes
+from ..tracing.ir.errors import Location
 from ..tracing.ir.program import Buffer, Declare, Level, Program, Scope
 from ..tracing.ir.scalars import Value
 from ..tracing.jaxprs.float_mode import keeping_subnormals
@@ -57,6 +59,14 @@ class Slot:
     shape: tuple[int, ...]
 
 
+class Remarks(NamedTuple):
+    """What a body did that matters only on the chip. `options` are by group and key."""
+
+    unportable: Sequence[Finding] = ()
+    options: Mapping[tuple[str, str], Location] = {}
+    renamed: Collection[int] = ()  # The arguments that an in-place reshape gave a second name.
+
+
 class Recording(NamedTuple):
     """`returned` is what a call gives back: any pytree, with Slots where arrays go.
 
@@ -68,6 +78,7 @@ class Recording(NamedTuple):
     runs: bool = True
     guards: Guards = NO_GUARDS
     captured: Mapping[Buffer, Argument] = {}
+    remarks: Remarks = Remarks()
 
 
 class Call(NamedTuple):
@@ -91,6 +102,7 @@ class Settings:
     find_nans: bool = False
     cpu: str = "auto"
     embeds_captures: bool = False  # Whether captured arrays are constants, and no operands.
+    chip: str | None = None
 
 
 class Arguments:
@@ -156,6 +168,7 @@ class Signature:
     tree: Any
     guards: Guards
     captured: tuple[Source, ...]  # They count as further arguments.
+    remarks: Remarks
     facts: tuple[tuple[str, str], ...] = ()  # What `explain` says of its sizes.
     assumed: Sizes | None = None  # The guards of a recording with free sizes.
     template: Signature | None = None
@@ -280,7 +293,7 @@ def record(name: str, arguments: Arguments, sizes: Sizes, settings: Settings) ->
         Slot(buffers[k], buffers[k].shape if buffers[k].is_free else source.shape)
         for k, source in zip(arguments.owners, sources, strict=True)
     )
-    recorder, returned, runs, guards, captured = call.record(slots, sizes)
+    recorder, returned, runs, guards, captured, remarks = call.record(slots, sizes)
     buffers |= dict(enumerate(captured, len(slots)))
     slots += tuple(Slot(buffer, buffer.shape) for buffer in captured)
     hidden = tuple(argument.value for argument in captured.values())
@@ -307,4 +320,6 @@ def record(name: str, arguments: Arguments, sizes: Sizes, settings: Settings) ->
     body = zeroed + program.body if runs else ()
     program = replace(program, body=body, outputs=outputs + program.outputs)
     updated = {k: outputs.index(slots[k].buffer) for k in changed}
-    return Signature(program, settings, slots, supplied, updated, leaves, tree, guards, hidden)
+    return Signature(
+        program, settings, slots, supplied, updated, leaves, tree, guards, hidden, remarks
+    )

@@ -14,6 +14,7 @@ from ..tracing.ir.errors import KernelError, KernelTypeError, KernelValueError
 from ..tracing.ir.program import Operand, Role, StoreMode, Window, has_free_size
 from ..tracing.ir.scalars import Index, Value
 from ..tracing.record.sizes import Freedom
+from . import portability
 from .bounds import require_start_inside
 from .contents import Backing, Content, Storage
 from .enums import data_type
@@ -185,6 +186,7 @@ def is_wholly_valid(tensor: Tensor) -> bool:
 def move(self: Tensor, src: Tensor | Scalar) -> None:
     """Replace this tensor's content with that of `src`, for every name bound to it."""
     if not isinstance(src, Tensor) and is_scalar(src):
+        portability.note("On Ascend, a slice takes no scalar.", "Assign a `pypto.full` tile.")
         content = content_of(self)
         src = wrap(filled(content.shape, src, content.dtype))
     src = require_tensor(src, "src")

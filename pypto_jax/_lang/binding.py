@@ -109,8 +109,11 @@ class Binding:
         return jax.tree.map(lambda x: plain(x) if isinstance(x, SizeFloat) else x, result)
 
 
-def tensor_annotations(signature: inspect.Signature, function: Any) -> dict[str, Tensor]:
-    found = {}
+def tensor_annotations(
+    signature: inspect.Signature, function: Any
+) -> tuple[dict[str, Tensor], set[str]]:
+    """By parameter, and those of the parameters that are spelt with `Annotated`."""
+    found, annotated = {}, set()
     for name, parameter in signature.parameters.items():
         annotation = parameter.annotation
         if isinstance(annotation, str):
@@ -120,9 +123,10 @@ def tensor_annotations(signature: inspect.Signature, function: Any) -> dict[str,
                 annotation = eval(annotation, namespace, dict(user_frame().f_locals))
         if typing.get_origin(annotation) is typing.Annotated and annotation.__origin__ is Tensor:
             annotation = _from_metadata(annotation.__metadata__)
+            annotated.add(name)
         if annotation is Tensor or isinstance(annotation, Tensor):
             found[name] = annotation if isinstance(annotation, Tensor) else Tensor()
-    return found
+    return found, annotated
 
 
 def _from_metadata(items: Sequence[object]) -> Tensor:

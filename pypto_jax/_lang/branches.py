@@ -38,6 +38,8 @@ NO_RESULT = object()
 def cond(scalar: SymInt) -> Any:
     """Mark a run-time condition, as in `if pypto.cond(i < n):`. A plain `if` does the same."""
     index_of(scalar, "scalar")
+    if recorder() is not None:
+        state.body.conds[id(scalar)] = scalar
     return scalar
 
 

@@ -14,7 +14,7 @@ from ..tracing.ir import scalars
 from ..tracing.ir.errors import KernelError, Location, user_location
 from ..tracing.ir.libraries import is_library
 from ..tracing.ir.scalars import Index
-from . import carried, rewrite
+from . import carried, portability, rewrite
 from .branches import NO_RESULT, BranchScope, conflicted, truth
 from .bytecode import names_of
 from .flows import RESULT, call_of, sinks_of
@@ -68,6 +68,8 @@ class IfHook:
         certain: Sequence[str] | None,
     ) -> None:
         condition = truth(test)
+        if not isinstance(condition, int) and not then_exits:
+            portability.note_branch(test)
         if appends and isinstance(outcome := sizes().at_fixed_sizes(condition), int):
             condition = outcome
         self.then, self.otherwise = condition != 0, condition != 1
@@ -310,6 +312,9 @@ def choose(test: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> 
     condition = truth(test)
     if isinstance(condition, int):
         return then() if condition else otherwise()
+    portability.note(
+        "On Ascend, `a if c else b` takes no run-time condition.", "Write an `if` statement."
+    )
     scope = BranchScope(condition, Snapshot({"": (then, otherwise)}))
     a = then()
     scope.switch()
@@ -322,10 +327,18 @@ def _is_condition(value: Any) -> bool:
     return is_integer(value) and set(scalars.bounds(index_of(value, "condition"))) <= {0, 1}
 
 
+def _note_logic() -> None:
+    portability.note(
+        "On Ascend, `and`, `or`, `not` and chained comparisons take no run-time condition.",
+        "Conditions are 0 or 1: write `a * b`, `a + b` or `1 - a`, or nest the `if`s.",
+    )
+
+
 def _short_circuit(left: Any, right: Callable[[], Any], is_and: bool) -> Any:
     condition = truth(left)
     if isinstance(condition, int):
         return right() if condition == is_and else left
+    _note_logic()
     scope = BranchScope(condition if is_and else 1 - condition, Snapshot({"": right}), True)
     value = right()
     scope.switch()
@@ -342,7 +355,10 @@ either = functools.partial(_short_circuit, is_and=False)
 
 def negate(value: Any) -> Any:
     condition = truth(value)
-    return not condition if isinstance(condition, int) else symbolic(1 - condition)
+    if isinstance(condition, int):
+        return not condition
+    _note_logic()
+    return symbolic(1 - condition)
 
 
 def chain(left: Any, *links: tuple[str, Callable[[], Any]]) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ..tracing.ir import scalars
 from ..tracing.ir.errors import KernelError, KernelTypeError, KernelValueError
 from ..tracing.ir.scalars import Index
-from . import access
+from . import access, portability
 from .access import Tile
 from .state import sizes
 from .symbolic import (
@@ -129,6 +129,8 @@ def setitem(self: Tensor, key: Any, value: Any) -> None:
     if is_scalar(value):
         if not kept:
             _require_integers(self)
+        else:
+            portability.note("On Ascend, a slice takes no scalar.", "Assign a `pypto.full` tile.")
         if is_float_scalar(value) and content.dtype.kind in "iu":
             raise KernelTypeError(
                 f"A float cannot be stored in a {self.dtype.name} tensor.", "Store an int."

@@ -19,7 +19,7 @@ from .._ascend.timing.groups import Tiling
 from .._call.discarded import is_result_discarded
 from .._call.guards import Guards, while_a_body_runs
 from .._call.import_paths import found_at, import_path_of
-from .._call.signatures import Argument, Call, Recording, Slot
+from .._call.signatures import Argument, Call, Recording, Remarks, Signature, Slot
 from .._call.sources import (
     Fresh,
     Immutable,
@@ -32,15 +32,16 @@ from .._call.sources import (
 )
 from .._kernel import Kernel
 from .._tuning.candidates import Tuning
+from ..tracing.checks.findings import Finding
 from ..tracing.ir.effects import writes
-from ..tracing.ir.errors import KernelTypeError, api_boundary, warn
+from ..tracing.ir.errors import KernelTypeError, Location, api_boundary, warn
 from ..tracing.ir.program import Buffer
 from ..tracing.jaxprs.dtypes import is_float, width_for
 from ..tracing.record.eager import Eager
 from ..tracing.record.forks import require_working_jax
 from ..tracing.record.recorder import Recorder
 from ..tracing.record.sizes import SizeNeeded, Sizes
-from . import access, hooks, interop, options
+from . import access, hooks, interop, options, portability
 from .arguments import is_constant
 from .binding import Binding, tensor_annotations
 from .branches import unfinished
@@ -85,7 +86,8 @@ class PyptoKernel(Kernel):
         self.__signature__ = inspect.signature(function)
         defaults = [p.default for p in self.__signature__.parameters.values()]
         self._takes_shortcuts = all(map(is_constant, defaults))
-        self.annotations = tensor_annotations(self.__signature__, function)
+        self.annotations, self._annotated = tensor_annotations(self.__signature__, function)
+        portability.mark_decorated(function)
         _join_autoreload()
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -157,6 +159,7 @@ class PyptoKernel(Kernel):
         captures, unchanged = Captures(before, self._settings.embeds_captures), before.guards()
         with while_a_body_runs(), kernel_body(active) as body, options.options(**self._groups):
             body.capture = captures
+            body.options = dict.fromkeys(body.options, portability.definition_of(self._function))
             tensors = []
             for k, slot in enumerate(slots):
                 shape, valid = binding.extents(k, slot.shape)
@@ -164,6 +167,7 @@ class PyptoKernel(Kernel):
                 memory = Backing(slot.buffer, active, is_parameter=True)
                 tensors.append(binding.annotate(k, tensor_of(Storage(memory, shape, valid))))
             result = self._run_body(binding, tensors, body)
+            self._note_parameters(binding, [each.name for each in captures.operands.values()])
             own = dict(zip(tensors, slots, strict=True))
             returned = jax.tree.map(lambda leaf: as_slot(leaf, own), result)
             runs = not state.ambient.stops_early
@@ -173,7 +177,32 @@ class PyptoKernel(Kernel):
             warn(f"`compile_stage` stops {self.name} before it runs, so it writes nothing.")
         guards = reachable(body.ran.values()).guards(captures.memory)
         guards.excuse_changes_since(unchanged)
-        return Recording(active, returned, runs, guards, captures.operands)
+        renamed = [k for k, x in enumerate(tensors) if content_of(x).memories[0].is_shared]
+        remarks = Remarks(body.unportable, body.options, renamed)
+        return Recording(active, returned, runs, guards, captures.operands, remarks)
+
+    def _note_parameters(self, binding: Binding, captured: Iterable[str]) -> None:
+        note = functools.partial(portability.note_parameter, self._function)
+        scalars = [
+            name for name, flag in zip(binding.names, binding.is_scalar, strict=True) if flag
+        ]
+        for name in sorted(self._annotated):
+            fix = "Write `pypto.Tensor([...], dtype)`."
+            note(name, f"On Ascend, `{name}` cannot be annotated with `Annotated`.", fix)
+        for name in scalars:
+            fix = "Pass a Python number, or a tensor of shape [1]."
+            note(name, f"On Ascend, `{name}` cannot be an array with no axes.", fix)
+        for name in captured:
+            note(name, f"On Ascend, a kernel cannot capture the array `{name}`.", "Pass it in.")
+
+    def _options(self, signature: Signature) -> Mapping[tuple[str, str], Location]:
+        return {**state.options.get(options.PLACES, {}), **signature.remarks.options}
+
+    def _unportable(self, signature: Signature, chip: str) -> Iterator[Finding]:
+        yield from signature.remarks.unportable
+        yield from portability.unknown_options(self._options(signature), options.KNOWN)
+        slots = (s for k, s in enumerate(signature.slots) if k not in signature.remarks.renamed)
+        yield from portability.cycles(signature.program, [slot.buffer for slot in slots])
 
     def _guards_for(self, arguments: list[Any]) -> Guards:
         return Reachable([("self", value) for value in (self._function, *arguments)]).guards()
@@ -193,6 +222,8 @@ class PyptoKernel(Kernel):
         if body.failure is not None:
             raise body.failure
         hooks.refuse_suspects()
+        if result is not None:
+            portability.note_return(self._function)
         written = [tensor for tensor in tensors if _was_written(tensor)]
         for tensor, name, where in dict.fromkeys(body.rebound):
             if tensor not in tensors or tensor in written or result is not None:
@@ -358,6 +389,8 @@ def subroutine(function: None = None) -> Callable[[Function], Function]: ...
 @public
 def subroutine(function: Callable[..., Any] | None = None) -> Any:
     """Mark a function that kernels call. Any Python function is inlined, marked or not."""
+    if function is not None:
+        portability.mark_decorated(function)
     return subroutine if function is None else function
 
 

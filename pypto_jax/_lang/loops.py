@@ -80,6 +80,9 @@ def _iterate(
     whole: _LoopBounds, factors: list[int], options: dict[str, Any], with_factor: bool
 ) -> Iterator[Any]:
     body, active = state.body, recorder()
+    # What `loop_unroll` unrolls is in the Program, so it is no mere option.
+    hints = options.keys() - {"unroll_list"} if with_factor else options
+    body.options |= {("loop", key): whole.where for key in hints if active}
     done: Index = 0
     name = options.get("idx_name") or body.loop_variable or options.get("name")
     options, body.loop_variable = options | {"idx_name": name}, ""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from .._ascend.fits import TileSetting
 from ..tracing.ir.errors import KernelTypeError, KernelValueError, user_location
+from . import portability
 from .enums import CompStage, PassConfigKey, RunMode
 from .signatures import public, public_methods
 from .state import state
@@ -58,6 +59,9 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     },
     "operation": {"combine_axis": False},
 }
+_LOOP_KEYWORDS = "start stop step name idx idx_name unroll_list submit_before_loop parallel"
+KNOWN = {group: [*keys] for group, keys in _DEFAULTS.items()} | {"loop": _LOOP_KEYWORDS.split()}
+PLACES = "places"
 
 
 def _install(options: dict[str, dict[Any, Any]]) -> None:
@@ -86,9 +90,16 @@ def _update(group: str, keys: Mapping[Any, Any]) -> None:
     _install(state.options | {group: state.options.get(group, {}) | given})
 
 
+def _set(group: str, keys: Mapping[Any, Any]) -> None:
+    """Where the caller sets an option is an option too, so that it is forgotten with it."""
+    _update(group, keys)
+    places = {(group, str(key)): user_location() for key in keys if group != "tile"}
+    state.body.options.update(places) if state.in_kernel else _update(PLACES, places)
+
+
 def _accessors(group: str) -> tuple[Callable[..., None], Callable[[], dict[str, Any]]]:
     def setter(**keys: Any) -> None:
-        _update(group, keys)
+        _set(group, keys)
 
     def getter() -> dict[str, Any]:
         return copy.deepcopy(_DEFAULTS[group] | state.options.get(group, {}))
@@ -131,7 +142,7 @@ def options(**groups: Mapping[str, Any] | None) -> Iterator[None]:
     saved = state.options
     try:
         for keyword, keys in groups.items():
-            _update(keyword.removesuffix("_options"), keys or {})
+            _set(keyword.removesuffix("_options"), keys or {})
         yield
     finally:
         _install(saved)
@@ -185,6 +196,11 @@ def set_cube_tile_shapes(
         raise KernelTypeError(
             "set_cube_tile_shapes takes two flags at most.",
             "Call it as set_cube_tile_shapes(m, k, n, enable_split_k=False).",
+        )
+    if len(flags) > 1 or enable_multi_data_load is not None:
+        portability.note(
+            "Today's set_cube_tile_shapes has one flag, though that of early 2026 had two.",
+            "Keep only `enable_split_k=`.",
         )
     if flags and not is_split_named:
         enable_split_k = flags[-1]

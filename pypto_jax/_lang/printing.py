@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..tracing.ir.program import Operand
-from . import access
+from . import access, portability
 from .branches import BranchScope, truth
 from .signatures import public
 from .state import emitter
@@ -59,15 +59,16 @@ def _when(test: SymInt) -> Iterator[bool]:
 @public
 def debug_print(*values: Any, cond: SymInt = 1) -> None:
     """Like `print`, but each time the running kernel gets here, with run-time values."""
-    with _when(cond) as may_run:
-        if may_run:
-            _on_host(lambda *items: print(*items, flush=True), values)
+    portability.note("Ascend has no `debug_print`.", "Write `pypto.pass_verify_print`.")
+    pass_verify_print(*values, cond=cond)
 
 
 @public
 def pass_verify_print(*values: Any, cond: SymInt = 1) -> None:
     """PyPTO's name for `debug_print`."""
-    debug_print(*values, cond=cond)
+    with _when(cond) as may_run:
+        if may_run:
+            _on_host(lambda *items: print(*items, flush=True), values)
 
 
 @public

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..tracing.ir.errors import KernelError
+from ..tracing.checks.findings import Finding
+from ..tracing.ir.errors import KernelError, Location
 from ..tracing.ir.program import Buffer
 from ..tracing.record.eager import Eager
 from ..tracing.record.emitter import Emitter
@@ -35,6 +36,11 @@ class BodyState:
     rebound: list[Any] = field(default_factory=list)
     # What a checked run will already warn of.
     warned: set[str] = field(default_factory=set)
+    # What runs here and not on Ascend, and where each option was set, by its group and key.
+    unportable: list[Finding] = field(default_factory=list)
+    options: dict[tuple[str, str], Location] = field(default_factory=dict)
+    # By id: the conditions that `pypto.cond` has marked.
+    conds: dict[int, Any] = field(default_factory=dict)
     # The variable of the `for` statement that is about to take its first step.
     loop_variable: str = ""
     # Buffers that a second tensor reads, in place of the copy that it should hold.

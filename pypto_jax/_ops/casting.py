@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .._lang import portability
 from .._lang.access import Tile, reshape_value, wrap
 from .._lang.enums import CastMode, DataType, SaturationMode, data_type
 from .._lang.signatures import public
@@ -66,6 +67,7 @@ def cast(
 
 
 def _astype(self: Tensor, dtype: DataType) -> Tensor:
+    portability.note("On Ascend, a Tensor has no `astype`.", "Write `pypto.cast(tensor, dtype)`.")
     return cast(self, dtype)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, cast
 
-from .._lang import rules
+from .._lang import portability, rules
 from .._lang.hints import FUNCTIONS
 from .._lang.signatures import wrong_call
 from .._lang.state import emitter, recorder, sizes
@@ -19,6 +19,7 @@ from ..tracing.ir.errors import KernelError, api_boundary
 from ..tracing.ir.program import Operand
 from ..tracing.ir.scalars import Value
 from .chip_dtypes import DataTypes, expect_dtypes, named_types
+from .chip_spellings import OPERATORS, spellings
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -84,12 +85,26 @@ def op(
         if method:
             setattr(Tensor, name, public)
         if operator:
-            setattr(Tensor, f"__{operator}__", public)
+            setattr(Tensor, f"__{operator}__", _operator(operator, public))
         if operator and operator not in ("neg", *_COMPARISONS):
-            setattr(Tensor, f"__r{operator}__", lambda self, other: public(other, self))
+            setattr(Tensor, f"__r{operator}__", _operator(operator, public, is_reflected=True))
         return public
 
     return declare
+
+
+def _operator(stem: str, function: Callable[..., Any], is_reflected: bool = False) -> Any:
+    if stem in OPERATORS and not is_reflected:
+        return function
+
+    def call(*operands: Any) -> Any:
+        if stem not in OPERATORS and not _running.get():
+            name = function.__name__
+            portability.note(f"On Ascend, {name} has no operator.", f"Write `pypto.{name}(...)`.")
+        # Ascend has `scalar * tensor`, as `tensor * scalar`.
+        return function(*(operands[::-1] if is_reflected and stem != "mul" else operands))
+
+    return call
 
 
 def named(function: Function) -> Function:
@@ -111,6 +126,9 @@ def named(function: Function) -> Function:
                 given |= {what: kwargs[what] for what in parameters if what in kwargs}
                 taken = OPS[name].dtypes
                 expect_dtypes(name, None if taken is ANY else taken, given, result)
+                with sizes().peeking():
+                    for words in spellings(name, function.__module__.rpartition(".")[2], given):
+                        portability.note(*words)
             return result
         except KernelError as error:
             raise type(error)(f"{name}: {error.cause}", error.fix, error.where) from None

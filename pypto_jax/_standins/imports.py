@@ -11,7 +11,7 @@ from types import ModuleType
 
 
 class _Watcher(importlib.abc.MetaPathFinder):
-    def __init__(self, name: str, action: Callable[[], None]) -> None:
+    def __init__(self, name: str, action: Callable[[], object]) -> None:
         self._name, self._action, self._is_searching = name, action, False
 
     def find_spec(
@@ -29,7 +29,7 @@ class _Watcher(importlib.abc.MetaPathFinder):
         loader, execute = spec.loader, spec.loader.exec_module
 
         def exec_module(module: ModuleType) -> None:
-            del loader.exec_module
+            vars(loader).pop("exec_module", None)  # Another watcher may have done so.
             execute(module)
             self._action()
 
@@ -37,7 +37,7 @@ class _Watcher(importlib.abc.MetaPathFinder):
         return spec
 
 
-def when_imported(name: str, action: Callable[[], None]) -> None:
+def when_imported(name: str, action: Callable[[], object]) -> None:
     """Call `action` just after the module has been imported; at once, if it has been."""
     if sys.modules.get(name) is not None:
         action()

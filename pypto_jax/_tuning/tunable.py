@@ -24,7 +24,13 @@ from .._call.signatures import Signature
 from .._call.sources import Fresh, Mutable, Source, is_traced, source_of
 from .._pictures.display import DrawnEstimate
 from ..tracing.analysis.integers import is_readable
-from ..tracing.ir.errors import KernelError, KernelTypeError, KernelValueError, api_boundary
+from ..tracing.ir.errors import (
+    KernelError,
+    KernelTypeError,
+    KernelValueError,
+    Location,
+    api_boundary,
+)
 from ..tracing.ir.program import Buffer, Program
 from .candidates import Candidate, Tuning
 from .trials import ROUNDS, Described, Runner, computation, require_comparable
@@ -48,6 +54,10 @@ class Tunable(Dispatcher):
 
     def _model(self, program: Program, data: Mapping[Buffer, np.ndarray]) -> Model:
         return PyptoModel(program, data)
+
+    def _options(self, signature: Signature) -> Mapping[tuple[str, str], Location]:
+        """Where each of the compiler's options was set for this call, by its group and key."""
+        return {}
 
     def _parameters(self) -> tuple[list[str], list[str] | None]:
         """The names that have a position, and the others, or None if any will do."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Any
 
 import pypto_jax as pypto
 from pypto_jax import SymInt, Tensor
@@ -12,9 +12,14 @@ from pypto_jax.tracing.ir.errors import KernelTypeError, KernelValueError
 _MOST_LANES, _L0_BYTES = 16_384, 65_536
 
 # Tensors whose first axis, second axis or both may change without another compilation.
-Free0 = Annotated[Tensor, [pypto.DYNAMIC, ...]]
-Free1 = Annotated[Tensor, [pypto.STATIC, pypto.DYNAMIC, ...]]
-Free01 = Annotated[Tensor, [pypto.DYNAMIC, pypto.DYNAMIC, ...]]
+if TYPE_CHECKING:
+    Free0 = Tensor
+    Free1 = Tensor
+    Free01 = Tensor
+else:
+    Free0 = Tensor([pypto.DYNAMIC, ...])
+    Free1 = Tensor([pypto.STATIC, pypto.DYNAMIC, ...])
+    Free01 = Tensor([pypto.DYNAMIC, pypto.DYNAMIC, ...])
 
 
 def match_shapes(**patterns: tuple[Tensor | None, str]) -> dict[str, Any]:
@@ -71,6 +76,13 @@ def positions(*shape: int) -> Tensor:
     places = pypto.cast(pypto.arange(max(shape)), pypto.DT_FP32)
     pypto.set_vec_tile_shapes(*tile)
     return pypto.reshape(places, shape)
+
+
+def as_tile(number: SymInt, rank: int) -> Tensor:
+    """One FP32 element, since the chip's ops take no run-time scalar."""
+    cell = pypto.tensor([1] * rank, pypto.DT_INT32)
+    cell[(0,) * rank] = number
+    return pypto.cast(cell, pypto.DT_FP32)
 
 
 def require_dtype(dtype: pypto.DataType, **tensors: Tensor) -> None:

@@ -12,6 +12,7 @@ from ._softmax import RunningSoftmax, heads_per_key
 from ._tiles import (
     Free0,
     Free01,
+    as_tile,
     fitted,
     has_no_work,
     match_shapes,
@@ -67,7 +68,8 @@ def flash_attention(
                 key = pypto.view(k, [1, tile_k, width], [head, column, 0])
                 scores = pypto.matmul(query, key, pypto.DT_FP32, b_trans=True) * factor
                 if causal:
-                    scores = pypto.where(pypto.le(ahead, position - column), scores, -math.inf)
+                    is_seen = pypto.le(ahead, as_tile(position - column, 3))
+                    scores = pypto.where(is_seen, scores, -math.inf)
                 state.add(
                     scores, pypto.view(v, [1, tile_k, size["value_width"]], [head, column, 0])
                 )
@@ -122,7 +124,8 @@ def prefill_attention(
                     key, value = (rows(x, tile_k, head // group, column, seen) for x in (k, v))
                     scores = pypto.matmul(query, key, pypto.DT_FP32, b_trans=True) * factor
                     if causal:
-                        scores = pypto.where(pypto.le(ahead, row - column), scores, -math.inf)
+                        is_seen = pypto.le(ahead, as_tile(row - column, 2))
+                        scores = pypto.where(is_seen, scores, -math.inf)
                     state.add(scores, value)
                 result = pypto.cast(state.result(), out.dtype)
                 valid = [pypto.min(end - row, tile_q), 1, width]

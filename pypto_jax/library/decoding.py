@@ -7,7 +7,7 @@ import math
 import pypto_jax as pypto
 
 from ._softmax import RunningSoftmax
-from ._tiles import Free1, fitted, has_no_work, match_shapes, positions, store
+from ._tiles import Free1, as_tile, fitted, has_no_work, match_shapes, positions, store
 
 _TILE_Q = 64
 
@@ -54,7 +54,9 @@ def cached_attention(
     for head in pypto.loop(heads, parallel=True):
         for row in pypto.loop(0, tokens, tile_q, parallel=True):
             first = start + row
-            last_seen = pypto.where(pypto.lt(places, capacity - first), places, -math.inf)
+            last_seen = pypto.where(
+                pypto.lt(places, as_tile(capacity - first, 3)), places, -math.inf
+            )
             ahead = positions(1, 1, tile_k) - last_seen
             filled = pypto.min(start + pypto.min(row + tile_q, tokens), capacity)
             query = pypto.cast(pypto.view(q, [1, tile_q, width], [head, row, 0]), k_cache.dtype)
@@ -65,6 +67,6 @@ def cached_attention(
                     pypto.view(x, shape, [head, column, 0], valid) for x in (k_cache, v_cache)
                 )
                 scores = pypto.matmul(query, keys, pypto.DT_FP32, b_trans=True) * width**-0.5
-                scores = pypto.where(pypto.le(ahead, first - column), scores, -math.inf)
+                scores = pypto.where(pypto.le(ahead, as_tile(first - column, 3)), scores, -math.inf)
                 state.add(scores, values)
             store(state.result(), [head, row, 0], out)

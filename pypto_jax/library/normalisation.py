@@ -90,10 +90,12 @@ def add_rms_norm_quantise(
     width, gains = size["width"], _as_row(gain)
     shape = [tile_rows, width]
     set_row_tiles(*shape)
+    # The chip's compiler takes a tensor that one body reads and assembles into for a cycle.
+    updated = pypto.reshape(residual, residual.shape, inplace=True)
     for row in pypto.loop(0, size["rows"], tile_rows, parallel=True):
         at = [row, 0]
         total = pypto.cast(load(x, shape, at) + load(residual, shape, at), residual.dtype)
-        pypto.assemble(total, at, residual)
+        pypto.assemble(total, at, updated)
         tile = pypto.cast(total, pypto.DT_FP32)
         mean_square = pypto.sum(tile * tile, -1, keepdim=True) / width
         normed = tile * pypto.rsqrt(mean_square + eps) * gains

@@ -1,5 +1,6 @@
 """Assertions about kernels, for the tests of those who write them."""
 
+from .._call.empties import marking_empty
 from ._fits import assert_fits
 from ._gradients import assert_gradient_matches
 from ._matches import assert_matches
@@ -11,4 +12,5 @@ __all__ = [
     "assert_in_place",
     "assert_matches",
     "assert_output_shapes",
+    "marking_empty",
 ]

@@ -8,7 +8,7 @@ import math
 import numbers
 import pickle
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -18,8 +18,9 @@ from .._ascend.chips import GM
 from .._ascend.occupancy import Occupancy
 from .._ascend.timing.instructions import TikModel
 from .._call import checking
-from .._call.signatures import Argument, Call, Recording, Slot
+from .._call.signatures import Argument, Call, Recording, Signature, Slot
 from .._kernel import Kernel
+from ..tracing.checks.findings import Finding
 from ..tracing.ir.errors import (
     KernelError,
     KernelTypeError,
@@ -47,8 +48,9 @@ from ._elaborate.rolling import rolled
 from ._elaborate.unset import with_unset_checks
 from ._instructions.status import with_overflow_marks
 from ._occupancy import declared_occupancy
+from ._portability import unportable_uses
 from ._record.addresses import TensorAddrList
-from ._record.builder import Builder
+from ._record.builder import Builder, InstructionUse
 from ._record.expr import Expr, number
 from ._record.scalar import InputScalar, Scalar
 from ._record.tensor import Tensor
@@ -162,6 +164,7 @@ class TikKernel(Kernel):
     _has_exact_windows = True
     _records_again = True
     _where: Location
+    _uses: Sequence[InstructionUse] = ()
 
     def __init__(
         self,
@@ -173,7 +176,7 @@ class TikKernel(Kernel):
         initial: dict[Variable, Any],
     ) -> None:
         super().__init__(name)
-        self._as_written = body
+        self._as_written, self._uses = body, tuple(builder.uses)
         self._chip, self._pointed_at = builder.chip, builder.pointed_at
         self._overflow_flag = builder.registers["overflow"] if builder.reads_overflow else None
         if self._overflow_flag:
@@ -201,6 +204,9 @@ class TikKernel(Kernel):
 
     def _declared(self, program: Program) -> list[Occupancy]:
         return list(declared_occupancy(self._as_written, program))
+
+    def _unportable(self, signature: Signature, chip: str) -> Iterable[Finding]:
+        return unportable_uses(self._uses, chip)
 
     def _model(self, program: Program, data: Mapping[Buffer, np.ndarray]) -> TikModel:
         return TikModel(program, data, self._declared(program), self._where)

@@ -10,6 +10,7 @@ from ..tracing.ir.errors import KernelError, KernelTypeError, api_boundary
 from ._instructions import INSTRUCTIONS, UNIMPLEMENTED
 from ._instructions.declare import Instruction
 from ._record.builder import Builder
+from ._record.tensor import Tensor
 
 
 class Instructions:
@@ -37,8 +38,10 @@ def _method(declared: Instruction) -> Callable[..., Any]:
     signature = inspect.signature(record)
 
     def method(self: Instructions, *args: Any, **kwargs: Any) -> Any:
+        builder, operands = self._for(name), (*args, *kwargs.values())
+        builder.note_use(tuple(x.dtype for x in operands if isinstance(x, Tensor)))
         try:
-            return record(self._for(name), *args, **kwargs)
+            return record(builder, *args, **kwargs)
         except TypeError:
             try:
                 signature.bind(self, *args, **kwargs)

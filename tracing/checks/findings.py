@@ -15,9 +15,10 @@ from ..ir.program import Buffer
 class Finding:
     """One fault of a kernel, at its first occurrence.
 
-    `kind` is "bounds", "unwritten", "race", "rule", "unfilled", "overhang" or "nan". `elements`
-    are the first and last affected, counted row-major through `tensor`. `indices` are the
-    enclosing loops' variables, outermost first, and `other` is the second line involved.
+    `kind` is "bounds", "unwritten", "race", "rule", "unfilled", "overhang", "nan", "portability",
+    "overflow" or "cancellation". `elements` are the first and last affected, counted row-major
+    through `tensor`. `indices` are the enclosing loops' variables, outermost first, and `other` is
+    the second line involved.
     """
 
     kind: str
@@ -41,6 +42,10 @@ class Finding:
 
     def __str__(self) -> str:
         return f"{self.summary}\n{self.where.quote()}\n{self.advice}".rstrip()
+
+
+def unportable(cause: str, fix: str, where: Location) -> Finding:
+    return Finding("portability", cause, fix, where, is_error=False)
 
 
 class CheckError(KernelError):

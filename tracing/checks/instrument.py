@@ -47,6 +47,9 @@ class Checks:
     exact_windows: bool
     find_nans: bool = False
     keep_writers: bool = False
+    # The positions of the parameters that start partly unwritten. For each, the checked Program
+    # takes one more, which says of each element whether it is written.
+    blank: tuple[int, ...] = ()
 
 
 class Instrumented(NamedTuple):
@@ -74,7 +77,10 @@ def instrument(program: Program, given: Iterable[Buffer], checks: Checks) -> Ins
     extra = (ledger.table, *(history.writers[buffer] for buffer in kept))
     outputs_then_extra = (*program.outputs[:count], *extra, *program.outputs[count:])
     checked = replace(
-        program, body=ledger.finish(tuple(ledger.statements)), outputs=outputs_then_extra
+        program,
+        parameters=(*program.parameters, *walker.unwritten.starts.values()),
+        body=ledger.finish(tuple(ledger.statements)),
+        outputs=outputs_then_extra,
     )
     return Instrumented(checked, ledger.findings, kept, history.line_of)
 
@@ -84,7 +90,7 @@ class _Walker:
         self, program: Program, given: Iterable[Buffer], outputs: list[Buffer], checks: Checks
     ) -> None:
         self.checks, self.ledger = checks, Ledger()
-        self.unwritten = Unwritten(self.ledger, program, given)
+        self.unwritten = Unwritten(self.ledger, program, given, checks.blank)
         self.history = History(self.ledger, program, outputs)
 
     def inline(self, block: Block, live_after: Iterable[Buffer], is_masked: bool) -> None:

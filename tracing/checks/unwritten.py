@@ -32,15 +32,20 @@ from .taint import MARK, largest, largest_where, marks_of
 
 _CLEAN = np.zeros((), MARK)
 _FIX = "Write those elements first, or leave them out with a mask or a valid shape."
+_EMPTY_FIX = "It comes from `torch.empty`. Write those elements first, or use `torch.zeros`."
 
 
 class Unwritten:
-    def __init__(self, ledger: Ledger, program: ir.Program, given: Iterable[ir.Buffer]) -> None:
-        """`given` are the buffers whose first contents are the caller's."""
-        self._ledger, self._given = ledger, set(given)
+    def __init__(
+        self, ledger: Ledger, program: ir.Program, given: Iterable[ir.Buffer], blank: Iterable[int]
+    ) -> None:
+        """`given` are the buffers whose first contents are the caller's. See `Checks.blank`."""
+        blanks = (program.parameters[k] for k in blank)
+        self.starts = {b: replace(b, name=f"{b.name} written", dtype=MARK) for b in blanks}
+        self._ledger, self._given = ledger, set(given) - self.starts.keys()
         self._marks: dict[Value, Value] = {}
-        self._early = early_reads(program.body, set(writes(program.body)) - self._given)
-        self._suspects = _suspects(program, self._early)
+        self._early = early_reads(program.body, {*writes(program.body), *self.starts} - self._given)
+        self._suspects = _suspects(program, self._early, self.starts)
         moves = list(ir.accesses(program.body))
         shadowed = dict.fromkeys(s.window.buffer for s in moves if s in self._suspects)
         self._shadows = {b: ir.Buffer(f"{b.name} marks", b.shape, MARK, b.scope) for b in shadowed}
@@ -55,6 +60,9 @@ class Unwritten:
         for buffer, shadow in self._shadows.items():
             if buffer in self._given:
                 self._ledger.store(ir.Window.whole(shadow), 1)
+            elif buffer in self.starts:
+                start = self._ledger.load(ir.Window.whole(self.starts[buffer]))
+                self._ledger.store(ir.Window.whole(shadow), start)
 
     def marks(self, operand: ir.Operand) -> ir.Operand:
         if isinstance(operand, Value):
@@ -152,9 +160,10 @@ class Unwritten:
             buffer, where, other = load.window.buffer, load.site.where, line_of(*rest)
             elements = elements_of(buffer, first, last)
             cause = f"This reads {elements}, never written, and that reaches {role}."
+            fix = _EMPTY_FIX if buffer in self.starts else _FIX
             other_line = None if other == where else other
             return Finding(
-                "unwritten", cause, _FIX, where, True, buffer.name, (first, last), (), other_line
+                "unwritten", cause, fix, where, True, buffer.name, (first, last), (), other_line
             )
 
         ledger.note(scalars.nonzero(number), describe, witnesses)
@@ -164,10 +173,13 @@ def _reads(access: ir.Load | ir.Store) -> bool:
     return isinstance(access, ir.Load) or access.mode != "set"
 
 
-def _suspects(program: ir.Program, early: set[ir.Load | ir.Store]) -> set[Any]:
+def _suspects(
+    program: ir.Program, early: set[ir.Load | ir.Store], blank: Iterable[ir.Buffer]
+) -> set[Any]:
     """The loads, stores, Values and Buffers that unwritten data could reach."""
     statements = list(ir.walk(program.body))
     declared = {statement.buffer for statement in statements if isinstance(statement, ir.Declare)}
+    declared.update(blank)
     found: set[Any] = {access for access in early if access.window.buffer in declared}
     known = -1
     while known != len(found):

@@ -8,7 +8,7 @@ from ... import tik
 from ..._ascend.chips import BLOCK_BYTES, ITEMSIZE, REPEAT_BYTES, current_soc
 from ...tik import Dprofile, Tik, get_soc_spec, set_current_compile_soc_info
 from ...tik._instructions import INSTRUCTIONS
-from ...tik._instructions.convert import CONVERSIONS
+from ...tik._instructions.convert import has_conversion
 from ...tik._instructions.vector import MAX_REPEATS
 from ...tracing.ir.errors import KernelValueError, warn
 
@@ -90,13 +90,8 @@ def api_check_support(name: str, dtype: str | None = "") -> bool:
         return False
     if code:
         pair = _KINDS[code[1]] + code[2], _KINDS[code[3]] + code[4]
-        first = CONVERSIONS.get(pair, {}).get(_ROUNDINGS[code[5]])
-        return first is not None and chip.has(first) and (chip.has_float32 or "float32" not in pair)
-    return any(
-        (chip.has(first) or own in chip.also) and (chip.has_float32 or each != "float32")
-        for each, first in INSTRUCTIONS[own].support.items()
-        if dtype in ("", each)
-    )
+        return has_conversion(chip, pair, _ROUNDINGS[code[5]])
+    return any(dtype in ("", each) for each in INSTRUCTIONS[own].dtypes_on(chip))
 
 
 def intrinsic_check_support(name: str, dtype: str | None = "") -> bool:

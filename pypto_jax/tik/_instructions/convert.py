@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..._ascend.chips import ITEMSIZE
+from ..._ascend.chips import ITEMSIZE, Chip
 from ...tracing.ir.errors import KernelTypeError
 from ...tracing.replay import rounding
 from ...tracing.replay.rounding import Rounding
@@ -107,7 +107,13 @@ def checked_mode(t: Builder, round_mode: str, source: str, target: str) -> str:
         raise t.error(
             f"{source} to {target} has no rounding mode {round_mode!r}.", f"Use one of {[*modes]}."
         )
+    t.note_use((source, target), mode)
     return mode
+
+
+def has_conversion(chip: Chip, pair: tuple[str, ...], mode: str) -> bool:
+    first = CONVERSIONS.get((pair[0], pair[1]), {}).get(mode)
+    return first is not None and chip.has(first) and (chip.has_float32 or "float32" not in pair)
 
 
 def conversion(

@@ -40,6 +40,14 @@ class Instruction(NamedTuple):
         is_dropped = GENERATIONS.index(chip.generation) > GENERATIONS.index(self.last)
         return not is_dropped and bool(chip.l1 or not (self.group == CUBE or self.name in _NEED_L1))
 
+    def dtypes_on(self, chip: Chip) -> list[str]:
+        return [
+            dtype
+            for dtype, first in self.support.items()
+            if self.is_on(chip) and (chip.has(first) or self.name in chip.also)
+            if chip.has_float32 or dtype != "float32"
+        ]
+
 
 INSTRUCTIONS: dict[str, Instruction] = {}
 

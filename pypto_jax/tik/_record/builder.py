@@ -6,7 +6,7 @@ import contextlib
 import enum
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..._ascend.chips import BLOCK_BYTES, FLAGS, GM, ITEMSIZE, Chip, Dprofile, Memory
 from ...tracing.ir.errors import KernelError, KernelValueError, Location, user_location
@@ -85,6 +85,15 @@ def attained(value: Integer) -> tuple[int, int, list[int]] | None:
     return lo, hi, steps
 
 
+class InstructionUse(NamedTuple):
+    """A call of an instruction, with its tensors' dtypes. A conversion has a rounding `mode`."""
+
+    name: str
+    dtypes: tuple[str, ...]
+    mode: str | None
+    where: Location
+
+
 class Builder:
     """What instructions record into. `name` is the instruction now being recorded."""
 
@@ -98,6 +107,7 @@ class Builder:
         self.prologue: list[Command] = []
         self.registers: dict[str, TensorStorage] = {}
         self.reads_overflow = False
+        self.uses: dict[InstructionUse, None] = {}
         self.unset: dict[Variable, Location] = {}  # Scalars declared without a value.
         # Whatever the entries of TensorAddrLists point at.
         self.pointed_at = TensorStorage("listed arrays", "uint64", GM, None, user_location())
@@ -116,6 +126,10 @@ class Builder:
 
     def error(self, cause: str, fix: str = "", kind: type = KernelValueError) -> KernelError:
         return kind(f"{self.name}: {cause}", fix)
+
+    def note_use(self, dtypes: tuple[str, ...], mode: str | None = None) -> None:
+        if self.frame.reach is not Reach.NEVER:
+            self.uses[InstructionUse(self.name, dtypes, mode, user_location())] = None
 
     def require_usable(self, tree: Any) -> None:
         for state in mentioned(tree):
