@@ -203,11 +203,17 @@ if __name__ == "__main__":
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    "command", [("pypto_jax", "run", "--check", "--chip"), ("pytest", "--pypto-jax-chip")]
+    "command",
+    [
+        ("pypto_jax", "run", "--check", "--chip"),
+        ("pytest", "-p", "pypto_jax._pytest_plugin", "--pypto-jax-chip"),
+    ],
 )
 def test_the_commands(command, tmp_path):
     pytest.importorskip("torch")
     (tmp_path / "test_it.py").write_text(SCRIPT)
-    result = python("-m", *command, "Ascend950", tmp_path / "test_it.py")
+    result = python(
+        "-m", *command, "Ascend950", tmp_path / "test_it.py", PYTEST_DISABLE_PLUGIN_AUTOLOAD="1"
+    )
     said = result.stdout + result.stderr
     assert result.returncode == 1 and "pypto.neg" in said and "from `torch.empty`" in said, said
