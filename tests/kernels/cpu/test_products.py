@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 
 import pypto_jax as pypto
+from pypto_jax.kernels.cpu import products
 from pypto_jax.kernels.cpu.generate import generate
 from pypto_jax.kernels.cpu.loader import compile_text
 from pypto_jax.kernels.cpu.retiling import retiled
 from pypto_jax.kernels.processor import Processor
 from pypto_jax.library._tiles import Free0
 from pypto_jax.tracing.ir.program import For, accesses, walk
+from pypto_jax.tracing.ir.scalars import IndexExpr
 from tests.kernels.cases import optimised
 from tests.kernels.cpu.native import (
     HOST,
@@ -35,10 +37,10 @@ def product(a, b):
 
 
 def both_ways(a, b, processor=VECTORS):
-    def products(a, b, b_t):
+    def forms(a, b, b_t):
         return product(a, b), product(a, b_t.T)
 
-    return natively(products, a, b, b.T.copy(), processor=processor)
+    return natively(forms, a, b, b.T.copy(), processor=processor)
 
 
 def integers(*shape, most=4):
@@ -90,12 +92,12 @@ def test_ragged_sizes(seed):
         for s in ((rows, depth), (depth, columns))
     )
 
-    def products(a, b, a_t, b_t):
+    def forms(a, b, a_t, b_t):
         pairs = (a, b), (a, b_t.T), (a_t.T, b)
         return [jnp.matmul(*pair, preferred_element_type=total) for pair in pairs]
 
     processor = [VECTORS, VECTORS, *WIDTHS.values()][seed % 5]
-    for got in natively(products, a, b, a.T.copy(), b.T.copy(), processor=processor):
+    for got in natively(forms, a, b, a.T.copy(), b.T.copy(), processor=processor):
         np.testing.assert_array_equal(got, a.astype(np.float64) @ b.astype(np.float64))
 
 
@@ -187,6 +189,29 @@ def test_several_trips_at_once_with_any_number_of_valid_rows():
     body = retiled(program.body, frozenset(program.outputs), VECTORS)
     assert sum(isinstance(s, For) for s in walk(body)) == 1
     assert {s.window.shape[0] for s in accesses(body) if s.window.buffer.name == "y"} == {64}
+
+
+@pytest.mark.long
+def test_rows_that_reach_no_tensor_are_not_multiplied(monkeypatch):
+    @pypto.jit
+    def centred_heads(x: Free0, weight, y: Free0):
+        _set_tiles()
+        for row in pypto.loop(0, x.shape[0], 16):
+            tile = pypto.view(x, [16, 512], [row, 0])
+            heads = pypto.reshape(pypto.matmul(tile, weight, y.dtype), [16, 4, 128])
+            pypto.set_vec_tile_shapes(16, 4, 128)
+            pypto.assemble(heads - pypto.amax(heads, -1, keepdim=True), [row, 0, 0], y)
+
+    asked, multiply = [], products.multiply
+    monkeypatch.setattr(products, "multiply", lambda *a: asked.append(a[-1]) or multiply(*a))
+    weight = integers(512, 512).astype(F32)
+    for rows in (1, 70):
+        x, y = integers(rows, 512).astype(F32), np.zeros((rows, 4, 128), F32)
+        heads = (x @ weight).reshape(y.shape)
+        np.testing.assert_array_equal(
+            centred_heads(x, weight, y), heads - heads.max(-1, keepdims=True)
+        )
+    assert asked and all(isinstance(rows, IndexExpr) for rows in asked)
 
 
 def test_trips_that_depend_on_each_other_stay_apart():
