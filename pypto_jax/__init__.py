@@ -83,11 +83,13 @@ from ._lang.options import (
     set_vec_tile_shapes as set_vec_tile_shapes,
     set_verify_options as set_verify_options,
 )
+from ._lang.verification import (
+    pass_verify_save as pass_verify_save,
+    set_verify_golden_data as set_verify_golden_data,
+)
 from ._lang.printing import (
     debug_print as debug_print,
     pass_verify_print as pass_verify_print,
-    pass_verify_save as pass_verify_save,
-    set_verify_golden_data as set_verify_golden_data,
 )
 from ._lang.symbolic import (
     Element as Element,

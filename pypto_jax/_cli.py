@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Sequence
 
 from . import KernelError, __version__, alias_imports
+from ._ascend.estimate import write_trace
 from ._ascend.rates import DEFAULT_CHIP, rates_of
 from ._pictures import report
 from ._standins.checked import check_every_call
@@ -31,7 +32,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--report", type=pathlib.Path, metavar="PAGE", help="draw the kernel calls in an HTML page"
     )
     run.add_argument(
-        "--estimate", action="store_true", help="print each kernel's time on an Ascend chip"
+        "--estimate", action="store_true", help="print where the time would go on an Ascend chip"
+    )
+    run.add_argument(
+        "--trace", type=pathlib.Path, metavar="FILE", help="write that timeline for Perfetto"
     )
     run.add_argument(
         "--chip", help=f"the chip whose rules --check uses, and that is estimated ({DEFAULT_CHIP})"
@@ -45,29 +49,45 @@ def main(argv: Sequence[str] | None = None) -> int:
         return demo()
     if not options.script.is_file():
         run.error(f"{options.script} is not a file")
-    chip = options.chip or DEFAULT_CHIP
+    chip, sums = options.chip or DEFAULT_CHIP, options.estimate or options.trace is not None
     try:
-        if options.estimate or not options.check:
+        if sums or not options.check:
             rates_of(chip)
         if options.check:
             check_every_call(options.chip)
     except KernelError as error:
         run.error(f"{error.cause} {error.fix}")
-    log = report.Log(chip, options.estimate)
-    if options.report is None:
-        return _run(options.script, options.args, log if options.estimate else None)
-    page = options.report.absolute()  # The script may change the directory.
-    if page.suffix.lower() not in (".html", ".htm"):
-        run.error(f"--report takes the name of an .html file to write, not {options.report}")
-    if page.is_dir() or not os.access(page if page.exists() else page.parent, os.W_OK):
-        run.error(f"cannot write {options.report}")
+    page = _writable(run, "--report", options.report, (".html", ".htm"))
+    trace = _writable(run, "--trace", options.trace, (".json",))
+    log = report.Log(chip, sums, draws=page is not None)
     try:
-        return _run(options.script, options.args, log)
+        return _run(options.script, options.args, log if sums or page else None)
     finally:
-        from ._pictures.page import document
+        if options.estimate:
+            print(log.totals)
+        if trace:
+            write_trace(log.totals.calls, trace)
+        if page:
+            from ._pictures.page import document
 
-        page.write_text(document(options.script.name, log), "utf-8")
-        print(f"pypto-jax: wrote {options.report}", file=sys.stderr)
+            page.write_text(document(options.script.name, log), "utf-8")
+        for written in filter(None, (options.trace, options.report)):
+            print(f"pypto-jax: wrote {written}", file=sys.stderr)
+
+
+def _writable(
+    parser: argparse.ArgumentParser, flag: str, given: pathlib.Path | None, suffixes: Sequence[str]
+) -> pathlib.Path | None:
+    if given is None:
+        return None
+    path = given.absolute()  # The script may change the directory.
+    if path.suffix.lower() not in suffixes:
+        parser.error(
+            f"{flag} takes the name of a file to write, ending in {suffixes[0]}, not {given}"
+        )
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        parser.error(f"cannot write {given}")
+    return path
 
 
 def _run(script: pathlib.Path, args: Sequence[str], log: report.Log | None) -> int:

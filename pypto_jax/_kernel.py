@@ -15,10 +15,12 @@ from ._call import checking, running, trapping
 from ._call.checking import Outcome
 from ._call.empties import written_elements
 from ._call.kernel import interceptor
+from ._call.rounding import rounding_errors
 from ._call.signatures import Call, Signature
 from ._call.sources import Host, Source, needs_operator, source_of
 from ._call.torch_compat import is_in_torch_compile
 from ._pictures import display, report
+from ._pictures.roundings import RoundingErrors
 from ._pictures.subject import Subject
 from ._tuning.tunable import Tunable, integers_of
 from .kernels import offline
@@ -62,7 +64,8 @@ class Kernel(Tunable):
             if (result := call_in_place(self, args, kwargs)) is not NotImplemented:
                 return result
         if not checking.checks_every_call:
-            return super()._call(args, kwargs, key)
+            # A shortcut would keep the next call from the log.
+            return super()._call(args, kwargs, key if report.log is None else None)
         signature, sources = self._prepare(self._bind(args, kwargs), to_read=True)
         if checking.can_check(sources):
             return self._run_checked(signature, sources)
@@ -76,7 +79,8 @@ class Kernel(Tunable):
         signature, sources = super()._prepare(call, abstract, to_read or log is not None)
         if log is not None:
             estimate = functools.partial(self._estimate, signature, sources, log.chip)
-            log.add_call(self._subject(signature, sources), estimate)
+            rounding = functools.partial(self._rounding, call)
+            log.add_call(self._subject(signature, sources), estimate, rounding)
         return signature, sources
 
     @api_boundary
@@ -92,6 +96,20 @@ class Kernel(Tunable):
         """What `check` would raise and warn of. The arguments are left as they are."""
         signature, sources = self._prepare(self._bind(args, kwargs), to_read=True)
         return self._inspect(signature, sources, lambda outcome, _: outcome.findings)
+
+    @api_boundary
+    def rounding(self, *args: Any, **kwargs: Any) -> RoundingErrors:
+        """Rank the lines by the error that their rounding to 16 bits causes in the results.
+
+        It also finds where a 16-bit op overflows or cancels. The arguments are left as they are.
+        """
+        wide = self.with_settings(fp32=True)  # Or TIK's instructions would saturate.
+        return wide._rounding(wide._bind(args, kwargs))
+
+    def _rounding(self, call: Call) -> RoundingErrors:
+        signature, sources = super()._prepare(call, to_read=True)
+        checks = Checks(self._has_exact_windows)
+        return rounding_errors(signature.taken(sources), sources, checks, self._where)
 
     def _run_checked(self, signature: Signature, sources: list[Source], raises: bool = True) -> Any:
         signature.make_writable(sources)

@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import functools
+import json
 import math
+import os
+import pathlib
 import textwrap
 from collections.abc import Iterator, Sequence
+from typing import Any
 
+from ..tracing.analysis.traffic import multiply_adds
 from ..tracing.ir.errors import Location
+from ..tracing.ir.program import Compute, Program, walk
+from ..tracing.jaxprs.compat import equations
 from . import rates as figures
 from .fits import Misfit
 from .timing import pipes
@@ -17,6 +24,7 @@ from .timing.tasks import PyptoModel
 
 MAX_PRINTED_LINES = 8
 _COLUMNS = 64
+_ALONG_AN_AXIS = ("reduce_", "argm", "cum", "sort", "top_k")
 # How far off the time on the cores may be, either way. Published timings test the first kind of
 # work, in large kernels, and hardly the second. The third is for lengths that had to be guessed.
 _TESTED, _UNTESTED, _GUESSED = 1.3, 1.7, 3.0
@@ -26,8 +34,15 @@ class Estimate:
     """A call's time on an Ascend chip, by a model of the chip. docs/estimate.md has the fields."""
 
     def __init__(
-        self, name: str, model: Model, rates: figures.Rates, misfits: Sequence[Misfit]
+        self,
+        name: str,
+        model: Model,
+        rates: figures.Rates,
+        misfits: Sequence[Misfit],
+        ignored: Sequence[str] = (),
+        caveat: str = "",
     ) -> None:
+        self.ignored, self.caveat = tuple(ignored), caveat
         self._model, self._pricing = model, model.price(rates)
         self.name, self.chip, self.misfits = name, rates.name, tuple(misfits)
         self.microseconds: float = self._pricing.microseconds
@@ -104,8 +119,12 @@ class Estimate:
         low, high = self.range
         return (
             f"{duration(self.microseconds)} on {self.chip} ({duration(low)} to {duration(high)}), "
-            f"bound by {self.bound}"
+            f"bound by {self.bound}" + (f" ({self.caveat})" if self.caveat else "")
         )
+
+    def write_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write the timeline as a JSON trace, which ui.perfetto.dev opens."""
+        write_trace([self], path)
 
     def __repr__(self) -> str:
         return f"<Estimate of {self.name}: {self.headline}>"
@@ -117,9 +136,11 @@ class Estimate:
         yield f"{self.name}: {self.headline}"
         for misfit in self.misfits:
             yield f"Does not fit, so the chip would refuse it. {place(misfit.where)}:"
-            yield _wrapped(f"{misfit.cause} {misfit.fix}")
+            yield wrapped(f"{misfit.cause} {misfit.fix}")
         for where, guess in self.guesses.items():
             yield f"A guess, at {place(where)}: {guess}."
+        if self.ignored:
+            yield f"Ignored, though they may matter on the chip: {', '.join(self.ignored)}."
         room = self.available
         cores = (f"{count} of {room[unit]} {unit}" for unit, count in self.cores.items())
         yield f"Cores: {', '.join(cores) or 'none'}. Launch: {duration(self.launch)}."
@@ -142,7 +163,7 @@ class Estimate:
                 "\n" * (number == 1)
                 + f"{piece.kind.capitalize()}, at {place(piece.where)}: {gain(piece)}"
             )
-            yield _wrapped(piece.change)
+            yield wrapped(piece.change)
 
     def _strips(self) -> Iterator[str]:
         end = max((bar.stop for bar in self.timeline), default=0)
@@ -158,7 +179,44 @@ class Estimate:
             yield f"  {pipe:<12}|{''.join(' -#'[(s > 0.02) + (s > 0.5)] for s in shares)}|"
 
 
-def _wrapped(text: str) -> str:
+def caveat_for(program: Program, is_tik: bool) -> str:
+    """How the kernel differs from those with published timings, if it is far from them."""
+    computes = [s for s in walk(program.body) if isinstance(s, Compute)]
+    names = {eqn.primitive.name for s in computes for eqn in equations(s.jaxpr.jaxpr)}
+    reduces = any(name.startswith(_ALONG_AN_AXIS) for name in names - {"reduce_precision"})
+    if reduces and any(map(multiply_adds, computes)):
+        return "far from the kernels compared: hand-fused attention ran 3 to 5 times as fast"
+    if reduces:
+        return "no reduction or sort was compared with a chip"
+    return "no TIK kernel was compared with a chip" if is_tik else ""
+
+
+def write_trace(calls: Sequence[Estimate], path: str | os.PathLike[str]) -> None:
+    """In the Trace Event Format: the calls end to end, and one core's pipes in each new one."""
+    tracks, drawn, clock = ["calls", *pipes.PIPES], set(), 0.0
+    events: list[dict[str, Any]] = [
+        {"ph": "M", "name": "thread_name", "pid": 1, "tid": k, "args": {"name": name}}
+        for k, name in enumerate(tracks, 1)
+    ]
+
+    def add(track: str, name: str, start: float, length: float, **args: str) -> None:
+        # In whole nanoseconds, or rounding would make neighbours overlap.
+        first, last = round(start * 1000), round((start + length) * 1000)
+        times = {"ts": first / 1000, "dur": (last - first) / 1000, "args": args}
+        events.append({"ph": "X", "name": name, "pid": 1, "tid": tracks.index(track) + 1} | times)
+
+    for call in calls:
+        add("calls", call.name, clock, call.microseconds, bound=call.bound, caveat=call.caveat)
+        for pipe, start, stop, where in () if call in drawn else call.timeline:
+            if (room := call.microseconds - call.launch - start) > 0:
+                at = clock + call.launch + start
+                add(pipe, place(where), at, min(stop - start, room), line=where.text)
+        drawn.add(call)
+        clock += call.microseconds
+    pathlib.Path(path).write_text(json.dumps({"traceEvents": events}), "utf-8")
+
+
+def wrapped(text: str) -> str:
     return textwrap.fill(text, 100, initial_indent="  ", subsequent_indent="  ")
 
 

@@ -13,7 +13,7 @@ from ..tracing.ir.errors import KernelError, Location, warn
 from ..tracing.ir.program import Buffer, Program
 from . import running
 from .functions import function_of
-from .sources import Immutable, Mutable, Source, is_traced
+from .sources import Source, is_traced, snapshots
 from .transforms import is_tracing
 
 # Whether plain calls are checked too. `--check` and `--pypto-jax-check` set it for a process.
@@ -47,10 +47,6 @@ class Checked:
                 "A checked run needs real data, but JAX is tracing.",
                 "Call `check` outside jax.jit, grad and vmap.",
             )
-        values = [
-            Immutable(s.name, s.original, s.array[...]) if isinstance(s, Mutable) else s
-            for s in sources
-        ]
 
         def finish(outputs: Sequence[Any]) -> Any:
             table, *stamps = outputs[self._count :]
@@ -58,7 +54,7 @@ class Checked:
             findings = self._instrumented.findings(np.asarray(table))
             return deliver(Outcome(findings, dict(writers)), outputs[: self._count])
 
-        return running.run(self._function, values, finish, running.Use.READ)
+        return running.run(self._function, snapshots(sources), finish, running.Use.READ)
 
     def _writer(self, stamps: Any) -> Callable[[tuple[int, ...]], Location | None]:
         return lambda place: self._instrumented.line_of(int(np.asarray(stamps)[place]))

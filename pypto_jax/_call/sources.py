@@ -327,6 +327,14 @@ def thawed(source: Source) -> Source:
     return Host(source.name, copy := source.array.copy(), copy)
 
 
+def snapshots(sources: Iterable[Source]) -> list[Source]:
+    """With the present value of each Ref, so that a run leaves the Ref alone."""
+    return [
+        Immutable(s.name, s.original, s.array[...]) if isinstance(s, Mutable) else s
+        for s in sources
+    ]
+
+
 def note_donation(arrays: Iterable[Any], kernel: str) -> None:
     """Leave the kernel's name on the arrays that it took, for the error of their next use."""
     for array in arrays:

@@ -19,6 +19,7 @@ from .._ascend.timing.groups import Tiling
 from .._call.discarded import is_result_discarded
 from .._call.guards import Guards, while_a_body_runs
 from .._call.import_paths import found_at, import_path_of
+from .._call.kernel import Dispatcher
 from .._call.signatures import Argument, Call, Recording, Remarks, Signature, Slot
 from .._call.sources import (
     Fresh,
@@ -41,7 +42,7 @@ from ..tracing.record.eager import Eager
 from ..tracing.record.forks import require_working_jax
 from ..tracing.record.recorder import Recorder
 from ..tracing.record.sizes import SizeNeeded, Sizes
-from . import access, hooks, interop, options, portability
+from . import access, hooks, interop, options, portability, verification
 from .arguments import is_constant
 from .binding import Binding, tensor_annotations
 from .branches import unfinished
@@ -110,14 +111,28 @@ class PyptoKernel(Kernel):
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], key: Hashable = None) -> Any:
         if state.in_kernel:
             return hooks.callee(self._function)(*args, **self._with_presets(args, kwargs))
+        if state.goldens is not None:
+            return self._call_verified(args, kwargs)
         return super()._call(args, kwargs, key)
+
+    def _call_verified(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        goldens, state.goldens = state.goldens or (), None
+        with options.options(**self._groups):
+            chosen = options.get_verify_options()
+        if not chosen["enable_pass_verify"]:
+            return super()._call(args, kwargs)
+        signature, sources = Dispatcher._prepare(self, self._bind(args, kwargs), to_read=True)
+        verification.require_verifiable(self.name, goldens, sources)
+        result = super()._call(args, kwargs)
+        verification.verify(signature, sources, result, goldens, chosen["pass_verify_error_tol"])
+        return result
 
     def _launch(self, *args: Any) -> Any:
         """Call the compiled kernel, even from the eager body of another."""
         return super()._call(args, {})
 
     def _context(self) -> Hashable:
-        return state.ambient, state.in_kernel
+        return state.ambient, state.in_kernel, state.goldens is None
 
     def _parameters(self) -> tuple[list[str], list[str] | None]:
         kinds = {name: each.kind for name, each in self.__signature__.parameters.items()}

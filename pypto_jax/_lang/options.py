@@ -68,7 +68,10 @@ def _install(options: dict[str, dict[Any, Any]]) -> None:
     # The dicts are never changed once installed, so keeping one is enough to restore it.
     state.options = options
     stage = options.get("host", {}).get("compile_stage")
-    ambient = state.ambient._replace(stops_early=stops_early(stage))
+    verify = options.get("verify", {})
+    folder = str(verify.get("pass_verify_save_tensor_dir") or "verify_tensors")
+    saves_to = folder if verify.get("enable_pass_verify") else None
+    ambient = state.ambient._replace(stops_early=stops_early(stage), saves_to=saves_to)
     state.ambient = ambient._replace(
         vec_tile=_tuned(ambient.vec_tile), cube_tile=_tuned(ambient.cube_tile)
     )
@@ -122,7 +125,7 @@ set_operation_options, get_operation_options = _accessors("operation")
 @public
 def reset_options() -> None:
     """Restore every option, and the tile shapes, to their defaults."""
-    state.options, state.ambient = {}, type(state.ambient)()
+    state.options, state.ambient, state.goldens = {}, type(state.ambient)(), None
 
 
 def require_option_groups(groups: Mapping[str, Any]) -> None:

@@ -17,7 +17,7 @@ from .symbolic import FloatScalar, SymbolicScalar, SymInt
 from .tensor import Tensor
 
 
-def _on_host(action: Callable[..., None], values: Sequence[Any]) -> None:
+def on_host(action: Callable[..., None], values: Sequence[Any]) -> None:
     """Call `action` when the run gets here, with tensors as their valid part."""
     operands: list[Operand] = []
     readers: list[Callable[[Iterator[Any]], Any]] = []
@@ -45,7 +45,7 @@ def _valid_box(arrays: Iterator[Any]) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def _when(test: SymInt) -> Iterator[bool]:
+def when(test: SymInt) -> Iterator[bool]:
     condition = truth(test)
     if isinstance(condition, int):
         yield bool(condition)
@@ -66,16 +66,6 @@ def debug_print(*values: Any, cond: SymInt = 1) -> None:
 @public
 def pass_verify_print(*values: Any, cond: SymInt = 1) -> None:
     """PyPTO's name for `debug_print`."""
-    with _when(cond) as may_run:
+    with when(cond) as may_run:
         if may_run:
-            _on_host(lambda *items: print(*items, flush=True), values)
-
-
-@public
-def pass_verify_save(tensor: Tensor, fname: str, cond: SymInt = 1, **kwargs: Any) -> None:
-    """Accepted, and does nothing: it serves the Ascend compiler's own verifier."""
-
-
-@public
-def set_verify_golden_data(in_out_tensors: Any = None, goldens: Any = None) -> None:
-    """Accepted, and does nothing: it serves the Ascend compiler's own verifier."""
+            on_host(lambda *items: print(*items, flush=True), values)

@@ -24,6 +24,7 @@ class Ambient(NamedTuple):
     cube_tile: tuple[Any, ...] = ()
     conv_tile: tuple[Any, ...] = ()
     stops_early: bool = False  # `compile_stage` asks for no run.
+    saves_to: str | None = None  # With `enable_pass_verify`, the folder for `pass_verify_save`.
 
 
 @dataclass
@@ -69,6 +70,7 @@ class ThreadState(threading.local):
         self.emitter: Emitter = Eager(vec_tile)
         self.body = BodyState()
         self.in_kernel = False
+        self.goldens: tuple[Any, ...] | None = None  # For the next call.
 
 
 def vec_tile() -> tuple[int, ...]:

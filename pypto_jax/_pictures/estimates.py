@@ -28,22 +28,24 @@ def section(estimate: Estimate | str | None) -> Markup | None:
 
 def _parts(estimate: Estimate) -> Iterator[Markup]:
     for misfit in estimate.misfits:
-        yield _remark("error", "Does not fit", f"{misfit.cause} {misfit.fix}", place(misfit.where))
+        yield remark("error", "Does not fit", f"{misfit.cause} {misfit.fix}", place(misfit.where))
     for where, guess in estimate.guesses.items():
-        yield _remark("warning", "A guess", f"{guess}.", place(where))
+        yield remark("warning", "A guess", f"{guess}.", place(where))
+    if estimate.ignored:
+        yield remark("warning", "Ignored", ", ".join(estimate.ignored), "not modelled")
     for piece in estimate.advice:
         title = f"{piece.kind.capitalize()} ({gain(piece)})"
-        yield _remark("advice", title, piece.change, place(piece.where))
+        yield remark("advice", title, piece.change, place(piece.where))
     if not estimate.lines:
         return
     room, whole = estimate.available, estimate.microseconds
     uses = {"launch": PipeUse(estimate.launch), **estimate.memory, **estimate.pipes}
     cores = [
-        _row(f"{unit} cores", count / room[unit], f"{count} of {room[unit]}")
+        bar_row(f"{unit} cores", count / room[unit], f"{count} of {room[unit]}")
         for unit, count in estimate.cores.items()
     ]
     peaks = [
-        _row(name, peak / room[name], f"{size(peak)} of {size(room[name])}")
+        bar_row(name, peak / room[name], f"{size(peak)} of {size(room[name])}")
         for name, peak in estimate.peaks.items()
     ]
     yield tag(
@@ -63,12 +65,12 @@ def _parts(estimate: Estimate) -> Iterator[Markup]:
     yield _times(lines, max(whole, estimate.lines[heaviest[0]].microseconds))
 
 
-def _remark(kind: str, title: str, text: str, where: str) -> Markup:
+def remark(kind: str, title: str, text: str, where: str) -> Markup:
     words = tag("b", f"{title}: "), prose(text), tag("span", f" ({where})", class_="dim")
     return tag("div", tag("div", words), class_=f"remark {kind}")
 
 
-def _row(label: str, share: float, *numbers: str) -> Markup:
+def bar_row(label: str, share: float, *numbers: str) -> Markup:
     style = f"width:{min(100 * share, 100):.0f}%"
     bar = tag("div", style=style, class_="bar" + " full" * (share > 1.001))
     cells = (tag("td", number, class_="number") for number in numbers)
@@ -77,7 +79,7 @@ def _row(label: str, share: float, *numbers: str) -> Markup:
 
 def _times(uses: Mapping[str, PipeUse], whole: float) -> Markup:
     rows = (
-        _row(name, min(time / whole, 1), duration(time), size(nbytes) if nbytes else "")
+        bar_row(name, min(time / whole, 1), duration(time), size(nbytes) if nbytes else "")
         for name, (time, nbytes) in uses.items()
     )
     return tag("table", rows)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import html
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -18,6 +19,7 @@ from ..tracing.ir.program import Load, Store
 from . import charts, estimates, maps, source
 from .markup import Markup, amount, heading, joined, prose, tag
 from .report import Log
+from .roundings import RoundingErrors
 from .subject import Subject
 from .tiles import tiles_of
 
@@ -41,7 +43,7 @@ def of_its_own(*parts: Markup) -> str:
 
 def document(title: str, log: Log) -> str:
     calls = [
-        _call(subject, None, findings, log.estimates.get(subject))
+        _call(subject, None, findings, log.estimates.get(subject), log.roundings.get(subject))
         for subject, findings in log.calls.items()
     ]
     remark = None if calls else "The program called no kernel."
@@ -56,7 +58,12 @@ def document(title: str, log: Log) -> str:
         "@media(prefers-color-scheme:dark){body{background:#15181d;color:#e2e5ea}}</style>"
     )
     banner = tag("div", tag("p", title, remark and f": {remark}", class_="dim"), class_=ROOT)
-    page = tag("head", head, tag("title", title), _style()), tag("body", banner, calls)
+    totals = (
+        tag("div", tag("pre", Markup(html.escape(str(log.totals)))), class_=ROOT)
+        if log.sums
+        else None
+    )
+    page = tag("head", head, tag("title", title), _style()), tag("body", banner, totals, calls)
     return "<!doctype html>" + tag("html", page, lang="en")
 
 
@@ -71,6 +78,7 @@ def _call(
     plan: Plan | None,
     findings: tuple[Finding, ...] | None,
     estimate: Estimate | str | None = None,
+    rounding: RoundingErrors | None = None,
 ) -> Markup:
     plan = plan or subject.plan()
     traffic, program = subject.traffic(), subject.program
@@ -86,6 +94,7 @@ def _call(
         "div",
         tag("div", tag("b", plan.name), tag("span", how, class_="dim"), class_="title"),
         None if findings is None else _findings(numbered, len(findings)),
+        rounding.section() if rounding and rounding.lines else None,
         _tiles(traffic, numbered),
         estimates.section(estimate),
         _section(

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
 import jax.numpy as jnp
 import numpy as np
 
+from .._call.sources import host_view, is_torch
 from ..tracing.jaxprs.dtypes import is_float
 
 # A few roundings of the 16-bit types; for fp32, room for sums in another order.
@@ -31,3 +34,25 @@ def compared(
         with np.errstate(over="ignore", under="ignore"):
             is_close |= wide == wanted.astype(got.dtype).astype(np.float64)
     return np.asarray(~is_close), f"with rtol={rtol:.2g}, atol={atol:.2g}"
+
+
+class Mismatch(NamedTuple):
+    text: str
+    differs: np.ndarray
+    worst: int  # Its position in row-major order.
+
+
+def mismatch_of(name: str, got: Any, expected: Any, differs: np.ndarray, limits: str) -> Mismatch:
+    with np.errstate(invalid="ignore"):
+        errors = np.abs(got[differs].astype(np.float64) - expected[differs].astype(np.float64))
+    position = int(np.flatnonzero(differs)[errors.argmax()])
+    worst = np.unravel_index(position, differs.shape)
+    text = (
+        f"{name}: {errors.size:,} of {differs.size:,} elements differ, compared {limits}. The "
+        f"worst is at {[*map(int, worst)]}: {got[worst]!s} for {expected[worst]!s}."
+    )
+    return Mismatch(text, differs, position)
+
+
+def as_numpy(value: Any) -> np.ndarray:
+    return host_view("expected", value.cpu()) if is_torch(value) else np.asarray(value)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from .._ascend.estimate import Estimate, place
+from .._ascend.estimate import Estimate, caveat_for, place
 from .._ascend.fits import misfits_of
 from .._ascend.occupancy import Occupancy
 from .._ascend.rates import DEFAULT_CHIP, rates_of
@@ -41,6 +41,9 @@ SEARCH_EFFORT, MAX_STEPS, MIN_STEPS, SWEEPS, MAX_LISTED = 60_000, 100, 6, 2, 6
 NOISE = 0.1  # Of a timing here.
 # Made-up data is run only if it is no larger than this, and the chip would take no longer.
 MAX_MADE_UP_BYTES, MAX_MADE_UP_MICROSECONDS = 2**28, 2000
+# The groups of options that may change a kernel's speed, and those of their keys that do not.
+_TUNING_GROUPS = ("runtime", "pass", "codegen", "operation", "loop")
+_HARMLESS_KEYS = ("run_mode", "start", "stop", "step", "name", "idx", "idx_name", "parallel")
 _TOO_LARGE = "was not compared. Pass real arrays, or smaller shapes."
 _NO_REFERENCE = "others disagree with it. Give the call values that are known to be right."
 
@@ -92,7 +95,12 @@ class Tunable(Dispatcher):
         rates, program = rates_of(chip), signature.program
         misfits = misfits_of(program, self._declared(program), rates.chip)
         model = self._model(program, integers_of(signature, sources))
-        return DrawnEstimate(program.name, model, rates, misfits)
+        given = self._options(signature)
+        ignored = [
+            key for group, key in given if group in _TUNING_GROUPS and key not in _HARMLESS_KEYS
+        ]
+        caveat = caveat_for(program, not isinstance(model, PyptoModel))
+        return DrawnEstimate(program.name, model, rates, misfits, sorted({*ignored}), caveat)
 
     @api_boundary
     def estimate(self, *args: Any, chip: str = DEFAULT_CHIP, **kwargs: Any) -> Estimate:

@@ -15,12 +15,12 @@ from .._call.signatures import Slot
 from .._call.sources import Mutable, host_view, is_array, is_torch, source_of, to_torch
 from .._kernel import Kernel
 from .._lang.kernel import _BoundKernel
-from .._tuning.comparison import TOLERANCES, compared
+from .._tuning.comparison import TOLERANCES, Mismatch, compared, mismatch_of
 from ..tik._kernel import TikKernel
 from ..tracing.ir.errors import KernelError, KernelTypeError
 from ..tracing.ir.program import Buffer
 from ..tracing.jaxprs.dtypes import is_float
-from ._matches import Mismatch, copies, located, results_of, summary
+from ._matches import copies, located, results_of
 
 _SPELLINGS = ("d{}", "d_{}", "grad_{}", "{}_grad")
 # What people call the first result, whatever the forward kernel calls it.
@@ -70,7 +70,9 @@ def assert_gradient_matches(
         wanted = wanted.reshape(got.shape)
         differs, limits = compared(got, wanted, run.tolerance(got) if rtol is None else rtol, atol)
         if differs.any():
-            reports.append(_report(calls, got, summary(f"`{name}`", got, wanted, differs, limits)))
+            reports.append(
+                _report(calls, got, mismatch_of(f"`{name}`", got, wanted, differs, limits))
+            )
     if reports:
         name = getattr(backward, "name", None) or getattr(backward, "__name__", "backward")
         raise AssertionError("\n".join([f"{name} is not the gradient of {run.name}.", *reports]))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,12 +13,12 @@ import numpy as np
 from .._call import checking, running
 from .._call.checking import Outcome
 from .._call.signatures import Signature, Slot
-from .._call.sources import Fresh, Immutable, Mutable, Source, host_view, is_torch
+from .._call.sources import Fresh, Source, is_torch, snapshots
 from .._kernel import Kernel
 from .._lang.kernel import _BoundKernel
 from .._lang.tensor import Tensor
 from .._pictures.tiles import Boxes, Tiles, place, rows_and_columns, tiles_of
-from .._tuning.comparison import compared
+from .._tuning.comparison import Mismatch, as_numpy, compared, mismatch_of
 from ..tracing.analysis.traffic import Traffic
 from ..tracing.ir.errors import KernelError, KernelTypeError, Location
 from ..tracing.ir.program import Buffer, Store
@@ -27,12 +27,6 @@ MAX_LISTED = 8
 _MAX_TRACED_ELEMENTS = 2000
 
 LastWriter = Callable[[tuple[int, ...]], Location | None]
-
-
-class Mismatch(NamedTuple):
-    text: str
-    differs: np.ndarray
-    worst: int  # Its position in row-major order.
 
 
 def assert_matches(
@@ -51,20 +45,7 @@ def assert_matches(
     times the median size of the expected values. A NaN matches a NaN.
     """
     __tracebackhide__ = True
-    instance = []
-    if isinstance(kernel, _BoundKernel):
-        instance, kernel = [kernel._instance], kernel._kernel
-    if not isinstance(kernel, Kernel):
-        raise KernelTypeError(
-            f"assert_matches takes a kernel, not {kernel!r}.",
-            "Pass what pypto.jit or BuildCCE returned.",
-        )
-    signature, sources = kernel._prepare(kernel._bind((*instance, *args), kwargs), to_read=True)
-    if not checking.can_check(sources):
-        raise KernelError(
-            "assert_matches needs real data, but JAX is tracing.",
-            "Call it outside jax.jit, grad and vmap.",
-        )
+    kernel, signature, sources = concrete_call("assert_matches", kernel, args, kwargs)
     if checking.checks_every_call:
         kernel._inspect(signature, sources, lambda seen, _: checking.report(seen.findings, True))
     results = results_of(signature, sources)
@@ -80,7 +61,7 @@ def assert_matches(
     ):
         buffer = leaf.buffer if isinstance(leaf, Slot) else None
         name = f"`{buffer.name}`" if buffer and buffer.name else f"result {number}"
-        expected = host_view(name, value.cpu()) if is_torch(value) else np.asarray(value)
+        expected = as_numpy(value)
         if expected.shape != got.shape:
             raise AssertionError(
                 f"{kernel.name} gives {name} the shape {list(got.shape)}, and the reference "
@@ -88,10 +69,30 @@ def assert_matches(
             )
         differs, limits = compared(got, expected, rtol, atol)
         if differs.any():
-            mismatches.append((buffer, summary(name, got, expected, differs, limits)))
+            mismatches.append((buffer, mismatch_of(name, got, expected, differs, limits)))
     if mismatches:
         details = located(kernel, signature, sources, mismatches)
         raise AssertionError(f"{kernel.name} does not match its reference.\n{details}")
+
+
+def concrete_call(
+    caller: str, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Kernel, Signature, list[Source]]:
+    instance = []
+    if isinstance(kernel, _BoundKernel):
+        instance, kernel = [kernel._instance], kernel._kernel
+    if not isinstance(kernel, Kernel):
+        raise KernelTypeError(
+            f"{caller} takes a kernel, not {kernel!r}.",
+            "Pass what pypto.jit or BuildCCE returned.",
+        )
+    signature, sources = kernel._prepare(kernel._bind((*instance, *args), kwargs), to_read=True)
+    if not checking.can_check(sources):
+        raise KernelError(
+            f"{caller} needs real data, but JAX is tracing.",
+            "Call it outside jax.jit, grad and vmap.",
+        )
+    return kernel, signature, sources
 
 
 def located(
@@ -127,11 +128,7 @@ def _is_list_of_numbers(value: Any) -> bool:
 
 def results_of(signature: Signature, sources: list[Source]) -> list[np.ndarray]:
     """The leaves of what a call would return. This is the optimised run, not the checked one."""
-    values = [
-        Immutable(s.name, s.original, s.array[...]) if isinstance(s, Mutable) else s
-        for s in sources
-    ]
-    buffers = signature.outputs
+    values, buffers = snapshots(sources), signature.outputs
 
     def copied(outputs: Sequence[Any]) -> dict[Buffer, Any]:
         return dict(zip(buffers, map(np.array, outputs), strict=False))
@@ -161,18 +158,6 @@ def copies(args: tuple[Any, ...]) -> tuple[Any, ...]:
         return copy.deepcopy(value, made)
 
     return jax.tree.map(copy_of, args)
-
-
-def summary(name: str, got: Any, expected: Any, differs: np.ndarray, limits: str) -> Mismatch:
-    with np.errstate(invalid="ignore"):
-        errors = np.abs(got[differs].astype(np.float64) - expected[differs].astype(np.float64))
-    position = int(np.flatnonzero(differs)[errors.argmax()])
-    worst = np.unravel_index(position, differs.shape)
-    text = (
-        f"{name}: {errors.size:,} of {differs.size:,} elements differ, compared {limits}. The "
-        f"worst is at {[*map(int, worst)]}: {got[worst]!s} for {expected[worst]!s}."
-    )
-    return Mismatch(text, differs, position)
 
 
 def _worst(traffic: Traffic, buffer: Buffer, writer: LastWriter, position: int) -> Iterator[str]:

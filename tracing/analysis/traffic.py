@@ -148,7 +148,7 @@ def traffic_of(
                 charge(source, origin.name, scope.name)
         if scope.level is ir.Level.GLOBAL:
             charge(access, staging, scope.name)
-        working = list(filter(_is_arithmetic, made.computes))
+        working = list(filter(is_arithmetic, made.computes))
         # An op with two results is counted at the first.
         parts = {*working, *(source.statement for source in sources)}
         if working and scope.level is not ir.Level.SCALAR and not parts & counted:
@@ -162,7 +162,7 @@ def traffic_of(
     return traffic
 
 
-def _is_arithmetic(compute: ir.Compute) -> bool:
+def is_arithmetic(compute: ir.Compute) -> bool:
     eqns = equations(compute.jaxpr.jaxpr)
     names = {eqn.primitive.name for eqn in eqns if not list(jaxprs_in_params(eqn.params))}
     is_ours = ir.has_role(compute, ir.Role.MERGE, ir.Role.TABLE, ir.Role.SCALAR)

@@ -1,5 +1,6 @@
 """The estimate against published timings, and against sums worked from the chip's figures."""
 
+import json
 import statistics
 
 import jax
@@ -210,3 +211,40 @@ def test_the_command_prints_each_kernel_once_and_draws_it(tmp_path):
     result = python("-m", "pypto_jax", "run", *options, tmp_path / "script.py")
     assert result.returncode == 0 and result.stdout.count("on Ascend910B3") == 1, result.stderr
     assert "on Ascend910B3" in (tmp_path / "page.html").read_text("utf-8")
+
+
+MODEL = """
+import numpy as np
+import pypto
+from pypto_jax import library
+
+@pypto.jit(pass_options={"cube_l1_reuse_setting": {-1: 4}})
+def double(x, rows):
+    pypto.set_vec_tile_shapes(1, 64)
+    for i in pypto.loop(rows[0], unroll_list=[4]):
+        x[i * 64 :, 0:] = x[i * 64 : (i + 1) * 64] * 1.0
+
+q, x = np.ones((2, 64, 32), np.float32), np.ones((512, 1024), np.float32)
+lengths = [np.int32([n]) for n in (1, 8, 8, 8)]
+for rows in lengths:
+    double(x, rows)
+library.flash_attention(q, q, q, q.copy())
+print(sum(double.estimate(x, rows).microseconds for rows in lengths))
+"""
+
+
+@pytest.mark.long
+def test_a_model_gets_one_table_and_a_trace(tmp_path):
+    (tmp_path / "model.py").write_text(MODEL)
+    options = "--estimate", "--trace", tmp_path / "trace.json"
+    result = python("-m", "pypto_jax", "run", *options, tmp_path / "model.py")
+    expected, _, _, double, attention, total, *rest = result.stdout.splitlines()
+    assert double.split()[:2] == ["double", "4"] and total.split()[:2] == ["Total", "5"]
+    assert "far from the kernels compared" in attention and "compared" not in double
+    assert "double: the estimate ignores cube_l1_reuse_setting, unroll_list." in rest
+    assert any(line.startswith("1. double, ") for line in rest) and len(rest) < 12
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    calls = [event for event in events if event["ph"] == "X" and event["tid"] == 1]
+    assert sum(call["dur"] for call in calls[:4]) == pytest.approx(float(expected), abs=0.01)
+    assert [call["name"] for call in calls] == ["double"] * 4 + ["flash_attention"]
+    assert any(event["name"] == "model.py:10" for event in events)
