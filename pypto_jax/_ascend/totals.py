@@ -26,7 +26,7 @@ class Totals:
     def times(self) -> collections.Counter[Estimate]:
         """The microseconds of all the calls that each estimate stands for."""
         counts = collections.Counter(self.calls)
-        return collections.Counter({each: n * each.microseconds for each, n in counts.items()})  # type: ignore[misc]
+        return collections.Counter({each: n * each.microseconds for each, n in counts.items()})
 
     def __str__(self) -> str:
         return "\n".join(self._text())

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from .._pictures.display import DrawnRoundingErrors
 from .._pictures.roundings import RoundedLine, RoundingErrors
 from ..tracing.checks import rounding
 from ..tracing.checks.findings import Finding
@@ -23,7 +24,7 @@ def rounding_errors(
     narrow = replace(signature, settings=replace(signature.settings, fp32=False)).program
     program, lines = rounding.selectively_rounded(narrow, skipped)
     if not lines:
-        return RoundingErrors(program.name, 0.0, (), ())
+        return DrawnRoundingErrors(program.name, 0.0, (), ())
     checked = Checked(program, program.parameters, checks, signature.settings.cpu)
 
     def run(line: int) -> tuple[tuple[Finding, ...], list[np.ndarray]]:
@@ -41,7 +42,7 @@ def rounding_errors(
     shares = weights / (weights.sum() or 1)
     ranked = sorted(map(RoundedLine, lines, errors.tolist(), shares.tolist()), key=lambda x: -x[1])
     lost = tuple(finding for finding in findings if finding.kind in rounding.KINDS)
-    return RoundingErrors(program.name, error_with(rounding.EVERY_LINE), tuple(ranked), lost)
+    return DrawnRoundingErrors(program.name, error_with(rounding.EVERY_LINE), tuple(ranked), lost)
 
 
 def _relative_error(got: np.ndarray, exact: np.ndarray) -> float:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..tracing.ir import scalars
 from ..tracing.ir.errors import KernelError, KernelTypeError, KernelValueError
-from ..tracing.ir.program import Operand, Role, StoreMode, Window, has_free_size
+from ..tracing.ir.program import Operand, Role, StoreMode, ValidNote, Window, has_free_size
 from ..tracing.ir.scalars import Index, Value
 from ..tracing.record.sizes import Freedom
 from . import portability
@@ -101,8 +101,14 @@ def wrap(value: Value, valid: Sequence[Index] | None = None) -> Tensor:
     data_type(value.dtype)
     valid = None if valid is None else [emitter().shallow(count) for count in valid]
     tensor = tensor_of(new_storage(value.shape, value.dtype, valid))
-    store(tensor, window_of(tensor), value)
+    _store_whole(tensor, value, valid or value.shape)
     return tensor
+
+
+def _store_whole(tensor: Tensor, value: Value, valid: Sequence[Index]) -> None:
+    if tuple(valid) != value.shape and recorder() is not None:
+        emitter().emit(ValidNote(emitter().site(), 1, tuple, tuple(valid)))
+    store(tensor, window_of(tensor), value)
 
 
 def view(
@@ -201,7 +207,7 @@ def move(self: Tensor, src: Tensor | Scalar) -> None:
     if is_parameter and len(tile.shape) == len(target.frame):
         return assemble(tile, (0,) * len(tile.shape), self)
     if (tile.shape, tile.dtype) == (target.shape, target.dtype):
-        store(self, window_of(self), tile.value)
+        _store_whole(self, tile.value, tile.valid)
         return target.set_valid(tile.valid)
     if not is_pinned:
         return _replace_storage(self, tile)

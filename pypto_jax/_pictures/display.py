@@ -9,6 +9,7 @@ from typing import Any, Self
 from .._ascend.estimate import Estimate
 from ..kernels.report import Plan
 from ..tracing.checks.findings import Finding
+from .roundings import RoundingErrors
 from .subject import Subject
 
 
@@ -63,3 +64,10 @@ class DrawnEstimate(Estimate):
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
+
+
+class DrawnRoundingErrors(RoundingErrors):
+    def _repr_html_(self) -> str:
+        from . import page
+
+        return page.of_its_own(*self.section())

@@ -59,8 +59,3 @@ class RoundingErrors:
             for at, error, share in self.lines[:MAX_SHOWN_LINES]
         )
         yield tag("table", rows)
-
-    def _repr_html_(self) -> str:
-        from .page import of_its_own
-
-        return of_its_own(tag("div", tag("b", self.name), class_="title"), *self.section())

@@ -44,15 +44,16 @@ def assert_intermediates(
     """
     __tracebackhide__ = True
     _, signature, sources = concrete_call("assert_intermediates", kernel, args, kwargs)
-    watcher, program = _Watcher(expected, rtol, atol), signature.program
-    watched = replace(program, body=tuple(watcher.block(program.body, [])))
+    program = signature.program
+    comparer = _Comparer(expected, rtol, atol, ir.valid_extents(program.body))
+    watched = replace(program, body=tuple(comparer.block(program.body, [])))
     function = function_of(watched, frozenset({"forward"}), signature.settings.cpu, False)
     supplied = snapshots(signature.supplied(sources))
     running.run(function, supplied, jax.block_until_ready, running.Use.READ)
     jax.effects_barrier()
-    if watcher.failure is not None:
-        raise watcher.failure
-    for key in (key for key in expected if key not in watcher.compared):
+    if comparer.failure is not None:
+        raise comparer.failure
+    for key in (key for key in expected if key not in comparer.compared):
         raise KernelValueError(
             f"This call of {program.name} computes no tensor {key!r} to compare.",
             "Give a name that one of its lines assigns to, or the number of such a line.",
@@ -60,10 +61,11 @@ def assert_intermediates(
 
 
 @dataclass
-class _Watcher:
+class _Comparer:
     expected: Mapping[Key, Any]
     rtol: float | None
     atol: float | None
+    extents: Mapping[ir.Store, tuple[scalars.Index, ...]]
     compared: set[Key] = field(default_factory=set)
     failure: Exception | None = None
 
@@ -89,7 +91,7 @@ class _Watcher:
             tile = scalars.Value(window.shape, window.buffer.dtype)
             show = functools.partial(self._compare, key, start, [name for name, _ in loops])
             yield ir.Load(store.site, tile, window)
-            yield ir.Print(store.site, show, (tile, *window.valid, *(i for _, i in loops)))
+            yield ir.Print(store.site, show, (tile, *self.extents[store], *(i for _, i in loops)))
 
     def _compare(self, key: Key, where: Location, loops: list[str], tile: Any, *ints: Any) -> None:
         if self.failure is not None:

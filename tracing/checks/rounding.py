@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -54,6 +55,7 @@ def _is_narrow(dtype: np.dtype) -> bool:
 def selectively_rounded(program: ir.Program, skipped: Location | None) -> Selective:
     """`skipped` is a line at which the front end recorded statements of its own."""
     origins, lines = Origins(ir.walk(program.body)), dict[Location, int]()
+    extents = ir.valid_extents(program.body)
     choice = ir.Buffer("chosen line", (), np.dtype(np.int32), ir.Scope("gm", ir.Level.GLOBAL))
 
     def changed(store: Any) -> list[ir.Statement]:
@@ -69,7 +71,7 @@ def selectively_rounded(program: ir.Program, skipped: Location | None) -> Select
         if store.mode != "set":
             out.emit(store)
             value = out.load(window)
-        _state_rules(out, store, value, origin)
+        _state_rules(out, store, extents[store], value, origin)
         value = out.compute("round", _rounded, value, chosen, np.array(number, np.int32))
         out.store(window, value, store.mask)
         return out.statements
@@ -97,9 +99,15 @@ def _makes_numbers(compute: ir.Compute) -> bool:
     return is_arithmetic(compute) or (is_narrowing and compute.role is ir.Role.OP)
 
 
-def _state_rules(out: BlockBuilder, store: ir.Store, value: Value, origin: Origin) -> None:
+def _state_rules(
+    out: BlockBuilder,
+    store: ir.Store,
+    extents: Sequence[scalars.Index],
+    value: Value,
+    origin: Origin,
+) -> None:
     def valid(tile: Value) -> Value:
-        tile = out.mask(tile, store.window.valid, 0)
+        tile = out.mask(tile, extents, 0)
         return tile if store.mask is None else out.compute("lanes", _kept, tile, store.mask)
 
     where, result = store.site.where, valid(value)

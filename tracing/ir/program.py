@@ -385,6 +385,14 @@ class Trap(Expect):
     """
 
 
+@dataclass(frozen=True, eq=False)
+class ValidNote(Expect):
+    """No rule, but a note for debugging: `witnesses` are the valid extents of the next Store.
+
+    That Store writes the padding too, which is faster.
+    """
+
+
 # "parallel" and "cores" are the author's claims of independence, never relied upon.
 LoopKind = Literal["serial", "parallel", "cores"]
 
@@ -476,6 +484,17 @@ def walk(block: Block) -> Iterator[Statement]:
 
 def accesses(block: Block) -> Iterator[Load | Store]:
     return (statement for statement in walk(block) if isinstance(statement, Load | Store))
+
+
+def valid_extents(block: Block) -> dict[Store, tuple[Index, ...]]:
+    """For each Store, how many of its leading lanes hold data."""
+    found, noted = {}, None
+    for statement in walk(block):
+        if isinstance(statement, ValidNote):
+            noted = statement.witnesses
+        elif isinstance(statement, Store):
+            found[statement], noted = noted or statement.window.valid, None
+    return found
 
 
 def defined_in(block: Block) -> set[Value]:

@@ -32,6 +32,7 @@ from ..ir.program import (
     Role,
     Statement,
     Store,
+    ValidNote,
 )
 from ..ir.scalars import INT32_MAX, Atom, Index, IndexExpr, Value
 from ..jaxprs.compat import interpret, rebind
@@ -88,6 +89,8 @@ class Specialiser:
                 yield replace(statement, buffer=self.buffer(statement.buffer))
             case Mask() if statement.valid == statement.result.shape:
                 self._values[statement.result] = statement.source
+            case ValidNote():
+                yield statement
             # One that held from the start is a hint for the estimate.
             case Expect(condition=1) if original.operands != statement.operands:
                 pass

@@ -55,7 +55,7 @@ def test_explain_draws_every_part():
         "peak ≈ 1.5 KiB of 192 KiB",
         "gm → tile3.125 KiB",
         "exp1,152 elements",
-        "tile = pypto.view(x, [rows, columns], [i, j])3.125 KiBPallas",
+        "tile = pypto.view(x, [rows, columns], [i, j])3.125 KiBnative",
         "loop collapsed",
         str(plan),
     ):
