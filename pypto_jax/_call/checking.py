@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..tracing.checks.findings import CheckError, Finding
 from ..tracing.checks.instrument import Checks, instrument
-from ..tracing.ir.errors import KernelError, Location, warn
+from ..tracing.ir.errors import KernelError, Location, user_location, warn
 from ..tracing.ir.program import Buffer, Program
 from . import running
 from .functions import function_of
 from .sources import Source, is_traced, snapshots
+from .torch_compat import NPU_MARK, is_torch, storage_of
 from .transforms import is_tracing
 
 # Whether plain calls are checked too. `--check` and `--pypto-jax-check` set it for a process.
@@ -51,13 +52,24 @@ class Checked:
         def finish(outputs: Sequence[Any]) -> Any:
             table, *stamps = outputs[self._count :]
             writers = zip(self._instrumented.writers, map(self._writer, stamps), strict=True)
-            findings = self._instrumented.findings(np.asarray(table))
+            findings = *_misplaced(sources), *self._instrumented.findings(np.asarray(table))
             return deliver(Outcome(findings, dict(writers)), outputs[: self._count])
 
         return running.run(self._function, snapshots(sources), finish, running.Use.READ)
 
     def _writer(self, stamps: Any) -> Callable[[tuple[int, ...]], Location | None]:
         return lambda place: self._instrumented.line_of(int(np.asarray(stamps)[place]))
+
+
+def _misplaced(sources: Sequence[Source]) -> Iterator[Finding]:
+    tensors = (source for source in sources if is_torch(source.original))
+    names = {getattr(storage_of(x.original), NPU_MARK, None): x.name for x in tensors}
+    if len(names) > 1:
+        places = (
+            f"`{x}` is on {'the host' if k is None else f'npu:{k}'}" for k, x in names.items()
+        )
+        cause = f"A kernel's tensors must be on one device, but {' and '.join(places)}."
+        yield Finding("device", cause, "Move them with `.to(device)` first.", user_location())
 
 
 def report(findings: tuple[Finding, ...], raises: bool) -> None:

@@ -69,7 +69,26 @@ def _from_torch(dtype: Any) -> np.dtype | None:
     return np.dtype(kind) if kind and jax.dtypes.itemsize_bits(kind) >= 8 else None
 
 
+def _is_packed(dtype: Any) -> bool:
+    """Whether it is torch's FP4, with two values along the last axis in each element."""
+    return str(dtype) == "torch.float4_e2m1fn_x2"
+
+
+def _pairs_of(name: str, tensor: Any) -> np.ndarray:
+    return _memory_of(name, tensor.view(sys.modules["torch"].uint8))
+
+
+def _packed(array: Any) -> np.ndarray:
+    codes = np.asarray(array).view(np.uint8) & 15
+    return codes[..., ::2] | codes[..., 1::2] << 4
+
+
 def numpy_dtype(what: str, dtype: Any) -> np.dtype:
+    if _is_packed(dtype):
+        raise KernelTypeError(
+            f"{what} is packed FP4, which a kernel takes only outside torch's graphs.",
+            "Call the kernel plainly, in a function under `torch.compiler.disable`.",
+        )
     if (found := _from_torch(dtype)) is None:
         raise KernelTypeError(
             f"{what} has dtype {dtype}, which kernels do not take.", "Convert it first."
@@ -117,10 +136,15 @@ def _memory_of(name: str, tensor: Any) -> np.ndarray:
 def host_view(name: str, value: Any) -> np.ndarray:
     """A NumPy array on the same memory as a NumPy array or a torch CPU tensor.
 
-    It must not outlive a resizing of the tensor. That of a lazily negated tensor is a copy.
+    It must not outlive a resizing of the tensor. That of a lazily negated or a packed tensor is
+    a copy.
     """
     if isinstance(value, np.ndarray):
         return np.asarray(value)
+    if _is_packed(value.dtype):
+        pairs = np.atleast_1d(_pairs_of(name, value))
+        codes = np.stack([pairs & 15, pairs >> 4], -1)
+        return codes.reshape(*pairs.shape[:-1], 2 * pairs.shape[-1]).view(jnp.float4_e2m1fn)
     return _memory_of(name, value.detach().resolve_neg() if value.is_neg() else value)
 
 
@@ -136,6 +160,9 @@ def empty_tensor(shape: tuple[int, ...], dtype: np.dtype) -> Any:
 
 def to_torch(array: jax.Array | np.ndarray) -> Any:
     """A torch tensor with a copy of the data."""
+    packed = getattr(sys.modules["torch"], "float4_e2m1fn_x2", None)
+    if packed and array.dtype == jnp.float4_e2m1fn and array.ndim and array.shape[-1] % 2 == 0:
+        return to_torch(_packed(array)).view(packed)
     tensor = empty_tensor(array.shape, array.dtype)
     np.copyto(host_view("result", tensor), array)
     return tensor
@@ -314,6 +341,18 @@ class _Negated(Host):
         return super().deliver(self.array)
 
 
+class _Packed(Host):
+    """A tensor of FP4 pairs. The kernel sees a last axis that is twice as long."""
+
+    @functools.cached_property
+    def memory(self) -> np.ndarray:
+        return _pairs_of(self.name, self.original)
+
+    def deliver(self, result: Any) -> Any:
+        self.memory[...] = _packed(np.reshape(result, self.shape)).reshape(self.memory.shape)
+        return super().deliver(self.array)
+
+
 def thawed(source: Source) -> Source:
     """A copy of NumPy's view of a JAX array, which can no more be written than that array."""
     if type(source) is not Host or source.is_captured or source.array.flags.writeable:
@@ -372,6 +411,7 @@ def source_of(name: str, value: Any) -> Source:
         source = _FlaxVariable(name, value, jnp.asarray(value.get_value()))
     elif is_array(value):
         kind = _Negated if is_torch(value) and value.is_neg() else Host
+        kind = _Packed if _is_packed(value.dtype) else kind
         source = kind(name, value, host_view(name, value))
     else:
         raise KernelTypeError(

@@ -6,10 +6,22 @@ import contextlib
 import sys
 from typing import Any
 
+# The attribute of a storage that stands for an NPU's memory: that NPU's index.
+NPU_MARK = "_npu_index"
+
 
 def is_torch(value: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
+
+
+def storage_of(tensor: Any) -> Any:
+    """What views share. Sparse tensors and the wrappers of `torch.func` stand for their own."""
+    with sys.modules["torch"]._C.DisableTorchFunction():
+        try:
+            return tensor.untyped_storage()
+        except (RuntimeError, NotImplementedError):
+            return tensor
 
 
 def is_module(value: Any) -> bool:

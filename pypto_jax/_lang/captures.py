@@ -25,7 +25,10 @@ class Captures:
         self.operands: dict[Buffer, Argument] = {}
 
     def __call__(self, source: Source) -> Buffer | None:
-        is_shared = isinstance(source, Host) and self._outside.shares_memory_with(source.array)
+        # An unpacked copy shares nothing, but what is written to it must reach its tensor.
+        is_shared = isinstance(source, Host) and (
+            source.memory is not source.array or self._outside.shares_memory_with(source.array)
+        )
         is_small = source.array.size * source.dtype.itemsize <= _MAX_CONSTANT_BYTES
         if not is_traced(source.array) and (self._as_constants or (is_small and not is_shared)):
             return None

@@ -13,7 +13,6 @@ from .._call.sources import (
     Host,
     Immutable,
     Source,
-    host_view,
     is_flax_array,
     is_torch,
     is_traced,
@@ -119,16 +118,18 @@ def from_torch(
         raise KernelValueError(
             f"`{name or 'tensor'}` is not contiguous.", "Pass `tensor.contiguous()`."
         )
-    array = host_view(name or "tensor", tensor)
-    if dtype is not None:
-        new = data_type(dtype).dtype
-        if jax.dtypes.itemsize_bits(new) != 8 * array.itemsize:
+    source = source_of(name or "tensor", tensor)
+    array = source.array
+    if dtype is not None and (new := data_type(dtype).dtype) != array.dtype:
+        if jax.dtypes.itemsize_bits(new) != 8 * array.itemsize or array.dtype == np.dtype(
+            "float4_e2m1fn"
+        ):
             raise KernelValueError(
                 f"{array.dtype} elements differ in size from {data_type(dtype).name} ones.",
                 "Convert the torch tensor, or use pypto.view(tensor, dtype=...).",
             )
-        array = array.view(new)
-    result = wrap_source(Host(name or "tensor", tensor, array), name)
+        source = Host(source.name, tensor, array.view(new))
+    result = wrap_source(source, name)
     result.format = tensor_format or TileOpFormat.TILEOP_ND
     result._dynamic_axes = frozenset(axis % array.ndim for axis in dynamic_axis or ())
     return result

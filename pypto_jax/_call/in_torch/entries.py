@@ -31,6 +31,8 @@ from .symbolic import Shapes, shapes_of, symbolic_shapes
 from .texts import Form, name_of, taken_apart
 
 _latest = threading.local()
+# An older torch.compile cannot take a kernel for a constant, so its graph breaks at the call.
+GRAPHS_HOLD_KERNELS = torch.__version__ >= (2, 11)
 
 
 class TorchKernel:
@@ -44,6 +46,8 @@ class TorchKernel:
         return f"{self._kernel!r}.as_torch()"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() and not GRAPHS_HOLD_KERNELS:
+            return torch.compiler.disable(self.__call__)(*args, **kwargs)
         opaque: list[Any] = []
         form = taken_apart(((*self._leading, *args), kwargs), opaque)
         kernel, others = name_of(self._kernel), [name_of(x) for x in opaque]
@@ -66,6 +70,8 @@ class TorchKernel:
 
 def call_in_place(kernel: Dispatcher, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A plain call that torch can follow, or NotImplemented if it has other arrays than torch's."""
+    if torch.compiler.is_dynamo_compiling() and not GRAPHS_HOLD_KERNELS:
+        return NotImplemented
     opaque: list[Any] = []
     form = taken_apart((args, kwargs), opaque)
     if opaque or not _has_tensors(form):

@@ -12,10 +12,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._device import DeviceContext, _device_constructors
 
+from ..._call.torch_compat import NPU_MARK
 from ...tracing.ir.errors import warn
 from ..imports import when_imported
-from . import _operators, _placement, _registration, npu
+from . import _compiling, _distributed, _moves, _operators, _placement, _registration, npu
 
 _ALLOCATORS = ("empty.memory_format", "empty_strided", "tril_indices", "triu_indices")
 _libraries: list[torch.library.Library] = []  # Their registrations last as long as they do.
@@ -30,14 +32,16 @@ def install() -> None:
     torch._register_device_module("npu", npu)
     _add_accelerator()
     _libraries.extend((_allocators(), _operators.library()))
-    _placement.add_methods()
+    _moves.add_methods()
     _registration.redirect()
+    if torch.distributed.is_available():
+        _distributed.accept_hccl()
     _accept_npu(torch.autocast, "device_type", _default_to_float16)
     _accept_npu(torch.amp.GradScaler, "device")
     torch.Generator = _Generator
     torch.serialization.register_package(0, lambda storage: None, _restore)
-    torch.fx.proxy.TracerBase.create_node = _on_cpu(torch.fx.proxy.TracerBase.create_node)
-    when_imported("torch._dynamo", _placement.show_to_compiler)
+    torch.fx.proxy.TracerBase.create_node = _compiling.on_cpu(torch.fx.proxy.TracerBase.create_node)
+    when_imported("torch._dynamo", _compiling.extend_dynamo)
 
 
 def _add_accelerator() -> None:
@@ -50,6 +54,31 @@ def _add_accelerator() -> None:
 
         torch._C._acc.register_python_privateuseone_hook(stock._DummyPrivateUse1Hook())
         torch._C._acc.register_python_privateuseone_device_guard(stock._DummyDeviceGuard())
+        return
+    # Before 2.10, only C++ can tell torch which NPU is current, so it must not have to ask.
+    _device_constructors()  # `with torch.device(...)` remembers the factories at its first use.
+    for owner, name in (
+        (torch, "tensor"),
+        (torch, "as_tensor"),
+        (torch, "asarray"),
+        (torch.Tensor, "new_tensor"),
+    ):
+        setattr(owner, name, _with_index(getattr(owner, name)))
+    initialise = DeviceContext.__init__
+    DeviceContext.__init__ = lambda self, device: initialise(self, _indexed(device))
+
+
+def _indexed(device: Any) -> Any:
+    is_npu = _placement.is_npu(device)
+    return torch.device("npu", _placement.place_named(device)) if is_npu else device
+
+
+def _with_index(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    @functools.wraps(factory)
+    def make(*args: Any, device: Any = None, **options: Any) -> torch.Tensor:
+        return factory(*args, device=_indexed(device), **options)
+
+    return make
 
 
 def _allocators() -> torch.library.Library:
@@ -63,11 +92,15 @@ def _allocators() -> torch.library.Library:
 
 def _allocate(operator: Callable[..., torch.Tensor], *args: Any, **options: Any) -> torch.Tensor:
     on_cpu = options | {"device": _placement.CPU, "pin_memory": False}
-    return _placement.placed(operator(*args, **on_cpu), options["device"])
+    return _moves.placed(operator(*args, **on_cpu), _placement.place_named(options["device"]))
 
 
 def _restore(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:
-    return storage if _placement.is_npu(location) else None
+    if not _placement.is_npu(location):
+        return None
+    _moves.watch()
+    setattr(storage, NPU_MARK, _placement.place_named(location))
+    return storage
 
 
 def _default_to_float16(arguments: dict[str, Any]) -> None:
@@ -101,23 +134,3 @@ class _Generator(torch.Generator, metaclass=_AnyGenerator):
     def __new__(cls, device: _placement.Device = "cpu") -> torch.Generator:
         kind = torch._C.Generator if cls is _Generator else cls
         return torch._C.Generator.__new__(kind, _placement.as_cpu(device))
-
-
-def _on_cpu(create_node: Callable[..., torch.fx.Node]) -> Callable[..., torch.fx.Node]:
-    """torch.compile works out each tensor's device without allocating, so graphs say "cpu"."""
-
-    @functools.wraps(create_node)
-    def create(
-        tracer: object, kind: str, target: Any, args: Any, kwargs: Any, *rest: Any, **named: Any
-    ) -> torch.fx.Node:
-        if kind == "call_method" and target == "npu":
-            target, args, kwargs = "to", (args[0], _placement.CPU), {}
-        if (kind, target) == ("call_method", "to") and any(
-            map(_placement.is_npu, (*args, *kwargs.values()))
-        ):
-            args = tuple(map(_placement.as_cpu, args))
-        if "device" in kwargs:
-            kwargs = {**kwargs, "device": _placement.as_cpu(kwargs["device"])}
-        return create_node(tracer, kind, target, args, kwargs, *rest, **named)
-
-    return create

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ...tracing.ir.errors import KernelError
+from ._tracking import tracked
 
 _CPU_KEYS = {
     f"{prefix}{name}": f"{prefix}CPU"
@@ -49,7 +50,7 @@ def redirect() -> None:
         torch.library._impls.discard("/".join(entry))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            register(self, op_name, fn, cpu_key, **options)
+            register(self, op_name, tracked(fn), cpu_key, **options)
         vars(self).setdefault("npu_operators", set()).add(entry)
         owners.add(self)
 

@@ -80,7 +80,8 @@ matmul, conv = types.SimpleNamespace(allow_hf32=False), types.SimpleNamespace(al
 
 
 def device_count() -> int:
-    return 1
+    """One for each process that `torchrun` has started here."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def current_device() -> int:

@@ -21,6 +21,7 @@ def double_into(x, out):
 
 @pypto.frontend.jit
 def doubled(x):
+    pypto.set_vec_tile_shapes(8)
     return x + x
 
 
@@ -85,6 +86,86 @@ def test_devices_compare_as_programs_expect():
     assert str(x.device) == "npu:0" and copy.deepcopy(x.device) == torch.device("npu:0")
     assert x.cpu().device == torch.device("cpu") and not x.cpu().is_npu
     assert x.to("meta").device.type == "meta" and not x.to("meta").is_npu
+
+
+def place(tensor):
+    return str(tensor.device)
+
+
+def test_results_follow_their_operands():
+    host, x = torch.ones(3), torch.ones(3, device="npu:1")
+    on_the_npu = [
+        *(torch.zeros_like(x), x.new_empty(2), x * 2, 2 - x, x.clone(), x.half(), x[[0, 1]]),
+        *(torch.cat([x, x]), *x.sort(), *x.split(1), torch.add(input=x, other=1), doubled(x)),
+        *(torch.nn.functional.gelu(x), host.type_as(x), host.to(x), copy.deepcopy(x), twice(x)),
+        *(doubled.check(x), doubled.eager(x), doubled.as_torch()(x), x * torch.tensor(2.0)),
+    ]
+    assert set(map(place, on_the_npu)) == {"npu:1"}
+    on_the_host = [
+        *(host + 1, doubled(host), host.copy_(x), host.view_as(x), x.cpu() + 1, x.to(host)),
+        *(torch.zeros_like(x, device="cpu"), torch.add(x, x, out=host), x.to(host.device)),
+    ]
+    assert set(map(place, on_the_host)) == {"cpu"} and not any(y.is_npu for y in on_the_host)
+    assert type(x.device) is torch.device and x.device != host.device
+
+
+def test_a_move_copies_exactly_between_devices():
+    x, host = torch.ones(3, device="npu:0"), torch.ones(3)
+    y = torch.zeros_like(x)
+    double_into(x, y.npu())
+    double_into(x, host.to(x.device))
+    other = x.to("npu:1")
+    double_into(other, other)
+    assert [t.tolist() for t in (x, y, host, other)] == [[1] * 3, [2] * 3, [1] * 3, [2] * 3]
+
+
+def test_a_checked_run_finds_tensors_on_different_devices():
+    x = torch.ones(3, device="npu:0")
+    for out, words in ((torch.ones(3), "the host"), (x.to("npu:1"), "npu:1")):
+        (finding,) = double_into.findings(x, out)
+        assert finding.kind == "device" and f"`out` is on {words}" in finding.cause
+    assert not double_into.findings(x, x + 1) and not double_into.findings(x.cpu(), x.cpu())
+
+
+def test_places_are_known_in_a_backward_pass():
+    seen = []
+
+    class Doubling(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return doubling(x)
+
+        @staticmethod
+        def backward(context, gradient):
+            out = torch.zeros_like(gradient)
+            double_into(gradient.contiguous(), out.npu())
+            seen.append(place(gradient))
+            return out
+
+    host, model = torch.ones(3, requires_grad=True), torch.nn.Linear(3, 3).npu()
+    (Doubling.apply(model(host.npu())) * 3).sum().backward()
+    assert seen == ["npu:0"] and model.bias.grad.tolist() == [6] * 3
+    assert (place(model.bias.grad), place(host.grad)) == ("npu:0", "cpu")
+    gradients = torch.autograd.grad(model(host.npu()).sum(), (host, model.bias))
+    assert list(map(place, gradients)) == ["cpu", "npu:0"]
+    assert place(model.to("cpu").bias) == "cpu" == place(model.npu().cpu().weight)
+
+
+@pytest.mark.parametrize(
+    "backend", ["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+)
+def test_a_compiled_function_moves_as_a_plain_one_does(backend):
+    def step(x):
+        y = x.npu()
+        y += 1
+        return y * 2, (y * 3).cpu(), torch.ones(2)
+
+    torch.compiler.reset()
+    compiled = torch.compile(step, backend=backend, fullgraph=True)
+    for x, after in ((torch.ones(2), 1), (torch.ones(2).npu(), 2), (torch.ones(2), 1)):
+        results = compiled(x)
+        assert list(map(place, results)) == ["npu:0", "cpu", "cpu"]
+        assert results[0].tolist() == [4, 4] and x.tolist() == [after] * 2
 
 
 def test_default_devices():
@@ -226,6 +307,8 @@ def host_code(x):
 def test_other_threads():
     with ThreadPoolExecutor(2) as pool:
         results = pool.map(lambda k: host_code(torch.full((3,), k, device="npu")), [1.0, 2.0])
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(torch.neg, torch.ones(1).npu()).result().is_npu
     assert [x.tolist() for x in results] == [[113, 114, 115], [115, 116, 117]]
 
 

@@ -35,6 +35,44 @@ def test_torch_has_no_npu_until_asked_even_if_it_came_first(tmp_path):
     run(script, tmp_path)
 
 
+def test_the_first_use_may_be_under_a_default_device(tmp_path):
+    script = """
+        import pypto_jax, torch
+        pypto_jax.alias_imports()
+        with torch.device("npu"):
+            x = torch.tensor([1.0])
+        assert (x + 1).is_npu and not torch.ones(1).is_npu
+    """
+    run(script, tmp_path)
+
+
+@pytest.mark.slow
+def test_a_script_for_two_cards(tmp_path):
+    script = """
+        import os, pypto, torch, torch_npu
+        import torch.distributed as dist
+        rank = int(os.environ["LOCAL_RANK"])
+        assert torch.npu.device_count() == 2
+        torch.npu.set_device(rank)
+        dist.init_process_group("hccl", device_id=torch.device("npu", rank))
+        x = pypto.jit(lambda x: x * 2)(torch.full((3,), rank + 1.0, device="npu"))
+        dist.all_reduce(x, group=dist.new_group([0, 1], backend="hccl"))
+        dist.barrier()
+        names = [None, None]
+        dist.all_gather_object(names, str(x.device))
+        assert x.tolist() == [6] * 3 and names == ["npu:0", "npu:1"]
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 1).npu())
+        model(x * rank).sum().backward()
+        assert model.module.weight.grad.tolist() == [[3] * 3]
+        dist.destroy_process_group()
+    """
+    (tmp_path / "cards.py").write_text(textwrap.dedent(script))
+    torchrun = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    ours = ["--nproc-per-node=2", "-m", "pypto_jax", "run", "cards.py"]
+    result = python("-m", *torchrun, *ours, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+
+
 def test_torch_is_imported_only_by_the_program(tmp_path):
     script = """
         import importlib.util, sys, pypto_jax

@@ -14,9 +14,11 @@ from pypto_jax.library import tik
 from tests.support import python
 
 torch = pytest.importorskip("torch")
+GRAPHS_HOLD_KERNELS = pytest.importorskip("pypto_jax._call.in_torch.entries").GRAPHS_HOLD_KERNELS
 
 close = torch.testing.assert_close
 slow = pytest.mark.slow
+in_one_graph = pytest.mark.skipif(not GRAPHS_HOLD_KERNELS, reason="this torch breaks the graph")
 BACKENDS = ["aot_eager", pytest.param("inductor", marks=slow)]
 
 
@@ -80,7 +82,10 @@ def test_nested_results_with_integers_constants_and_bfloat16():
     x = torch.tensor([1.0, 3.0], dtype=torch.bfloat16, requires_grad=True)
     like = jax.ShapeDtypeStruct((2,), jax.numpy.bfloat16)
     function = kernel.as_torch()
-    for run in (function, torch.compile(function, fullgraph=True, backend="aot_eager")):
+    for run in (
+        function,
+        torch.compile(function, fullgraph=GRAPHS_HOLD_KERNELS, backend="aot_eager"),
+    ):
         result = run([x, x], torch.tensor([2**40]), like, by=2.0)
         assert result["out"].tolist() == [2, 18] and result["label"] == "done"
         assert result["counts"].tolist() == [2**41] and not result["counts"].requires_grad
@@ -102,7 +107,11 @@ def held(holder):
 @pytest.mark.parametrize("compiles", [False, True])
 def test_a_dataclass_is_followed_and_may_change_before_the_backward_pass(compiles):
     holder, function = Holder(torch.ones(2, requires_grad=True)), held.as_torch()
-    run = torch.compile(function, fullgraph=True, backend="aot_eager") if compiles else function
+    run = (
+        torch.compile(function, fullgraph=GRAPHS_HOLD_KERNELS, backend="aot_eager")
+        if compiles
+        else function
+    )
     first, holder.by = run(holder), 3.0
     (first + 10 * run(holder)).sum().backward()
     assert holder.x.grad.tolist() == [32, 32]
@@ -119,8 +128,9 @@ def test_arrays_that_autograd_cannot_follow_are_refused():
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@in_one_graph
 def test_one_graph_serves_every_size_and_a_new_constant_makes_another(backend):
-    compiled = torch.compile(ours, fullgraph=True, dynamic=True, backend=backend)
+    compiled = torch.compile(ours, fullgraph=GRAPHS_HOLD_KERNELS, dynamic=True, backend=backend)
     for rows, stance in ((3, "default"), (5, "fail_on_recompile")):
         args = inputs(rows)
         with torch.compiler.set_stance(stance):
@@ -128,10 +138,11 @@ def test_one_graph_serves_every_size_and_a_new_constant_makes_another(backend):
     close(compiled(*args, 0.5), theirs(*args, 0.5))
 
 
+@in_one_graph
 def test_a_tik_kernel_takes_a_symbolic_size():
     add = tik.add().as_torch()
 
-    @torch.compile(fullgraph=True, dynamic=True, backend="aot_eager")
+    @torch.compile(fullgraph=GRAPHS_HOLD_KERNELS, dynamic=True, backend="aot_eager")
     def function(x):
         return add(x, x * x, x.numel(), out=torch.empty_like(x))
 
@@ -167,7 +178,7 @@ def test_torch_func(name):
 @pytest.mark.parametrize("name", ["grad", "vmap", "jvp", "per_sample"])
 def test_torch_func_compiles(name):
     x, w = torch.randn(3, 8), torch.randn(1, 8)
-    compiled = torch.compile(TRANSFORMS[name], fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(TRANSFORMS[name], fullgraph=GRAPHS_HOLD_KERNELS, backend="aot_eager")
     close(compiled(ours, x, w), TRANSFORMS[name](theirs, x, w))
 
 
@@ -207,7 +218,7 @@ class Norm(torch.nn.Module):
         return self.norm(x, self.gain, torch.empty_like(x))
 
 
-@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("strict", [False, pytest.param(True, marks=in_one_graph)])
 def test_export_keeps_the_operator_its_rules_and_a_free_size(strict):
     model, free = Norm(), {"x": {0: torch.export.Dim("rows")}}
     exported = torch.export.export(model, (torch.randn(3, 8),), dynamic_shapes=free, strict=strict)
@@ -252,7 +263,7 @@ def test_autocast_gives_a_kernel_the_dtypes_that_it_takes():
 def test_a_plain_call_writes_in_place_in_a_compiled_function(backend):
     softmax = tik.softmax(3, 8)
 
-    @torch.compile(fullgraph=True, backend=backend)
+    @torch.compile(fullgraph=GRAPHS_HOLD_KERNELS, backend=backend)
     def function(x, w, state):
         out = torch.empty_like(x)
         gate(x, w, out)
@@ -277,7 +288,9 @@ class Doubled(torch.autograd.Function):
 
 def test_hand_written_rules_compile():
     x = torch.randn(3, 8, requires_grad=True)
-    compiled = torch.compile(lambda x: Doubled.apply(x), fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(
+        lambda x: Doubled.apply(x), fullgraph=GRAPHS_HOLD_KERNELS, backend="aot_eager"
+    )
     close(with_gradients(compiled, x), with_gradients(lambda x: 2 * x, x))
 
 
@@ -375,7 +388,9 @@ Pair = collections.namedtuple("Pair", "twice more")
 def test_several_results_compile_in_any_container(pack):
     kernel, x = pypto.jit(lambda x: pack([x * 2.0, x + 1.0])), torch.randn(3, 8)
     for call in (kernel, kernel.as_torch()):
-        got = torch.compile(lambda x, call=call: call(x), fullgraph=True, backend="aot_eager")(x)
+        got = torch.compile(
+            lambda x, call=call: call(x), fullgraph=GRAPHS_HOLD_KERNELS, backend="aot_eager"
+        )(x)
         assert type(got) is type(pack([x, x]))
         close(got, pack([x * 2, x + 1]))
 
@@ -412,13 +427,15 @@ def test_a_returned_result_follows_a_symbolic_size(body, formula, count, is_oper
         graphs.append(graph)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    compiled = torch.compile(lambda x: call(x), fullgraph=True, dynamic=True, backend=backend)
+    compiled = torch.compile(
+        lambda x: call(x), fullgraph=GRAPHS_HOLD_KERNELS, dynamic=True, backend=backend
+    )
     for rows in (5, 3, 12, 21):
         x = torch.randn(rows, 8, requires_grad=is_operator)
         close(got := compiled(x), wanted := formula(x))
         if is_operator:
             close(*(torch.autograd.grad(y[0].sum(), x) for y in (got, wanted)))
-    assert count in (None, len(graphs))
+    assert count in (None, len(graphs)) or not GRAPHS_HOLD_KERNELS
 
 
 def test_an_export_of_a_returned_result_takes_any_size():
@@ -429,7 +446,9 @@ def test_an_export_of_a_returned_result_takes_any_size():
             return call(x)
 
     free = {"x": {0: torch.export.Dim("rows", min=2)}}
-    module = torch.export.export(Model(), (torch.ones(5, 8),), dynamic_shapes=free).module()
+    module = torch.export.export(
+        Model(), (torch.ones(5, 8),), dynamic_shapes=free, strict=False
+    ).module()
     assert module(torch.ones(10, 8)).sum(1).tolist() == [16] * 10 + [0] * 2
 
 
@@ -488,7 +507,11 @@ def test_a_gradient_is_that_of_the_call_that_ran(make, compiles):
 def test_state_and_captured_arrays_may_change_before_the_backward_pass(backend):
     factor, table = 2.0, np.float32([1, 2])
     call = pypto.jit(lambda x: x * pypto.from_numpy(table) * factor).as_torch()
-    run = torch.compile(lambda x: call(x), fullgraph=True, backend=backend) if backend else call
+    run = (
+        torch.compile(lambda x: call(x), fullgraph=GRAPHS_HOLD_KERNELS, backend=backend)
+        if backend
+        else call
+    )
     x = torch.ones(2, requires_grad=True)
     first, factor, table[:] = run(x), 3.0, 10
     second, factor, table[:] = run(x), 0.0, 0
@@ -502,5 +525,28 @@ def test_a_captured_parameter_has_a_gradient():
     call(x).sum().backward()
     assert w.grad.tolist() == [5, 7]
     assert func.vmap(call)(torch.stack([x, -x])).tolist() == [[10, 21], [-10, -21]]
-    with pytest.raises(RuntimeError, match="Pass that tensor as an argument"):
-        torch.compile(lambda x: call(x), fullgraph=True, backend="aot_eager")(x)
+    if GRAPHS_HOLD_KERNELS:
+        with pytest.raises(RuntimeError, match="Pass that tensor as an argument"):
+            torch.compile(lambda x: call(x), fullgraph=True, backend="aot_eager")(x)
+
+
+@pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="this torch has no FP4")
+def test_packed_fp4_has_two_values_in_a_byte_and_the_first_in_its_low_half():
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    values = torch.cat([magnitudes, -magnitudes]).bfloat16().reshape(2, 8)
+    pairs = torch.arange(0x10, 0x100, 0x22, dtype=torch.uint8).reshape(2, 4)
+    widen = pypto.jit(lambda x: pypto.cast(x, pypto.DT_BF16))
+    narrow = pypto.jit(lambda x: pypto.cast(x, pypto.DT_FP4_E2M1X2))
+
+    @pypto.jit
+    def narrow_into(x, out):
+        out[:] = pypto.cast(x, pypto.DT_FP4_E2M1X2)
+
+    for _ in range(2):
+        out = torch.zeros_like(pairs).view(torch.float4_e2m1fn_x2)
+        narrow_into(values, out)
+        close(widen(pairs.view(torch.float4_e2m1fn_x2)), values)
+        close([narrow(values).view(torch.uint8), out.view(torch.uint8)], [pairs, pairs])
+        out.view(torch.uint8).zero_()
+        narrow_into(pypto.from_torch(values), pypto.from_torch(out))
+        close(out.view(torch.uint8), pairs)

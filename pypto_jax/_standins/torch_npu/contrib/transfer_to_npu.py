@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils._device import _device_constructors
 
-from .. import _placement, npu
+from .. import _moves, _placement, npu
 
 _FACTORIES = (
     "empty empty_strided zeros ones full rand randn randint randperm normal arange linspace "
@@ -47,7 +47,7 @@ def _for_programs(ours: Callable[..., Any], torchs: Callable[..., Any]) -> Calla
 
 def _transfer() -> None:
     _device_constructors()  # `with torch.device(...)` remembers the factories at its first use.
-    _placement.watch_moves()
+    _moves.watch()
     for name in (*_FACTORIES.split(), "set_default_device"):
         _rename_arguments(torch, name)
     for name in _METHODS.split():
