@@ -106,13 +106,9 @@ def shortcut_for(
     if any(is_traced(source.array) for source in signature.captured):
         return None
     shortcut = None
-    is_wide = any(b.dtype.itemsize == 8 for b in (*signature.inputs, *signature.outputs))
-    is_jax = kinds <= {Immutable} and not (
-        is_wide or running.is_on_host(signature.function, sources)
-    )
     if kinds == {Host}:
         shortcut = _on_host(signature, sources, picks)
-    elif is_jax:
+    elif kinds <= {Immutable} and not running.is_on_host(signature.function, sources):
         shortcut = _under_jit(signature, sources, picks, donate)
     if not shortcut or not signature.decided_by:
         return shortcut
@@ -160,6 +156,8 @@ def _under_jit(
     function, names = signature.function, [source.name for source in sources]
     donated, kernel = running.donatable(function, donate), function.source.name
     jitted = running.jitted(function, running.platform_of([s.array for s in sources]), donated)
+    if any(buffer.dtype.itemsize == 8 for buffer in (*signature.inputs, *signature.outputs)):
+        jitted = jax.enable_x64(True)(jitted)
     pick, returned, hold = _picker(picks), _returner(signature), _test_of(signature)
     captured = tuple(source.array for source in signature.captured)
     reads_host = any(isinstance(source, Host) for source in sources)

@@ -341,7 +341,7 @@ class _Negated(Host):
         return super().deliver(self.array)
 
 
-class _Packed(Host):
+class _PairsOfFp4(Host):
     """A tensor of FP4 pairs. The kernel sees a last axis that is twice as long."""
 
     @functools.cached_property
@@ -411,7 +411,7 @@ def source_of(name: str, value: Any) -> Source:
         source = _FlaxVariable(name, value, jnp.asarray(value.get_value()))
     elif is_array(value):
         kind = _Negated if is_torch(value) and value.is_neg() else Host
-        kind = _Packed if _is_packed(value.dtype) else kind
+        kind = _PairsOfFp4 if _is_packed(value.dtype) else kind
         source = kind(name, value, host_view(name, value))
     else:
         raise KernelTypeError(

@@ -16,11 +16,13 @@ def is_torch(value: Any) -> bool:
 
 
 def storage_of(tensor: Any) -> Any:
-    """What views share. Sparse tensors and the wrappers of `torch.func` stand for their own."""
+    """What views share. A sparse tensor stands for its own."""
     with sys.modules["torch"]._C.DisableTorchFunction():
         try:
             return tensor.untyped_storage()
         except (RuntimeError, NotImplementedError):
+            if is_wrapped_by_torch_func(tensor):
+                return storage_of(sys.modules["torch"]._C._functorch.get_unwrapped(tensor))
             return tensor
 
 

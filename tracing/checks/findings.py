@@ -16,9 +16,9 @@ class Finding:
     """One fault of a kernel, at its first occurrence.
 
     `kind` is "bounds", "unwritten", "race", "rule", "unfilled", "overhang", "nan", "portability",
-    "overflow" or "cancellation". `elements` are the first and last affected, counted row-major
-    through `tensor`. `indices` are the enclosing loops' variables, outermost first, and `other` is
-    the second line involved.
+    "device", "overflow" or "cancellation". `elements` are the first and last affected, counted
+    row-major through `tensor`. `indices` are the enclosing loops' variables, outermost first, and
+    `other` is the second line involved.
     """
 
     kind: str

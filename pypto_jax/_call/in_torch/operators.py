@@ -18,11 +18,11 @@ import torch
 from torch import Tensor
 
 from ...tracing.ir.errors import KernelError
-from .. import running
+from .. import checking, running
 from ..functions import ArrayFunction
 from ..signatures import Slot
 from ..sources import empty_tensor, is_torch, source_of, to_torch
-from ..torch_compat import below_autograd, has_dual_level
+from ..torch_compat import below_autograd, has_dual_level, storage_of
 from . import pins
 from .abstract import AbstractCall, TensorType, abstract_call, names_of
 from .texts import named, put_together, tensor_count
@@ -131,7 +131,10 @@ def _run_kernel(
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format)
+    copy = tensor.clone(memory_format=torch.contiguous_format)
+    if checking.checks_every_call:  # The check compares the tensors' devices.
+        vars(storage_of(copy)).update(vars(storage_of(tensor)))
+    return copy
 
 
 def _run_derived(function: ArrayFunction, tensors: list[Tensor]) -> list[Tensor]:

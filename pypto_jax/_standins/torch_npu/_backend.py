@@ -57,13 +57,9 @@ def _add_accelerator() -> None:
         return
     # Before 2.10, only C++ can tell torch which NPU is current, so it must not have to ask.
     _device_constructors()  # `with torch.device(...)` remembers the factories at its first use.
-    for owner, name in (
-        (torch, "tensor"),
-        (torch, "as_tensor"),
-        (torch, "asarray"),
-        (torch.Tensor, "new_tensor"),
-    ):
-        setattr(owner, name, _with_index(getattr(owner, name)))
+    for owner, names in ((torch, "tensor as_tensor asarray"), (torch.Tensor, "new_tensor to")):
+        for name in names.split():
+            setattr(owner, name, _with_index(getattr(owner, name)))
     initialise = DeviceContext.__init__
     DeviceContext.__init__ = lambda self, device: initialise(self, _indexed(device))
 
@@ -75,8 +71,8 @@ def _indexed(device: Any) -> Any:
 
 def _with_index(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     @functools.wraps(factory)
-    def make(*args: Any, device: Any = None, **options: Any) -> torch.Tensor:
-        return factory(*args, device=_indexed(device), **options)
+    def make(*args: Any, **options: Any) -> torch.Tensor:
+        return factory(*map(_indexed, args), **{k: _indexed(v) for k, v in options.items()})
 
     return make
 

@@ -64,6 +64,11 @@ def _cpu(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     return _moved(tensor, converted, None) if is_program(1) else converted
 
 
+def _get_device(tensor: torch.Tensor) -> int:
+    place = place_of(tensor) if is_program(1) else None
+    return _BASE.get_device(tensor) if place is None else place
+
+
 def _type_as(tensor: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     return _to(tensor, other)
 
@@ -83,7 +88,8 @@ def watch() -> None:
     """Until a program first puts something on an NPU, its tensors are torch's own."""
     if not _tracking.is_on():
         torch.Tensor.device = property(_device)
-        for name, method in (("to", _to), ("cpu", _cpu), ("type_as", _type_as)):
+        methods = {"to": _to, "cpu": _cpu, "type_as": _type_as, "get_device": _get_device}
+        for name, method in methods.items():
             setattr(torch.Tensor, name, functools.wraps(getattr(_BASE, name))(method))
         torch.nn.Module.cpu, torch.nn.Module.to = _module_cpu, _module_moved
     _tracking.start()

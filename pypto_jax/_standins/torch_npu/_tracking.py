@@ -111,14 +111,18 @@ def making_on(place: Place, inputs: Any = ()) -> Iterator[None]:
         _thread.unseen = outer
 
 
+def _place_unseen(*arguments: Any) -> None:
+    place, inputs = _thread.unseen
+    if place is not None:
+        follow(arguments, inputs, place)
+
+
 def tracked(function: Callable[..., Any]) -> Callable[..., Any]:
     """For the program's code that torch calls back."""
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        place, inputs = _thread.unseen
-        if place is not None:
-            follow((args, kwargs), inputs, place)
+        _place_unseen(args, kwargs)
         with _resumed():
             return function(*args, **kwargs)
 
@@ -148,10 +152,11 @@ def _backward_run(original: Callable[..., Any], outputs: Any, *args: Any, **kwar
         return original(outputs, *args, **kwargs)
 
 
-def _kernel_called(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """It counts as one op, so that the mode does not see each attribute that a call reads."""
+def _as_one_op(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """For what makes its results out of the mode's sight, and reads many attributes on the way."""
     if torch.compiler.is_dynamo_compiling():
         return original(*args, **kwargs)
+    _place_unseen(args, kwargs)
     result = paused(original, *args, **kwargs)
     paused(follow, result, (*args, *kwargs.values()))
     return result
@@ -164,11 +169,7 @@ def _extend() -> None:
     _around(torch.autograd, "_engine_run_backward", _backward_run)
     step = torch.autograd.function.BackwardCFunction
     step.apply = tracked(step.apply)
-    calls = (
-        (Kernel, "__call__"),
-        (Kernel, "check"),
-        (PyptoKernel, "eager"),
-        (TorchKernel, "__call__"),
-    )
-    for owner, name in calls:
-        _around(owner, name, _kernel_called)
+    for kind in (Kernel, TorchKernel, torch._C.ScriptFunction, torch._C.ScriptMethod):
+        _around(kind, "__call__", _as_one_op)
+    _around(Kernel, "check", _as_one_op)
+    _around(PyptoKernel, "eager", _as_one_op)

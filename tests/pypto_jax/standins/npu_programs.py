@@ -99,8 +99,9 @@ def test_results_follow_their_operands():
         *(torch.cat([x, x]), *x.sort(), *x.split(1), torch.add(input=x, other=1), doubled(x)),
         *(torch.nn.functional.gelu(x), host.type_as(x), host.to(x), copy.deepcopy(x), twice(x)),
         *(doubled.check(x), doubled.eager(x), doubled.as_torch()(x), x * torch.tensor(2.0)),
+        *(torch.func.vmap(torch.sin)(x), torch.func.grad(torch.sum)(x)),
     ]
-    assert set(map(place, on_the_npu)) == {"npu:1"}
+    assert x.get_device() == 1 and set(map(place, on_the_npu)) == {"npu:1"}
     on_the_host = [
         *(host + 1, doubled(host), host.copy_(x), host.view_as(x), x.cpu() + 1, x.to(host)),
         *(torch.zeros_like(x, device="cpu"), torch.add(x, x, out=host), x.to(host.device)),
@@ -125,6 +126,16 @@ def test_a_checked_run_finds_tensors_on_different_devices():
         (finding,) = double_into.findings(x, out)
         assert finding.kind == "device" and f"`out` is on {words}" in finding.cause
     assert not double_into.findings(x, x + 1) and not double_into.findings(x.cpu(), x.cpu())
+
+
+def test_operators_and_graphs_cause_no_false_finding(monkeypatch):
+    monkeypatch.setattr("pypto_jax._call.checking.checks_every_call", True)
+    x, operator = torch.ones(3).npu(), double_into.as_torch()
+
+    def step(x):
+        return operator(x, x + 1) + operator(x * 2, x)
+
+    assert step(x).tolist() == torch.compile(step, backend="aot_eager")(x).tolist() == [6] * 3
 
 
 def test_places_are_known_in_a_backward_pass():
