@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from ..tracing.jaxprs.dtypes import is_float
-from .sources import Source, host_view
+from .sources import Source
+from .torch_memory import host_view
 
 # Every two bytes are a NaN in fp16 and bf16, and every four in fp32, that no arithmetic makes.
 _PATTERN = b"\xe5\x7f" * 4

@@ -18,7 +18,8 @@ from ..tracing.ir.errors import KernelError
 from ..tracing.jaxprs.compat import has_mesh
 from . import trapping
 from .functions import ArrayFunction
-from .sources import Fresh, Host, Mutable, Source, empty_tensor, is_traced, returns_tensors
+from .sources import Fresh, Host, Mutable, Source, is_traced, returns_tensors
+from .torch_memory import empty_tensor
 from .transforms import is_tracing, is_transformed, traceable
 
 # What JAX asks of memory that it takes over without a copy.

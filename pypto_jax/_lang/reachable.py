@@ -25,8 +25,9 @@ import jax
 import numpy as np
 
 from .._call.guards import Guard, Guards
-from .._call.sources import host_view, is_traced
+from .._call.sources import is_traced
 from .._call.torch_compat import is_torch, namespaces_of
+from .._call.torch_memory import host_view
 from ..tracing.ir.errors import KernelError
 from ..tracing.ir.libraries import is_installed, is_library
 from .bytecode import Names, names_of

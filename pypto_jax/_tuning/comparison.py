@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from .._call.sources import host_view, is_torch
+from .._call.sources import is_torch
+from .._call.torch_memory import host_view
 from ..tracing.jaxprs.dtypes import is_float
 
 # A few roundings of the 16-bit types; for fp32, room for sums in another order.

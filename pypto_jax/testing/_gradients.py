@@ -12,7 +12,8 @@ import numpy as np
 from .._call import checking, running
 from .._call.kernel import interceptor
 from .._call.signatures import Slot
-from .._call.sources import Mutable, host_view, is_array, is_torch, source_of, to_torch
+from .._call.sources import Mutable, is_array, is_torch, source_of
+from .._call.torch_memory import host_view, to_torch
 from .._kernel import Kernel
 from .._lang.kernel import _BoundKernel
 from .._tuning.comparison import TOLERANCES, Mismatch, compared, mismatch_of

@@ -17,8 +17,9 @@ from ..functions import Recorded
 from ..kernel import Dispatcher
 from ..lru import LruCache
 from ..signatures import Call, Slot
-from ..sources import Fresh, numpy_dtype, require_supported, source_of, to_torch
+from ..sources import Fresh, require_supported, source_of
 from ..torch_compat import is_torch
+from ..torch_memory import numpy_dtype, to_torch
 from .symbolic import Shapes
 from .texts import named, names_in, put_together
 

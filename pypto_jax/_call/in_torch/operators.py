@@ -21,8 +21,9 @@ from ...tracing.ir.errors import KernelError
 from .. import checking, running
 from ..functions import ArrayFunction
 from ..signatures import Slot
-from ..sources import empty_tensor, is_torch, source_of, to_torch
+from ..sources import is_torch, source_of
 from ..torch_compat import below_autograd, has_dual_level, storage_of
+from ..torch_memory import empty_tensor, to_torch
 from . import pins
 from .abstract import AbstractCall, TensorType, abstract_call, names_of
 from .texts import named, put_together, tensor_count

@@ -348,6 +348,21 @@ def test_torch_compile_steps_around_a_kernel():
         assert compiled(torch.full((2,), value).npu()).tolist() == [8 * value + 9] * 2
 
 
+def test_a_graph_replays_the_call_that_it_captured():
+    x, out, options = torch.ones(3).npu(), torch.zeros(3).npu(), {"scale": 2.0}
+
+    @pypto.frontend.jit
+    def scaled(tensors, options):
+        tensors[1][:] = tensors[0] * options["scale"]
+
+    tensors, graph = [x, out], torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        scaled(tensors, options)
+    tensors[0], options["scale"] = x * 100, 5.0
+    graph.replay()
+    assert out.tolist() == [2] * 3
+
+
 def test_a_graph_does_nothing_until_it_is_replayed():
     x, total, count = torch.ones(3).npu(), torch.ones(3).npu(), torch.zeros(1).npu()
     compiled, graph = torch.compile(host_code, backend="eager"), torch.npu.NPUGraph()
