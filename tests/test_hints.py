@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import pypto_jax as pypto
-from pypto_jax import tik
+from pypto_jax import testing, tik
 from pypto_jax._lang.hints import _INSTEAD
 from pypto_jax._lang.kernel import PyptoKernel
 
@@ -64,7 +64,7 @@ def hints():
 
 def test_methods_and_keywords_in_hints_exist():
     owners = pypto, pypto.experimental, pypto.Tensor, pypto.SymbolicScalar, PyptoKernel, tik
-    members = {name: getattr(x, name, None) for x in (*owners, tik.Tik) for name in dir(x)}
+    members = {name: getattr(x, name, None) for x in (*owners, tik.Tik, testing) for name in dir(x)}
     members |= {name: getattr(tik.Scalar, name) for name in dir(tik.Scalar)}
     functions = [x for x in members.values() if inspect.isfunction(x)] + [tik.Tik.Tensor]
     keywords = {name for x in functions for name in inspect.signature(x).parameters}

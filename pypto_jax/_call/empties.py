@@ -32,7 +32,7 @@ def _marking(make: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(make)
     def call(*args: Any, **kwargs: Any) -> Any:
         tensor, torch = make(*args, **kwargs), sys.modules["torch"]
-        if torch.compiler.is_compiling() or type(tensor) is not torch.Tensor:
+        if torch.compiler.is_compiling() or type(tensor) is not torch.Tensor or "out" in kwargs:
             return tensor
         if tensor.dtype != torch.bool and tensor.element_size() <= len(_PATTERN):
             with contextlib.suppress(RuntimeError):  # It has no memory that a kernel could take.
@@ -50,6 +50,8 @@ def mark_empty() -> contextlib.ExitStack:
     for owner, name in (*((torch, name) for name in _MAKERS), (torch.Tensor, "new_empty")):
         undo.callback(setattr, owner, name, getattr(owner, name))
         setattr(owner, name, _marking(getattr(owner, name)))
+        # TorchScript knows its operators by identity.
+        torch.jit._builtins._register_builtin(getattr(owner, name), f"aten::{name}")
     return undo
 
 

@@ -414,10 +414,18 @@ def _type(value: Any, /, *rest: Any, **keywords: Any) -> type:
     return type(_example(value), *rest, **keywords)
 
 
+def _range(*bounds: Any) -> range:
+    if any(isinstance(x, SymbolicScalar) and not isinstance(x._index, int) for x in bounds):
+        portability.note("On Ascend, `range` takes no DYNAMIC size.", "Write `pypto.loop`.")
+    return range(*bounds)
+
+
 def callee(function: Any) -> Any:
     """What to call in place of `function`: its rewritten form, if it is the user's."""
     if function is builtins.min or function is builtins.max:
         return _MIN if function is builtins.min else _MAX
+    if function is builtins.range:
+        return _range
     if function is builtins.isinstance or function is builtins.type:
         return _isinstance if function is builtins.isinstance else _type
     if function is builtins.getattr or function is builtins.hasattr:

@@ -55,7 +55,7 @@ def _of_operands(
     values = list(given.values())
     operands = {"where": values[1:3], "full": values[1:2]}.get(name, values[:2])
     scalars = [x for x in operands if not isinstance(x, Tensor | None)]
-    is_symbolic = (isinstance(x, SymbolicScalar) and not x.is_immediate() for x in scalars)
+    is_symbolic = (isinstance(x, SymbolicScalar) and not isinstance(x._index, int) for x in scalars)
     if any(is_symbolic) or any(isinstance(x, FloatScalar) for x in scalars):
         yield (
             f"PyPTO's reference lets {name} take no run-time scalar.",

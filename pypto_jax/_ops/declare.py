@@ -101,8 +101,9 @@ def _operator(stem: str, function: Callable[..., Any], is_reflected: bool = Fals
         if stem not in OPERATORS and not _running.get():
             name = function.__name__
             portability.note(f"On Ascend, {name} has no operator.", f"Write `pypto.{name}(...)`.")
-        # Ascend has `scalar * tensor`, as `tensor * scalar`.
-        return function(*(operands[::-1] if is_reflected and stem != "mul" else operands))
+        # Published kernels write `scalar + tensor` and `scalar * tensor`, so Ascend swaps those.
+        commutes = stem in ("add", "mul")
+        return function(*(operands[::-1] if is_reflected and not commutes else operands))
 
     return call
 

@@ -7,7 +7,7 @@ import math
 import pypto_jax as pypto
 from pypto_jax import Tensor
 
-from ._tiles import Free0, fitted, has_no_work, load, match_shapes, set_row_tiles, store
+from ._tiles import Free0, as_tile, fitted, has_no_work, load, match_shapes, set_row_tiles, store
 
 _SUMMED = 1024
 
@@ -74,4 +74,4 @@ def cross_entropy(logits: Free0, targets: Free0, out: Tensor, tile_width: int = 
         store(spread - pypto.gather(shifted, -1, wanted), [row, 0], losses)
     for row in pypto.loop(0, rows, _SUMMED):
         total[:] = total + pypto.sum(pypto.view(losses, [_SUMMED, 1], [row, 0]), 0, keepdim=True)
-    out[:] = pypto.reshape(pypto.cast(total / rows, out.dtype), [1])
+    out[:] = pypto.reshape(pypto.cast(total / as_tile(rows, 2), out.dtype), [1])

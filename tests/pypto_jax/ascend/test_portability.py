@@ -85,7 +85,7 @@ def test_each_spelling_is_found_at_its_line(step, words):
     assert finding.where == (__file__, step.__code__.co_firstlineno + (step is plain_if))
 
 
-@pytest.mark.parametrize("step", [with_cond, decorated, lambda t, i: 2.0 * t / 3.0 - t])
+@pytest.mark.parametrize("step", [with_cond, decorated, lambda t, i: 1.0 + 2.0 * t / 3.0 - t])
 def test_portable_spellings_are_not(step):
     assert unportable(tiled(step), X, X.copy()) == []
 
@@ -110,6 +110,16 @@ def test_an_option_that_the_caller_sets():
     with pypto.options(debugg_options={"compile_debug_mode": 1}):
         (finding,) = unportable(tiled(with_cond), X, X.copy())
     assert "`debug_options`" in finding.fix and "debugg" in finding.where.text
+
+
+def test_a_dynamic_size_is_no_number_on_the_chip():
+    @pypto.jit
+    def means(x: Rows, out: Rows):
+        for i in range(x.shape[0]):
+            out[i:, 0:] = x[i : i + 1] / x.shape[0]
+
+    looped, divided = unportable(means, X, X.copy())
+    assert "pypto.loop" in looped.fix and "run-time scalar" in divided.cause
 
 
 def test_a_cycle_needs_one_tensor():
@@ -191,6 +201,10 @@ import pypto, torch
 def add(x, out):
     pypto.set_vec_tile_shapes(8)
     out[:] = -x + out
+
+@torch.jit.script
+def scripted():
+    return torch.empty(1)
 
 def test_it():
     add(torch.ones(8), torch.zeros(8))
