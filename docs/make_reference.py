@@ -94,8 +94,6 @@ def _family(module: str) -> Iterator[str]:
 
 def _missing() -> Iterator[str]:
     yield "## What is missing\n"
-    if not _ops.MISSING:
-        yield "Every op that PyPTO documents is here."
     yield "Using one of these names raises an error that gives the reason.\n"
     yield "| Name | Reason |\n|---|---|"
     yield from (f"| `{name}` | {reason} |" for name, reason in _ops.MISSING.items())

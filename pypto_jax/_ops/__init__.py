@@ -113,8 +113,8 @@ from .unary import (
 )
 from .windows import assemble, atomic_add, view
 
-# Names that PyPTO has and this package lacks, with the reason. At present there are none.
-MISSING: dict[str, str] = {}
+# Names that PyPTO has and this package lacks, with the reason.
+MISSING = {"distributed": "Its ops for several cards have no public description."}
 
 __all__ = [
     "abs",

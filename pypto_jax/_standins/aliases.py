@@ -17,6 +17,8 @@ _PACKAGE = __name__.partition(".")[0]
 _TOOLKIT = ("pypto", "tbe", "te", "topi")
 # These are useful without Ascend hardware, so an installed one is no surprise.
 _COMPANIONS = ("tvm", "mindspore", "torch_npu")
+# Users have packages of these names, so ours only fill in what no other finder has.
+_LAST_RESORTS = ["acl", "impl"]
 _OWN_MODULES = {"pypto": _PACKAGE, "torch_npu": f"{__package__}.torch_npu"}
 
 
@@ -79,5 +81,6 @@ def alias_imports() -> None:
             "use an environment without it, or `import pypto_jax as pypto`."
         )
     sys.meta_path.insert(0, _Aliases(roots))
+    sys.meta_path.append(_Aliases(_LAST_RESORTS))
     if "torch_npu" in roots:
         when_imported("torch", _add_npu)

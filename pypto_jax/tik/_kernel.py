@@ -214,7 +214,9 @@ class TikKernel(Kernel):
     def _parameters(self) -> tuple[list[str], list[str]]:
         return [x.name for x in self._inputs], []
 
-    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    def _bind(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], writes_inputs: bool = False
+    ) -> Call:
         names, kwargs = self._parameters()[0], self._with_presets(args, kwargs)
         given = dict(zip(names, args, strict=False))
         given |= {name: value for name, value in kwargs.items() if name in names[len(args) :]}
@@ -249,11 +251,13 @@ class TikKernel(Kernel):
                 constants.append(as_size(declared, checked_number(declared, value)))
                 inputs.append([])
             else:
-                inputs.append(_arguments(declared, value, private=True))
+                inputs.append(_arguments(declared, value, private=not writes_inputs))
         outputs = [_arguments(*pair) for pair in zip(self._outputs, outs, strict=True)]
         counts = tuple(map(len, inputs + outputs))
-        key = counts, *workspace.items()
-        record = functools.partial(self._elaborate, counts, constants, dict(workspace))
+        key = counts, writes_inputs, *workspace.items()
+        record = functools.partial(
+            self._elaborate, counts, constants, dict(workspace), writes_inputs
+        )
         return Call([x for group in inputs + outputs for x in group], key, record, tuple(constants))
 
     def _elaborate(
@@ -261,6 +265,7 @@ class TikKernel(Kernel):
         counts: tuple[int, ...],
         numbers: Sequence[int],
         workspace: dict[str, int],
+        writes_inputs: bool,
         slots: Sequence[Slot],
         sizes: Sizes,
     ) -> Recording:
@@ -292,10 +297,11 @@ class TikKernel(Kernel):
         listed = ListedArrays(machine, self._pointed_at, lists)
         machine.block(self._body)
         machine.recorder.where = self._where
-        tensors, returned = iter(arrays.leave()), list[Slot | list[Slot]]()
-        for declared, group in outputs:
+        tensors, returned = iter(arrays.leave(writes_inputs)), list[Slot | list[Slot]]()
+        for declared, group in given if writes_inputs else outputs:
             if isinstance(declared, TensorAddrList):
                 listed.copy_back(group)
+        for declared, group in outputs:
             returned.append(next(tensors) if isinstance(declared, Tensor) else group)
         return Recording(machine.recorder, returned[0] if len(returned) == 1 else tuple(returned))
 
@@ -311,14 +317,17 @@ class TikKernel(Kernel):
         known = {*names, *self._scratch, *(x.name for x in self._outputs)}
         if unknown := [name for name in feed if name not in known]:
             warn(f"feed_dict has entries that {self.name} does not take: {unknown}.")
-        # The feed is left alone, but one array fed as an input and an output stays one.
-        fed = [feed.get(x.name) for x in self._outputs]
-        copies = {id(array): np.array(array) for array in jax.tree.leaves(fed)}
-        inputs, outs = jax.tree.map(lambda x: copies.get(id(x), x), ([feed[n] for n in names], fed))
+        # The run works on copies. One array fed under two names stays one.
+        fed = [feed[name] for name in names], [feed.get(x.name) for x in self._outputs]
+        copies = {id(x): np.array(x) for x in jax.tree.leaves(fed) if hasattr(x, "shape")}
+        inputs, outs = jax.tree.map(lambda x: copies.get(id(x), x), fed)
         sizes = {name: np.size(feed[name]) for name in self._scratch if name in feed}
-        call = self._bind(tuple(inputs), {"out": outs, "workspace": sizes})
+        call = self._bind(tuple(inputs), {"out": outs, "workspace": sizes}, writes_inputs=True)
         results = self._run_checked(
             *self._prepare(call, to_read=True), raises=checking.checks_every_call
         )
+        for array in jax.tree.leaves(fed[0]):
+            if isinstance(array, np.ndarray) and array.flags.writeable:
+                np.copyto(array, copies[id(array)])
         results = [results] if len(outs) == 1 else results
         return jax.tree.map(np.array, list(results)) if outs else [np.zeros(1, np.int64)]

@@ -33,6 +33,8 @@ class Instructions:
         """Move `cburst_num` groups of 16 columns out of L1OUT, dropping their padding rows. `burst_len` counts blocks of `src`. `extend_params` takes `"quantize_params"`, `"bias"` and `"relu"`. """
     def get_overflow_status(self, dst: Scalar) -> None:
         """`dst` is 1 if this core's float arithmetic has overflowed or been invalid, else 0. """
+    def h_abs(self, dst: Tensor, src: Tensor) -> None:
+        """`dst = abs(src)` """
     def h_add(self, dst: Tensor, src0: Number, src1: Number) -> None:
         """`dst = src0 + src1`; `src1` may be a scalar. """
     def h_cast(self, dst: Tensor, src: Tensor, round_mode: str) -> None:
@@ -47,18 +49,30 @@ class Instructions:
         """`dst = scalar` """
     def h_exp(self, dst: Tensor, src: Tensor) -> None:
         """`dst = exp(src)` """
+    def h_ln(self, dst: Tensor, src: Tensor) -> None:
+        """`dst = ln(src)` """
     def h_max(self, dst: Tensor, src0: Number, src1: Number) -> None:
         """`dst = max(src0, src1)`; `src1` may be a scalar. """
     def h_min(self, dst: Tensor, src0: Number, src1: Number) -> None:
         """`dst = min(src0, src1)`; `src1` may be a scalar. """
     def h_mul(self, dst: Tensor, src0: Number, src1: Number) -> None:
         """`dst = src0 * src1`; `src1` may be a scalar. """
+    def h_rec(self, dst: Tensor, src: Tensor) -> None:
+        """`dst = 1 / src` """
     def h_reduce_max(self, dst: Tensor, src: Tensor, axis: int | Sequence[int] | None = None) -> None:
         """The max along `axis`, or of everything. """
+    def h_reduce_min(self, dst: Tensor, src: Tensor, axis: int | Sequence[int] | None = None) -> None:
+        """The min along `axis`, or of everything. """
     def h_reduce_sum(self, dst: Tensor, src: Tensor, axis: int | Sequence[int] | None = None) -> None:
         """The sum along `axis`, or of everything. """
+    def h_relu(self, dst: Tensor, src: Tensor) -> None:
+        """`dst = max(src, 0)` """
+    def h_rsqrt(self, dst: Tensor, src: Tensor) -> None:
+        """`dst = 1 / sqrt(src)` """
     def h_sel(self, dst: Tensor, src0: Number, src1: Number, mask_tensor: Tensor) -> None:
         """`src0` where `mask_tensor` is set, else `src1`. Either may be a scalar. """
+    def h_sqrt(self, dst: Tensor, src: Tensor) -> None:
+        """`dst = sqrt(src)` """
     def h_sub(self, dst: Tensor, src0: Number, src1: Number) -> None:
         """`dst = src0 - src1`; `src1` may be a scalar. """
     def load2dv1(self, dst: Tensor, src: Tensor, index: Whole, repeat_times: Whole, src_stride: Whole, sid: Whole, if_transpose: bool = False) -> None:
@@ -82,7 +96,7 @@ class Instructions:
     def rpn_cor(self, src0: Tensor, src1: Tensor, src0_stride: Whole, src1_stride: Whole, repeat_times: Whole) -> SuppressionFlags:
         """OR into the flags each `src0[a]` for which `src1[a]` is 0, and return them. """
     def rpn_cor_diag(self, dst: Tensor, src: Tensor, ir: SuppressionFlags) -> None:
-        """`dst[b]` is 1 if flag `b` is set, or if bit `b` of `src[a]` is for an earlier `a` that is not suppressed. """
+        """`dst[b]` is 1 if flag `b` is set, or if bit `b` of `src[a]` is for an earlier `a` that is not suppressed. A box never suppresses itself, even if `rpn_cor` was given these very rows. """
     def scalar_abs(self, dst: Scalar, src: Number) -> None:
         """`dst = abs(src)` """
     def scalar_conv(self, round_mode: str, dst: Scalar, src: Number) -> None:
@@ -460,7 +474,7 @@ class Instructions:
     def vec_trans_scatter(self, dst_high_half: bool, src_high_half: bool, dst_list: Sequence[Tensor], src_list: Sequence[Tensor], repeat_times: Whole, dst_rep_stride: Whole, src_rep_stride: Whole) -> None:
         """Transpose the 16 blocks at `src_list` into the 16 at `dst_list`; for 8-bit data, the chosen halves of them. When `repeat_times` is 1, the strides are added once to the addresses. """
     def vector_dup(self, mask: Mask, dst: Tensor, scalar: Number, repeat_times: Whole, dst_blk_stride: Whole, dst_rep_stride: Whole, stride_unit: int = 0, mask_mode: str = 'normal') -> None:
-        """`dst = scalar`
+        """`dst = scalar`. A `dst_blk_stride` of 0 acts as 1.
 
         A repeat is 8 blocks of 32 bytes. `mask` picks its lanes; strides run from start to start. """
     def vexp(self, mask: Mask, dst: Tensor, src: Tensor, repeat_times: Whole, dst_blk_stride: Whole, src_blk_stride: Whole, dst_rep_stride: Whole, src_rep_stride: Whole, stride_unit: int = 0, mask_mode: str = 'normal') -> None:
@@ -513,7 +527,7 @@ class Instructions:
         A repeat is 8 blocks of 32 bytes. `mask` picks its lanes; strides run from start to start. """
     def vmrgch(self, dst: Tensor, src: Tensor, repeat_times: Whole) -> None:
         """Keep the first quarter of each of a repeat's 8 blocks, and pack those densely. """
-    def vmrgsort4(self, dst: Tensor, src_list: Sequence[Tensor], element_lengths: Sequence[Whole], if_exhausted_suspension: bool, valid_bit: int | str, repeat_times: Whole = 1, vms4_sr_scalar_array: ScalarArray | Sequence[Scalar] | None = None) -> None:
+    def vmrgsort4(self, dst: Tensor, src_list: Sequence[Tensor], element_lengths: Sequence[Whole], if_exhausted_suspension: bool, valid_bit: Whole | str, repeat_times: Whole = 1, vms4_sr_scalar_array: ScalarArray | Sequence[Scalar] | None = None) -> None:
         """Merge up to four descending lists. With suspension, stop when one runs out. Further repeats move on by the total length. The last argument receives how many each list gave. """
     def vmul(self, mask: Mask, dst: Tensor, src0: Tensor, src1: Tensor, repeat_times: Whole, dst_blk_stride: Whole, src0_blk_stride: Whole, src1_blk_stride: Whole, dst_rep_stride: Whole, src0_rep_stride: Whole, src1_rep_stride: Whole, stride_unit: int = 0, mask_mode: str = 'normal') -> None:
         """`dst = src0 * src1`

@@ -235,6 +235,7 @@ class Tikdb:
         """The outputs, for inputs given by name. There is no prompt: it runs straight through.
 
         The run is checked, and what that finds is given as warnings.
+        An input that the kernel writes is changed in the NumPy array that was fed.
         An entry under an output's name gives that output's size and first contents, and one under
         a workspace's name gives its size.
         """

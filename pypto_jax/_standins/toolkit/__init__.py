@@ -6,7 +6,7 @@ import importlib
 from types import ModuleType
 from typing import Any
 
-from . import checks, platform, registry, schedule
+from . import acl, adapter, checks, platform, registry, schedule
 
 _TIK = f"{__name__.partition('.')[0]}.tik"
 _EMPTY = ()
@@ -18,6 +18,8 @@ MODULES: dict[str, str | tuple[ModuleType, ...]] = {
     "tbe.tvm": (schedule,),
     "tbe.dsl": _EMPTY,
     "tbe.common": _EMPTY,
+    "tbe.common.context": (registry,),
+    "tbe.common.context.op_context": (registry,),
     "tbe.common.platform": (platform,),
     "tbe.common.platform.platform_info": (platform,),
     "tbe.common.register": (registry,),
@@ -53,6 +55,10 @@ MODULES: dict[str, str | tuple[ModuleType, ...]] = {
     "mindspore": _EMPTY,
     "mindspore.ops": _EMPTY,
     "mindspore.ops.op_info_register": (registry,),
+    "acl": (acl,),
+    "impl": _EMPTY,
+    "impl.util": _EMPTY,
+    "impl.util.platform_adapter": (adapter,),
 }
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "add_compile_info",
     "fusion_manager",
     "get_compile_info",
+    "get_context",
     "op_info_register",
     "register_op_compute",
     "register_operator",
@@ -33,6 +35,11 @@ def add_compile_info(key: str, value: Any) -> None:
 
 def get_compile_info() -> dict[str, Any]:
     return dict(_compile_info)
+
+
+def get_context() -> SimpleNamespace:
+    """The operator's build context, which holds only its compile info."""
+    return SimpleNamespace(add_compile_info=add_compile_info, get_compile_info=get_compile_info)
 
 
 class _FusionManager:

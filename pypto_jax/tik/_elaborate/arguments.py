@@ -225,7 +225,7 @@ class GlobalArrays:
             else:
                 machine.recorder.store(Window.whole(buffer, (buffer.size,)), 0)
 
-    def leave(self) -> list[Slot]:
+    def leave(self, writes_inputs: bool) -> list[Slot]:
         """The outputs."""
         for storage, given in self._slots.items():
             self._check_use(storage, given.buffer)
@@ -236,7 +236,7 @@ class GlobalArrays:
                     where=storage.where,
                 )
         results = [slot or self._slots[storage] for storage, slot in self._outputs]
-        for buffer in dict.fromkeys(slot.buffer for slot in results):
+        for buffer in self._copies if writes_inputs else dict.fromkeys(x.buffer for x in results):
             if buffer in self._copies:
                 self._copy(buffer, self._copies[buffer])
         return results

@@ -195,12 +195,13 @@ def vec_dup(t: Builder, mask: Mask, dst: Tensor, scalar: Number, repeat_times: W
     vector_dup(t, mask, dst, scalar, repeat_times, 1, dst_rep_stride)
 
 
-@instruction(GROUP, FILLS, unconfirmed="The parameters' names.")
+@instruction(GROUP, FILLS, unconfirmed="The parameters' names, and the block stride of 0.")
 def vector_dup(t: Builder, mask: Mask, dst: Tensor, scalar: Number, repeat_times: Whole,
                dst_blk_stride: Whole, dst_rep_stride: Whole, stride_unit: int = 0,
                mask_mode: str = "normal") -> None:
-    """`dst = scalar`"""
-    _record(t, _FILL, {"dst": dst}, (scalar,), (dst_blk_stride,), (dst_rep_stride,),
+    """`dst = scalar`. A `dst_blk_stride` of 0 acts as 1."""
+    stride = t.parameter("dst_blk_stride", dst_blk_stride, 0, SHORT_STRIDE)
+    _record(t, _FILL, {"dst": dst}, (scalar,), (stride + (stride == 0),), (dst_rep_stride,),
             mask, repeat_times, stride_unit, mask_mode)
 
 

@@ -16,13 +16,14 @@ from ..._ascend.chips import FLOATS, ITEMSIZE, SCALARS
 from ...tracing.ir import scalars
 from ...tracing.ir.errors import KernelTypeError, user_location
 from ...tracing.ir.program import Buffer, Window
+from ...tracing.ir.scalars import Index
 from ...tracing.replay.rounding import widen
 from .._elaborate.machine import Machine
 from .._elaborate.memory import Axis, Region
 from .._elaborate.overflow import Overflow, may_overflow, narrow
-from .._elaborate.sweeps import fit, sweep
+from .._elaborate.sweeps import fit, run_function, sweep
 from .._record.builder import Builder, offset_term, size_term
-from .._record.expr import Integer, Number, Whole, number, term_of
+from .._record.expr import Expr, Integer, Number, Whole, number, term_of
 from .._record.scalar import Scalar, ScalarArray, require_scalar
 from .._record.tensor import Tensor, lanes, require_dtype
 from .._tree import Addressing, Assign, Typed
@@ -33,6 +34,7 @@ from .vector import LONG_STRIDE, MAX_REPEATS
 GROUP = "Proposals"
 FIELDS, SCORE, COUNT = 8, 4, 16
 MAX_LIST = 4096
+_MAX_ROWS = 2**17  # Of uint16, in the largest UB.
 _SUPPORT = {"float16": "310", "float32": "310P"}
 
 
@@ -159,6 +161,7 @@ def _run_merge(machine: Machine, suspends: bool, counters: Any, *regions: Region
     recorder, memory = machine.recorder, machine.memory
     # Scalars cannot be assigned inside the loop over repeats, so the counts wait in memory.
     tally = recorder.declare(Buffer("merged", (4,), np.dtype(np.int32), SCALARS.scope))
+    recorder.store(Window.whole(tally), 0)
 
     def body(dst: Region, *sources: Region) -> None:
         sources = tuple(fit(machine, [source], MAX_LIST)[0] for source in sources)
@@ -186,20 +189,23 @@ def vmrgsort4(
     src_list: Sequence[Tensor],
     element_lengths: Sequence[Whole],
     if_exhausted_suspension: bool,
-    valid_bit: int | str,
+    valid_bit: Whole | str,
     repeat_times: Whole = 1,
     vms4_sr_scalar_array: ScalarArray | Sequence[Scalar] | None = None,
 ) -> None:
     """Merge up to four descending lists. With suspension, stop when one runs out. Further repeats
     move on by the total length. The last argument receives how many each list gave."""
-    is_text = isinstance(valid_bit, str) and set(valid_bit) <= {"0", "1"} and valid_bit
-    used = int(
-        t.choice("valid_bit", int(str(valid_bit), 2) if is_text else valid_bit, (3, 7, 15))
-    ).bit_length()
+    if isinstance(valid_bit, str) and valid_bit and set(valid_bit) <= {"0", "1"}:
+        valid_bit = int(valid_bit, 2)
+    is_run_time = isinstance(valid_bit, Expr)
+    used = 4 if is_run_time else int(t.choice("valid_bit", valid_bit, (3, 7, 15))).bit_length()
     if not all(isinstance(x, list | tuple) and len(x) >= used for x in (src_list, element_lengths)):
         raise t.error(f"src_list and element_lengths need {used} entries.", kind=KernelTypeError)
     sources = {f"src_list[{k}]": src_list[k] for k in range(used)}
     count = _repeats(t, repeat_times, dst=dst, **sources)
+    if is_run_time:  # A list that is switched off is an empty one, whatever its length says.
+        bits = t.parameter("valid_bit", valid_bit, 3, 15)
+        element_lengths = [n * (bits >> k & 1) for k, n in enumerate(element_lengths[:used])]
     lengths = [t.parameter("a list's length", n, 0, MAX_LIST) for n in element_lengths[:used]]
     total, alignment = sum(lengths), FIELDS * ITEMSIZE[dst.dtype]
 
@@ -222,6 +228,12 @@ class SuppressionFlags:
 
     def __init__(self, t: Builder) -> None:
         self._storage = t.register("rpn_cor_ir", "uint16", 1)
+        self._setters = t.register("rpn_cor_ir's rows", "int32", COUNT)
+
+    def _rows(self, count: Integer, is_target: bool = False) -> Addressing:
+        """For each flag, the address of the only row that set it, or else 0."""
+        axes = (size_term(count), size_term(0)), (size_term(COUNT), size_term(1))
+        return Addressing(self._setters, "int32", offset_term(0), axes, is_target)
 
     def _lanes(self, count: Integer, is_target: bool = False) -> Addressing:
         axes = ((size_term(count), size_term(0)),)
@@ -233,11 +245,55 @@ def _with_overlaps(flags: Array, rows: Array, suppressed: Array) -> Array:
     return flags | lax.reduce(kept, np.uint16(0), lax.bitwise_or, (1,))
 
 
+def _bits(words: Array) -> Array:
+    return words[..., None] >> np.arange(COUNT, dtype=np.uint16) & 1
+
+
+def _address(machine: Machine, rows: Region) -> Index:
+    """A number above 0 for the first of the rows, which no other row in UB has."""
+    return (list(machine.memory.buffers).index(rows.storage) + 1) * _MAX_ROWS + rows.offset
+
+
+def _only_setters(old: Array, flags: Array, rows: Array, suppressed: Array, start: Array) -> Array:
+    sets = _bits(jnp.where(suppressed == 0, rows, 0)) != 0
+    count = jnp.sum(sets, 1, dtype=np.int32)
+    addresses = start + np.arange(COUNT, dtype=np.int32)[:, None]
+    row = jnp.sum(jnp.where(sets, addresses, 0), 1, dtype=np.int32)
+    is_only = (count == 1) & ((_bits(flags) == 0) | (old == row))
+    return jnp.where(count == 0, old, jnp.where(is_only, row, 0))
+
+
+def _run_cor(machine: Machine, *regions: Region) -> None:
+    memory, compute = machine.memory, machine.recorder.compute
+
+    def body(setters: Region, flags: Region, rows: Region, suppressed: Region) -> None:
+        old, *operands = map(memory.read, (setters, flags, rows, suppressed))
+        start = machine.scalars.array(_address(machine, rows), "int32")
+        memory.write(setters, compute(machine.name, _only_setters, old, *operands, start))
+        memory.write(flags, compute(machine.name, _with_overlaps, *operands))
+
+    sweep(machine, regions, body, in_order=True)
+
+
+def _suppressed_by_others(flags: Array, setters: Array, rows: Array, start: Array) -> Array:
+    """A box overlaps itself, so a flag that only the box's own row set does not count."""
+    boxes = np.arange(COUNT, dtype=np.int32)
+    own = jnp.where(setters == start + boxes, (1 << boxes).astype(np.uint16), 0)
+    return _suppressed(flags & ~jnp.sum(own, 1, dtype=np.uint16), rows)
+
+
+def _run_diagonal(
+    machine: Machine, dst: Region, flags: Region, setters: Region, rows: Region
+) -> None:
+    start = machine.scalars.array(_address(machine, rows), "int32")
+    run_function(machine, _suppressed_by_others, (), dst, flags, setters, rows, start)
+
+
 def _suppressed(flags: Array, rows: Array) -> Array:
     for box in range(COUNT):
         later = np.uint16(0xFFFF & ~((2 << box) - 1))
         flags |= jnp.where(flags >> box & 1, 0, rows[:, box] & later)
-    return flags[:, None] >> np.arange(COUNT, dtype=np.uint16) & 1
+    return _bits(flags)
 
 
 _BIT_DETAILS = "The order and meaning of the bits."
@@ -248,6 +304,7 @@ def set_rpn_cor_ir(t: Builder, number: Whole) -> SuppressionFlags:
     """Set the 16 suppression flags, and return them."""
     flags = SuppressionFlags(t)
     apply(t, identity, flags._lanes(1, True), scalar_operand(t, "number", number, "uint16"))
+    apply(t, identity, flags._rows(1, True), scalar_operand(t, "number", 0, "int32"))
     return flags
 
 
@@ -267,17 +324,17 @@ def rpn_cor(
     for role, tensor, stride in (("src0", src0, src0_stride), ("src1", src1, src1_stride)):
         step = t.parameter(f"{role}_stride", stride, 0, LONG_STRIDE) * COUNT
         sources.append(lanes(t, role, tensor, ((count, step), (COUNT, 1))))
-    apply(t, _with_overlaps, flags._lanes(count, True), flags._lanes(count), *sources)
+    t.call(_run_cor, flags._rows(count, True), flags._lanes(count, True), *sources)
     return flags
 
 
 @instruction(GROUP, ["uint16"], unconfirmed=_BIT_DETAILS)
 def rpn_cor_diag(t: Builder, dst: Tensor, src: Tensor, ir: SuppressionFlags) -> None:
     """`dst[b]` is 1 if flag `b` is set, or if bit `b` of `src[a]` is for an earlier `a` that is not
-    suppressed."""
+    suppressed. A box never suppresses itself, even if `rpn_cor` was given these very rows."""
     require_dtype(t, ["uint16"], dst=dst, src=src)
     if not isinstance(ir, SuppressionFlags):
         raise t.error("the last argument must be what rpn_cor returned.", kind=KernelTypeError)
     axes = (1, 0), (COUNT, 1)
     target = lanes(t, "dst", dst, axes, is_target=True)
-    apply(t, _suppressed, target, ir._lanes(1), lanes(t, "src", src, axes))
+    t.call(_run_diagonal, target, ir._lanes(1), ir._rows(1), lanes(t, "src", src, axes))

@@ -35,6 +35,7 @@ from .elementwise import BINARY, UNARY, identity, rounded
 from .reductions import KINDS
 
 GROUP = "Whole tensors"
+_EXISTS = "That the instruction exists."
 _MASK_LAYOUT = "A mask tensor has one unsigned element, 1 or 0, for each lane."
 
 
@@ -118,13 +119,13 @@ def _arithmetic(name: str, unconfirmed: str = "") -> None:
         _record(t, rounded, dst, sources, dtype, formula=op.formula, dtype=np.dtype(dtype))
 
 
-@instruction(GROUP, FLOATS)
-def h_exp(t: Builder, dst: Tensor, src: Tensor) -> None:
-    """`dst = exp(src)`"""
-    dtype = require_dtype(t, FLOATS, dst=dst, src=src)
-    _record(
-        t, rounded, dst, {"src": src}, dtype, formula=UNARY["exp"].formula, dtype=np.dtype(dtype)
-    )
+def _unary(name: str, unconfirmed: str = "") -> None:
+    op = UNARY[name]
+
+    @instruction(GROUP, FLOATS, f"h_{name}", f"`dst = {op.result}`", unconfirmed)
+    def record(t: Builder, dst: Tensor, src: Tensor) -> None:
+        dtype = require_dtype(t, FLOATS, dst=dst, src=src)
+        _record(t, rounded, dst, {"src": src}, dtype, formula=op.formula, dtype=np.dtype(dtype))
 
 
 @instruction(GROUP)
@@ -176,8 +177,10 @@ def _run_reduce(machine: Machine, kind: str, axes: tuple[int, ...], *regions: Re
     write_result(machine, dst, _along, [x], {"kind": kind, "axes": axes})
 
 
-def _reduction(name: str, kind: str) -> None:
-    @instruction(GROUP, FLOATS, f"h_reduce_{name}", f"The {name} along `axis`, or of everything.")
+def _reduction(name: str, kind: str, unconfirmed: str = "") -> None:
+    summary = f"The {name} along `axis`, or of everything."
+
+    @instruction(GROUP, FLOATS, f"h_reduce_{name}", summary, unconfirmed)
     def record(
         t: Builder, dst: Tensor, src: Tensor, axis: int | Sequence[int] | None = None
     ) -> None:
@@ -193,6 +196,11 @@ def _reduction(name: str, kind: str) -> None:
 for _name in ("sub", "mul", "div"):
     _arithmetic(_name)
 for _name in ("add", "max", "min"):
-    _arithmetic(_name, "That the instruction exists.")
+    _arithmetic(_name, _EXISTS)
+for _name in ("exp", "ln"):
+    _unary(_name)
+for _name in ("abs", "relu", "rec", "sqrt", "rsqrt"):
+    _unary(_name, _EXISTS)
 _reduction("sum", "add")
 _reduction("max", "max")
+_reduction("min", "min", _EXISTS)

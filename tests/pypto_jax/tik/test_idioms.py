@@ -266,3 +266,17 @@ def test_20_keyword_calls(t):
     t.vec_muls(mask=128, dst=ub, src=ub, scalar=2, repeat_times=1, **strides)
     t.expect(ub, 2 * x)
     t.verify()
+
+
+@pytest.mark.parametrize("view", ["float32", "uint16"])
+def test_start_debug_writes_an_input_back_and_a_call_does_not(view):
+    t = tik.Tik()
+    x, y = (t.Tensor("float32", (16,), tik.scope_gm, name) for name in "xy")
+    ub = t.Tensor("float32", (16,), tik.scope_ubuf, "ub")
+    t.data_move(ub, x, 0, 1, 2, 0, 0)
+    t.data_move(y, ub, 0, 1, 2, 0, 0)
+    t.data_move(x.reinterpret_cast_to(view), ub[8:].reinterpret_cast_to(view), 0, 1, 1, 0, 0)
+    kernel, data, first = t.BuildCCE("shift", [x], [y]), np.arange(16, dtype=F32), [*range(16)]
+    assert kernel(data).tolist() == data.tolist() == first
+    assert t.tikdb.start_debug({"x": data})[0].tolist() == first
+    assert data.tolist() == first[8:] * 2

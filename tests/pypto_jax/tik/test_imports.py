@@ -192,3 +192,32 @@ def test_parameter_checks():
     ):
         with pytest.raises(KernelError):
             bad()
+
+
+def test_the_adapter_the_context_and_acl():
+    import acl
+    import tbe
+    from impl.util.platform_adapter import tbe_context, tbe_platform, tik
+
+    tbe_platform.set_current_compile_soc_info("Ascend310P3")
+    assert acl.get_soc_name() == "Ascend310P3" and tik is pypto_jax.tik
+    tbe.common.context.get_context().add_compile_info("vars", {"cores": 8})
+    assert tbe_context.get_context().get_compile_info()["vars"] == {"cores": 8}
+
+
+@pytest.mark.parametrize("has_adapter", [False, True])
+def test_a_users_impl_package_comes_first(has_adapter, tmp_path, monkeypatch):
+    def forget():
+        for name in [name for name in sys.modules if name.partition(".")[0] == "impl"]:
+            del sys.modules[name]
+
+    (tmp_path / "impl/util").mkdir(parents=True)
+    (tmp_path / "impl/own.py").write_text("from impl.util.platform_adapter import tik")
+    if has_adapter:
+        (tmp_path / "impl/util/platform_adapter.py").write_text("tik = 'theirs'")
+    monkeypatch.syspath_prepend(tmp_path)
+    forget()
+    from impl.own import tik
+
+    forget()
+    assert tik == ("theirs" if has_adapter else pypto_jax.tik)

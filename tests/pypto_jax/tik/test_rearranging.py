@@ -347,3 +347,51 @@ def test_conv2d(dtype, wide, depth):
     t.fixpipe(out := t.new(wide, (2, 16, 16), tik.scope_gm), sums, 2, 32, 0, 0)
     t.expect(out, columns(np.array(expected)))
     t.verify()
+
+
+@pytest.mark.parametrize("is_earlier_box", [False, True])
+def test_a_box_does_not_suppress_itself(is_earlier_box):
+    """Box 0 overlaps itself and box 2. The same bits in an earlier box's row do suppress it."""
+    t, overlaps = Bench(), np.array([0b101, *(1 << np.arange(1, 16))], np.uint16)
+    rows, kept = t.put(np.tile(overlaps, 2)), t.put(np.array([0, *[1] * 15] * 2, np.uint16))
+    t.set_rpn_cor_ir(0)
+    start = t.unknown(0 if is_earlier_box else 16)
+    flags = t.rpn_cor(rows[start], kept, 1, 1, 1 + is_earlier_box)
+    t.rpn_cor_diag(dst := t.new("uint16", 16), rows[16], flags)
+    t.expect(dst, [is_earlier_box, 0, 1, *[0] * 13])
+    t.verify()
+
+
+def test_a_fill_takes_a_block_stride_of_0_for_1():
+    t = Bench()
+    for stride in (0, t.unknown(0)):
+        t.vector_dup(40, dst := t.put(np.zeros(128, F32)), 7, 2, stride, 8)
+        t.expect(dst, 7 * (np.arange(128) % 64 < 40))
+    t.verify()
+
+
+@pytest.mark.parametrize(("used", "is_scalar"), [(2, False), (2, True), (3, True), (4, True)])
+def test_a_merge_of_the_lists_that_valid_bit_names(used, is_scalar):
+    t, scores = Bench(), np.arange(32, 0, -1).reshape(8, 4).T
+    lists = [t.put(np.repeat(each, 8).astype(F16)) for each in scores]
+    bits, counts = 2**used - 1, t.ScalarArray("int64", 4)
+    dst = t.put(np.zeros(256, F16))
+    t.vmrgsort4(dst, lists, [8] * 4, False, t.unknown(bits) if is_scalar else bits, 1, counts)
+    t.expect(dst, np.pad(-np.sort(-scores[:used], None), (0, 32 - 8 * used)).repeat(8))
+    t.expect_values([*counts], [8] * used + [0] * (4 - used))
+    t.verify()
+    assert {finding.kind for finding in t.kernel.findings(*t.feed.values())} <= {"overhang"}
+
+
+def test_whole_tensor_functions():
+    t, x = Bench(), noise(0, (4, 6), F32)
+    positive = abs(x) + 1
+    cases = {"abs": (x, abs(x)), "relu": (x, x.clip(0)), "ln": (positive, np.log(positive))}
+    for name, power in (("rec", -1), ("sqrt", 0.5), ("rsqrt", -0.5)):
+        cases[name] = positive, positive**power
+    for name, (given, expected) in cases.items():
+        getattr(t, f"h_{name}")(dst := t.new(F32, (4, 6)), t.put(given))
+        t.expect(dst, expected, rtol=1e-6)
+    t.h_reduce_min(dst := t.new(F32, 4), t.put(positive)[:, 1:], 1)
+    t.expect(dst, positive[:, 1:].min(1))
+    t.verify()
