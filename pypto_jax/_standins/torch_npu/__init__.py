@@ -6,7 +6,9 @@ import torch
 
 from . import npu, profiler
 from ._missing import missing_from
-from ._operators import *  # noqa: F403
+from ._operators import OPERATORS
+
+globals().update(OPERATORS)
 
 __version__ = torch.__version__.partition("+")[0]
 __getattr__ = missing_from("torch_npu")

@@ -381,68 +381,16 @@ def test_a_graph_does_nothing_until_it_is_replayed():
     assert (total.tolist(), count.item()) == ([4, 4, 4], 2)
 
 
-def test_reference_operators():
-    import torch_npu
-
-    x, y, cos, sin = np.random.default_rng(0).standard_normal((4, 3, 8), np.float32)
-    x[2] = 0
-    gamma = y[0]
-
-    def rms(v, gamma=gamma):
-        scale = 1 / np.sqrt((v * v).mean(-1, keepdims=True) + 1e-6)
-        return v * scale * gamma, scale
-
-    def turned(v, pairs):
-        out = v * cos
-        for a, b in pairs:
-            out[:, a] -= v[:, b] * sin[:, a]
-            out[:, b] += v[:, a] * sin[:, b]
-        return out
-
-    halves, neighbours = [(k, k + 4) for k in range(4)], [(k, k + 1) for k in range(0, 8, 2)]
-    scale = np.abs(y * gamma).max(-1) / 127
-    cases = [
-        ("rms_norm", (x, gamma), {}, rms(x)),
-        ("gemma_rms_norm", (x, gamma), {}, rms(x, 1 + gamma)),
-        ("add_rms_norm", (x, y, gamma), {}, (*rms(x + y), x + y)),
-        ("swiglu", (x,), {"dim": -1}, x[:, :4] / (1 + np.exp(-x[:, :4])) * x[:, 4:]),
-        ("rotary_mul", (x, cos, sin), {}, turned(x, halves)),
-        ("rotary_mul", (x, cos, sin), {"rotary_mode": "interleave"}, turned(x, neighbours)),
-        ("interleave_rope", (x, cos, sin), {}, turned(x[:, [0, 2, 4, 6, 1, 3, 5, 7]], halves)),
-        ("dynamic_quant", (0 * x,), {}, (np.zeros((3, 8), np.int8), np.zeros(3, np.float32))),
-        (
-            "dynamic_quant",
-            (y,),
-            {"smooth_scales": torch.tensor(gamma)},
-            (np.rint(y * gamma / scale[:, None]).astype(np.int8), scale),
-        ),
-        ("format_cast", (x,), {"acl_format": 29}, x),
-        ("dtype_cast", (x,), {"dtype": torch.float16}, x.astype(np.float16)),
-        ("silu", (x,), {}, x / (1 + np.exp(-x))),
-        ("fast_gelu", (x,), {}, x / (1 + np.exp(-1.702 * x))),
-    ]
-    for name, arrays, options, expected in cases:
-        for home in (torch_npu, torch.ops.npu):
-            got = getattr(home, f"npu_{name}")(*(torch.tensor(a).npu() for a in arrays), **options)
-            torch.testing.assert_close(got, torch.utils._pytree.tree_map(torch.tensor, expected))
-    q, k, *angles = map(torch.tensor, (x, y, cos, sin))
-    torch_npu.npu_apply_rotary_pos_emb(q, k, *angles)
-    np.testing.assert_allclose([q, k], [turned(x, halves), turned(y, halves)], atol=1e-6)
-    got = torch_npu.npu_scatter_nd_update(torch.zeros(2, 2), torch.tensor([[1, 0]]), torch.ones(1))
-    assert got.tolist() == [[0, 0], [1, 0]]
-    assert torch_npu.get_npu_format(torch_npu.npu_format_cast(q, torch_npu.Format.FRACTAL_NZ)) == 29
-
-
 def test_the_rest_says_that_it_is_missing():
     import torch_npu
-    from torch_npu import npu_fusion_attention  # As transformers does.
+    from torch_npu import npu_ffn  # As transformers does.
 
     x = torch.ones(2, 2)
     for use in (
-        lambda: npu_fusion_attention(x),
+        lambda: npu_ffn(x),
         lambda: torch_npu.npu_moe_init_routing(x),
         lambda: torch.npu.get_npu_overflow_flag(),
-        lambda: torch_npu.npu_dynamic_quant(x, dst_type=torch.quint4x2),
+        lambda: torch_npu.npu_dynamic_quant(x, dst_type=torch.float8_e5m2),
     ):
         with pytest.raises(pypto.KernelError, match="is missing"):
             use()

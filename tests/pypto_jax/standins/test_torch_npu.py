@@ -17,9 +17,9 @@ def run(script, cwd):
 
 @pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
 def test_host_code(marks):
-    programs = pathlib.Path(__file__).with_name("npu_programs.py")
+    programs = sorted(pathlib.Path(__file__).parent.glob("npu_*.py"))
     switch = ["-p", "pypto_jax._pytest_plugin", "--pypto-jax", "--show-capture=no", "-m", marks]
-    result = python("-m", "pytest", "-q", *switch, programs, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    result = python("-m", "pytest", "-q", *switch, *programs, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
     assert result.returncode == 0, result.stdout + result.stderr
 
 

@@ -171,8 +171,9 @@ def test_14_outputs_alias_inputs(t):
     kernel, x = t.BuildCCE("bump", [table], [out]), np.ones((4, 8), F32)
     expected, on_device = x + (np.arange(4) == 1)[:, None], jnp.ones((4, 8))
     np.testing.assert_array_equal(kernel(on_device, out=on_device), expected)
-    np.testing.assert_array_equal(t.tikdb.start_debug({"table": x, "out": x})[0], expected)
-    assert on_device.is_deleted() and (x == 1).all()
+    fed = x.copy()
+    np.testing.assert_array_equal(t.tikdb.start_debug({"table": fed, "out": fed})[0], expected)
+    assert on_device.is_deleted() and (fed == expected).all()
     assert kernel(x, out=x) is x and (x == expected).all()
 
 
