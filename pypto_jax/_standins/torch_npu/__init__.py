@@ -13,6 +13,9 @@ globals().update(OPERATORS)
 __version__ = torch.__version__.partition("+")[0]
 __getattr__ = missing_from("torch_npu")
 
+# Dtypes that torch lacks are numbers. Programs compare with them; every operator refuses them.
+hifloat8, float4_e2m1fn_x2, float4_e1m2fn_x2 = 290, 296, 297
+
 
 class Format(enum.IntEnum):
     """Physical layouts, for `npu_format_cast`."""

@@ -29,7 +29,7 @@ def test_the_names_exist():
 def test_instructions_and_their_ops_agree():
     t, (a, b) = Bench(), abs(noise(0, (2, 1, 64), "float32")) + 1
     x, y, pairs = t.put(a), t.put(b), {row[0][0]: zip(*row, strict=True) for row in ROWS}
-    a, b = pypto.from_torch(a), pypto.from_torch(b)
+    a, b = pypto.from_numpy(a), pypto.from_numpy(b)
     for first, sources, strides, operands in [
         ("vadd", (x, y), (1, 1, 1, 8, 8, 8), (a, b)),
         ("vadds", (x, 1.5), (1, 1, 8, 8), (a, 1.5)),

@@ -106,6 +106,8 @@ def get_npu_format(input: Tensor) -> int:
 
 @operator()
 def npu_dtype_cast(input: Tensor, dtype: torch.dtype) -> Tensor:
+    if not isinstance(dtype, torch.dtype):
+        raise Unimplemented(f"`dtype={dtype!r}`")
     return input.to(dtype)
 
 

@@ -162,6 +162,8 @@ def npu_grouped_matmul(
     tuning_config: list[int] | None = None,
 ) -> list[Tensor]:
     """A product for each group. A list has a tensor for each, or one that holds them all."""
+    if not (x and weight):
+        raise KernelValueError("npu_grouped_matmul needs a tensor in `x`, and one in `weight`.")
     activation = _ACTIVATIONS[choice("act_type", act_type or 0, _ACTIVATIONS)]
     dtype = choice("output_dtype", output_dtype, _OUTPUTS) or x[0].dtype
     kind = choice("group_list_type", group_list_type or 0, (0, 1, 2))

@@ -43,6 +43,7 @@ def npu_anti_quant(
 ) -> Tensor:
     """`(x + offset) * scale`"""
     choice("src_dtype", src_dtype, (None, INT4 if x.dtype == torch.int32 else x.dtype))
+    choice("dst_dtype", dst_dtype, (None, torch.float16, torch.bfloat16, torch.float32))
     return restored(x, scale, offset).to(dst_dtype or torch.float16)
 
 
