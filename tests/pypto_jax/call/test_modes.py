@@ -1,5 +1,7 @@
 """Long kernels: only the modes that a call takes are compiled, and seldom run code lightly."""
 
+import gc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,6 +21,7 @@ X = np.random.default_rng(0).standard_normal((21, 150), np.float32)
 def compiled(monkeypatch):
     texts, compile_text = [], loader.compile_text
     loader.process()
+    gc.collect()  # The loader would reuse what an earlier test has left, until it is collected.
     monkeypatch.setattr(loader, "compile_text", lambda *a: texts.append(a) or compile_text(*a))
     return texts
 
