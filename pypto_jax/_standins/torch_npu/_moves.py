@@ -88,7 +88,12 @@ def watch() -> None:
     """Until a program first puts something on an NPU, its tensors are torch's own."""
     if not _tracking.is_on():
         torch.Tensor.device = property(_device)
-        methods = {"to": _to, "cpu": _cpu, "type_as": _type_as, "get_device": _get_device}
+        methods: dict[str, Any] = {
+            "to": _to,
+            "cpu": _cpu,
+            "type_as": _type_as,
+            "get_device": _get_device,
+        }
         for name, method in methods.items():
             setattr(torch.Tensor, name, functools.wraps(getattr(_BASE, name))(method))
         torch.nn.Module.cpu, torch.nn.Module.to = _module_cpu, _module_moved

@@ -66,5 +66,5 @@ def test_a_missing_folder_or_package_is_named(folder, monkeypatch):
     with pytest.raises(KernelError, match="no file .*absent"):
         gpt2.load(str(folder / "absent"))
     monkeypatch.setitem(sys.modules, "safetensors", None)
-    with pytest.raises(KernelError, match=r"pypto_jax\[models\]"):
+    with pytest.raises(KernelError, match=r"\.\[models\]"):
         gpt2.load(folder)
