@@ -368,6 +368,7 @@ def test_what_is_not_implemented_is_refused_by_name():
         ),
         ("fusion_attention", (x, x, x, 1, "BSH", None, x), {}, "`padding_mask`"),
         ("moe_init_routing_v2", (x[0], x[0].int()), {"quant_mode": 9}, "`quant_mode=9`"),
+        ("quant_matmul", (x.char(), x.int(), x), {}, "torch.int8 and torch.int32"),
         ("incre_flash_attention", (x, x, x), {"actual_seq_lengths": [3]}, "at most 2"),
     ]:
         with pytest.raises(pypto.KernelError, match=text):

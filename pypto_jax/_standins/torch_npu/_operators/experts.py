@@ -98,9 +98,9 @@ def npu_moe_init_routing_v2(
         0,
         expert_num if expert_num > 0 else int(experts.max()) + 1,
     )
-    experts = torch.where((experts >= first) & (experts < end), experts, end) - first
-    ranked, order = experts.sort(stable=True)
-    counts = torch.bincount(experts, minlength=end - first + 1)
+    ranked, order = torch.where(experts < first, 2**31, experts).sort(stable=True)
+    ranked = ranked.clamp(max=end) - first  # Those outside the range are last, as one expert.
+    counts = torch.bincount(ranked, minlength=end - first + 1)
     slots, is_kept = torch.arange(len(order)), ranked < end - first
     shape = [min(active_num, len(order)) if active_num > 0 else len(order)]
     if pads:
@@ -121,8 +121,9 @@ def npu_moe_init_routing_v2(
     if quant_mode == 0:
         rows = quantised(plus(times(rows.float(), scale), offset))
     elif quant_mode == 1:
-        smooth = scale if scale is None or len(scale) == 1 else scale[ranked[is_kept]]
-        rows, scales = by_rows(times(rows.float(), smooth))
+        if scale is not None and len(scale) != 1:
+            scale = scale.reshape(-1, x.shape[1])[ranked[is_kept]]
+        rows, scales = by_rows(times(rows.float(), scale))
     elif scale is not None:
         scales = scale[tokens]
     counts = _token_counts(counts[:-1], 1 if pads else kind, first, expert_num)

@@ -64,8 +64,9 @@ def _integer_product(
     bias: Tensor | None,
 ) -> Tensor:
     """An integer bias is added before the scales, and any other after them."""
-    for name, operand in (("x", x), ("weight", weight)):
-        choice(f"{name}.dtype", operand.dtype, (torch.int8, torch.int32))
+    # int8 times int4 is no plain product on the chip: it takes a correction in place of a bias.
+    if x.dtype != weight.dtype or x.dtype not in (torch.int8, torch.int32):
+        raise Unimplemented(f"a product of {x.dtype} and {weight.dtype}")
     if scale is not None and scale.shape[:-1].numel() > 1:
         raise Unimplemented("a `scale` for each group of rows")
     y = unpacked(x).double() @ unpacked(weight).double()  # Exact, and faster than in integers.
