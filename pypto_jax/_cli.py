@@ -26,6 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("demo", help="run a kernel in each language, and check it against NumPy")
+    commands.add_parser("selftest", help="check and time the library on JAX's device, for a report")
     run = commands.add_parser("run", help="run a program that imports pypto, tbe or te, unchanged")
     run.add_argument("--check", action="store_true", help="run every kernel with every check on")
     run.add_argument(
@@ -47,6 +48,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         from ._demo import demo
 
         return demo()
+    if options.command == "selftest":
+        from ._selftest import selftest
+
+        return selftest()
     if not options.script.is_file():
         run.error(f"{options.script} is not a file")
     chip, sums = options.chip or DEFAULT_CHIP, options.estimate or options.trace is not None

@@ -243,6 +243,7 @@ class Kernel(Tunable):
         find_nans: bool | None = None,
         cpu: Literal["auto", "native", "xla"] | None = None,
         chip: str | None = None,
+        pallas: bool | None = None,
     ) -> Self:
         """A copy of this kernel with other settings.
 
@@ -252,6 +253,7 @@ class Kernel(Tunable):
         also warns of each op that makes a NaN or an infinity, the first one first. `cpu` forces
         native loops or the form that XLA compiles, where "auto" takes the faster. With a `chip`,
         such as "Ascend910B1", `check` uses its rules, and warns of all that would not run there.
+        `pallas=False` runs plain XLA in place of any Pallas kernel, on a GPU or TPU above all.
         """
         if chip is not None:
             find_soc(chip, "AiCore")
@@ -263,6 +265,7 @@ class Kernel(Tunable):
             "find_nans": find_nans,
             "cpu": cpu,
             "chip": chip,
+            "pallas": pallas,
         }
         settings = replace(self._settings, **{k: v for k, v in given.items() if v is not None})
         if not settings.steps <= STEPS:

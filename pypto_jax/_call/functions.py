@@ -339,7 +339,8 @@ class Recorded(ArrayFunction):
         if self.template:
             return self.template.reordered(order).at(self.sizes)
         parameters = tuple(self.source.parameters[k] for k in order)
-        return function_of(replace(self.source, parameters=parameters), self.steps, self.cpu)
+        source = replace(self.source, parameters=parameters)
+        return function_of(source, self.steps, self.cpu, self._uses_pallas)
 
     @functools.cached_property
     def overwritten(self) -> frozenset[int]:

@@ -103,6 +103,7 @@ class Settings:
     cpu: str = "auto"
     embeds_captures: bool = False  # Whether captured arrays are constants, and no operands.
     chip: str | None = None
+    pallas: bool = True
 
 
 class Arguments:
@@ -195,7 +196,8 @@ class Signature:
         """The one to run, which other kernels may share."""
         if self.template and not self.settings.fp32:
             return self.template.function.at(self.sizes)
-        return function_of(self.program, self.settings.steps, self.settings.cpu)
+        settings = self.settings
+        return function_of(self.program, settings.steps, settings.cpu, settings.pallas)
 
     @functools.cached_property
     def checked(self) -> Callable[[Checks], Checked]:
