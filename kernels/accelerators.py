@@ -7,9 +7,10 @@ import functools
 import math
 from collections.abc import Sequence
 
+from ..tracing.analysis.traffic import multiply_adds
 from ..tracing.ir import scalars
 from ..tracing.ir.effects import writes
-from ..tracing.ir.program import TEMPORARY, Block, For, Level, Program
+from ..tracing.ir.program import TEMPORARY, Block, Compute, For, Level, Program
 from ..tracing.passes.optimise import Optimised, as_written, optimise
 from . import forms
 from .backend import Backend, Target
@@ -22,6 +23,10 @@ _PIPELINED_BYTES = 16 * 2**20
 # and takes _LAUNCH. A serial loop shorter than _LONG is not worth restructuring.
 _LAUNCH, _LONG = 16, 1024
 
+# In multiply-adds. A product this large outweighs the launches that fusing it would save.
+_LARGE_PRODUCT = 2**30
+
+_LIBRARY = "one large product, which XLA gives to the vendor's tuned code"
 _IN_ORDER = "a kernel would run this long loop in order, and XLA runs its trips side by side"
 
 
@@ -40,7 +45,7 @@ def accelerated(
         unsplit = optimise(optimised.recorded, optimised.steps - {"split"}).tiled
         stages = max(stages, stages_of(unsplit, build), key=_parallelism)
     if platform == "gpu":
-        stages = [_in_parallel(stage, optimised.steps) for stage in stages]
+        stages = [_in_parallel(_by_library(stage), optimised.steps) for stage in stages]
     stages = [
         stage if stage.launch else stage._replace(program=_batched(stage.program, optimised.steps))
         for stage in stages
@@ -68,6 +73,16 @@ def _delay(stages: Sequence[Stage]) -> int:
         _trips(part.body) // math.prod(launch.grid) if launch else _LAUNCH * (1 + _trips(part.body))
         for part, launch, _ in stages
     )
+
+
+def _by_library(stage: Stage) -> Stage:
+    """The stage as plain XLA, if it is one large product and the work around it."""
+    program = stage.program
+    products = [n for s in program.body if isinstance(s, Compute) and (n := multiply_adds(s))]
+    is_one = len(products) == 1 and not program.has_control_flow
+    if not stage.launch or not is_one or scalars.upper_bound(products[0]) < _LARGE_PRODUCT:
+        return stage
+    return Stage(program, None, tuple((s, _LIBRARY) for s in program.body))
 
 
 def _in_parallel(stage: Stage, steps: frozenset[str]) -> Stage:

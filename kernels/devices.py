@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -53,6 +54,19 @@ _BY_KIND = {
     **{kind: Accelerator("tpu", kind, 64 * MIB) for kind in ("TPU v5", "TPU v5p", "TPU7x")},
     **{accelerator.kind: accelerator for accelerator in ACCELERATORS.values()},
 }
+# A GPU that is not listed is taken for the latest of these that its compute capability reaches.
+_FAMILIES = (
+    _LEAST["cuda"],
+    *(accelerator for accelerator in ACCELERATORS.values() if accelerator.capability),
+    Accelerator("cuda", "NVIDIA A10", 99 * KIB, (8, 6), 72, 6 * MIB),
+    Accelerator("cuda", "NVIDIA GeForce RTX 5070", 99 * KIB, (12, 0), 48, 48 * MIB),
+)
+
+
+def skip_cuda_checks_without_a_gpu() -> None:
+    """With only CUDA's compiler installed, JAX's plugin would print a traceback about cuDNN."""
+    if not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/nvidia0", "/dev/dxg"))):
+        os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
 
 
 def abstract_device(device: Accelerator) -> jax.sharding.AbstractDevice:
@@ -72,9 +86,13 @@ def _described(device: Any) -> Accelerator:
     known = _of_kind(backend, device.device_kind)
     if backend != "cuda" or not version:
         return known
+    capability = tuple(map(int, version.split(".")))
+    if known.kind not in _BY_KIND:
+        older = (family for family in _FAMILIES if family.capability <= capability)
+        known = replace(max(older, key=lambda family: family.capability), kind=known.kind)
     return replace(
         known,
-        capability=tuple(map(int, version.split("."))),
+        capability=capability,
         fast_bytes=getattr(device, "shared_memory_per_block_optin", known.fast_bytes),
         cores=getattr(device, "core_count", known.cores),
     )

@@ -62,7 +62,7 @@ _GPU_SIZES = {
     "gpu:t4": (1024, 16, 320),
 }
 _TPU_SLICES = {4: "2x2", 8: "2x4", 16: "4x4"}
-# By JAX's name for the platform, which is also the name of the extra that installs it.
+# By JAX's name for the platform, which also begins the name of the extra that installs it.
 _PLUGINS = {"tpu": ("libtpu",), "cuda": ("jax_cuda13_plugin", "jax_cuda12_plugin")}
 TARGETS = ACCELERATORS
 
@@ -115,7 +115,7 @@ def require_target(target: str) -> None:
     if not is_installed(target) or not importlib.util.find_spec("flatbuffers"):
         raise KernelError(
             f"Compiling for {target} needs its compiler plugin, which is not installed.",
-            f'In a checkout of pypto_jax, run: pip install ".[{TARGETS[target].backend}]"',
+            f'In a checkout of pypto_jax, run: pip install ".[{TARGETS[target].backend}-compiler]"',
         )
 
 

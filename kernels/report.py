@@ -152,6 +152,7 @@ class Plan:
         for number, launch in enumerate(self.launches[1:], 2):
             where = f"grid {launch.grid}, block {launch.block}"
             lines.append(f"  kernel {number} ({launch.backend}): {where}: {launch.block_reason}")
+            lines += [f"  {row}" for row in _table(launch.facts)]
         # PyPTO makes a buffer for every intermediate tensor, and most of them vanish.
         gone = [p for p in self.buffers if p.space == FORWARDED and p.buffer.scope in _IMPLICIT]
         lines += ["buffers", *_table(_row(p) for p in self.buffers if p not in gone)]

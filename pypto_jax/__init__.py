@@ -17,6 +17,7 @@ from . import (
     platform as platform,
     runtime as runtime,
 )
+from .kernels import devices as _devices
 from ._kernel import Kernel as Kernel
 from ._lang import indexing as _indexing
 from ._lang.axpy import axpy_ as axpy_
@@ -141,6 +142,8 @@ def _attribute(name: str) -> _Any:
         f"pypto_jax has no `{name}`.", "docs/pypto-reference.md lists what PyPTO programs can call."
     )
 
+
+_devices.skip_cuda_checks_without_a_gpu()
 
 if _typing.TYPE_CHECKING:  # The others are built on this package, so are imported by name.
     from . import (

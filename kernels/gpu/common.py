@@ -21,7 +21,7 @@ from ..report import Placement, Unsupported
 
 FAST_ELEMENTS, LARGE_ELEMENTS = 2048, 8192
 _WARP = 32
-_WORDS = {
+WORDS = {
     "legal": "sizes raised to powers of two, and to a warp along rows",
     "fast": f"tiles merged to {FAST_ELEMENTS} elements, to keep a block's threads busy",
     "fit": "cut to fit the registers",
@@ -47,7 +47,7 @@ def cut(tiling: Tiling, most_elements: int, matmul: tuple[int, int]) -> Grid:
         return tiling.largest({a: pl.next_power_of_2(n) for a, n in blocks.items()}) <= most
 
     blocks, changes = tiling.choose(legal, FAST_ELEMENTS, fits, matmul)
-    return tiling.cut(blocks, tiling.reason(changes, _WORDS))
+    return tiling.cut(blocks, tiling.reason(changes, WORDS))
 
 
 def flat(array: Any) -> Any:

@@ -100,8 +100,8 @@ class Tiling:
         blocks |= {label: min(depth, self.sizes[label]) for label in self.depths}
         changes = ["legal"] * any(blocks[label] != size for label, size in asked.items())
         for label in reversed(self.cuttable):
-            while not self.has_matmul and blocks[label] < self.sizes[label]:
-                if self.largest(blocks) >= least:
+            while not self.has_matmul and self.largest(blocks) < least:
+                if legal(label, 2 * blocks[label]) == blocks[label]:
                     break
                 blocks[label] = legal(label, 2 * blocks[label])
                 changes.append("fast")

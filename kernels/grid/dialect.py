@@ -204,8 +204,11 @@ class Dialect:
         return opaque(x) if is_product or self.interpret else x
 
     def lower_integer_pow(self, types: Types, x: Array, y: int) -> Array:
-        x, dtype = power(x, y, jnp.ones_like(x)), types[-1].dtype
-        return self.settle(self.unmerged(x, True) if is_float(dtype) else x, dtype)
+        one, dtype = jnp.ones_like(x), types[-1].dtype
+        if not is_float(dtype):
+            return self.settle(power(x, y, one), dtype)
+        x = opaque(power(x, abs(y), one))
+        return self.settle(opaque(self.floats["div"](one, x)) if y < 0 else x, dtype)
 
     def lower_round(self, types: Types, x: Array, rounding_method: lax.RoundingMethod) -> Array:
         return arithmetic.round_half(x, rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN)

@@ -20,6 +20,7 @@ from ...tracing.ir.scalars import Apply, Index, IndexExpr, Value
 from ...tracing.ir.shapes import cdiv
 from ...tracing.ir.windows import strides_nest
 from ...tracing.jaxprs.dtypes import width_for
+from ...tracing.replay.evaluate import evaluate
 from ..report import Shape, Unsupported
 from .runtime_dependence import GridTest
 
@@ -73,6 +74,15 @@ class Grid:
         if len({window.frame for window in windows}) > 1:
             raise Unsupported(f"`{windows[0].buffer.name}` is written, and seen in several shapes")
         return [self._span(windows, axis) for axis in range(len(windows[0].frame))]
+
+    def index_map(self, numbers: Sequence[Index]) -> Callable[..., tuple[Any, ...]]:
+        """A BlockSpec's function from the grid's indices to the block with these numbers."""
+
+        def block_at(*ids: Any) -> tuple[Any, ...]:
+            lookup = dict(zip(self.indices, ids, strict=False)).__getitem__
+            return tuple(n if isinstance(n, int) else evaluate(n, lookup) for n in numbers)
+
+        return block_at
 
     def _span(self, windows: Sequence[ir.Window], axis: int) -> Span | None:
         moves = {self._moving_part(window.offsets[axis]) for window in windows}

@@ -29,6 +29,7 @@ from .operands import (
     legalised,
     operands_of,
     padded,
+    resized,
     with_matrix_frames,
 )
 from .slabs import Slabs, slabs_for
@@ -125,14 +126,9 @@ def launch(grid: Grid, target: Target) -> Launch:
         body = body_type(program, dialect_type(interpret), by_window, current)
         body.run(zip(grid.indices, steps, strict=True))
 
-    # An input that is only there to be aliased is not fetched. An interpreter must see its
-    # blocks all the same, to pad the array for a ragged one.
-    in_specs = [
-        pl.BlockSpec(memory_space=pl.ANY)
-        if o.is_overwritten and not interpret
-        else o.spec(grid.indices)
-        for o in inputs
-    ]
+    # An input that is only there to be aliased is not fetched.
+    unfetched = pl.BlockSpec(memory_space=pl.ANY)
+    in_specs = [unfetched if o.is_overwritten else o.spec(grid) for o in inputs]
 
     def call(
         shape: Shape,
@@ -141,12 +137,14 @@ def launch(grid: Grid, target: Target) -> Launch:
         *first: Any,
     ) -> list[Any]:
         """The kernel on the whole grid, or on a slab of it that starts at the step `first`."""
+        shapes = {o: o.with_room(frames[o], interpret) for o in outputs}
+        arrays = {o: resized(x, shapes.get(o, x.shape)) for o, x in arrays.items()}
         results = pl.pallas_call(
             kernel,
-            out_shape=[output_type(frames[o], stored_type(o.buffer.dtype)) for o in outputs],
+            out_shape=[output_type(shapes[o], stored_type(o.buffer.dtype)) for o in outputs],
             grid=shape,
             in_specs=in_specs + [pl.BlockSpec(memory_space=pltpu.SMEM)] * len(first),
-            out_specs=[operand.spec(grid.indices) for operand in outputs],
+            out_specs=[operand.spec(grid) for operand in outputs],
             input_output_aliases={inputs.index(o): k for k, o in enumerate(outputs) if o in inputs},
             compiler_params=pltpu.CompilerParams(
                 dimension_semantics=[pltpu.PARALLEL] * len(shape),
@@ -155,7 +153,10 @@ def launch(grid: Grid, target: Target) -> Launch:
             interpret=interpret,
             name=grid.name,
         )(*(arrays[operand] for operand in inputs), *first)
-        return [retyped(result, o.buffer.dtype) for o, result in zip(outputs, results, strict=True)]
+        return [
+            retyped(resized(result, frames[o]), o.buffer.dtype)
+            for o, result in zip(outputs, results, strict=True)
+        ]
 
     def run(*arrays: Any) -> tuple[Any, ...]:
         contents = grid.contents(arrays)

@@ -20,17 +20,17 @@ from jax.experimental.pallas import tpu as pltpu
 from ...tracing.ir import program as ir
 from ...tracing.ir import scalars
 from ...tracing.jaxprs.compat import output_type
-from ..backend import Target
+from ..backend import Interpret, Target
 from ..devices import MIB
 from ..grid.grid import Grid
 from ..grid.pipelining import CopyStart, CopyWait, Slots, with_async_copies
 from ..grid.search import first_that_builds, grids_of, traced
-from ..report import Launch, Placement, Unsupported
+from ..report import Launch, Placement, Shape, Unsupported
 from .blocked import grids_of_tiling, vmem_budget, vmem_bytes, vmem_limit
 from .body import AlignedSuperset, BlockBody
 from .dialect import LANES, TpuDialect, aligned_slice, copy_now, read_wide, retyped, stored_type
 from .gathers import with_row_loops
-from .operands import KernelOperand
+from .operands import KernelOperand, resized
 from .regrouping import RegroupingDialect
 from .residents import Resident, TpuOperand, operands_for_copies, with_frames
 
@@ -103,12 +103,13 @@ def _launch(grid: Grid, dialect: TpuDialect, target: Target) -> Launch:
     def spec(operand: TpuOperand) -> pl.BlockSpec:
         if isinstance(operand, Resident):
             return pl.BlockSpec(memory_space=pltpu.HBM)
-        return operand.spec(grid.indices)
+        return operand.spec(grid)
 
     steps = grid.shape or (1,)
+    shapes = {operand: _shape(operand, target.interpret) for operand in outputs}
     call = pl.pallas_call(
         kernel,
-        out_shape=list(map(_type, outputs)),
+        out_shape=[output_type(shapes[o], stored_type(o.buffer.dtype)) for o in outputs],
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=len(prefetched),
             grid=steps,
@@ -129,10 +130,11 @@ def _launch(grid: Grid, dialect: TpuDialect, target: Target) -> Launch:
 
     def run(*arrays: Any) -> tuple[Any, ...]:
         contents = grid.contents(arrays)
-        results = call(
-            *(operand.given(contents(operand.buffer)) for operand in (*prefetched, *inputs))
+        given = {o: o.given(contents(o.buffer)) for o in (*prefetched, *inputs)}
+        results = call(*(resized(x, shapes.get(o, x.shape)) for o, x in given.items()))
+        return tuple(
+            _returned(o, resized(x, _shape(o))) for o, x in zip(outputs, results, strict=True)
         )
-        return tuple(map(_returned, outputs, results))
 
     block = grid.block or grid.windows(program.outputs[0])[0].shape
     reason = f"{grid.reason}; {_IN_ORDER}"
@@ -140,9 +142,10 @@ def _launch(grid: Grid, dialect: TpuDialect, target: Target) -> Launch:
     return Launch(TpuDialect.name, run, grid.shape, block, reason, placements, "VMEM")
 
 
-def _type(operand: TpuOperand) -> Any:
-    shape = operand.stored(operand.lengths) if isinstance(operand, Resident) else operand.frame
-    return output_type(shape, stored_type(operand.buffer.dtype))
+def _shape(operand: TpuOperand, interpret: Interpret = False) -> Shape:
+    if isinstance(operand, Resident):
+        return operand.stored(operand.lengths)
+    return operand.with_room(operand.frame, interpret)
 
 
 def _returned(operand: TpuOperand, array: Any) -> Any:

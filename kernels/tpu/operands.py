@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
@@ -17,7 +18,7 @@ from ...tracing.ir.program import Buffer, Load, Store, Window
 from ...tracing.ir.rewriting import rewritten
 from ...tracing.ir.scalars import Index, IndexExpr, Value
 from ...tracing.ir.shapes import round_up, without_units
-from ...tracing.replay.evaluate import evaluate
+from ..backend import Interpret
 from ..grid.grid import Grid, Span
 from ..grid.registers import BOOL, I32, register_dtype
 from ..report import Shape, Unsupported
@@ -75,15 +76,20 @@ class KernelOperand:
             )
         return to_stored(array.reshape(self.frame))
 
-    def spec(self, indices: tuple[Value, ...]) -> pl.BlockSpec:
+    def with_room(self, frame: Shape, interpret: Interpret) -> Shape:
+        """An output's shape. Interpreters mishandle a ragged block of one that is aliased."""
+        return tuple(map(round_up, frame, self.block)) if interpret else frame
+
+    def spec(self, grid: Grid) -> pl.BlockSpec:
         if self.in_smem:
             return pl.BlockSpec(memory_space=pltpu.SMEM)
+        return pl.BlockSpec(self.block, grid.index_map(self.index), memory_space=pltpu.VMEM)
 
-        def index_map(*ids: Any) -> tuple[Any, ...]:
-            lookup = dict(zip(indices, ids, strict=False)).__getitem__
-            return tuple(evaluate(index, lookup) for index in self.index)
 
-        return pl.BlockSpec(self.block, index_map, memory_space=pltpu.VMEM)
+def resized(array: Any, shape: Shape) -> Any:
+    """The array, padded or cut at its ends."""
+    ends = [(0, new - old, 0) for old, new in zip(array.shape, shape, strict=True)]
+    return array if array.shape == shape else lax.pad(array, array.dtype.type(0), ends)
 
 
 def order_in_hbm(shape: Shape, dtype: np.dtype) -> Shape:

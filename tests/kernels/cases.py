@@ -1,6 +1,8 @@
 """Kernels of each shape that the accelerator forms handle, with NumPy references."""
 
+import contextlib
 import importlib.util
+import io
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -8,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.pallas import tpu as pltpu
 
 import pypto_jax as pypto
 from pypto_jax.kernels.offline import job_of
@@ -22,6 +25,19 @@ needs_triton = pytest.mark.skipif(
     not importlib.util.find_spec("jax.experimental.pallas.triton") or OLDEST_MOSAIC_GPU < (9, 0),
     reason="this JAX needs no Triton",
 )
+# Pallas's strictest way to run a TPU kernel. Its two cores take the steps in a random order.
+STRICT_TPU = pltpu.InterpretParams(
+    detect_races=True, uninitialized_memory="nan", num_cores_or_threads=2, random_seed=0
+)
+
+
+@contextlib.contextmanager
+def without_races():
+    """Pallas's interpreters only print the races that they find."""
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        yield
+        jax.effects_barrier()
+    assert "RACE DETECTED" not in printed.getvalue(), printed.getvalue()[:2000]
 
 
 @pypto.jit
@@ -144,7 +160,8 @@ class Case(NamedTuple):
         arrays = [rng.standard_normal(shape).astype(self.dtype) for shape in self.shapes]
         want = REFERENCES[self.kernel](*(x.astype(np.float64) for x in arrays), *self.constants)
         chosen = self.plan(platform, interpret, **options)
-        (got,) = jax.jit(chosen.run)(*arrays)
+        with without_races():
+            (got,) = jax.block_until_ready(jax.jit(chosen.run)(*arrays))
         tolerance = TOLERANCE[got.dtype.name]
         assert got.dtype == self.dtype
         np.testing.assert_allclose(

@@ -10,6 +10,12 @@ from tests.kernels.cases import BF16, optimised
 SORTS = {"route_experts", "top_k"}
 
 
+def is_where_it_belongs(chosen):
+    """In Pallas throughout, unless it sorts, or is a large product on a GPU."""
+    is_product = {note.text[:17] for note in chosen.as_xla} == {"one large product"}
+    return chosen.is_pallas or chosen.name in SORTS or (is_product and chosen.name == "matmul")
+
+
 def _types(dtype, *shapes):
     return [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
 

@@ -28,7 +28,7 @@ from tests.kernels.cases import (
 from tests.kernels.compilers import compile_programs, compiled, main_targets, needing
 from tests.kernels.cpu.test_one_block import doubled
 from tests.kernels.gpu.test_loops import marked_rows, modes
-from tests.kernels.library_calls import SORTS
+from tests.kernels.test_sweeps import noisy
 from tests.platforms import OFFLINE
 
 slow = pytest.mark.slow
@@ -44,7 +44,7 @@ def test_a_missing_plugin_gets_the_install_command(monkeypatch):
     x = jax.ShapeDtypeStruct((8, 128), F32)
     axpy.explain(x, x, (8, 128))
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    for target, extra in (("tpu:v6e", "tpu"), ("gpu:h100", "cuda")):
+    for target, extra in (("tpu:v6e", "tpu-compiler"), ("gpu:h100", "cuda-compiler")):
         with pytest.raises(pypto.KernelError, match=re.escape(f'pip install ".[{extra}]"')):
             axpy.compile_for(target, x, x, (8, 128))
     with pytest.raises(ValueError, match="tpu:v5e, tpu:v6e, gpu:h100"):
@@ -103,7 +103,7 @@ def test_the_library_compiles_with_no_line_left_to_xla(target, dtype, ragged):
     programs = [*library_calls.dense(dtype, ragged), *library_calls.the_rest(dtype)]
     programs += [library_calls.tik_add(dtype, 100_003)] if dtype != BF16 else []
     plans = compile_programs(target, programs)
-    left = [chosen for chosen in plans if not chosen.is_pallas and chosen.name not in SORTS]
+    left = [chosen for chosen in plans if not library_calls.is_where_it_belongs(chosen)]
     if target == "gpu:t4":
         assert all("compute capability" in str(chosen) for chosen in plans)
     elif plans[0].backend == "Triton":
@@ -120,6 +120,13 @@ def test_stages_branches_on_the_host_and_private_scratch_compile(target):
     programs.append(optimised(modes(), np.zeros((30, 64), F32), np.zeros(4, np.int64)))
     programs.append(optimised(marked_rows(), np.zeros((21, 8), np.int32)))
     assert all(chosen.launches for chosen in compile_programs(target, programs))
+
+
+@main_targets
+def test_random_numbers_compile(target):
+    x = np.zeros((16, 128), F32)
+    programs = [optimised(noisy, x, draw) for draw in (pypto.uniform, pypto.normal)]
+    assert all(chosen.as_xla for chosen in compile_programs(target, programs))
 
 
 @main_targets
@@ -176,7 +183,11 @@ def test_16_bit_products_use_tensor_cores_and_copy_ahead(target, ptx):
 @pytest.mark.parametrize("target", needing("gpu:h100"))
 def test_the_ptx_has_wide_accesses_and_fp32_stays_fp32(target, ptx):
     single = jax.ShapeDtypeStruct((256, 256), F32)
-    assert re.search(r"ld\.global\S*\.v4", ptx(target, axpy, single, single, (32, 32)))
+    assert "cp.async.bulk" in ptx(target, axpy, single, single, (32, 32))
+    for dtype in (F32, F16):
+        ragged = jax.ShapeDtypeStruct((250, 1000), dtype)
+        accesses = re.findall(r"(?:ld|st)\.global\S*", ptx(target, axpy, ragged, ragged, (32, 32)))
+        assert set(accesses) == {"ld.global.v4.b32", "st.global.v4.b32"}
     product = ptx(target, library.matmul, single, single, single)
     assert "fma.rn.f32" in product and not re.search("tf32|bf16|mma", product)
     division = ptx(target, quotient, single, single)

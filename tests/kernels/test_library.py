@@ -6,16 +6,14 @@ import math
 import jax
 import numpy as np
 import pytest
-from jax.experimental.pallas import tpu as pltpu
 
 import pypto_jax as pypto
 from pypto_jax import library
 from pypto_jax._call import functions
 from pypto_jax.kernels import offline
-from pypto_jax.kernels.gpu import common as gpu
 from pypto_jax.kernels.plan import plan
 from tests.kernels import library_calls
-from tests.kernels.cases import BF16, F16, F32, optimised, pallas_calls
+from tests.kernels.cases import BF16, F16, F32, STRICT_TPU, optimised, pallas_calls, without_races
 from tests.kernels.library_calls import SORTS
 from tests.platforms import has_status, require_fixed_sizes
 from tests.pypto_jax.library import test_kernels as kernels
@@ -62,27 +60,30 @@ THE_REST = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def backwards(monkeypatch):
-    """An interpreter takes a GPU's steps in order, which would hide a dependence between them."""
-    unravel = gpu.unravel
-    monkeypatch.setattr(gpu, "unravel", lambda g, step: unravel(g, math.prod(g.shape) - 1 - step))
+def name_of(call):
+    return "-".join([call[0].__name__[5:40], *map(str, call[1:])])
 
 
 @both_platforms
 @pytest.mark.parametrize(
     "call",
     [*QUICK, *(pytest.param(call, marks=slow) for call in THE_REST)],
-    ids=lambda call: "-".join([call[0].__name__[5:40], *map(str, call[1:])]),
+    ids=name_of,
 )
 def test_values(monkeypatch, platform, call):
+    with without_races():
+        passes_in_form(monkeypatch, platform, call, STRICT_TPU if platform == "tpu" else True)
+
+
+def passes_in_form(monkeypatch, platform, call, mode=True):
+    """Run a library kernel's own test, with the platform's form in place of the CPU's."""
     plans = []
 
     def interpreted(program, name, **options):
         if name != "cpu" or has_status(program):
             return plan(program, name, **options | {"cpu": "xla"})
         require_fixed_sizes(program)
-        plans.append(plan(program, platform, interpret=True))
+        plans.append(plan(program, platform, mode))
         return plans[-1]
 
     monkeypatch.setattr(functions, "plan", interpreted)
@@ -102,7 +103,7 @@ def test_at_a_models_sizes_no_line_is_left_to_xla_and_all_lower(target, dtype):
     programs = [*library_calls.the_rest(dtype), *library_calls.dense(dtype, True)]
     for program in programs:
         chosen = plan(program, target)
-        assert chosen.is_pallas or chosen.name in SORTS, chosen
+        assert library_calls.is_where_it_belongs(chosen), chosen
         assert chosen.name not in SERVING or math.prod(chosen.launches[-1].grid) >= 4, chosen
         if target.startswith("tpu"):  # The GPU's forms are compiled elsewhere.
             exported = offline.export(target, offline.job_of(program.recorded, chosen))
@@ -128,9 +129,7 @@ def ragged_update(y, x, bounds):
             pypto.assemble(pypto.view(y, [5, 3, 40], [row, 0, 0]) * 2.0 + part, [row, 0, 0], y)
 
 
-@pytest.mark.parametrize(
-    ("platform", "mode"), [("gpu", True), ("tpu", True), ("tpu", pltpu.InterpretParams())]
-)
+@pytest.mark.parametrize(("platform", "mode"), [("gpu", True), ("tpu", True), ("tpu", STRICT_TPU)])
 def test_runs_that_meet_or_descend_take_effect_in_order(platform, mode):
     y, x = np.random.default_rng(0).integers(-9, 9, (2, 23, 3, 40)).astype(F32)
     chosen = plan(optimised(ragged_update, y, x, np.zeros((3, 2), np.int32)), platform, mode)

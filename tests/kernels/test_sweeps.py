@@ -22,6 +22,18 @@ from tests.pypto_jax.ops.test_against_numpy import dtypes_of
 pytestmark = pytest.mark.slow
 both_platforms = pytest.mark.parametrize("platform", ["tpu", "gpu"])
 BATCH = 20
+# The ops with a case that is plain XLA in every dtype.
+LEFT_TO_XLA = {
+    "gpu": """
+        argsort cumprod fmod gather gcd index_add_ index_add__ub index_put_ index_select
+        interleave one_hot pack prod scatter scatter_ scatter_update topk unpack
+    """,
+    "tpu": """
+        argsort cumprod deinterleave fmod gather gathermask gcd index_add_ index_add__ub
+        index_put_ index_select interleave one_hot pack permute prod reshape scatter scatter_
+        scatter_update topk transpose unpack
+    """,
+}
 
 
 def run_alone(trial):
@@ -39,18 +51,23 @@ def run_alone(trial):
 @both_platforms
 @pytest.mark.parametrize("start", range(0, len(CASES), BATCH))
 def test_every_op_in_every_dtype(monkeypatch, platform, start):
-    programs = []
+    programs, plans = [], []
 
     def interpreted(program, _, **options):
         if has_status(program):
             return plan(program, "cpu", **options | {"cpu": "xla"})
         programs.append(program)
-        return plan(program, platform, interpret=True)
+        plans.append(plan(program, platform, interpret=True))
+        return plans[-1]
 
     monkeypatch.setattr(functions, "plan", interpreted)
     for number, case in enumerate(CASES[start : start + BATCH]):
+        plans.clear()
+        functions.forget_shared_code()
         for k, dtype in enumerate(dtypes_of(case), number):
             run_alone(Trial(case, dtype, seed=1, is_tail=k % 2 == 0))
+        kernels = sum(len(chosen.launches) for chosen in plans)
+        assert kernels or case.name in LEFT_TO_XLA[platform].split(), f"no Pallas kernel ran {case}"
     compile_where_installed(platform, programs)
 
 

@@ -5,7 +5,6 @@ import jax
 import numpy as np
 import pytest
 from hypothesis import strategies as st
-from jax.experimental.pallas import tpu as pltpu
 
 import pypto_jax as pypto
 from pypto_jax import library
@@ -15,6 +14,7 @@ from tests.kernels.cases import (
     BF16,
     F16,
     F32,
+    STRICT_TPU,
     TRITON,
     Case,
     axpy,
@@ -61,7 +61,7 @@ def interpreted(kernel, platform, *args, mode=True, **kwargs):
     ids=str,
 )
 def test_grids(platform, backend, case):
-    chosen = case.check(platform)
+    chosen = case.check(platform, STRICT_TPU if platform == "tpu" else True)
     assert chosen.is_pallas and chosen.backend == backend and chosen.grid
 
 
@@ -76,12 +76,11 @@ def centred(x):
 
 
 def test_the_tpu_interpreter_finds_no_overrun_or_unwritten_memory():
-    # That interpreter cannot alias an output with a ragged edge, so this one is fresh.
     x = np.random.default_rng(0).standard_normal((19, 140)).astype(F32)
-    chosen, got = interpreted(centred, "tpu", x, mode=pltpu.InterpretParams())
+    chosen, got = interpreted(centred, "tpu", x, mode=STRICT_TPU)
     assert chosen.is_pallas and chosen.grid == (3,)
     np.testing.assert_array_equal(got, x - x.max(-1, keepdims=True))
-    assert Case(running_sum, [(24, 128)], F32, (3,)).check("tpu", pltpu.InterpretParams()).is_pallas
+    assert Case(running_sum, [(24, 128)], F32, (3,)).check("tpu", STRICT_TPU).is_pallas
 
 
 @both_platforms

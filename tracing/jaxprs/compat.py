@@ -98,6 +98,13 @@ def read_only_ref() -> Any:
     return RefType(**options)
 
 
+def gpu_interpreter() -> Any:
+    """Pallas's `interpret` option for Mosaic GPU, with races detected and NaN where unwritten."""
+    from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
+
+    return InterpretGPUParams(detect_races=True)
+
+
 @dataclass(frozen=True, repr=False)
 class DescribedGpu(jax.sharding.AbstractDevice):
     """Mosaic GPU looks for this attribute, and lowers for Hopper if a device has none."""

@@ -1,4 +1,4 @@
-"""The Mosaic GPU back end: each step of the grid is a block of threads that share out its tiles."""
+"""The Mosaic GPU back end: Pallas's pipeline where that serves, and else our own layouts."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from ....tracing.ir.program import Program
 from ....tracing.jaxprs.compat import OLDEST_MOSAIC_GPU
 from ...backend import Target
 from ...grid.search import first_that_builds, grids_of
-from ...report import Launch
+from ...report import Launch, Unsupported
 from . import kernel
 from .dialect import MosaicDialect
 
@@ -26,5 +26,12 @@ class MosaicGpu:
         return None
 
     def launch(self, program: Program, target: Target) -> Launch:
+        from . import pipelined
+
+        try:
+            return pipelined.launch(program, target)
+        except Unsupported as refusal:
+            form = "form", f"our own layouts, not Pallas's pipeline: {refusal.reason}"
         grids = grids_of(program, target, kernel.grids_of_tiling)
-        return first_that_builds(grids, functools.partial(kernel.launch, target=target))
+        own = first_that_builds(grids, functools.partial(kernel.launch, target=target))
+        return own._replace(facts=(form, *own.facts))

@@ -7,8 +7,8 @@ If that is full, each block has a run of a global array to itself.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -29,6 +29,7 @@ from ...grid.pipelining import CopyStart, CopyWait, Slots
 from ...grid.registers import BOOL, I32, register_dtype
 from ...grid.wide import Wide
 from ...report import Unsupported
+from .accumulators import Accumulation, accumulations, with_accumulations
 from .block import WIDEST_ACCESS, ByteRange, Limit, ThreadBlock, box
 from .dialect import MosaicDialect
 from .layouts import ThreadLayout
@@ -84,7 +85,7 @@ class MosaicBody(PallasBody):
         self.scratch = indexed_buffers(grid)
         super().__init__(grid.program, dialect, (*refs, *self.scratch))
         self.threads: ThreadBlock = dialect.block
-        self.choices = choices
+        self.choices, self.sums = choices, accumulations(grid.program)
         written = writes(grid.program.body)
         self.regions = {
             b: (ByteRange(ref, b if b in written else None), 0) for b, ref in refs.items()
@@ -99,6 +100,15 @@ class MosaicBody(PallasBody):
             region = stack.take(size)
             self.regions[buffer] = region, first_element(stack, region, buffer.dtype)
             choices.spaces[buffer] = stack.name
+
+    def block(self, block: ir.Block, live_after: Iterable[ir.Buffer]) -> None:
+        super().block(with_accumulations(block, self.sums), live_after)
+
+    def compute(self, compute: ir.Compute) -> Sequence[Any]:
+        if isinstance(compute, Accumulation):
+            self.dialect.addend = self.operand(compute.args[-1])
+            compute = replace(compute, args=compute.args[:-1])
+        return super().compute(compute)
 
     def statement(self, statement: ir.Statement, live: frozenset[ir.Buffer]) -> None:
         self.dialect.site, block = statement.site, self.threads

@@ -15,7 +15,6 @@ from jax.extend.core import JaxprEqn
 from ....tracing.ir.program import Site
 from ....tracing.ir.scalars import INT32_MAX
 from ....tracing.jaxprs.dtypes import is_float
-from ....tracing.jaxprs.expansions import power
 from ....tracing.jaxprs.kinds import ELEMENTWISE
 from ....tracing.replay.exact import BARRIERS, opaque
 from ...grid import arithmetic
@@ -44,6 +43,7 @@ class MosaicDialect(Dialect):
         super().__init__(interpret)
         self.block, self.by_rows = block, by_rows
         self.site: Site | None = None
+        self.addend: Any = None  # What the next product's sum starts from, if not zero.
         own = {name: functools.partial(block.isa.function, name) for name in FUNCTIONS}
         self.floats = FLOAT | native("erf") | own
         self.floats["square"] = lambda x: own["mul"](x, x)
@@ -62,10 +62,6 @@ class MosaicDialect(Dialect):
     def lower_round(self, types: Types, x: Any, rounding_method: lax.RoundingMethod) -> Any:
         to_even = rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN
         return arithmetic.round_half(x, to_even, self.floats["floor"])
-
-    def lower_integer_pow(self, types: Types, x: Any, y: int) -> Any:
-        x, dtype = power(x, y, jnp.ones_like(x)), types[-1].dtype
-        return self.settle(opaque(x) if is_float(dtype) else x, dtype)
 
     def _apply(self, eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
         name, apply = eqn.primitive.name, super()._apply
@@ -215,7 +211,9 @@ class MosaicDialect(Dialect):
         left, right = map(
             functools.partial(products.factor, self.block), (a, b), types, shared, summed
         )
-        total, result = products.product(self.block, left, right, self.by_rows), types[2]
+        result, addend, self.addend = types[2], self.addend, None
+        addend = register_dtype(result.dtype).type(0) if addend is None else addend
+        total = products.product(self.block, left, right, self.by_rows, addend)
         total.registers, total.dtype = self.settle(total.registers, result.dtype), result.dtype
         return self.reshape(simplest(total), total.shape, result.shape)
 

@@ -24,14 +24,13 @@ from ...grid.pipelining import with_async_copies
 from ...report import Launch, Placement
 from .. import common as gpu
 from . import simulated
-from .block import MOST_REGISTERS, NoRoom, Stack, ThreadBlock
+from .block import MOST_REGISTERS, WIDEST_ACCESS, NoRoom, Stack, ThreadBlock
 from .body import Choices, MosaicBody, alignment_of
 from .dialect import MosaicDialect
 from .factors import with_factors
 from .instructions import InstructionSet
 
 THREADS = (128, 256, 512)
-RUN = 4  # A thread moves this many neighbouring elements with one instruction.
 MATMUL_SIDE, MATMUL_DEPTH_BYTES = 128, 128
 SHARED, OVERFLOW = "shared memory", "global memory, private to each step"
 _RESERVED_BYTES = KIB  # Mosaic rounds an allocation up to this.
@@ -67,8 +66,10 @@ class _Variant:
         ]
         windows = [window for buffer in grid.operands for window in grid.windows(buffer)]
         most = max(math.prod(window.shape) for window in windows)
-        is_aligned = any(alignment_of(w) > 1 for w in windows if math.prod(w.shape) == most)
-        self.run_length = RUN if is_aligned else 1
+        main = [window for window in windows if math.prod(window.shape) == most]
+        # A thread moves this many neighbouring elements with one instruction.
+        widest = WIDEST_ACCESS // max(2, *(window.buffer.dtype.itemsize for window in main))
+        self.run_length = min(widest, max(map(alignment_of, main)))
 
     def run(self, call: Callable[..., list[Any]], *arrays: Any) -> tuple[Any, ...]:
         grid, outputs, steps = self.grid, self.program.outputs, math.prod(self.grid.shape)

@@ -20,7 +20,7 @@ from ...report import Shape, Unsupported
 from .block import MOST_REGISTERS, WIDEST_ACCESS, ThreadBlock, box
 from .layouts import LANE_BITS, ThreadLayout
 from .staging import Staged, padded, staged_bytes, unit_of
-from .tiles import MULTIPLIED, Computed, Distributed, InMemory, InRegisters
+from .tiles import MULTIPLIED, Computed, Distributed, InMemory, InRegisters, lanes_of
 
 _SIDE = 16  # A warp's share of a product is made of squares of this side.
 _UNROLLED = 4  # Steps along the depth in one trip of an fp32 product.
@@ -61,14 +61,15 @@ def _seen_as(x: InMemory, shape: Shape, strides: Sequence[int], skipped: Any = 0
     return InMemory(x.block, shape, x.dtype, x.region, base, strides, box(shape), WIDEST_ACCESS)
 
 
-def product(block: ThreadBlock, a: Factor, b: Factor, by_rows: bool) -> InRegisters:
-    """`by_rows` keeps each row in one warp if it can, which suits a softmax of the result."""
+def product(block: ThreadBlock, a: Factor, b: Factor, by_rows: bool, addend: Any) -> InRegisters:
+    """`addend + a @ b`. `by_rows` keeps each row in one warp if it can, which suits a softmax."""
     (batch, rows, depth), columns, dtype = a.tile.shape, b.tile.shape[1], a.tile.dtype
     shape = (batch, rows, columns)
     unit = _Cores(block, shape, dtype, by_rows) if dtype != F32 else _MultiplyAdds(block, shape)
     if unit.layout.count > 2 * MOST_REGISTERS:
         raise Unsupported(f"a product of shape {shape} does not fit a block's registers")
-    sums = block.isa.spread(register_dtype(dtype).type(0), unit.layout.count)
+    addend = addend.reshaped(shape) if isinstance(addend, Distributed) else addend
+    sums = lanes_of(block, addend, unit.layout)
     total = round_up(depth, unit_of(dtype))
     left = a.tile if unit.has_in_registers(a.tile, total) else a.staged
     waiting = [f for f, ready in ((a, left), (b, b.staged)) if ready is None]

@@ -20,7 +20,7 @@ from ...grid.registers import BOOL, I32, register_dtype
 from .instructions import Addresses, InstructionSet
 
 BYTE = np.dtype(np.uint8)
-# Scratch memory holds this before it is written, and so does whatever lies past an array.
+# Memory holds this before it is written.
 POISON = 0xFF
 _WARP = 32
 
@@ -37,10 +37,13 @@ def _as(x: Any, dtype: Any) -> Any:
 
 
 class SimulatedInstructions(InstructionSet):
-    """A memory is a flat ref: of its array's dtype, or of bytes."""
+    """A memory is a flat ref: of its array's dtype, or of bytes. The ref `fault` is set by an
+    access at which a device would stop.
+    """
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, fault: Any) -> None:
         super().__init__(threads, threads)
+        self.fault = fault
 
     def pick(self, arrays: Sequence[Any], order: np.ndarray) -> Any:
         joined = lax.concatenate(list(arrays), 0)
@@ -78,19 +81,18 @@ class SimulatedInstructions(InstructionSet):
         """For each access and thread, its places in the ref; past the end if it is masked."""
         width = at.dtype.itemsize // at.memory.dtype.itemsize
         first = (at.base + at.offsets.astype(I32)[:, None]) * width
-        is_fault = (first < 0) | (first % (width * at.run) != 0)
-        is_off = is_fault if at.mask is None else is_fault | ~at.mask
-        cells = first[..., None] + np.arange(at.run * width, dtype=I32)
-        return jnp.where(is_off[..., None], I32.type(at.memory.shape[0]), cells)
+        size, run = at.memory.shape[0], width * at.run
+        is_on = jnp.asarray(True if at.mask is None else at.mask)
+        self.fault[...] |= (is_on & ((first < 0) | (first > size - run) | (first % run != 0))).any()
+        cells = first[..., None] + np.arange(run, dtype=I32)
+        return jnp.where(is_on[..., None], cells, I32.type(size))
 
     def read(self, at: Addresses) -> Any:
         """Elements, by access, thread and place in the run."""
         memory = at.memory[...]
         memory = memory.astype(BYTE) if memory.dtype == BOOL else memory
-        poison = _poison(memory.dtype).item()
-        found = memory.at[self.cells(at)].get(mode="fill", fill_value=poison)
-        found = found != 0 if at.dtype == BOOL else _as(found, at.dtype)
-        return found if at.mask is None else jnp.where(at.mask[..., None], found, at.dtype.type(0))
+        found = memory.at[self.cells(at)].get(mode="fill", fill_value=0)
+        return found != 0 if at.dtype == BOOL else _as(found, at.dtype)
 
     def write(self, at: Addresses, elements: Any) -> None:
         dtype = at.memory.dtype
@@ -151,12 +153,20 @@ def call(
     ]
     poisoned = jnp.full(max(shared_bytes, 1), POISON, BYTE)
 
-    def run(memories: Sequence[Any]) -> None:
+    def run(refs: Sequence[Any]) -> None:
+        fault, shared, *memories = refs
+
         def one(k: Any, _: None) -> None:
-            memories[0][...] = poisoned
-            step(SimulatedInstructions(threads), steps - 1 - k, *memories)
+            shared[...] = poisoned
+            step(SimulatedInstructions(threads, fault), steps - 1 - k, shared, *memories)
 
         repeat(steps, one, None)
 
+    def report(fault: Any) -> None:
+        if fault:
+            raise RuntimeError(f"{name} made a stray or misaligned access, as no device allows")
+
     with jax.named_scope(name):
-        return pl.run_state(run)([poisoned, *read, *changed, *unwritten])[1 + len(read) :]
+        fault, _, *arrays = pl.run_state(run)([np.False_, poisoned, *read, *changed, *unwritten])
+    jax.debug.callback(report, fault)
+    return arrays[len(read) :]

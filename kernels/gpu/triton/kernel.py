@@ -127,8 +127,9 @@ def launch(grid: Grid, target: Target) -> Launch:
 
     def kernel(*refs: Any) -> None:
         given = dict(zip((*inputs, *program.outputs, *spilled), refs, strict=True))
-        body = PointerBody(grid, TritonDialect(target), given, pl.program_id(0))
-        body.run(gpu.unravel(grid, pl.program_id(0)))
+        # In ascending order, an interpreter would hide a dependence between steps.
+        step = steps - 1 - pl.program_id(0) if target.interpret else pl.program_id(0)
+        PointerBody(grid, TritonDialect(target), given, step).run(gpu.unravel(grid, step))
 
     values = [value for statement in walk(program.body) for value in statement.defines]
     largest = max((math.prod(value.shape) for value in values), default=1)

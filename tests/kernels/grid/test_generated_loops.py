@@ -1,13 +1,10 @@
 """Generated loop nests give NumPy's values in each platform's form."""
 
-import math
-
 import jax
 import numpy as np
 import pytest
 
 from pypto_jax.kernels import forms
-from pypto_jax.kernels.gpu import common as gpu
 from pypto_jax.kernels.grid import loops
 from pypto_jax.kernels.plan import plan
 from pypto_jax.tracing.ir import scalars
@@ -17,10 +14,7 @@ from tests.tracing.generated import Generator, interpret
 
 
 @pytest.fixture(autouse=True)
-def backwards(monkeypatch):
-    """An interpreter takes the steps in order, which would hide a dependence between them."""
-    unravel = gpu.unravel
-    monkeypatch.setattr(gpu, "unravel", lambda g, step: unravel(g, math.prod(g.shape) - 1 - step))
+def few_steps(monkeypatch):
     monkeypatch.setattr(loops, "busy_steps", lambda _: 3)
     monkeypatch.setattr(forms, "_WIDER", 2)
 

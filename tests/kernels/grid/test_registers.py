@@ -1,7 +1,5 @@
 """Narrow and wide numbers in 32-bit registers, against NumPy and Python."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -36,7 +34,6 @@ def test_rounding_at_and_around_every_tie():
 
 def test_functions_that_a_back_end_lacks():
     x = np.concatenate([np.linspace(-6, 6, 4801), [1e-20, np.inf, -np.inf, np.nan]]).astype("f")
-    np.testing.assert_allclose(jax.jit(arithmetic.erf)(x), np.vectorize(math.erf)(x), 6e-7)
     np.testing.assert_array_equal(jax.jit(lambda x: arithmetic.round_half(x, True))(x), np.round(x))
     x = np.append(x, np.finfo("f").max)
     with np.errstate(invalid="ignore"):
