@@ -357,6 +357,7 @@ def test_top_k_top_p():
 
 def test_what_is_not_implemented_is_refused_by_name():
     x = torch.ones(1, 2, 4)
+    paged = {"block_table": torch.tensor([[-1]]), "block_size": 2, "actual_seq_lengths": [2]}
     torch_npu.npu_fused_infer_attention_score(x, x, x, kv_padding_size=None)
     for name, args, options, text in [
         ("fused_infer_attention_score", (x, x, x), {"kv_padding_size": x}, "`kv_padding_size`"),
@@ -369,6 +370,7 @@ def test_what_is_not_implemented_is_refused_by_name():
         ("fusion_attention", (x, x, x, 1, "BSH", None, x), {}, "`padding_mask`"),
         ("moe_init_routing_v2", (x[0], x[0].int()), {"quant_mode": 9}, "`quant_mode=9`"),
         ("quant_matmul", (x.char(), x.int(), x), {}, "torch.int8 and torch.int32"),
+        ("incre_flash_attention", (x, x, x), paged, "outside the cache"),
         ("incre_flash_attention", (x, x, x), {"actual_seq_lengths": [3]}, "at most 2"),
     ]:
         with pytest.raises(pypto.KernelError, match=text):

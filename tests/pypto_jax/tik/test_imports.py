@@ -221,3 +221,10 @@ def test_a_users_impl_package_comes_first(has_adapter, tmp_path, monkeypatch):
 
     forget()
     assert tik == ("theirs" if has_adapter else pypto_jax.tik)
+
+
+def test_distributed_says_why_it_is_missing():
+    import pypto
+
+    with pytest.raises(KernelError, match="no public description"):
+        pypto.distributed.all_reduce()

@@ -161,6 +161,8 @@ def _cache(
     else:
         x = x.transpose(2, 3).flatten(3) if x.dim() == 5 else x  # D is cut up in the NZ format.
         x = _as_bnsd(x, "BSH" if x.dim() == 3 else "BNSD", heads)
+        if ((pages < 0) | (pages >= len(x))).any():
+            raise KernelValueError(f"block_table names a block outside the cache's {len(x)}.")
         if mode >= 4:
             x, scale = _antiquantised(x, scale, offset, 2 * mode - 7), None
         x = x[pages.long()].transpose(1, 2).flatten(2, 3)
