@@ -71,8 +71,10 @@ def name_of(call):
     ids=name_of,
 )
 def test_values(monkeypatch, platform, call):
+    # The strict interpreter calls Python at each access, and TIK's operators make thousands.
+    is_strict = platform == "tpu" and call[0].__module__ != tik.__name__
     with without_races():
-        passes_in_form(monkeypatch, platform, call, STRICT_TPU if platform == "tpu" else True)
+        passes_in_form(monkeypatch, platform, call, STRICT_TPU if is_strict else True)
 
 
 def passes_in_form(monkeypatch, platform, call, mode=True):

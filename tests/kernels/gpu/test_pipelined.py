@@ -66,7 +66,9 @@ def test_a_free_size_a_single_element_and_a_new_result(rows):
 def test_the_interpreter_finds_blocks_that_meet(monkeypatch):
     spec = plgpu.BlockSpec
     monkeypatch.setattr(plgpu, "BlockSpec", lambda block, _: spec(block, lambda _: (0, 0)))
-    with pytest.raises(AssertionError):
+    # JAX 0.10's interpreter takes one block after another, so there only the values show it.
+    sign = "RACE DETECTED" if jax.__version_info__ >= (0, 12) else "RACE DETECTED|Not equal"
+    with pytest.raises(Exception, match=sign):
         Case(axpy, [(64, 128)] * 2, F32, ((32, 32),)).check("gpu")
 
 
