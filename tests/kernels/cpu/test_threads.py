@@ -91,8 +91,9 @@ def helpers_seconds():
 x, out = torch.ones(2048, 2048), torch.ones(2048, 2048)
 for count in (1, 3, 1, 2):
     torch.set_num_threads(count)
-    time.sleep(0.3)
-    before = helpers_seconds()
+    before = -1
+    while before != (before := helpers_seconds()):  # On a busy machine they spin for long.
+        time.sleep(0.3)
     for _ in range(100):
         library.softmax(x, out)
     print(helpers_seconds() > before)
