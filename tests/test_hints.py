@@ -70,6 +70,9 @@ def test_methods_and_keywords_in_hints_exist():
     keywords = {name for x in functions for name in inspect.signature(x).parameters}
     torchs = {"no_grad", "to_dense", "resolve_neg", "mark_static"}
     others = {"get_context", "multiprocessing_context", "runtime_options", "bias_tensor", "d_out"}
+    references = Path(pypto.__file__).with_name("_standins").glob("torch_npu/_operators/*.py")
+    nodes = (node for path in references for node in ast.walk(ast.parse(path.read_text())))
+    keywords |= {node.arg for node in nodes if isinstance(node, ast.arg)}  # Without torch.
     known = {*members, *keywords, *torchs, *others, "pypto_jax", "if_scopes"}
     words = {word for hint in hints() for word in re.findall(r"\b[a-z]+(?:_[a-z0-9]+)+\b", hint)}
     assert len(words) > 40 and sorted(words - known) == []

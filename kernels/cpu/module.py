@@ -20,6 +20,8 @@ Strides = tuple[tuple[int, tuple[int, ...]], ...]
 _SHORT_STRIDE = 4
 # LLVM takes a second to optimise so many lines, and saves microseconds on so little work.
 _LONG_MODULE, _WORK_PER_LINE = 20_000, 64
+# In one run over so little data, it saves less than it takes.
+_BYTES_PER_LINE = 512
 
 
 def pattern_of(strides: Strides, has_free_sizes: bool) -> Pattern:
@@ -55,6 +57,9 @@ class NativeModule:
         lines, body = self.source.text.count("\n"), self.program.body
         if lines < _LONG_MODULE or self.program.sizes:
             return True
+        if self.program.runs_once:
+            arguments = (*self.program.parameters, *self.program.outputs)
+            return sum(buffer.nbytes for buffer in arguments) > _BYTES_PER_LINE * lines
         are_fixed = all(isinstance(s.count, int) for s in walk(body) if isinstance(s, For))
         return not are_fixed or bounds(work_of(body))[1] > _WORK_PER_LINE * lines
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,7 +40,9 @@ class Checked:
     def __init__(self, program: Program, given: Iterable[Buffer], checks: Checks, cpu: str) -> None:
         self._count = len(program.outputs) - bool(program.faults)
         self._instrumented = instrument(program, given, checks)
-        self._function = function_of(self._instrumented.program, frozenset({"forward"}), cpu, False)
+        self._function = function_of(
+            replace(self._instrumented.program, runs_once=True), frozenset({"forward"}), cpu, False
+        )
 
     def run(self, sources: Sequence[Source], deliver: Callable[[Outcome, Any], Any]) -> Any:
         """Return `deliver(outcome, outputs)`, for one source for each parameter."""

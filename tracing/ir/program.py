@@ -464,6 +464,7 @@ class Program:
     outputs: tuple[Buffer, ...]
     faults: tuple[KernelError, ...] = ()
     sizes: tuple[Value, ...] = ()
+    runs_once: bool = False  # As a checked run mostly does, so that compiling is most of its time.
 
     @property
     def has_control_flow(self) -> bool:

@@ -38,7 +38,8 @@ class ListedArrays:
             total += (cdiv(buffer.nbytes, BLOCK_BYTES) + 1) * BLOCK_BYTES
         if total >= 2**END_SHIFT:
             raise KernelValueError("The arrays of all TensorAddrLists must total less than 2 GiB.")
-        self._all = Buffer(storage.name, (total // dtype.itemsize,), dtype, GM.scope)
+        name = " or ".join(declared._table._storage.name for declared, _ in lists)
+        self._all = Buffer(name, (total // dtype.itemsize,), dtype, GM.scope)
         machine.memory.buffers[storage] = self._all
         for buffer in buffers:
             self._machine.memory.copy(self._place(buffer), Window.whole(buffer, (buffer.size,)))
