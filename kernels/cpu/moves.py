@@ -31,6 +31,7 @@ from .tiles import arithmetic_dtype, scratch
 _PIECE = 2**14
 # They take the columns of a scatter in strips of this many, or its rows in this many pieces.
 _STRIP, _MOST_PIECES = 128, 8
+_WORTH_DEALING = 2**17
 _BEYOND_CACHE, _MOST_AHEAD, _MOST_WRITTEN_AHEAD = 2**22, 2**16, 2**12
 _PAGE = 4096
 _SQUARE = 8
@@ -298,19 +299,26 @@ def write(
     size, width = (1, 1) if axis is None else (window.shape[axis], nests.width(nodes, axis))
     # Rows that may meet can still be divided lengthwise, if no lane is written twice.
     is_cut = not (is_distinct or is_repeatable) and axis is not None and _is_own_dim(window, axis)
-    length = _PIECE
-    if is_cut:
+    # Many rows are dealt out whole instead, by where they go. Each hand reads all the indices.
+    is_dealt = is_cut and size >= _STRIP and value.size >= max(_WORTH_DEALING, _STRIP * size)
+    length, hands = _PIECE, _MOST_PIECES if is_dealt else 1
+    if is_dealt:
+        length = size
+    elif is_cut:
         pages = max(size * value.dtype.itemsize // _PAGE, 1)
         length = round_up(cdiv(size, min(pages, _MOST_PIECES)), width)
     pieces = cdiv(size, length) if is_cut or size > 2 * length else 1
-    counts = [*_row_counts(nests, window, axis), pieces]
-    work = size // pieces * 4
+    counts = [*_row_counts(nests, window, axis), pieces * hands]
+    work = size // (pieces * hands) * 4
     rows = (
         nests.loops(counts, work) if is_distinct else _in_order(nests, window, counts, work, is_cut)
     )
     with rows as (*outer, piece):
         picks = list(nests.picks(indices, nests.values(tuple(outer), *indices)))
         row = _row(nests, window, nests.positions(window, tuple(outer), picks), dim)
+        if is_dealt:
+            hand = nests.indices.trusted(row.offset, 0) // size % hands
+            row.tests.append(nests.indices.holds(scalars.equal(hand, piece)))
         first, last = row.start // width, scalars.ceildiv(row.stop, width)
         if pieces > 1:
             first = scalars.maximum(first, piece * (length // width))

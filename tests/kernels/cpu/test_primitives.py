@@ -260,6 +260,15 @@ def test_a_scatter_adds_bf16_in_fp32_and_leaves_the_rest_alone(axis, count):
     np.testing.assert_array_equal(x.view(np.uint16), expected)
 
 
+def test_rows_that_threads_deal_out_are_added_in_order():
+    rng = np.random.default_rng(0)
+    x, rows = (rng.standard_normal((n, 301), np.float32) for n in (37, 900))
+    index, expected = rng.integers(0, 37, 900, np.int32), x.copy()
+    np.add.at(expected, index, rows)
+    pypto.jit(lambda x, index, rows: pypto.index_add_(x, 0, index, rows))(x, index, rows)
+    np.testing.assert_array_equal(x, expected)
+
+
 def test_results_are_made_in_their_outputs_and_may_be_used_again():
     @pypto.jit
     def kernel(x, index, sums, twin, shifted, added, before):

@@ -123,7 +123,7 @@ AT_ONCE = {
     "xla": (in_xla, jnp.array),
     "xla on numpy": (in_xla, np.array),
     "torch": (in_torch, np.array),
-    "as_torch": (lambda kernel: in_torch(kernel.as_torch()), np.array),
+    "as_torch": (lambda kernel: in_torch(lambda *tensors: kernel.as_torch()(*tensors)), np.array),
 }
 TRACED = {
     "jit": jax.jit,
