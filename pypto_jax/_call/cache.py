@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from ..tracing.jaxprs.compat import without_mesh
 from ..tracing.record.sizes import Sizes
+from .garbage import collecting_seldom
 from .lru import LruCache
 from .signatures import Arguments, Settings, Signature, record
 from .templates import Templates
@@ -30,7 +31,7 @@ class Recordings:
             if signature.guards.hold():
                 return signature
         variants[:] = [old for old in variants if not old.guards.holds_arrays][: _MAX_VARIANTS - 1]
-        with without_mesh():
+        with without_mesh(), collecting_seldom():
             signature = self._from_template(arguments) if is_free else self._recorded(arguments)
         variants.insert(0, signature)
         return signature

@@ -12,6 +12,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -50,6 +51,7 @@ from ..tracing.passes.specialise import Specialiser
 from ..tracing.record.sizes import SizeNeeded
 from ..tracing.replay.replay import replay
 from ..tracing.replay.wide_gradients import with_wide_repeats
+from .garbage import collecting_seldom
 from .lru import LruCache
 
 Positions = tuple[int, ...]
@@ -58,6 +60,8 @@ Buffers = tuple[Buffer, ...]
 MAX_SHARED_PROGRAMS, MAX_SIZES, _MAX_DERIVED = 64, 128, 32
 # JAX goes back through a loop of unknown length by keeping state for every trip that it may make.
 _FEW_TRIPS = 128
+# In multiply-adds. From here on, compiling for one size costs only a few calls' time.
+_LARGE_PRODUCT = 2**30
 _WITHOUT_TILES = ELEMENTWISE | {*RESHAPES, "dot_general", "jit", "transpose"}
 
 
@@ -146,19 +150,25 @@ class ArrayFunction(abc.ABC):
         return root.plan(platform, **options).why_not_native
 
     def _plan(self, platform: str, **options: Any) -> Plan:
-        with self.own_faults():
+        with self.own_faults(), collecting_seldom():
             if self is not self.root and (reason := self.why_left_to_jax(platform, **options)):
                 name = self.root.source.name + "_backward" * bool(self.order)
                 return plain_xla(name, platform, self.plain, (NOT_NATIVE, reason))
             if not self.template or platform != "cpu":
                 return self._own_plan(platform, **options)
-            shared = self.root.why_sizes_are_fixed or self.template._plan_or_refusal(**options)
+            shared = self.why_sizes_are_fixed or self.template._plan_or_refusal(**options)
             if isinstance(shared, Plan):
                 return shared.at(self.root.sizes).with_facts(
                     ("compiled", "once, for all free sizes")
                 )
             fact = "compiled", f"for these sizes alone: {shared}"
             return self._own_plan(platform, **options).with_facts(fact)
+
+    @property
+    def why_sizes_are_fixed(self) -> str | None:
+        if self.order and self.root.is_large_product:
+            return "a large product's gradient is quicker whole than in tiles"
+        return self.root.why_sizes_are_fixed
 
     def _own_plan(self, platform: str, **options: Any) -> Plan:
         return plan(
@@ -231,11 +241,14 @@ def _is_beyond_jax(statement: Statement) -> bool:
     return not is_fixed and scalars.bounds(statement.count)[1] > _FEW_TRIPS
 
 
+def _primitives(program: Program) -> set[str]:
+    computes = (s for s in walk(program.body) if isinstance(s, Compute))
+    return {eqn.primitive.name for s in computes for eqn in equations(s.jaxpr.jaxpr)}
+
+
 def _needs_no_tiles(program: Program) -> bool:
     """Whether it has become products and element-wise work on whole arrays."""
-    computes = (s for s in program.body if isinstance(s, Compute))
-    names = {eqn.primitive.name for s in computes for eqn in equations(s.jaxpr.jaxpr)}
-    return names <= _WITHOUT_TILES and not program.has_control_flow
+    return _primitives(program) <= _WITHOUT_TILES and not program.has_control_flow
 
 
 class Recorded(ArrayFunction):
@@ -376,6 +389,14 @@ class Recorded(ArrayFunction):
     @property
     def looped(self) -> Program:
         return self.optimised.looped
+
+    @property
+    def is_large_product(self) -> bool:
+        sizes = sorted(buffer.size for buffer in {*self.inputs, *self.outputs})[-3:]
+        if math.prod(sizes) < _LARGE_PRODUCT**2:  # Those of [m, k], [k, n] and [m, n].
+            return False
+        names = _primitives(self.source)
+        return "dot_general" in names and names <= _WITHOUT_TILES and _needs_no_tiles(self.primal)
 
     @functools.cached_property
     def primal(self) -> Program:

@@ -216,6 +216,13 @@ def test_a_loop_in_place_over_variable_lengths_keeps_only_what_it_loads(lengths)
 
 
 @pytest.mark.cpu_form
+def test_only_a_large_products_gradient_is_compiled_for_its_sizes():
+    for rows, words in ((100, "once, for all"), (1024, "for these sizes alone")):
+        a, b = np.ones((rows, 1024), np.float32), np.ones((1024, 1024), np.float32)
+        assert words in dict(library.matmul.explain_backward(a, b, a.copy()).facts)["compiled"]
+
+
+@pytest.mark.cpu_form
 def test_explain_backward_names_the_form():
     q = np.ones((2, 256, 16), np.float32)
     attention = library.flash_attention
