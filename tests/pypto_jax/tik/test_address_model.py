@@ -106,13 +106,12 @@ def interpret(program, memory, loops=()):
             mask, repeats, operands, scalar = args
             on = mask[0] << 64 | mask[1] if isinstance(mask, list) else 2 ** value(mask) - 1
             lanes = [j for j in range(8 * block) if on >> j & 1]
+            least = int(name == "vector_dup")  # Its block stride of 0 acts as 1.
+            steps = [(value(x[0][1]), max(value(x[1]), least), value(x[2])) for x in operands]
             for r in range(value(repeats)):
                 places = [
-                    [
-                        value(at) + (r * value(rep) + j // block * value(blk)) * block + j % block
-                        for j in lanes
-                    ]
-                    for (_, at), blk, rep in operands
+                    [at + (r * rep + j // block * blk) * block + j % block for j in lanes]
+                    for at, blk, rep in steps
                 ]
                 tensors = [memory[operand[0][0]] for operand in operands]
                 sources = [x[at].tolist() for x, at in zip(tensors[1:], places[1:], strict=True)]
