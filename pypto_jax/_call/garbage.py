@@ -11,7 +11,7 @@ _ALLOCATIONS = 100_000
 
 @contextlib.contextmanager
 def collecting_seldom() -> Iterator[None]:
-    """It takes up to a third off a long kernel's first call."""
+    """It takes about a sixth off a long kernel's first call."""
     first, *older = gc.get_threshold()
     is_outermost = 0 < first < _ALLOCATIONS  # 0 means that the program has switched it off.
     if is_outermost:
