@@ -313,9 +313,10 @@ def source_of(name: str, value: Any) -> Source:
         source = Fresh(name, value, value)
     elif is_flax_array(value):
         source = _FlaxVariable(name, value, jnp.asarray(value.get_value()))
-    elif is_array(value):
-        kind = _Negated if is_torch(value) and value.is_neg() else Host
-        kind = _PairsOfFp4 if is_packed(value.dtype) else kind
+    elif isinstance(value, np.ndarray):
+        source = Host(name, value, np.asarray(value))
+    elif is_torch(value):
+        kind = _PairsOfFp4 if is_packed(value.dtype) else _Negated if value.is_neg() else Host
         source = kind(name, value, host_view(name, value))
     else:
         raise KernelTypeError(
