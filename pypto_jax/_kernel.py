@@ -15,13 +15,13 @@ from ._call import checking, running, trapping
 from ._call.checking import Outcome
 from ._call.empties import written_elements
 from ._call.kernel import interceptor
-from ._call.rounding import rounding_errors
 from ._call.signatures import Call, Signature
 from ._call.sources import Host, Source, needs_operator, source_of
 from ._call.torch_compat import is_in_torch_compile
 from ._pictures import display, report
 from ._pictures.roundings import RoundingErrors
 from ._pictures.subject import Subject
+from ._tuning.rounding import rounding_errors
 from ._tuning.tunable import Tunable, integers_of
 from .kernels import offline
 from .kernels.plan import CPU_FORMS, PLATFORMS

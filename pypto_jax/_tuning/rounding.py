@@ -7,15 +7,15 @@ from dataclasses import replace
 
 import numpy as np
 
+from .._call.checking import Checked
+from .._call.signatures import Signature
+from .._call.sources import Source, source_of
 from .._pictures.display import DrawnRoundingErrors
 from .._pictures.roundings import RoundedLine, RoundingErrors
 from ..tracing.checks import rounding
 from ..tracing.checks.findings import Finding
 from ..tracing.checks.instrument import Checks
 from ..tracing.ir.errors import Location
-from .checking import Checked
-from .signatures import Signature
-from .sources import Source, source_of
 
 
 def rounding_errors(
