@@ -14,16 +14,6 @@ import pytest
 # An interpreted grid copies whole arrays at each step.
 MOST_INTERPRETED_ELEMENTS = 2**18
 _BACKENDS = {"gpu": "cuda,cpu", "tpu": "tpu,cpu"}
-# The compiler plugins may be installed. They must not look for hardware or a metadata server.
-OFFLINE = {
-    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
-    "JAX_PLATFORMS": "cpu",
-    "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1",
-    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
-    "TPU_LOG_DIR": "disabled",
-    "TPU_SKIP_MDS_QUERY": "1",
-    "TPU_WORKER_HOSTNAMES": "localhost",
-}
 
 
 def pytest_addoption(parser):
@@ -34,15 +24,20 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    import jax
+    from jax._src.xla_bridge import backends_are_initialized
+
+    from pypto_jax.kernels.offline import PLUGIN_ENVIRONMENT
+
+    # The compiler plugins may be installed. They read the environment as JAX's back ends start.
+    assert not backends_are_initialized(), "an import has started JAX"
     accelerator = config.getoption("accelerator")
     # Workers and child processes share the device, so none may claim most of its memory.
     on_device = {
         "JAX_PLATFORMS": _BACKENDS.get(accelerator),
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     }
-    os.environ.update(on_device if accelerator else OFFLINE)
-    import jax
-
+    os.environ.update(on_device if accelerator else PLUGIN_ENVIRONMENT)
     jax.config.update("jax_platforms", os.environ["JAX_PLATFORMS"])
     if accelerator and jax.default_backend() != accelerator:
         raise pytest.UsageError(f"JAX finds no {accelerator}.")

@@ -1,6 +1,7 @@
 """The real TPU and GPU compilers, with no device. Skipped where their plugins are missing."""
 
 import importlib.util
+import os
 import re
 
 import jax
@@ -29,15 +30,18 @@ from tests.kernels.compilers import compile_programs, compiled, main_targets, ne
 from tests.kernels.cpu.test_one_block import doubled
 from tests.kernels.gpu.test_loops import marked_rows, modes
 from tests.kernels.test_sweeps import noisy
-from tests.platforms import OFFLINE
 
 slow = pytest.mark.slow
 BEYOND_TRITON = {"cross_entropy", "gated_delta_rule", "grouped_matmul", "likeliest"}
 BEYOND_TRITON |= {"matmul", "transpose"}  # TIK's.
 
 
-def test_the_suite_and_the_worker_keep_the_plugins_offline_alike():
-    assert OFFLINE == offline.PLUGIN_ENVIRONMENT and OFFLINE["TPU_SKIP_MDS_QUERY"] == "1"
+def test_the_suite_and_the_worker_keep_the_plugins_offline_alike(pytestconfig):
+    assert offline.PLUGIN_ENVIRONMENT["TPU_SKIP_MDS_QUERY"] == "1"
+    if not pytestconfig.getoption("accelerator"):
+        assert {key: os.getenv(key) for key in offline.PLUGIN_ENVIRONMENT} == (
+            offline.PLUGIN_ENVIRONMENT
+        )
 
 
 def test_a_missing_plugin_gets_the_install_command(monkeypatch):
