@@ -20,6 +20,7 @@ from .._ascend.timing.instructions import TikModel
 from .._call import checking
 from .._call.signatures import Argument, Call, Recording, Signature, Slot
 from .._kernel import Kernel
+from .._pictures.roundings import RoundingErrors
 from ..tracing.checks.findings import Finding
 from ..tracing.ir.errors import (
     KernelError,
@@ -259,6 +260,15 @@ class TikKernel(Kernel):
             self._elaborate, counts, constants, dict(workspace), writes_inputs
         )
         return Call([x for group in inputs + outputs for x in group], key, record, tuple(constants))
+
+    def _rounding(self, call: Call) -> RoundingErrors:
+        """A recording that saturates hides its overflows, so the call is made again in fp32."""
+        if self._settings.fp32:
+            return super()._rounding(call)
+        assert isinstance(call.record, functools.partial)
+        wide = self.with_settings(fp32=True)
+        record = functools.partial(wide._elaborate, *call.record.args)
+        return wide._rounding(call._replace(record=record))
 
     def _elaborate(
         self,

@@ -144,3 +144,12 @@ def test_the_report_shows_the_ranking(monkeypatch):
     variance(normal(4, 64, dtype=np.float16) + 20, np.zeros((4, 1), np.float16))
     html = page.document("title", log)
     assert "16-bit rounding gives a relative error" in html and "Cancellation" in html
+
+
+@pytest.mark.long
+def test_the_report_shows_an_overflow_that_the_chip_saturates(monkeypatch):
+    monkeypatch.setattr(report, "log", log := report.Log())
+    assert np.isfinite(squares()(np.float16([[3] * 128, [300] * 128]))).all()
+    (errors,) = log.roundings.values()
+    assert [(f.kind, f.indices) for f in errors.findings] == [("overflow", (("row", 1),))]
+    assert "Overflow" in page.document("title", log)
