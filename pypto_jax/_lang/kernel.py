@@ -117,7 +117,7 @@ class PyptoKernel(Kernel):
 
     def _call_verified(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         goldens, state.goldens = state.goldens or (), None
-        with options.options(**self._groups):
+        with options.applied(self._groups):
             chosen = options.get_verify_options()
         if not chosen["enable_pass_verify"]:
             return super()._call(args, kwargs)
@@ -172,7 +172,7 @@ class PyptoKernel(Kernel):
         active, reachable = Recorder(vec_tile, sizes), functools.partial(self._reachable, binding)
         before = reachable()
         captures, unchanged = Captures(before, self._settings.embeds_captures), before.guards()
-        with while_a_body_runs(), kernel_body(active) as body, options.options(**self._groups):
+        with while_a_body_runs(), kernel_body(active) as body, options.applied(self._groups):
             body.capture = captures
             body.options = dict.fromkeys(body.options, portability.definition_of(self._function))
             tensors = []
@@ -215,6 +215,7 @@ class PyptoKernel(Kernel):
 
     def _unportable(self, signature: Signature, chip: str) -> Iterator[Finding]:
         yield from signature.remarks.unportable
+        yield from state.options.get(options.BLOCKS, ())
         yield from portability.unknown_options(self._options(signature), options.KNOWN)
         slots = (s for k, s in enumerate(signature.slots) if k not in signature.remarks.renamed)
         yield from portability.cycles(signature.program, [slot.buffer for slot in slots])
@@ -262,7 +263,7 @@ class PyptoKernel(Kernel):
         with (
             while_a_body_runs(),
             kernel_body(Eager(vec_tile)) as body,
-            options.options(**self._groups),
+            options.applied(self._groups),
         ):
             tensors = _working_copies(binding, sources)
             result = self._run_body(binding, tensors, body)

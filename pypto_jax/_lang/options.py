@@ -62,6 +62,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 _LOOP_KEYWORDS = "start stop step name idx idx_name unroll_list submit_before_loop parallel"
 KNOWN = {group: [*keys] for group, keys in _DEFAULTS.items()} | {"loop": _LOOP_KEYWORDS.split()}
 PLACES = "places"
+BLOCKS = "blocks"  # The findings of the `with options(...)` blocks that are open around a call.
 
 
 def _install(options: dict[str, dict[Any, Any]]) -> None:
@@ -137,10 +138,8 @@ def require_option_groups(groups: Mapping[str, Any]) -> None:
             )
 
 
-@public
 @contextlib.contextmanager
-def options(**groups: Mapping[str, Any] | None) -> Iterator[None]:
-    """Apply `pass_options={...}` and the like, as a decorator or in a `with` block."""
+def applied(groups: Mapping[str, Any]) -> Iterator[None]:
     require_option_groups(groups)
     saved = state.options
     try:
@@ -149,6 +148,30 @@ def options(**groups: Mapping[str, Any] | None) -> Iterator[None]:
         yield
     finally:
         _install(saved)
+
+
+class _Options:
+    """Tells a `with` block from a decorator, which is all that upstream has."""
+
+    def __init__(self, groups: Mapping[str, Any]) -> None:
+        self._scope = applied(groups)
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return self._scope(function)
+
+    def __enter__(self) -> None:
+        self._scope.__enter__()
+        found = portability.options_block()
+        state.body.unportable.append(found) if state.in_kernel else _update(BLOCKS, {found: True})
+
+    def __exit__(self, *raised: Any) -> bool | None:
+        return self._scope.__exit__(*raised)
+
+
+@public
+def options(**groups: Mapping[str, Any] | None) -> _Options:
+    """Apply `pass_options={...}` and the like, as a decorator or in a `with` block."""
+    return _Options(groups)
 
 
 def restore_loop_options(saved: dict[str, dict[str, Any]]) -> None:

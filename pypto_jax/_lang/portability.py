@@ -84,6 +84,14 @@ def note_branch(test: Any) -> None:
         )
 
 
+def options_block() -> Finding:
+    return unportable(
+        "On Ascend, `pypto.options` is a decorator, and cannot open a `with` block.",
+        "Decorate the host function with it, or call `pypto.set_pass_options` and the like.",
+        user_location(),
+    )
+
+
 def unknown_options(
     given: Mapping[tuple[str, str], Location], known: Mapping[str, Collection[str]]
 ) -> Iterator[Finding]:

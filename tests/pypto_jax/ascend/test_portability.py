@@ -108,8 +108,20 @@ def test_findings_need_a_chip():
 
 def test_an_option_that_the_caller_sets():
     with pypto.options(debugg_options={"compile_debug_mode": 1}):
-        (finding,) = unportable(tiled(with_cond), X, X.copy())
+        block, finding = unportable(tiled(with_cond), X, X.copy())
     assert "`debug_options`" in finding.fix and "debugg" in finding.where.text
+    assert "`with` block" in block.cause and block.where == finding.where
+
+
+def test_options_are_portable_only_as_a_decorator():
+    def in_block(tile, i):
+        with pypto.options(pass_options={"sg_set_scope": 1}):
+            return tile * 2
+
+    (finding,) = unportable(tiled(in_block), X, X.copy())
+    assert "`with` block" in finding.cause and finding.where.line == line_of(in_block, "with")
+    host = pypto.options(pass_options={"sg_set_scope": 1})(unportable)
+    assert host(tiled(with_cond), X, X.copy()) == []
 
 
 def test_a_dynamic_size_is_no_number_on_the_chip():
