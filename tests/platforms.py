@@ -25,9 +25,9 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     import jax
-    from jax._src.xla_bridge import backends_are_initialized
 
     from pypto_jax.kernels.offline import PLUGIN_ENVIRONMENT
+    from pypto_jax.tracing.jaxprs.compat import backends_are_initialized
 
     # The compiler plugins may be installed. They read the environment as JAX's back ends start.
     assert not backends_are_initialized(), "an import has started JAX"
