@@ -9,9 +9,11 @@ from pypto_jax.kernels import offline
 from tests.kernels.cases import (
     F16,
     F32,
+    STRICT_TPU,
     TRITON,
     Case,
     axpy,
+    chain,
     needs_triton,
     pallas_calls,
     running_sum,
@@ -34,6 +36,20 @@ def test_a_legal_tile_shape_is_the_block_in_the_tpu_jaxpr():
     assert mapping.grid == chosen.grid == (16, 8)
     assert tuple(call.params["input_output_aliases"]) == ((0, 0),)
     assert chosen.tile == chosen.block == (256, 512) and chosen.aliased == ("y",)
+
+
+def test_the_tpu_interpreter_is_given_the_specs_of_the_device():
+    # The blocks are whole: a ragged output is padded for the interpreter, by `with_room`.
+    case = Case(chain, [LARGE] * 3)
+
+    def specs(interpret):
+        (call,) = pallas_calls(case.plan("tpu", interpret).run, *case.types)
+        blocks = call.params["grid_mapping"].block_mappings
+        return [(str(block.block_aval), str(block.index_map_jaxpr)) for block in blocks]
+
+    on_device = specs(False)
+    assert specs(STRICT_TPU) == on_device
+    assert "<any>" in on_device[0][0], "the overwritten output is fetched"
 
 
 @pytest.mark.parametrize(
