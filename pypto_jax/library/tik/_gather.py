@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ... import Kernel, tik
-from ._tiling import ceil_div, each_on_some_core, per_block, store_row
+from ._tiling import ceil_div, each_on_some_core, load_row, per_block, store_row
 
 INDICES_AT_ONCE = 256
 
@@ -21,10 +21,15 @@ def gather(rows: int, width: int, count: int, dtype: str = "float32") -> Kernel:
         now = t.Scalar("int32", name="now")
         t.scalar_min(now, INDICES_AT_ONCE, count - first)
         indices_ub = t.Tensor("int32", (INDICES_AT_ONCE,), name="indices_ub", scope=tik.scope_ubuf)
-        t.data_move(indices_ub, indices[first], 0, 1, ceil_div(now, 8), 0, 0)
+        if count >= INDICES_AT_ONCE:
+            with t.if_scope(now == INDICES_AT_ONCE):
+                load_row(t, indices_ub, indices, first, INDICES_AT_ONCE)
+        if rest := count % INDICES_AT_ONCE:
+            with t.if_scope(now == rest):
+                load_row(t, indices_ub, indices, count - rest, rest)
         with t.for_range(0, now, thread_num=2) as i:
             row_ub = t.Tensor(dtype, (width,), name="row_ub", scope=tik.scope_ubuf)
             row = t.Scalar("int32", name="row", init_value=indices_ub[i])
-            t.data_move(row_ub, table[row, 0], 0, 1, ceil_div(width, block), 0, 0)
+            load_row(t, row_ub, table, row * width, width)
             store_row(t, y, (first + i) * width, row_ub, width)
     return t.BuildCCE("gather", inputs=[table, indices], outputs=[y])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ... import Kernel, tik
 from ...tik._record.expr import Whole
-from ._tiling import MAX_REPEATS, ceil_div, require
+from ._tiling import MAX_REPEATS, ceil_div, load_row, require
 
 
 def reduce_sum(length: int, tile: int = 4096) -> Kernel:
@@ -23,7 +23,7 @@ def reduce_sum(length: int, tile: int = 4096) -> Kernel:
 
         def add_tile(start: Whole, count: int) -> None:
             x_ub = t.Tensor("float32", (tile,), name="x_ub", scope=tik.scope_ubuf)
-            t.data_move(x_ub, x[start], 0, 1, ceil_div(count, 8), 0, 0)
+            load_row(t, x_ub, x, start, count)
             repeats, rest = divmod(count, 64)
             if repeats:
                 t.vec_add(64, sums, x_ub, sums, repeats, 0, 8, 0)

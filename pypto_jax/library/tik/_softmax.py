@@ -3,7 +3,15 @@
 from __future__ import annotations
 
 from ... import Kernel, tik
-from ._tiling import MAX_REPEATS, ceil_div, each_on_some_core, per_block, require, store_row
+from ._tiling import (
+    MAX_REPEATS,
+    ceil_div,
+    each_on_some_core,
+    load_row,
+    per_block,
+    require,
+    store_row,
+)
 
 
 def softmax(rows: int, columns: int, dtype: str = "float32") -> Kernel:
@@ -20,7 +28,7 @@ def softmax(rows: int, columns: int, dtype: str = "float32") -> Kernel:
         number = t.Scalar("float32", name="number")
         if dtype == "float16":
             staged = t.Tensor(dtype, (repeats * 64,), name="staged", scope=tik.scope_ubuf)
-        t.data_move(staged, x[row, 0], 0, 1, ceil_div(columns, block), 0, 0)
+        load_row(t, staged, x, row * columns, columns)
         if dtype == "float16":
             t.vec_conv(64, "none", values, staged, repeats, 8, 4)
         if columns % 64:

@@ -45,6 +45,25 @@ def each_on_some_core(t: tik.Tik, count: int, is_shared: bool = True) -> Iterato
             yield core * per_core + i
 
 
+def load_row(t: tik.Tik, dst: tik.Tensor, src: tik.Tensor, at: Whole, count: int) -> None:
+    """Move `count` elements from `src[at]`.
+
+    A ragged tail steps back to end with the row. Where a block may not fit before that end, the
+    move reads on past it instead.
+    """
+    block = per_block(src.dtype)
+    whole, rest = divmod(count, block)
+    steps_back = rest > 0 and count + (at if isinstance(at, int) else 0) > block
+    if burst := whole if steps_back else ceil_div(count, block):
+        t.data_move(dst, src[at], 0, 1, burst, 0, 0)
+    if steps_back:
+        with t.new_stmt_scope():
+            tail = t.Tensor(src.dtype, (block,), name="tail", scope=tik.scope_ubuf)
+            t.data_move(tail, src[at + count - block], 0, 1, 1, 0, 0)
+            with t.for_range(0, rest) as j:
+                dst[whole * block + j].set_as(tail[block - rest + j])
+
+
 def store_row(t: tik.Tik, dst: tik.Tensor, at: Whole, src: tik.Tensor, count: int) -> None:
     """Move `count` elements to `dst[at]`.
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ... import Kernel, tik
-from ._tiling import ceil_div, each_on_some_core, require, store_row
+from ._tiling import ceil_div, each_on_some_core, load_row, require, store_row
 
 INDEX, SCORE = 0, 4
 
@@ -25,10 +25,10 @@ def top_k(rows: int, columns: int, k: int) -> Kernel:
         src = t.Tensor("float16", (padded, 8), name="ping", scope=tik.scope_ubuf)
         dst = t.Tensor("float16", (padded, 8), name="pong", scope=tik.scope_ubuf)
         t.vec_dup(128, line, float("-inf"), padded // 128, 8)
-        t.data_move(line, x[row, 0], 0, 1, ceil_div(columns, 16), 0, 0)
-        if columns % 16:
-            overhang = [0, 2**16 - 2 ** (columns % 16)]
-            t.vec_dup(overhang, line[columns // 16 * 16], float("-inf"), 1, 8)
+        load_row(t, line, x, row * columns, columns)
+        if columns < 16:
+            overhang = [0, 2**16 - 2**columns]
+            t.vec_dup(overhang, line, float("-inf"), 1, 8)
         for at in range(0, padded, 2048):
             repeats = min(padded, 2048) // 16
             t.vconcat(dst[at, 0], line[at], repeats, SCORE)

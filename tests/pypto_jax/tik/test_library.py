@@ -89,3 +89,21 @@ def test_matmul():
     np.testing.assert_allclose(got, a.astype(np.float64) @ b.T.astype(np.float64), atol=1e-4)
     with pytest.raises(KernelError, match="multiples of 16"):
         operators.matmul(10, 16, 16)
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "shape", "dtype"),
+    [
+        ("softmax", (3, 21), (3, 21), "float32"),
+        pytest.param("top_k", (2, 203, 20), (2, 203), "float16", marks=pytest.mark.long),
+        ("reduce_sum", (131, 64), (131,), "float32"),
+        ("gather", (4, 21, 259), (4, 21), "float32"),
+    ],
+)
+def test_a_ragged_last_block_steps_back(name, sizes, shape, dtype):
+    tik.set_current_compile_soc_info("Ascend910")
+    indices = [np.arange(259, dtype=np.int32) % 4] if name == "gather" else []
+    findings = getattr(operators, name)(*sizes).findings(noise(0, shape, dtype), *indices)
+    # A sum of one element has no room to step back in.
+    expected = [("overhang", "total")] if name == "reduce_sum" else []
+    assert [(finding.kind, finding.tensor) for finding in findings] == expected
