@@ -100,3 +100,19 @@ def test_a_move_cannot_leave_its_listed_array_unnoticed():
         kernel.check([x[:8]], 1, out=[x.copy()])
     with pytest.raises(KernelError, match="takes a list of at most 4 arrays"):
         kernel([x], 1)
+
+
+def test_a_finding_on_listed_arrays_names_the_lists():
+    t = tik.Tik()
+    xs, ys = (t.TensorAddrList(4, GM, name) for name in ("xs", "ys"))
+    with t.for_range(0, 2, block_num=2) as core:
+        addresses, ub = t.TensorAddrList(4, UB, "addresses"), t.Tensor("float16", (16,), UB, "ub")
+        t.data_move(addresses, xs, 0, 1, 1, 0, 0)
+        t.data_move(ub, addresses[0].value + 16 * core, 0, 1, 1, 0, 0)
+        t.data_move(addresses, ys, 0, 1, 1, 0, 0)
+        t.data_move(addresses[0].value, ub, 0, 1, 1, 0, 0)
+    x, y = np.arange(32, dtype=np.float16), np.zeros(16, np.float16)
+    (finding,) = t.BuildCCE("racing", [xs], [ys]).findings([x], out=[y])
+    assert finding.kind == "race"
+    assert "xs or ys" in str(finding)
+    assert "listed arrays" not in str(finding)
