@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from .._lang import access
+from .._lang import access, portability
 from .._lang.access import Tile, extents_of, reshape_value, wrap
 from .._lang.state import sizes as free_sizes
 from .._lang.symbolic import SymInt, index_of, static_int
@@ -117,6 +117,11 @@ def reshape(
         else:
             result = wrap(reshape_value(access.read(input).value, sizes), valid)
     inferred = {k for k, n in enumerate(shape) if input._dynamic_axes and index_of(n, "") == -1}
+    if inferred:
+        portability.note(
+            "On Ascend, reshape takes no -1 for a tensor with a DYNAMIC axis.",
+            "Compute that size from `.shape`.",
+        )
     result._dynamic_axes = dynamic_axes(shape) | inferred
     return result
 

@@ -134,6 +134,17 @@ def test_a_dynamic_size_is_no_number_on_the_chip():
     assert "pypto.loop" in looped.fix and "run-time scalar" in divided.cause
 
 
+def test_a_dynamic_size_cannot_be_inferred():
+    @pypto.jit
+    def halves(x: Rows):
+        pypto.reshape(x, [x.shape[0] * 2, 8], inplace=True)
+        pypto.reshape(x[:4], [-1, 8])
+        pypto.reshape(x, [-1, 8], inplace=True)
+
+    (finding,) = unportable(halves, X)
+    assert "no -1" in finding.cause and "(x, [-1" in finding.where.text
+
+
 def test_a_cycle_needs_one_tensor():
     @pypto.jit
     def update(x):
