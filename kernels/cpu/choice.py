@@ -7,8 +7,7 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn
 
-from ...tracing.ir.program import Compute, Program, accesses, walk
-from ...tracing.jaxprs.compat import equations
+from ...tracing.ir.program import Compute, Program, accesses, equations_in, walk
 from ...tracing.jaxprs.kinds import RESHAPES
 from ...tracing.passes.optimise import LONG_PROGRAM, Note, Optimised
 from ...tracing.passes.split import size_of
@@ -24,9 +23,7 @@ _LARGE_SIDE = 512
 
 
 def _work(program: Program) -> list[JaxprEqn]:
-    computes = (s for s in walk(program.body) if isinstance(s, Compute))
-    eqns = (eqn for s in computes for eqn in equations(s.jaxpr.jaxpr))
-    return [eqn for eqn in eqns if eqn.primitive.name not in _FREE]
+    return [eqn for eqn in equations_in(program.body) if eqn.primitive.name not in _FREE]
 
 
 def _is_large_product(eqn: JaxprEqn, dtypes: Collection[Any]) -> bool:

@@ -20,7 +20,6 @@ from ...tracing.ir import scalars
 from ...tracing.ir.effects import reads, writes
 from ...tracing.ir.scalars import Index, Value
 from ...tracing.ir.shapes import replaced
-from ...tracing.jaxprs.compat import equations
 from ...tracing.passes.dead import without_dead_code
 from ...tracing.passes.optimise import optimise
 from ...tracing.passes.rows import counter
@@ -33,7 +32,7 @@ _WORTH_MORE_ROWS = LARGE_MATRIX // 4
 
 
 def _primitives(statement: ir.Statement) -> set[str]:
-    eqns = equations(statement.jaxpr.jaxpr) if isinstance(statement, ir.Compute) else ()
+    eqns = () if statement.blocks else ir.equations_in((statement,))
     return {eqn.primitive.name for eqn in eqns}
 
 

@@ -13,17 +13,16 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, cast
 
 from jax import lax
 
+from ...tracing.analysis.slices import Live
 from ...tracing.ir import scalars
 from ...tracing.ir.effects import live_into, writes
 from ...tracing.ir.program import (
     Block,
-    Buffer,
     Compute,
     For,
     Load,
@@ -33,10 +32,10 @@ from ...tracing.ir.program import (
     Window,
     accesses,
     defined_in,
-    walk,
+    equations_in,
 )
 from ...tracing.ir.scalars import Index
-from ...tracing.jaxprs.compat import callee, equations
+from ...tracing.jaxprs.compat import callee
 from ...tracing.jaxprs.kinds import ELEMENTWISE, RESHAPES
 from ...tracing.passes.dead import without_dead_code
 from ...tracing.passes.rows import counter
@@ -48,8 +47,6 @@ from .graph import window_part
 
 # In a shorter row of a tile, finding the addresses would take longer than the work.
 _SHORTEST_ROW = 128
-
-Live = frozenset[Buffer]
 
 
 def retiled(block: Block, live: Live, processor: Processor) -> Block:
@@ -66,11 +63,6 @@ def retiled(block: Block, live: Live, processor: Processor) -> Block:
         rewritten += reversed(new)
         live = before
     return tuple(reversed(rewritten))
-
-
-def _equations(block: Block) -> Iterator[Any]:
-    computes = (s for s in walk(block) if isinstance(s, Compute))
-    return (eqn for s in computes for eqn in equations(s.jaxpr.jaxpr) if callee(eqn) is None)
 
 
 def _by_rows(loop: For) -> Block:
@@ -112,7 +104,7 @@ def _is_elementwise(body: Block, tile: Window) -> bool:
         all((window.shape, window.valid) == (tile.shape, tile.valid) for window in stored)
         and not any(access.window.indices for access in accesses(body))
         and defined_in(body).isdisjoint(scalars.values_in(*tile.valid))
-        and all(map(keeps_lanes, _equations(body)))
+        and all(callee(eqn) or keeps_lanes(eqn) for eqn in equations_in(body))
     )
 
 

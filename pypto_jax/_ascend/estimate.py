@@ -13,8 +13,7 @@ from typing import Any
 
 from ..tracing.analysis.traffic import multiply_adds
 from ..tracing.ir.errors import Location
-from ..tracing.ir.program import Compute, Program, walk
-from ..tracing.jaxprs.compat import equations
+from ..tracing.ir.program import Compute, Program, equations_in, walk
 from . import rates as figures
 from .fits import Misfit
 from .timing import pipes
@@ -182,7 +181,7 @@ class Estimate:
 def caveat_for(program: Program, is_tik: bool) -> str:
     """How the kernel differs from those with published timings, if it is far from them."""
     computes = [s for s in walk(program.body) if isinstance(s, Compute)]
-    names = {eqn.primitive.name for s in computes for eqn in equations(s.jaxpr.jaxpr)}
+    names = {eqn.primitive.name for eqn in equations_in(program.body)}
     reduces = any(name.startswith(_ALONG_AN_AXIS) for name in names - {"reduce_precision"})
     if reduces and any(map(multiply_adds, computes)):
         return "far from the kernels compared: hand-fused attention ran 3 to 5 times as fast"

@@ -29,15 +29,15 @@ from ..tracing.ir.errors import KernelError
 from ..tracing.ir.fingerprint import fingerprint
 from ..tracing.ir.program import (
     Buffer,
-    Compute,
     For,
     Program,
     Statement,
     Trap,
     accesses,
+    equations_in,
     walk,
 )
-from ..tracing.jaxprs.compat import equations, without_mesh
+from ..tracing.jaxprs.compat import without_mesh
 from ..tracing.jaxprs.dtypes import width_for
 from ..tracing.jaxprs.float_mode import keeping_subnormals
 from ..tracing.jaxprs.kinds import ELEMENTWISE, RESHAPES
@@ -242,8 +242,7 @@ def _is_beyond_jax(statement: Statement) -> bool:
 
 
 def _primitives(program: Program) -> set[str]:
-    computes = (s for s in walk(program.body) if isinstance(s, Compute))
-    return {eqn.primitive.name for s in computes for eqn in equations(s.jaxpr.jaxpr)}
+    return {eqn.primitive.name for eqn in equations_in(program.body)}
 
 
 def _needs_no_tiles(program: Program) -> bool:

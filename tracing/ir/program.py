@@ -12,8 +12,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeGuard
 
 import numpy as np
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
+from ..jaxprs.compat import equations
 from .errors import KernelError, Location
 from .scalars import Index, IndexExpr, Value, bounds, proves_le, values_in
 
@@ -481,6 +482,12 @@ def walk(block: Block) -> Iterator[Statement]:
         yield statement
         for inner in statement.blocks:
             yield from walk(inner)
+
+
+def equations_in(block: Block) -> Iterator[JaxprEqn]:
+    """Those of every Compute, with those of the functions that they call."""
+    computes = (statement for statement in walk(block) if isinstance(statement, Compute))
+    return (eqn for compute in computes for eqn in equations(compute.jaxpr.jaxpr))
 
 
 def accesses(block: Block) -> Iterator[Load | Store]:
