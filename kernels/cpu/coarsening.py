@@ -122,15 +122,7 @@ class _Coarsening:
                 widener.emit(replace(statement, buffer=self._own[statement.buffer]))
             else:
                 widener.emit(statement)  # For the users that have no rows. Most are dead.
-            for value, k in (value_axis for value_axis, s in needed.items() if s is statement):
-                if isinstance(statement, ir.Load):
-                    window = self._window(statement.window, k)
-                    widener.widen_load(replace(statement, used=()), k, window)
-                elif isinstance(statement, ir.Mask):
-                    widener.widen_mask(statement, k, self._valid(statement.valid[k]))
-                else:
-                    assert isinstance(statement, ir.Compute)
-                    widener.widen_compute(statement, (value, k))
+            widener.widen_needed(statement, needed, self._window, self._valid)
         body = without_dead_code(tuple(widener.statements), writes(loop.body))
         if any(loop.index in ir.values_read(s) for s in body) or self._own.keys() & reads(body):
             raise CannotWiden

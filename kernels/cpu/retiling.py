@@ -34,7 +34,6 @@ from ...tracing.ir.program import (
     defined_in,
     equations_in,
 )
-from ...tracing.ir.scalars import Index
 from ...tracing.jaxprs.compat import callee
 from ...tracing.jaxprs.kinds import ELEMENTWISE, RESHAPES
 from ...tracing.passes.dead import without_dead_code
@@ -148,15 +147,7 @@ def _interchanged(loop: For, stores: list[Store], axis: int) -> Block:
             widener.widen_store(statement, axis, one_row(statement.window, axis))
             continue
         widener.emit(statement)  # For the users that have no rows. Most turn out to be dead.
-        for value, k in (value_axis for value_axis, s in needed.items() if s is statement):
-            if isinstance(statement, Load):
-                widener.widen_load(replace(statement, used=()), k, one_row(statement.window, k))
-            elif isinstance(statement, Mask):
-                valid: Index = scalars.clamp(statement.valid[k] - row, 0, 1)
-                widener.widen_mask(statement, k, valid)
-            else:
-                assert isinstance(statement, Compute)
-                widener.widen_compute(statement, (value, k))
+        widener.widen_needed(statement, needed, one_row, lambda n: scalars.clamp(n - row, 0, 1))
     written = writes(loop.body)
     body = without_dead_code(tuple(widener.statements), written)
     if any(s.window.buffer in written and s.window.shape[axis] > 1 for s in accesses(body)):

@@ -128,6 +128,33 @@ class Widener(BlockBuilder):
         jaxpr = resize(compute.jaxpr, {label: self.size})
         self.emit(replace(compute, results=results, jaxpr=jaxpr, args=args))
 
+    def _widen(
+        self,
+        statement: Any,
+        value_axis: ValueAxis,
+        window_for: Callable[[Window, int], Window],
+        valid_for: Callable[[Index], Index],
+    ) -> None:
+        axis = value_axis[1]
+        if isinstance(statement, Load):
+            self.widen_load(statement, axis, window_for(statement.window, axis))
+        elif isinstance(statement, Mask):
+            self.widen_mask(statement, axis, valid_for(statement.valid[axis]))
+        else:
+            self.widen_compute(statement, value_axis)
+
+    def widen_needed(
+        self,
+        statement: Statement,
+        needed: Mapping[ValueAxis, Any],
+        window_for: Callable[[Window, int], Window],
+        valid_for: Callable[[Index], Index],
+    ) -> None:
+        """Widen one statement of a loop's body along each axis that `slice_along` has for it."""
+        whole = replace(statement, used=()) if isinstance(statement, Load) else statement
+        for value_axis in (value_axis for value_axis, s in needed.items() if s is statement):
+            self._widen(whole, value_axis, window_for, valid_for)
+
     def widen_all(
         self,
         store: Store,
@@ -137,14 +164,7 @@ class Widener(BlockBuilder):
     ) -> None:
         """Widen a store and its slice_along, which has no leaves and no padding along the axis."""
         for value_axis, statement in value_axes.items():
-            if isinstance(statement, Load):
-                self.widen_load(
-                    statement, value_axis[1], window_for(statement.window, value_axis[1])
-                )
-            elif isinstance(statement, Mask):
-                self.widen_mask(statement, value_axis[1], self.size)
-            else:
-                self.widen_compute(statement, value_axis)
+            self._widen(statement, value_axis, window_for, lambda _: self.size)
         self.widen_store(store, axis, window_for(store.window, axis))
 
     def repeat(self, value_axis: ValueAxis, period: int) -> None:
