@@ -1,6 +1,8 @@
 """The PTX that NVIDIA's compiler makes of our kernels, run on CPU under a sanitizer."""
 
 import re
+import subprocess
+from importlib import metadata
 
 import jax
 import numpy as np
@@ -82,6 +84,23 @@ def test_a_product_keeps_one_accumulator_across_its_trips():
     program = optimised(library.matmul, half, half, half)
     (text,) = ptx_of(offline.job_of(program.recorded, plan(program, TARGET)))
     assert "mma.sync" in text and not re.search(r"add(\.rn)?\.f32", text)
+
+
+def test_flash_attention_spills_no_register(tmp_path):
+    heads = jax.ShapeDtypeStruct((8, 1024, 64), F16)
+    program = optimised(library.flash_attention, heads, heads, heads, heads)
+    (text,) = ptx_of(offline.job_of(program.recorded, plan(program, TARGET)))
+    (source := tmp_path / "attention.ptx").write_text(text)
+    (ptxas,) = (x.locate() for x in metadata.files("nvidia-cuda-nvcc") if x.name == "ptxas")
+
+    def spilt():
+        command = [ptxas, "-v", "-arch=sm_90a", source, "-o", tmp_path / "cubin"]
+        report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+        return sum(map(int, re.findall(r"(\d+) bytes spill", report)))
+
+    assert spilt() == 0
+    source.write_text(re.sub(r"(\.entry[^{]*)\{", r"\1.maxnreg 64\n{", text, count=1))
+    assert spilt() > 0
 
 
 def approximations(case, dtype, shape):

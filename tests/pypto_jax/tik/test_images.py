@@ -107,6 +107,17 @@ def test_interpolation(mode, mask):
     t.verify()
 
 
+def test_a_finding_on_interpolation_names_the_users_tensor():
+    t = Bench()
+    dst, offsets = t.put(np.zeros(256, F16)), t.put(np.arange(32, dtype=np.int32) * 32)
+    unwritten = t.Tensor("float16", (512,), tik.scope_ubuf, "image")
+    t.vbi(128, dst, unwritten, t.put(np.ones(32, F16)), offsets, 1, 2, 2, 0, 128)
+    t.expect(dst, np.zeros(256))
+    t.verify()
+    found = t.kernel.findings(*t.feed.values())
+    assert [(finding.kind, finding.tensor) for finding in found] == [("unwritten", "image")]
+
+
 def test_operands_that_are_lists_of_blocks():
     t, a, b = Bench(), noise(0, (8, 8), F32), noise(1, (8, 8), F32)
     x, y, z = t.put(a), t.put(b), t.put(np.zeros((8, 8), F32))
