@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ..tracing.jaxprs.dtypes import is_float
+from ..tracing.jaxprs.dtypes import is_half
 from .sources import Source
 from .torch_memory import host_view
 
@@ -67,7 +67,7 @@ def written_elements(source: Source) -> np.ndarray | None:
     if not isinstance(source.array, np.ndarray) or "torch" not in sys.modules:
         return None
     is_written = np.not_equal(*_bits(source.array))
-    if source.dtype.itemsize > 2 or (source.dtype.itemsize == 2 and is_float(source.dtype)):
+    if source.dtype.itemsize > 2 or is_half(source.dtype):
         return None if is_written.all() else is_written
     # A narrow integer may have the pattern by chance, but hardly a whole array of them.
     return None if is_written.any() or source.array.nbytes < _FEWEST_TELLING_BYTES else is_written

@@ -27,7 +27,7 @@ from ..ir import scalars
 from ..ir.errors import Location
 from ..ir.rewriting import rewritten
 from ..ir.scalars import Value
-from ..jaxprs.dtypes import is_float
+from ..jaxprs.dtypes import is_half
 from ..passes.builder import BlockBuilder
 from ..passes.fp32 import in_fp32
 from ..replay.rounding import Rounding, keep_mantissa
@@ -48,10 +48,6 @@ class Selective(NamedTuple):
     lines: list[Location]
 
 
-def _is_narrow(dtype: np.dtype) -> bool:
-    return is_float(dtype) and dtype.itemsize == 2
-
-
 def selectively_rounded(program: ir.Program, skipped: Location | None) -> Selective:
     """`skipped` is a line at which the front end recorded statements of its own."""
     origins, lines = Origins(ir.walk(program.body)), dict[Location, int]()
@@ -64,7 +60,7 @@ def selectively_rounded(program: ir.Program, skipped: Location | None) -> Select
         window, origin, out = store.window, origins.of(store.value), BlockBuilder(store.site)
         # A copy rounds nothing that was not rounded already.
         rounds = store.mode != "set" or any(map(_makes_numbers, origin.computes))
-        if not (rounds and _is_narrow(window.buffer.dtype)) or store.site.where == skipped:
+        if not (rounds and is_half(window.buffer.dtype)) or store.site.where == skipped:
             return [store]
         number = lines.setdefault(store.site.where, len(lines) + 1)
         value, chosen = store.value, out.load(ir.Window.whole(choice))
@@ -81,7 +77,7 @@ def selectively_rounded(program: ir.Program, skipped: Location | None) -> Select
         return Selective(program, [])
     out, outputs = BlockBuilder(body[-1].site), list(program.outputs)
     for k, buffer in enumerate(outputs):
-        if _is_narrow(buffer.dtype):
+        if is_half(buffer.dtype):
             outputs[k] = replace(buffer, dtype=_FP32)
             wide = out.cast(out.load(ir.Window.whole(buffer)), _FP32)
             out.store(ir.Window.whole(outputs[k]), wide)

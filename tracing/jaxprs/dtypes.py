@@ -19,6 +19,10 @@ def is_float(dtype: DTypeLike) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating))
 
 
+def is_half(dtype: DTypeLike) -> bool:
+    return is_float(dtype) and np.dtype(dtype).itemsize == 2
+
+
 def constant(number: Any, dtype: DTypeLike) -> np.ndarray:
     """A Python number as a 0-d operand: integers wrap, and huge floats become infinite."""
     dtype = np.dtype(dtype)

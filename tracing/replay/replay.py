@@ -15,12 +15,12 @@ from ..ir import program as ir
 from ..ir import scalars
 from ..ir.effects import with_liveness, writes
 from ..ir.scalars import INT32_MAX, Value
-from ..jaxprs.dtypes import is_float, width_for
+from ..jaxprs.dtypes import is_float, is_half, width_for
 from . import hazards, memory
 from .evaluate import evaluate, repeat
 from .exact import Ops
 from .refusals import no_derivative
-from .wide_gradients import buffers_to_hold_wide, is_half, widened
+from .wide_gradients import buffers_to_hold_wide, widened
 
 BufferArrays = dict[ir.Buffer, Any]
 

@@ -19,11 +19,7 @@ from ..ir import program as ir
 from ..ir.effects import reads
 from ..ir.rewriting import rewritten
 from ..jaxprs.compat import equations, interpret, rebind, without_mesh
-from ..jaxprs.dtypes import is_float, widest_in, width_for
-
-
-def is_half(dtype: Any) -> bool:
-    return is_float(dtype) and np.dtype(dtype).itemsize == 2
+from ..jaxprs.dtypes import is_half, widest_in, width_for
 
 
 def widened(x: Any) -> Any:
