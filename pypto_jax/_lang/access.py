@@ -192,7 +192,7 @@ def is_wholly_valid(tensor: Tensor) -> bool:
 def move(self: Tensor, src: Tensor | Scalar) -> None:
     """Replace this tensor's content with that of `src`, for every name bound to it."""
     if not isinstance(src, Tensor) and is_scalar(src):
-        portability.note("On Ascend, a slice takes no scalar.", "Assign a `pypto.full` tile.")
+        portability.note_scalar_store()
         content = content_of(self)
         src = wrap(filled(content.shape, src, content.dtype))
     src = require_tensor(src, "src")

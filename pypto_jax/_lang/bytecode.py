@@ -55,18 +55,18 @@ class Names:
             setattr(self, name, getattr(self, name) | value)
 
 
-def _codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
+def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _codes_in(constant)
+            yield from codes_in(constant)
 
 
 @functools.lru_cache(maxsize=4096)
 def names_of(code: types.CodeType) -> Names:
     """Of the function, and of those that are defined inside it. The result is shared."""
     names = Names()
-    for each in _codes_in(code):
+    for each in codes_in(code):
         ops = [op for op in dis.get_instructions(each) if op.opname not in _SKIPPED]
         _scan(ops, names)
         names.strings |= {text for text in each.co_consts if isinstance(text, str)}

@@ -130,7 +130,7 @@ def setitem(self: Tensor, key: Any, value: Any) -> None:
         if not kept:
             _require_integers(self)
         else:
-            portability.note("On Ascend, a slice takes no scalar.", "Assign a `pypto.full` tile.")
+            portability.note_scalar_store()
         if is_float_scalar(value) and content.dtype.kind in "iu":
             raise KernelTypeError(
                 f"A float cannot be stored in a {self.dtype.name} tensor.", "Store an int."

@@ -68,6 +68,10 @@ def note_parameter(function: Callable[..., Any], name: str, cause: str, fix: str
     note(cause, fix, _line_of(function, lambda x: isinstance(x, ast.arg) and x.arg == name))
 
 
+def note_scalar_store() -> None:
+    note("On Ascend, a slice takes no scalar.", "Assign a `pypto.full` tile.")
+
+
 def note_branch(test: Any) -> None:
     """`test` is the run-time condition of an `if`."""
     where = user_location()

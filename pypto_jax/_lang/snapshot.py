@@ -22,6 +22,7 @@ from typing import Any
 import numpy as np
 
 from ..tracing.ir.libraries import is_installed, is_library
+from .bytecode import codes_in
 
 MAX_WATCHED_OBJECTS = 100_000
 MAX_WATCHED_ARRAY_BYTES = 2**20
@@ -292,8 +293,7 @@ def _mark(value: object) -> object:
 
 @functools.lru_cache(maxsize=1024)
 def _names_in(code: types.CodeType) -> tuple[str, ...]:
-    inner = (_names_in(c) for c in code.co_consts if isinstance(c, types.CodeType))
-    return tuple(dict.fromkeys(sum(inner, code.co_names)))
+    return tuple(dict.fromkeys(name for each in codes_in(code) for name in each.co_names))
 
 
 def slots_of(kind: type) -> list[str]:
