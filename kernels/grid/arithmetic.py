@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ...tracing.jaxprs.elementary import bits_of, float_of
 from ...tracing.replay.exact import refine_quotient
-from .registers import F32, I32, bits_of, float_of
+from .registers import F32, I32
 
 SIGN_BIT = np.int32(-(2**31))
 _ZERO, _ONE = np.int32(0), np.int32(1)

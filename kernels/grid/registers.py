@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from ...tracing.jaxprs.dtypes import is_float
+from ...tracing.jaxprs.elementary import bits_of, float_of
 from ...tracing.jaxprs.expansions import carried_to_even
 from ..report import Unsupported
 
@@ -30,14 +31,6 @@ def register_dtype(dtype: Any) -> np.dtype:
     if dtype.kind in "iub" and dtype.itemsize <= 4:
         return BOOL if dtype == BOOL else I32
     raise Unsupported(f"Pallas kernels have no {dtype.name}")
-
-
-def bits_of(x: Any) -> Any:
-    return lax.bitcast_convert_type(x, I32)
-
-
-def float_of(bits: Any) -> Any:
-    return lax.bitcast_convert_type(bits, F32)
 
 
 def wrap(x: Any, dtype: np.dtype) -> Any:

@@ -72,16 +72,16 @@ def _polynomial(x: Array, coefficients: Sequence[float]) -> Array:
     return _fma(_polynomial(x, rest) if rest[1:] else rest[0], x, first)
 
 
-def _bits(x: Array) -> Array:
+def bits_of(x: Array) -> Array:
     return lax.bitcast_convert_type(x, I32)
 
 
-def _float(bits: Array) -> Array:
+def float_of(bits: Array) -> Array:
     return lax.bitcast_convert_type(bits, F32)
 
 
 def _signed_as(x: Array, size: Array) -> Array:
-    return _float(_bits(size) | _bits(x) & _SIGN)
+    return float_of(bits_of(size) | bits_of(x) & _SIGN)
 
 
 def _at_most(x: Array, highest: float) -> Array:
@@ -98,7 +98,7 @@ def _half_expm1(x: Array) -> Array:
     biased = _fma(x, 1 / math.log(2), ROUNDER + 125)
     power = biased - (ROUNDER + 125)
     rest = _fma(power, -LN2_LOW, _fma(power, -LN2_HIGH, x))
-    quarter = _float(_bits(biased) << I32(23))  # Of 2 ** power.
+    quarter = float_of(bits_of(biased) << I32(23))  # Of 2 ** power.
     return _fma(quarter, _fma(rest * rest, _polynomial(rest, _EXPM1), rest), quarter - 0.25) * 2
 
 
@@ -180,7 +180,7 @@ def atan2(y: Array, x: Array) -> Array:
     short, long = _where(is_steep, abs(x), abs(y)), _where(is_steep, abs(y), abs(x))
     # Two zeros or two infinities have no ratio.
     angle = _angle(is_steep, _where(short == long, _where(long == 0, 0, 1), short / long))
-    return _signed_as(y, _where(_bits(x) < 0, math.pi - angle, angle))
+    return _signed_as(y, _where(bits_of(x) < 0, math.pi - angle, angle))
 
 
 def cbrt(x: Array) -> Array:
@@ -207,7 +207,7 @@ def tanh(x: Array) -> Array:
 def erfc(x: Array) -> Array:
     """`exp(-x * x)` times a ratio. The exponential magnifies what rounding the square loses."""
     size = _at_most(abs(x), 10.25)
-    head, square = _float(_bits(size) & I32(-(2**12))), size * size
+    head, square = float_of(bits_of(size) & I32(-(2**12))), size * size
     lost = _fma(head - size, head + size, _fma(head, -head, square))
     ratio = _polynomial(size, _SCALED_ERFC[0]) / _polynomial(size, _SCALED_ERFC[1])
     tail = lax.exp(-square) * _fma(ratio, lost, ratio)
