@@ -15,11 +15,20 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from ...tracing.ir import scalars
-from ...tracing.ir.program import Compute, Load, Mask, Program, Statement, Store, Window, accesses
+from ...tracing.ir.program import (
+    Compute,
+    Load,
+    Mask,
+    Program,
+    Statement,
+    Store,
+    Window,
+    accesses,
+    equations_in,
+)
 from ...tracing.ir.scalars import Index, Value
 from ...tracing.ir.shapes import cdiv
 from ...tracing.jaxprs.axes import Labels, axes_of, resize_to
-from ...tracing.jaxprs.compat import equations
 from ...tracing.jaxprs.dtypes import dtypes_of, width_for
 from ...tracing.record.emitter import type_of
 from ..report import Shape, Unsupported, blamed_on
@@ -48,8 +57,7 @@ class Tiling:
         shapes = [self.main, *self.labels.values()]
         tiled = next((labels for labels in shapes if len(labels) == len(self.tile)), None)
         self.wanted = {} if tiled is None else dict(zip(tiled, self.tile, strict=True))
-        computes = (s.jaxpr.jaxpr for s in program.body if isinstance(s, Compute))
-        names = {eqn.primitive.name for jaxpr in computes for eqn in equations(jaxpr)}
+        names = {eqn.primitive.name for eqn in equations_in(program.body)}
         self.has_matmul = "dot_general" in names
         factors = (factor for found in products(program).values() for factor in found)
         self.depths = [self.labels[load][axis] for load, axis in factors]

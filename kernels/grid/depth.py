@@ -5,7 +5,6 @@ c = a @ b    becomes    for k: c += a[:, 64 * k :][:, :64] @ b[64 * k :][:64]
 
 from __future__ import annotations
 
-import collections
 from dataclasses import replace
 
 import numpy as np
@@ -22,7 +21,7 @@ Factors = list[tuple[ir.Load, int]]
 
 def products(program: ir.Program) -> dict[ir.Compute, Factors]:
     """The 32-bit products of matrices straight from memory, with each one's depth axis."""
-    uses = collections.Counter(value for s in program.body for value in ir.values_read(s))
+    uses = ir.use_counts(program.body)
     loads = {
         s.result: s
         for s in program.body

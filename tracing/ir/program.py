@@ -5,6 +5,7 @@ Both languages record into it. Its statements mean what they do when run in orde
 
 from __future__ import annotations
 
+import collections
 import enum
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -510,6 +511,11 @@ def defined_in(block: Block) -> set[Value]:
     statements = list(walk(block))
     indices = {statement.index for statement in statements if isinstance(statement, For)}
     return indices | {value for statement in statements for value in statement.defines}
+
+
+def use_counts(block: Block) -> collections.Counter[Value]:
+    """How often its statements read each Value, nested ones too."""
+    return collections.Counter(v for statement in walk(block) for v in values_read(statement))
 
 
 def values_read(statement: Statement) -> Iterator[Value]:

@@ -126,7 +126,7 @@ def _one_batch(
     parameters, outputs = ([blocks[box.buffer] for box in group] for group in (given, written))
     program = ir.Program("iteration", tuple(parameters), body, tuple(outputs))
     inner = ir.defined_in(body) | {loop.index}
-    captured = list({v: None for s in ir.walk(body) for v in ir.values_read(s) if v not in inner})
+    captured = [value for value in ir.use_counts(body) if value not in inner]
 
     def iteration(index: Any, values: Any, arrays: Any) -> Any:
         replay = Replay(program, differentiable)

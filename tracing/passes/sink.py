@@ -82,7 +82,7 @@ def sink_last_case(loop: ir.For) -> ir.Block | None:
     branch = loop.body[-1] if loop.body else None
     if not isinstance(branch, ir.If) or branch.condition != last or branch.otherwise:
         return None
-    needed = {value for statement in ir.walk(branch.then) for value in ir.values_read(statement)}
+    needed = set(ir.use_counts(branch.then))
     rest = loop.body[:-1]
     # A value that was just stored whole can be read back from there.
     reloads: list[ir.Statement] = []

@@ -27,7 +27,7 @@ from ..jaxprs.kinds import RESHAPES
 def as_sums(block: ir.Block, index: Value) -> ir.Block:
     """Turn `acc = acc + x` into a store that adds, where `acc` stays put as `index` runs."""
     definitions = {value: statement for statement in block for value in statement.defines}
-    uses = [value for statement in ir.walk(block) for value in ir.values_read(statement)]
+    uses = ir.use_counts(block)
     rewritten = list(block)
     for position, store in enumerate(block):
         if not (
@@ -37,11 +37,11 @@ def as_sums(block: ir.Block, index: Value) -> ir.Block:
         total = definitions.get(store.value)
         if index in scalars.values_in(*store.window.offsets):
             continue
-        if not (isinstance(total, ir.Compute) and _is_add(total) and uses.count(store.value) == 1):
+        if not (isinstance(total, ir.Compute) and _is_add(total) and uses[store.value] == 1):
             continue
         for old, term in (total.args, total.args[::-1]):
             load = definitions.get(old) if isinstance(old, Value) else None
-            if not (isinstance(load, ir.Load) and uses.count(load.result) == 1):
+            if not (isinstance(load, ir.Load) and uses[load.result] == 1):
                 continue
             dims = tuple(
                 a._replace(valid=b.valid)

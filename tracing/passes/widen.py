@@ -162,7 +162,7 @@ class Widener(BlockBuilder):
         value_axes: Mapping[ValueAxis, Any],
         window_for: Callable[[Window, int], Window],
     ) -> None:
-        """Widen a store and its slice_along, which has no leaves and no padding along the axis."""
+        """Widen a store and its slice, which has no leaves and no padding along the axis."""
         for value_axis, statement in value_axes.items():
             self._widen(statement, value_axis, window_for, lambda _: self.size)
         self.widen_store(store, axis, window_for(store.window, axis))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -17,7 +16,7 @@ class Accumulation(ir.Compute):
 
 def accumulations(program: ir.Program) -> set[Value]:
     """The 32-bit results of tensor-core products, in loops, that only one statement reads."""
-    uses = collections.Counter(v for s in ir.walk(program.body) for v in ir.values_read(s))
+    uses = ir.use_counts(program.body)
     looped = (s for loop in ir.walk(program.body) if isinstance(loop, ir.For) for s in loop.body)
     return {
         s.results[0]
